@@ -2,6 +2,7 @@
 //! read as formulas. Nothing is checked here: the verifier does that.
 
 use std::cell::{Cell, Ref, RefCell};
+use std::collections::HashMap;
 use std::ops::{Add, Div, Mul, Neg, Range, Sub};
 use std::sync::Arc;
 
@@ -15,6 +16,8 @@ use crate::{
 pub struct Emitter {
     module: RefCell<Module>,
     origin: Cell<Origin>,
+    /// See [`Val::unrounded`].
+    pub(crate) unrounded: RefCell<HashMap<NodeId, NodeId>>,
 }
 
 /// A value of an [`Emitter`].
@@ -29,7 +32,7 @@ impl Emitter {
     /// Appends to `module`.
     pub fn new(module: Module) -> Self {
         let origin = Origin { site: SiteId(0), phase: Phase::Forward, turn: None };
-        Self { module: RefCell::new(module), origin: Cell::new(origin) }
+        Self { module: RefCell::new(module), origin: Cell::new(origin), unrounded: RefCell::default() }
     }
 
     /// The module, with these results.
@@ -59,30 +62,6 @@ impl Emitter {
         self.val(self.module.borrow_mut().push(node))
     }
 
-    /// Appends `op` so that it computes in no narrow dtype, and reads indices as i32 or i64.
-    /// Gradients, decompositions and partial sums then all have the wide dtype.
-    pub fn compute<'e>(&'e self, op: impl Into<Op>, inputs: &[Val<'e>], ty: Type) -> Val<'e> {
-        let op = op.into();
-        let mut inputs = inputs.to_vec();
-        if let (
-            Op::Gather(_) | Op::Scatter(_) | Op::ScatterAdd(_) | Op::CheckIndex(_),
-            Some(indices),
-        ) = (&op, inputs.last_mut())
-        {
-            *indices = indices.cast(if indices.dtype().widened() == DType::I32 {
-                DType::I32
-            } else {
-                DType::I64
-            });
-        }
-        if op.takes_narrow() {
-            return self.push(op, &inputs, ty);
-        }
-        inputs.iter_mut().for_each(|input| *input = input.cast(input.dtype().widened()));
-        let dtype = ty.dtype;
-        self.push(op, &inputs, Type { dtype: dtype.widened(), ..ty }).cast(dtype)
-    }
-
     /// A tensor of type `ty` that is `value` everywhere.
     pub fn full(&self, ty: &Type, value: Scalar) -> Val<'_> {
         let constant = Constant { value: Arc::new(Array::scalar(ty.dtype, value)) };
@@ -95,7 +74,8 @@ impl Emitter {
             return only;
         }
         let len = parts.iter().map(|part| part.ty().dims[axis].len).sum();
-        self.push(Concat { axis }, parts, parts[0].ty().with_len(axis, len))
+        let ty = parts[0].ty().with_len(axis, len);
+        self.compute(Concat { axis }, parts, ty)
     }
 }
 
@@ -112,13 +92,6 @@ impl<'e> Val<'e> {
     /// The type of its elements.
     pub fn dtype(self) -> DType {
         self.with_node(|node| node.ty.dtype)
-    }
-
-    /// The narrow value that this one was widened from, if it was.
-    pub fn before_widening(self) -> Option<Self> {
-        let module = self.emitter.module.borrow();
-        let node = &module[self.id];
-        module.is_widening(node).then(|| self.emitter.val(node.inputs[0]))
     }
 
     /// Appends an op that reads this value and then `others`.

@@ -8,12 +8,31 @@ use std::sync::Arc;
 
 use crate::length::{AxisDef, Length};
 use crate::model::Action;
-use crate::{AxisId, DType, Folder, Model, NodeId, SiteId, UNNAMED};
+use crate::{AxisId, DType, Folder, Mode, Model, NodeId, SiteId, UNNAMED};
 
 /// Turns one imported op into nodes, once its operands have integer shapes.
 pub trait Recipe: fmt::Display + Send + Sync {
     /// Appends checked nodes to the folder's emitter, and returns one for each of its values.
-    fn emit(&self, folder: &Folder<'_>, operands: &[NodeId]) -> Result<Vec<NodeId>, String>;
+    fn emit(
+        &self,
+        folder: &Folder<'_>,
+        operands: &[NodeId],
+        mode: Mode,
+    ) -> Result<Vec<NodeId>, String>;
+
+    /// What it does to its first operand, if it can be part of a classifier's head.
+    fn head(&self) -> Option<Head>;
+}
+
+/// An op between a classifier's logits and its output.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Head {
+    /// The output is a distribution over the classes.
+    Softmax,
+    /// Each element of the output is a probability of its own.
+    Sigmoid,
+    /// It only moves or casts elements.
+    Rearrange,
 }
 
 /// One value of a [`Recipe`].
@@ -26,6 +45,10 @@ pub(crate) struct Imported {
     pub name: String,
     /// Whether a hint is meant for the value itself, so that later ops may not look through it.
     pub is_pinned: bool,
+    /// The mode that it is kept in, whatever the computation's.
+    pub mode: Option<Mode>,
+    /// How many of the last operands only training needs.
+    pub training_operands: usize,
 }
 
 impl fmt::Debug for Imported {

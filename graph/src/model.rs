@@ -53,6 +53,8 @@ pub(crate) enum Action {
     ByMode,
     /// The first operand. Whatever computes it also applies the second, an update.
     WithUpdate,
+    /// The f32 result of a formula on f16, as f16. See [`Val::narrowed`](crate::Val::narrowed).
+    Narrow,
     #[serde(skip)]
     Imported(Imported),
     #[serde(skip)]
@@ -91,6 +93,9 @@ impl Entry {
         match (&self.action, mode) {
             (Action::ByMode, Mode::Train) => &self.operands[..1],
             (Action::ByMode, Mode::Eval) => &self.operands[1..],
+            (Action::Imported(imported), Mode::Eval) => {
+                &self.operands[..self.operands.len() - imported.training_operands]
+            }
             _ => &self.operands,
         }
     }
@@ -121,6 +126,7 @@ impl std::fmt::Display for Action {
             Self::Group => f.write_str("group"),
             Self::ByMode => f.write_str("by_mode"),
             Self::WithUpdate => f.write_str("with_update"),
+            Self::Narrow => f.write_str("narrow"),
             Self::Imported(imported) => write!(f, "{imported:?}"),
             Self::Stored(stored) => write!(f, "{stored:?}"),
         }
@@ -273,7 +279,9 @@ impl Model {
         if let Action::WithUpdate = entry.action {
             ensure!(operands.pop().is_some_and(Entry::is_update), "it needs an update");
         }
-        if let Action::Group = entry.action {
+        if entry.is_imported() {
+            return Ok(());
+        } else if let Action::Group = entry.action {
             ensure!(!operands.is_empty(), "there is no variable to update");
             ensure!(operands.iter().all(|it| it.is_update()), "only updates can be grouped");
             return Ok(());
@@ -305,7 +313,12 @@ impl Model {
                 ensure!(is_float(target), "only floats have gradients, not {by}");
                 Ok(())
             }
-            (Action::Imported(_), _) | (Action::Stored(_), []) => Ok(()),
+            (Action::Stored(_), []) => Ok(()),
+            (Action::Narrow, [wide])
+                if result.dtype == DType::F16 && *wide == result.with_dtype(DType::F32) =>
+            {
+                Ok(())
+            }
             (Action::WithUpdate, [value]) if *value == result => Ok(()),
             (Action::ByMode, [train, eval]) if *train == result && *eval == result => Ok(()),
             _ => Err("its operands and its type do not fit".into()),

@@ -5,15 +5,16 @@ use std::fmt;
 use std::path::Path;
 use std::sync::Arc;
 
-use hetr_graph::{Axis, AxisId, DType, Folder, Graph, NodeId, Recipe, Tensor, UNNAMED};
+use hetr_graph::{Axis, AxisId, DType, Folder, Graph, Head, Mode, NodeId, Recipe, Tensor, UNNAMED};
 
 use crate::call::{self, Scope};
 use crate::data::{Content, Data, Files, dtype};
 use crate::program::{self, Body, Node};
+use crate::pytorch::Origin;
 use crate::recognise::recognise;
-use crate::roles::{Origin, Role, Roles};
+use crate::roles::{Role, Roles};
 use crate::value::Context;
-use crate::{Result, ensure, proto};
+use crate::{Result, ensure, modes, proto};
 
 /// What a model has added to a graph.
 #[derive(Clone, Debug)]
@@ -36,11 +37,25 @@ struct Step {
 }
 
 impl Recipe for Step {
-    fn emit(&self, folder: &Folder<'_>, operands: &[NodeId]) -> Result<Vec<NodeId>> {
-        let context = Context::new(folder, self.unnamed);
+    fn emit(&self, folder: &Folder<'_>, operands: &[NodeId], mode: Mode) -> Result<Vec<NodeId>> {
+        if mode == Mode::Eval && self.node.modes.in_evaluation.is_some() {
+            return Ok(operands.into());
+        }
+        let context = Context::new(folder, self.unnamed, mode);
         let names = self.node.reads().map(|name| &**name).chain([call::RANDOM]);
         let scope: Scope<'_> = names.zip(operands.iter().map(|&id| context.value(id))).collect();
         Ok(call::lower(&context, &self.node, &scope)?.iter().map(|value| value.id).collect())
+    }
+
+    fn head(&self) -> Option<Head> {
+        match self.node.operator.name {
+            "Softmax" => Some(Head::Softmax),
+            "Sigmoid" => Some(Head::Sigmoid),
+            "Identity" | "Cast" | "Reshape" | "Flatten" | "Squeeze" | "Unsqueeze" | "Transpose" => {
+                Some(Head::Rearrange)
+            }
+            _ => None,
+        }
     }
 }
 
@@ -66,6 +81,7 @@ pub fn import<'g>(path: &Path, allow_outside: bool, graph: &'g Graph) -> Result<
     let types = types.collect::<Result<Vec<_>>>()?;
     recognise(&mut body, &origin);
     separate_copies(&mut body, &origin);
+    modes::mark(&mut body, &origin);
     let roles = Roles::of(&body, &origin);
 
     let mut builder =
@@ -104,6 +120,12 @@ fn declaration(value: &proto::ValueInfo) -> Result<(DType, &[proto::Dimension])>
 /// Some exporters write -1 for an open axis.
 fn fixed(dim: &proto::Dimension) -> Option<usize> {
     usize::try_from(dim.dim_value?).ok()
+}
+
+/// Whether a `dim_param` only says that the axis is open, so that two such axes may differ.
+fn is_placeholder(name: &str) -> bool {
+    let words = ["none", "null", "unk", "unknown", "dynamic", "any"];
+    !name.contains(char::is_alphabetic) || words.iter().any(|word| name.eq_ignore_ascii_case(word))
 }
 
 /// PyTorch's older exporter stores equal weights once, and names the others with `Identity`. They
@@ -155,7 +177,7 @@ impl<'g, 'b> Builder<'g, 'b> {
                     axis
                 }
                 (Some(len), _) => g.axis(&own, len),
-                (None, "" | "?" | "None" | UNNAMED) => g.open_axis(&own),
+                (None, name) if is_placeholder(name) => g.open_axis(&own),
                 (None, name) => *self.named.entry(name).or_insert_with(|| g.open_axis(name)),
             };
             axes.push(if axes.contains(&axis) { axis.renamed(&own) } else { axis });
@@ -186,13 +208,23 @@ impl<'g, 'b> Builder<'g, 'b> {
         let unnamed = g.axis(UNNAMED, 1).label();
         for node in nodes {
             let mut operands: Vec<_> = node.reads().map(|name| self.values[&**name]).collect();
+            let in_both_modes = match node.modes.in_evaluation {
+                Some(_) => 1,
+                None => operands.len() + usize::from(call::draws(node) && !node.modes.follows_mode),
+            };
             if call::draws(node) {
                 operands.push(g.scope(&node.name, || g.uniform::<f64>([])));
             }
+            for (buffer, value) in &node.modes.updates {
+                let (buffer, value) = (self.values[&**buffer], self.values[&**value]);
+                value.declare(buffer.dtype(), &Vec::from_iter(buffer.axes().into_iter().map(Some)));
+                operands.push(g.following(buffer, || g.scope(&node.name, || buffer.assign(value))));
+            }
+            let operands = operands.split_at(in_both_modes).into();
             let recipe: Arc<dyn Recipe> = Arc::new(Step { node: node.clone(), unnamed });
             for (position, name) in node.outputs.iter().enumerate().filter(|(_, it)| !it.is_empty())
             {
-                made.push(g.imported(&node.name, &recipe, &operands, (position, name)));
+                made.push(g.imported(&node.name, &recipe, operands, (position, name)));
                 self.values.insert(name, made[made.len() - 1]);
             }
         }

@@ -33,11 +33,14 @@ pub struct Call<'a> {
 /// Whether the node may draw random numbers.
 pub fn draws(node: &Node) -> bool {
     let name = node.operator.name;
-    name.starts_with("Random") || name == "Dropout" && node.inputs.len() > 2
+    name.starts_with("Random") || name == "Dropout" && (node.inputs.len() > 2 || node.opset < 12)
 }
 
 /// The values of `node`, whose operands are in `scope`.
 pub fn lower<'a>(cx: &'a Context<'a>, node: &'a Node, scope: &Scope<'a>) -> Result<Vec<Value<'a>>> {
+    if let Some(problem) = node.modes.refusal.as_ref().filter(|_| cx.trains) {
+        return Err(format!("it cannot be trained: {problem}"));
+    }
     let find = |name: &'a str| scope.get(name).map(|&value| (name, value));
     let operand = |name: &'a String| find(name).filter(|_| !name.is_empty()).map(|it| it.1);
     let operands: Vec<_> = node.inputs.iter().map(operand).collect();
@@ -97,6 +100,11 @@ pub fn shape(lengths: &[i64]) -> Result<Vec<usize>> {
 impl<'a> Call<'a> {
     pub fn opset(&self) -> i64 {
         self.node.opset
+    }
+
+    /// Whether evaluation overrides the training mode that the file gives it.
+    pub fn is_evaluated(&self) -> bool {
+        self.node.modes.follows_mode && !self.cx.trains
     }
 
     /// Whether the output at `position` has a name.

@@ -9,9 +9,11 @@
 mod build;
 mod call;
 mod data;
+mod modes;
 mod ops;
 mod program;
 mod proto;
+mod pytorch;
 mod recognise;
 mod roles;
 mod value;

@@ -5,7 +5,9 @@ use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::ops::RangeInclusive;
 
 use crate::data::{Data, Files};
+use crate::modes::Modes;
 use crate::ops::{self, Operator};
+use crate::pytorch::AtenCall;
 use crate::{Result, ensure, proto};
 
 const OPSETS: RangeInclusive<i64> = 7..=29;
@@ -34,6 +36,8 @@ pub struct Node {
     pub attributes: BTreeMap<String, Attribute>,
     /// The values of enclosing graphs that its subgraphs read.
     pub captures: Vec<String>,
+    pub aten: AtenCall,
+    pub modes: Modes,
 }
 
 #[derive(Clone, Default)]
@@ -47,7 +51,16 @@ pub struct Body {
 impl Node {
     /// The names of all the values that it reads.
     pub fn reads(&self) -> impl Iterator<Item = &String> {
-        self.inputs.iter().filter(|name| !name.is_empty()).chain(&self.captures)
+        let inputs = self.inputs.iter().filter(|name| !name.is_empty());
+        self.modes.in_evaluation.iter().chain(inputs).chain(&self.captures)
+    }
+
+    /// The first integer of an attribute.
+    pub fn int(&self, name: &str) -> Option<i64> {
+        match self.attributes.get(name)? {
+            Attribute::Ints(ints) => ints.first().copied(),
+            _ => None,
+        }
     }
 
     pub fn bodies(&self) -> impl Iterator<Item = &Body> {
@@ -119,6 +132,7 @@ struct Frame<'m> {
     values: HashMap<&'m str, String>,
     attributes: BTreeMap<String, Attribute>,
     opset: Option<i64>,
+    aten: AtenCall,
 }
 
 impl Frame<'_> {
@@ -221,6 +235,7 @@ impl<'m> Reader<'m> {
             let values = |names: &[String]| names.iter().map(|name| frame.value(name)).collect();
             let (inputs, outputs): (Vec<_>, Vec<_>) = (values(&node.input), values(&node.output));
             let attributes = self.attributes(&node.attribute, &name, frame, depth)?;
+            let aten = AtenCall::of(node).unwrap_or_else(|| frame.aten.clone());
 
             if let Some(&function) =
                 self.functions.get(&[&*node.domain, &node.op_type, &node.overload])
@@ -234,6 +249,7 @@ impl<'m> Reader<'m> {
                     values: inputs.chain(outputs.filter(|(_, name)| !name.is_empty())).collect(),
                     attributes: self.attributes(&function.attribute_proto, &name, frame, depth)?,
                     opset: opset(&function.opset_import).or(frame.opset),
+                    aten,
                 };
                 inner.attributes.extend(attributes);
                 self.nodes(&function.node, &inner, depth + 1, into)?;
@@ -245,9 +261,9 @@ impl<'m> Reader<'m> {
                     OPSETS.contains(&opset),
                     "it has opset {opset}; hetr reads {first} to {last}"
                 );
-                let captures = Vec::new();
+                let (captures, modes) = Default::default();
                 let mut node =
-                    Node { name, operator, opset, inputs, outputs, attributes, captures };
+                    Node { name, operator, opset, inputs, outputs, attributes, captures, aten, modes };
                 let free: BTreeSet<_> = node.bodies().flat_map(Body::free).cloned().collect();
                 node.captures.extend(free);
                 into.push(node);

@@ -1,6 +1,7 @@
 //! Finds the composites that an exporter has spelled out.
 //!
-//! The last node of a match is replaced, and the others go if nothing else reads them.
+//! The last node of a match is replaced, and the others go if nothing else reads them. Spelled-out
+//! dropout stays, and is marked to be passed over in evaluation.
 
 use std::collections::HashMap;
 
@@ -9,8 +10,8 @@ use hetr_graph::Element;
 use crate::data::Data;
 use crate::ops::{self, Operator};
 use crate::program::{Attribute, Body, Node};
-
-use crate::roles::{Origin, Role, Roles};
+use crate::pytorch::Origin;
+use crate::roles::{Role, Roles};
 
 /// A tree of nodes.
 enum Pattern {
@@ -24,6 +25,8 @@ enum Pattern {
     Number(f64),
     /// The same value as the name has elsewhere, which also matches the pattern.
     Named(&'static str, Box<Pattern>),
+    /// As `Any`, but the input may be left out.
+    Optional(&'static str),
     /// The first of these that leads to a match.
     Either(Vec<Pattern>),
 }
@@ -33,6 +36,7 @@ macro_rules! pattern {
     ($number:literal) => { Pattern::Number($number) };
     ($name:ident) => { Pattern::Any(stringify!($name)) };
     ((const $name:ident)) => { Pattern::Scalar(stringify!($name)) };
+    ((?$name:ident)) => { Pattern::Optional(stringify!($name)) };
     (($name:ident = $inner:tt)) => {
         Pattern::Named(stringify!($name), Box::new(pattern!($inner)))
     };
@@ -50,7 +54,7 @@ struct Rule {
     like: Option<&'static str>,
 }
 
-fn rules() -> [Rule; 3] {
+fn rules() -> [Rule; 6] {
     let layer_norm = pattern! {
         (Div (centred = (Sub x (ReduceMean x)))
             (Sqrt (Add (ReduceMean [(Pow centred 2.0) | (Mul centred centred)]) (const epsilon))))
@@ -70,6 +74,14 @@ fn rules() -> [Rule; 3] {
     let attention = pattern! {
         (MatMul [{softmax()} | (Where (guard = (IsNaN weights)) 0.0 {softmax()})] v)
     };
+    let guarded = pattern!((Where (guard = (IsNaN weights)) 0.0 (weights = (Softmax x))));
+    let quotient = pattern!((Div (powers = (Exp x)) (sum = (ReduceSum powers (?axes)))));
+
+    let quantized = || pattern!((quantized = (QuantizeLinear x scale (?zero))));
+    let fake_quantized = pattern! {
+        (DequantizeLinear [{quantized()} | (Clip {quantized()} (?low) (?high))] scale (?zero))
+    };
+
     let attention_inputs = &["q", "k", "v", "mask", "divisor", "scale", "q_scale", "k_scale"];
     [
         Rule {
@@ -85,7 +97,31 @@ fn rules() -> [Rule; 3] {
             inputs: attention_inputs,
             like: Some("weights"),
         },
+        Rule { pattern: guarded, operator: ops::GUARDED_SOFTMAX, inputs: &["x"], like: Some("weights") },
+        Rule {
+            pattern: quotient,
+            operator: ops::SPELLED_OUT_SOFTMAX,
+            inputs: &["x", "axes"],
+            like: Some("sum"),
+        },
+        Rule {
+            pattern: fake_quantized,
+            operator: ops::FAKE_QUANTIZE,
+            inputs: &["x", "scale", "zero", "low", "high"],
+            like: Some("quantized"),
+        },
     ]
+}
+
+/// Dropout of `x` by a mask of its own: of channels, of whole paths, or alpha dropout.
+fn dropout() -> Pattern {
+    let draw = || pattern!([(RandomUniformLike) | (RandomUniform)]);
+    let kept = || pattern!([(Less {draw()}) | (Greater {draw()}) | (GreaterOrEqual {draw()})]);
+    let mask = || pattern!([(Cast {kept()}) | (CastLike {kept()}) | (Floor (Add {draw()} keep))]);
+    pattern! {
+        [(Mul x (Div {mask()})) | (Mul (Div x) {mask()}) | (Div (Mul x {mask()}))
+            | (Add (Mul x (Mul (mask = {mask()}) gain)) (Add (Mul (Add mask one) alpha) shift))]
+    }
 }
 
 /// The value that each name of a pattern stands for.
@@ -103,8 +139,12 @@ pub fn recognise(body: &mut Body, origin: &Origin) {
     let initializers = body.initializers.iter().map(|(name, data)| (&**name, data));
     let initializers =
         initializers.filter(|(name, data)| roles.role(name, data) == Role::Constant).collect();
-    let (matcher, rules) = (Matcher { body, makers: body.makers(), initializers }, rules());
-    let replacement = |node| rules.iter().find_map(|rule| matcher.apply(rule, node));
+    let matcher = Matcher { body, makers: body.makers(), initializers };
+    let (rules, dropout) = (rules(), dropout());
+    let replacement = |node| {
+        let composite = rules.iter().find_map(|rule| matcher.apply(rule, node));
+        composite.or_else(|| matcher.only_in_training(&dropout, node))
+    };
     let replacements: Vec<_> = body.nodes.iter().map(replacement).collect();
     for (node, replacement) in body.nodes.iter_mut().zip(replacements) {
         if let Some(replacement) = replacement {
@@ -114,10 +154,20 @@ pub fn recognise(body: &mut Body, origin: &Origin) {
 }
 
 impl<'b> Matcher<'b> {
+    fn find(&self, pattern: &Pattern, node: &'b Node) -> Option<HashMap<&'static str, &'b str>> {
+        let ways = self.matches(pattern, node.outputs.first()?, Found::new());
+        ways.into_iter().next().map(HashMap::from_iter)
+    }
+
+    fn only_in_training(&self, pattern: &Pattern, node: &'b Node) -> Option<Node> {
+        let (found, mut node) = (self.find(pattern, node)?, node.clone());
+        node.modes.in_evaluation = Some(found["x"].into());
+        Some(node)
+    }
+
     fn apply(&self, rule: &Rule, node: &'b Node) -> Option<Node> {
-        let found =
-            self.matches(&rule.pattern, node.outputs.first()?, Found::new()).into_iter().next()?;
-        let value = |name: &str| found.iter().find(|found| found.0 == name).map(|found| found.1);
+        let found = self.find(&rule.pattern, node)?;
+        let value = |name: &str| found.get(name).copied();
         let like = rule.like.and_then(|name| self.maker(value(name)?));
         let mut attributes = like.map(|like| like.attributes.clone()).unwrap_or_default();
         attributes.extend(value("guard").map(|_| ("zero_nans".into(), Attribute::Ints(vec![1]))));
@@ -145,15 +195,29 @@ impl<'b> Matcher<'b> {
         value.scalars().next().map(f64::from_scalar)
     }
 
-    /// A mean matches only if it is along the last axis, and keeps it.
+    /// A sum or a mean matches only if it keeps its axes, and a mean only along the last one.
     fn is_plain(&self, node: &Node) -> bool {
-        let ints = |name: &str| match node.attributes.get(name) {
-            Some(Attribute::Ints(ints)) => Some(&ints[..]),
-            _ => None,
+        let is_last = || match node.attributes.get("axes") {
+            Some(Attribute::Ints(axes)) => axes == &[-1],
+            _ => node.inputs.get(1).and_then(|axes| self.number(axes)) == Some(-1.0),
         };
-        let is_last = ints("axes") == Some(&[-1])
-            || node.inputs.get(1).and_then(|it| self.number(it)) == Some(-1.0);
-        node.operator.name != "ReduceMean" || is_last && ints("keepdims") != Some(&[0])
+        match node.operator.name {
+            "ReduceMean" => node.int("keepdims") != Some(0) && is_last(),
+            "ReduceSum" => node.int("keepdims") != Some(0),
+            // Old files give its bounds as attributes.
+            "Clip" => node.attributes.is_empty(),
+            "DequantizeLinear" => self.undoes_its_input(node),
+            _ => true,
+        }
+    }
+
+    /// Whether a `DequantizeLinear` has the axis and blocks of the `QuantizeLinear` before it.
+    fn undoes_its_input(&self, node: &Node) -> bool {
+        let before = |node: &Node| self.maker(node.inputs.first()?);
+        let mut earlier = std::iter::successors(before(node), |node| before(node)).take(2);
+        let layout = |node: &Node| [node.int("axis").unwrap_or(1), node.int("block_size").unwrap_or(0)];
+        let quantize = earlier.find(|node| node.operator.name == "QuantizeLinear");
+        node.int("output_dtype").unwrap_or(0) == 0 && quantize.map(layout) == Some(layout(node))
     }
 
     /// Every way in which `value` matches, given what was `found` so far.
@@ -163,9 +227,12 @@ impl<'b> Matcher<'b> {
                 self.number(value).is_some_and(|it| (it - number).abs() <= 1e-6 * number)
             }
             Pattern::Scalar(_) if self.number(value).is_none() => false,
-            Pattern::Any(name) | Pattern::Scalar(name) | Pattern::Named(name, _) => {
+            Pattern::Any(name)
+            | Pattern::Optional(name)
+            | Pattern::Scalar(name)
+            | Pattern::Named(name, _) => {
                 found.push((name, value));
-                !value.is_empty()
+                (!value.is_empty() || matches!(pattern, Pattern::Optional(_)))
                     && found.iter().all(|earlier| earlier.0 != *name || earlier.1 == value)
             }
             Pattern::Either(choices) => {
@@ -175,15 +242,12 @@ impl<'b> Matcher<'b> {
                     .collect();
             }
             Pattern::Op(name, inputs) => {
-                let fits = |node: &&Node| {
-                    node.operator.name == *name
-                        && node.inputs.len() >= inputs.len()
-                        && self.is_plain(node)
-                };
+                let fits = |node: &&Node| node.operator.name == *name && self.is_plain(node);
                 let Some(node) = self.maker(value).filter(fits) else { return Vec::new() };
                 let in_order = |first: usize| {
                     (0..inputs.len()).fold(vec![found.clone()], |ways, at| {
-                        let input = &node.inputs[(first + at) % inputs.len()];
+                        let input = node.inputs.get((first + at) % inputs.len());
+                        let input = input.map_or("", |name| name);
                         ways.into_iter()
                             .flat_map(|way| self.matches(&inputs[at], input, way))
                             .collect()

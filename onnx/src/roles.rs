@@ -1,12 +1,12 @@
 //! What ONNX does not say: which initializers are weights, and which inputs decide shapes.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::HashSet;
 
 use hetr_graph::Kind;
 
 use crate::data::Data;
 use crate::program::{Body, Node};
-use crate::proto;
+use crate::pytorch::{Origin, is_generated};
 
 /// A tensor that is not trained becomes a variable if it is larger, so that plans do not hold it.
 const MAX_CONSTANT_ELEMENTS: usize = 1 << 16;
@@ -28,39 +28,6 @@ pub struct Roles<'b> {
     /// The values that must be known to compile.
     deciding: HashSet<&'b str>,
     origin: &'b Origin,
-}
-
-/// What a file says of its exporter.
-pub struct Origin {
-    is_pytorch: bool,
-    /// For each name that PyTorch's newer exporter lists, whether it is a parameter.
-    declared: BTreeMap<String, bool>,
-}
-
-impl Origin {
-    /// Reads lines such as `p_fc_weight: PARAMETER target='fc.weight'`.
-    pub fn of(model: &proto::Model) -> Self {
-        let mut metadata = model.graph.iter().flat_map(|graph| &graph.metadata_props);
-        let signature = metadata.find(|pair| pair.key.ends_with(".graph_signature"));
-        let signature =
-            signature.map(|pair| String::from_utf8_lossy(&pair.value)).unwrap_or_default();
-        let entry = |line: &str| {
-            let (kind, rest) = line.split_once(": ")?.1.split_once(" target='")?;
-            Some((rest.split_once('\'')?.0.to_owned(), kind == "PARAMETER"))
-        };
-        let declared = signature.lines().filter_map(entry).collect();
-        Self { is_pytorch: model.producer_name == b"pytorch", declared }
-    }
-
-    /// Signs that the exporter folded or merged parameters: those that it lists and are not among
-    /// `weights`, and weights whose names it made up.
-    pub fn rewritten(&self, weights: &[&str]) -> Vec<String> {
-        let present: HashSet<_> = weights.iter().collect();
-        let listed = self.declared.iter().filter(|(_, is_parameter)| **is_parameter);
-        let lost = listed.map(|(name, _)| &**name).filter(|name| !present.contains(name));
-        let invented = weights.iter().copied().filter(|name| self.is_pytorch && is_generated(name));
-        lost.chain(invented).map(String::from).collect()
-    }
 }
 
 /// The nodes of `body` and of its subgraphs, in order.
@@ -141,34 +108,29 @@ impl<'b> Roles<'b> {
         data.dtype.kind() == Kind::Float && self.computed_with.contains(name)
     }
 
-    fn is_surely_weight(&self, name: &str, data: &Data) -> bool {
+    pub fn is_surely_weight(&self, name: &str, data: &Data) -> bool {
         let is_called_so = ["weight", "bias"].iter().any(|end| name.ends_with(end));
         let seems_so =
             !data.shape.is_empty() && (is_called_so || self.layer_weights.contains(name));
         self.may_be_weight(name, data)
-            && self.origin.declared.get(name).copied().unwrap_or(seems_so)
+            && self.origin.is_parameter(name).unwrap_or(seems_so)
     }
 
     pub fn role(&self, name: &str, data: &Data) -> Role {
-        let Origin { is_pytorch, declared } = self.origin;
+        let (origin, is_statistic) = (self.origin, self.statistics.contains(name));
         let may_vary = self.may_be_weight(name, data) && !self.decides(name);
         // PyTorch names only a module's own tensors. Other exporters name epsilons too.
-        let is_named = !is_generated(name) && (*is_pytorch || data.elements() > 1);
-        if self.is_surely_weight(name, data) || declared.is_empty() && is_named && may_vary {
+        let is_named = !is_generated(name) && (origin.is_pytorch || data.elements() > 1);
+        let seems_weight = !origin.has_list() && is_named && may_vary && !is_statistic;
+        if self.is_surely_weight(name, data) || seems_weight {
             Role::Weight
         } else if data.elements() > MAX_CONSTANT_ELEMENTS
-            || self.statistics.contains(name)
-            || declared.contains_key(name) && may_vary
+            || is_statistic
+            || origin.is_parameter(name).is_some() && may_vary
         {
             Role::Frozen
         } else {
             Role::Constant
         }
     }
-}
-
-/// Whether an exporter made the name up, as it does for a constant that it has worked out.
-fn is_generated(name: &str) -> bool {
-    let stem = name.trim_end_matches(|c: char| c.is_ascii_digit());
-    stem.contains("::") || stem.ends_with("_output_") || ["", "val_", "_v_"].contains(&stem)
 }

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use hetr_graph::{Module, Node, NodeId, Op, SiteId};
+use hetr_graph::{Elementwise, Module, Node, NodeId, Op, SiteId};
 
 /// Two nodes are duplicates only if their sites are of one `class` and they share a phase and a
 /// turn: otherwise merging would undo a hint, or keep a value alive that is meant to be recomputed.
@@ -16,6 +16,8 @@ pub fn simplify(module: &Module, class: impl Fn(SiteId) -> usize) -> Module {
             |inputs| simple.push(Node { op: op.clone(), inputs, ty: ty.clone(), origin: *origin });
         moved.push(match op {
             Op::Identity(_) => inputs[0],
+            // What is left of a choice between a value and its detached self.
+            Op::Elementwise(Elementwise::Select) if inputs[1] == inputs[2] => inputs[1],
             Op::Message(_) => push(inputs),
             _ => {
                 let key = (op, inputs.clone(), ty, class(origin.site), origin.phase, origin.turn);

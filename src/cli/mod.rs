@@ -3,7 +3,9 @@
 mod devices;
 mod generate;
 mod inputs;
+mod labels;
 mod launch;
+mod loss;
 mod model;
 mod plan;
 mod run;

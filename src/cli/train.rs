@@ -2,31 +2,18 @@
 
 use std::path::PathBuf;
 
-use hetr_graph::{Array, Kind, Scalar, with_element};
+use hetr_graph::{Scalar, with_element};
 use wildmatch::WildMatch;
 
-use super::inputs::{self, converted};
-use super::model::{Model, ModelArgs, note_unused, position, some_of};
+use super::inputs;
+use super::loss::Objective;
+use super::model::{Model, ModelArgs, note_unused, some_of};
 use super::{not_negative, print, remark};
 use crate::checkpoint;
 use crate::data::{Arrays, Dataset, Loader, files};
 use crate::optim::{AdamW, Optimizer, Sgd};
-use crate::train::{Checkpoints, Fit, Metric};
-use crate::{Axis, DType, Error, Graph, Result, Tensor, Transformer};
-
-/// The label of a position that takes no part in the loss, as in PyTorch.
-const IGNORED: i64 = -100;
-
-/// Where labels count, and how often they are met.
-type Classes<'g> = (Tensor<'g>, Metric<'g>);
-
-#[derive(Clone, Copy, clap::ValueEnum)]
-enum Loss {
-    /// The labels are classes, and -100 is ignored
-    CrossEntropy,
-    /// The mean squared error
-    Mse,
-}
+use crate::train::{Checkpoints, Fit};
+use crate::{Error, Graph, Result, Tensor, Transformer};
 
 #[derive(Clone, Copy, clap::ValueEnum)]
 enum Rule {
@@ -41,16 +28,8 @@ pub struct Train {
     /// be repeated
     #[arg(long, value_name = "FILE", required = true, value_hint = clap::ValueHint::FilePath)]
     data: Vec<String>,
-    /// The array that the first output should match
-    #[arg(long, value_name = "NAME")]
-    label: String,
-    /// How to compare them
-    #[arg(long)]
-    loss: Loss,
-    /// The position of the classes among the output's axes, for cross-entropy [default: the last or
-    /// the second, whichever fits the labels]
-    #[arg(long, value_name = "AXIS", allow_negative_numbers = true)]
-    class_axis: Option<String>,
+    #[command(flatten)]
+    objective: Objective,
     /// Leave the weights that match as they are; * stands for any text; may be repeated
     #[arg(long, value_name = "PATTERN")]
     freeze: Vec<String>,
@@ -111,7 +90,7 @@ impl Train {
         let (g, mut data) =
             (model.outputs[0].1.graph(), model.convert(inputs::read(&self.data, &model)?));
         let weights = g.variables();
-        let (loss, classes) = self.loss(&model, &mut data)?;
+        let (loss, classes) = self.objective.loss(&model, &mut data)?;
         let trained = self.choose_weights(&model, loss)?;
         self.weights.iter().try_for_each(|path| note_unused(path, g))?;
 
@@ -226,76 +205,4 @@ impl Train {
         }
         loader
     }
-
-    /// Adds the loss to the graph, and the labels to `data` in the form that it takes.
-    fn loss<'g>(
-        &self,
-        model: &Model<'g>,
-        data: &mut Arrays,
-    ) -> Result<(Tensor<'g>, Option<Classes<'g>>)> {
-        let (name, output) = &model.outputs[0];
-        let absent = || Error::data(format!("there is no array {:?} among {data:?}", self.label));
-        let labels = data.array(&self.label).ok_or_else(absent)?.clone();
-        let problem = format!("{:?} is {}{:?}", self.label, labels.dtype(), labels.shape());
-        let misfit = |need| {
-            Error::data(format!(
-                "the output {name:?} is {output}, and {problem}; the loss needs {need}"
-            ))
-        };
-        let mut feed = |labels: Array, axes: &[Axis<'g>]| {
-            let input = output.graph().input_of(
-                labels.dtype(),
-                &format!("{} (labels)", self.label),
-                axes,
-                false,
-            );
-            data.insert(&input.name(), labels);
-            input
-        };
-        let axes = output.axes();
-        match self.loss {
-            Loss::Mse => {
-                let labels = fitted(labels, &axes).ok_or_else(|| misfit("the same shape"))?;
-                let targets = feed(labels.cast(output.dtype()), &axes);
-                Ok((output.squared_error(targets).mean(axes), None))
-            }
-            Loss::CrossEntropy => {
-                // Classes come last in a sequence model, and second in an image of classes.
-                let places = match &self.class_axis {
-                    Some(axis) => vec![position(*output, name, axis)?],
-                    None => (1..axes.len()).filter(|&at| at == 1 || at == axes.len() - 1).collect(),
-                };
-                let fitting = places
-                    .into_iter()
-                    .filter(|_| labels.dtype().kind() == Kind::Int)
-                    .filter_map(|at| {
-                        let others = [&axes[..at], &axes[at + 1..]].concat();
-                        Some((axes[at], fitted(labels.clone(), &others)?, others))
-                    });
-                let mut fitting: Vec<_> = fitting.collect();
-                if fitting.len() > 1 {
-                    fitting.retain(|(class, ..)| class.len().is_some());
-                    if fitting.len() != 1 {
-                        return Err(misfit("--class-axis 1 or --class-axis -1, since either fits"));
-                    }
-                }
-                let (class, labels, others) = fitting
-                    .pop()
-                    .ok_or_else(|| misfit("integers, with all axes but that of the classes"))?;
-                let labels = feed(converted(labels, DType::I64), &others);
-                let counts = labels.cast(DType::I64).ne(IGNORED);
-                let accuracy = Metric::accuracy(*output, labels, class).masked(counts);
-                Ok((output.masked_cross_entropy(labels, class, counts), Some((counts, accuracy))))
-            }
-        }
-    }
-}
-
-/// `labels` with one length per axis, if adding or dropping a last length of 1 makes them fit.
-fn fitted(labels: Array, axes: &[Axis<'_>]) -> Option<Array> {
-    let mut shape = labels.shape().to_vec();
-    shape.resize(axes.len(), 1);
-    let fits =
-        axes.iter().zip(&shape).skip(1).all(|(axis, &len)| axis.len().is_none_or(|own| own == len));
-    labels.reshaped(shape).filter(|_| fits)
 }

@@ -9,7 +9,8 @@
 //!     .clip_norm(1.0);
 //! ```
 //!
-//! The rules are PyTorch's. For an f16 or bf16 variable, the state and the arithmetic are f32.
+//! The rules are PyTorch's. For an f16 or bf16 variable, the state and the arithmetic are f32,
+//! and steps add up in an f32 master weight.
 
 mod adam;
 mod clip;

@@ -5,7 +5,6 @@ use serde::{Deserialize, Serialize};
 use super::settings::Rule;
 use super::{Adam, AdamW, Schedule, Sgd};
 use crate::Tensor;
-use crate::nn::converted;
 
 /// Snapshots hold this as JSON, so a field that an optimizer gains needs a default.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -62,8 +61,6 @@ impl Portable {
         [value, gradient]: [Tensor<'g>; 2],
         state: fn(&str, Tensor<'g>) -> Tensor<'g>,
     ) -> Vec<[Tensor<'g>; 2]> {
-        let mut step = self.rule().settings().step(name, [value, gradient], state);
-        let next = converted(self.rule().next(&mut step), value.dtype());
-        [[value, next]].into_iter().chain(step.states).collect()
+        self.rule().settings().step(name, [value, gradient], state).take(self.rule())
     }
 }

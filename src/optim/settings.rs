@@ -33,8 +33,14 @@ impl Multiplier {
     }
 }
 
+/// The state that holds what rounding to f16 or bf16 took from a variable. The two add up to its
+/// master weight. Unlike a copy in f32 this starts at zero, so loading the variable needs no care.
+pub const RESIDUAL: &str = "residual";
+
 /// One variable's step, in the dtype to compute in.
 pub struct Step<'g, 'a> {
+    stored: Tensor<'g>,
+    residual: Option<Tensor<'g>>,
     pub value: Tensor<'g>,
     pub gradient: Tensor<'g>,
     pub weight_decay: f64,
@@ -43,7 +49,7 @@ pub struct Step<'g, 'a> {
     /// Makes the state of this name, with the type of a tensor.
     state: fn(&str, Tensor<'g>) -> Tensor<'g>,
     /// Each state with its next value.
-    pub states: Vec<[Tensor<'g>; 2]>,
+    states: Vec<[Tensor<'g>; 2]>,
 }
 
 /// The arithmetic of an optimizer, wherever its state is kept.
@@ -73,6 +79,14 @@ impl<'g> Step<'g, '_> {
         let next = next(state);
         self.states.push([state, next]);
         next
+    }
+
+    /// The variable and each state, with the values that `rule` gives them.
+    pub fn take(mut self, rule: &(impl Rule + ?Sized)) -> Vec<[Tensor<'g>; 2]> {
+        let next = rule.next(&mut self);
+        let rounded = converted(next, self.stored.dtype());
+        let residual = self.residual.map(|state| [state, next - rounded.cast(next.dtype())]);
+        [[self.stored, rounded]].into_iter().chain(self.states).chain(residual).collect()
     }
 
     /// The number of steps, this one included, as an f64.
@@ -130,13 +144,21 @@ impl Settings {
     pub fn step<'g>(
         &self,
         name: &str,
-        [value, gradient]: [Tensor<'g>; 2],
+        [stored, gradient]: [Tensor<'g>; 2],
         state: fn(&str, Tensor<'g>) -> Tensor<'g>,
     ) -> Step<'g, '_> {
         let multipliers = self.multipliers.iter().filter(|it| it.applies_to(name));
-        let [value, gradient] = [value, gradient].map(|x| converted(x, value.dtype().widened()));
+        let [value, gradient] = [stored, gradient].map(|x| converted(x, stored.dtype().widened()));
+        let residual = stored.dtype().is_narrow().then(|| state(RESIDUAL, value));
+        // If the sum rounds to something else, the variable was set since the last step.
+        let master = |residual: Tensor<'g>| {
+            let sum = value + residual;
+            sum.cast(stored.dtype()).eq(stored).select(sum, value)
+        };
         Step {
-            value,
+            stored,
+            residual,
+            value: residual.map_or(value, master),
             gradient,
             weight_decay: multipliers.clone().fold(self.weight_decay, |decay, it| decay * it.decay),
             schedule: &self.schedule,
@@ -160,15 +182,13 @@ pub fn updates<'g>(rule: &impl Rule, gradients: &[(Tensor<'g>, Tensor<'g>)]) -> 
     let update = |&(w, gradient): &(Tensor<'g>, Tensor<'g>)| {
         let g = w.graph();
         let body = || {
-            let mut step = settings
+            let step = settings
                 .step(&w.name(), [w, gradient], |name, like| like.graph().state(name, like));
-            let assignment = w.assign(converted(rule.next(&mut step), w.dtype()));
             // With all assignments last, the whole rule fuses into one kernel.
-            let states = step.states.iter().map(|[state, next]| state.assign(*next));
-            if step.states.is_empty() {
-                assignment
-            } else {
-                g.group([assignment].into_iter().chain(states))
+            let assign = |[variable, next]: [Tensor<'g>; 2]| variable.assign(next);
+            match Vec::from_iter(step.take(rule).into_iter().map(assign))[..] {
+                [only] => only,
+                ref all => g.group(all.iter().copied()),
             }
         };
         g.following(w, || g.scope(&format!("{}.{}", settings.name, w.name()), body))

@@ -24,8 +24,8 @@ pub(super) struct Binder<'a> {
     pub values: HashMap<SiteId, Val<'a>>,
     /// By loss and target.
     gradients: HashMap<(SiteId, SiteId), Val<'a>>,
-    /// The values of each recipe that was followed.
-    emitted: HashMap<*const (), Vec<NodeId>>,
+    /// The values of each recipe that was followed, by the recipe and its operands.
+    emitted: HashMap<(*const (), Vec<NodeId>), Vec<NodeId>>,
     /// The entries whose types the builder's ops rely on.
     relied_on: HashSet<SiteId>,
 }
@@ -106,12 +106,13 @@ impl<'a> Binder<'a> {
         imported: &Imported,
         operands: &[Val<'a>],
     ) -> Result<Val<'a>, String> {
-        let recipe = Arc::as_ptr(&imported.recipe).cast();
-        if !self.emitted.contains_key(&recipe) {
-            let operands: Vec<_> = operands.iter().map(|operand| operand.id).collect();
-            self.emitted.insert(recipe, imported.recipe.emit(&self.folder, &operands)?);
+        let operands: Vec<_> = operands.iter().map(|operand| operand.id).collect();
+        let key = (Arc::as_ptr(&imported.recipe).cast(), operands);
+        if !self.emitted.contains_key(&key) {
+            let mode = imported.mode.unwrap_or(self.mode);
+            self.emitted.insert(key.clone(), imported.recipe.emit(&self.folder, &key.1, mode)?);
         }
-        let value = self.emitted[&recipe].get(imported.position);
+        let value = self.emitted[&key].get(imported.position);
         let value =
             self.emitter.val(*value.ok_or(format!("it has no output {:?}", imported.name))?);
         if !imported.is_pinned && !self.relied_on.contains(&id) {
@@ -146,11 +147,8 @@ impl<'a> Binder<'a> {
         }
         let (entry, site) = (model.entry(id), &model.sites[id.index()]);
         let ty = entry.ty(&self.lengths);
-        let read = match entry.action {
-            Action::WithUpdate => &entry.operands[..1],
-            _ => entry.operands_in(self.mode),
-        };
-        let operands: Vec<_> = read.iter().filter_map(|id| self.values.get(id).copied()).collect();
+        let read = entry.operands_in(self.mode).iter().filter(|&&id| !model.entry(id).is_update());
+        let operands: Vec<_> = read.filter_map(|id| self.values.get(id).copied()).collect();
         // A variable may follow another and still serve the forward pass, as running statistics do.
         let is_late = |operand: &Val<'_>| {
             operand.with_node(|node| {
@@ -190,6 +188,7 @@ impl<'a> Binder<'a> {
                 operands[0].apply(Identity::Copy, &[], ty)
             }
             Action::ByMode | Action::WithUpdate => operands[0].apply(Identity::Copy, &[], ty),
+            Action::Narrow => operands[0].narrowed(ty.dtype),
             Action::Variable { name, counter, .. } => {
                 let variable = emitter.push(Variable { name: name.clone() }, &[], ty);
                 if *counter {
@@ -201,7 +200,7 @@ impl<'a> Binder<'a> {
             Action::Gradient => {
                 let gradient = self.gradient(entry.operands[0], entry.operands[1], entries);
                 emitter.set_origin(origin);
-                gradient.apply(Identity::Copy, &[], ty)
+                gradient.narrowed(ty.dtype).apply(Identity::Copy, &[], ty)
             }
             Action::Op(op) => {
                 let types: Vec<_> = operands.iter().map(|operand| operand.ty()).collect();
@@ -222,12 +221,13 @@ impl<'a> Binder<'a> {
             let asked = asked.filter(|entry| {
                 matches!(entry.action, Action::Gradient) && entry.operands[0] == loss
             });
+            let widest = |value: &Val<'a>| value.unrounded().unwrap_or(*value);
             let (ids, targets): (Vec<_>, Vec<_>) = asked
                 .filter_map(|entry| {
-                    Some((entry.operands[1], *self.values.get(&entry.operands[1])?))
+                    Some((entry.operands[1], widest(self.values.get(&entry.operands[1])?)))
                 })
                 .unzip();
-            let output = self.values[&loss];
+            let output = widest(&self.values[&loss]);
             self.emitter.set_origin(Origin {
                 phase: Phase::Backward,
                 ..output.with_node(|node| node.origin)

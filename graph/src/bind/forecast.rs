@@ -41,7 +41,8 @@ pub(crate) fn forecast(model: &mut Model, values: &[SiteId]) -> Result<(), Graph
         let emitter = Emitter::new(model.blank());
         let mut binder = Binder::probe(model, &emitter, &binding);
         for &id in &entries {
-            if model.entry(id).operands.iter().all(|operand| binder.values.contains_key(operand))
+            let operands = model.entry(id).operands_in(Mode::Eval);
+            if operands.iter().all(|operand| binder.values.contains_key(operand))
                 || model.entry(id).is_variable()
             {
                 let outcome = binder.step(id, &entries);

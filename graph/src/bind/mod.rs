@@ -5,7 +5,7 @@ mod feeds;
 mod forecast;
 mod spread;
 
-use std::collections::{BTreeSet, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
 
 use crate::follow::link_updates;
 use crate::length::Length;
@@ -48,7 +48,7 @@ impl Function {
                 Mode::Eval
             }
         });
-        let live = model.reachable(outputs, mode, false);
+        let live = without_superseded(&model, model.reachable(outputs, mode, false));
         let is_input = |id: &SiteId| model.entry(*id).is_input();
         let mut function = Self {
             open_axes: Vec::new(),
@@ -211,4 +211,18 @@ impl Function {
         binder.run(&needed)?;
         Ok(binder.values[&id].id)
     }
+}
+
+/// An imported layer that is applied twice updates its statistics twice. The later value is computed
+/// from the earlier one, so only the later is assigned.
+fn without_superseded(model: &Model, mut live: Vec<SiteId>) -> Vec<SiteId> {
+    let imported = live.iter().map(|&id| model.entry(id)).filter(|entry| entry.is_imported());
+    let operands = imported.flat_map(|entry| entry.operands.iter().copied());
+    let updates: BTreeSet<_> = operands.filter(|&id| model.entry(id).is_update()).collect();
+    let variable = |update: SiteId| model.entry(update).operands[0];
+    let is_live = |update: &&SiteId| live.binary_search(update).is_ok();
+    let last: HashMap<_, _> =
+        updates.iter().filter(is_live).map(|&update| (variable(update), update)).collect();
+    live.retain(|id| !updates.contains(id) || last[&variable(*id)] == *id);
+    live
 }

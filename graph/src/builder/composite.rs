@@ -109,7 +109,7 @@ impl<'g> Tensor<'g> {
             let all = op.graph.define_axis("count", Length::Product(op.axis_ids(&own)?));
             let wide = op.cast(self, self.dtype().widened())?;
             let count = op.cast(op.length(all)?, wide.dtype())?;
-            op.cast(
+            op.narrow(
                 op.binary(Binary::Div, op.reduce(Reduction::Sum, wide, &axes)?, count)?,
                 self.dtype(),
             )

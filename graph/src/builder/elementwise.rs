@@ -4,6 +4,7 @@ use std::ops;
 
 use super::axis::without;
 use super::{Axis, Built, Call, Tensor};
+use crate::model::Action;
 use crate::{Binary, Compare, DType, Element, Elementwise, GraphError, Kind, Scalar, Unary};
 
 /// A tensor, or a number that takes the dtype of the tensor beside it.
@@ -79,6 +80,14 @@ impl<'g> Call<'g> {
 
     pub(super) fn cast(&self, x: Tensor<'g>, dtype: DType) -> Built<'g> {
         if x.dtype() == dtype { Ok(x) } else { self.elementwise(Elementwise::Cast, &[x], dtype) }
+    }
+
+    /// The result `x` of a formula, back in the dtype of its operands.
+    pub(super) fn narrow(&self, x: Tensor<'g>, dtype: DType) -> Built<'g> {
+        match (x.dtype(), dtype) {
+            (DType::F32, DType::F16) => self.push(Action::Narrow, &[x], dtype, &x.axes()),
+            _ => self.cast(x, dtype),
+        }
     }
 }
 
@@ -207,7 +216,10 @@ impl<'g> Tensor<'g> {
     #[track_caller]
     pub fn widely(self, formula: impl FnOnce(Self) -> Self) -> Self {
         match self.dtype() {
-            dtype if dtype.is_narrow() => formula(self.cast(dtype.widened())).cast(dtype),
+            dtype if dtype.is_narrow() => {
+                let result = formula(self.cast(dtype.widened()));
+                self.graph.build("cast", |op| op.narrow(result, dtype))
+            }
             _ => formula(self),
         }
     }

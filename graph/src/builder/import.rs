@@ -7,7 +7,7 @@ use crate::imported::Imported;
 use crate::length::Length;
 use crate::model::Action;
 use crate::op::{Constant, Input};
-use crate::{Array, AxisId, DType, Devices, GraphError, Recipe, SiteId, Stored, bind};
+use crate::{Array, AxisId, DType, Devices, GraphError, Mode, Recipe, SiteId, Stored, bind};
 
 #[doc(hidden)]
 impl Graph {
@@ -54,18 +54,31 @@ impl Graph {
 
     /// The value at `position`, called `value`, of the op called `name`. It has no axes until
     /// [`forecast`](Self::forecast) or [`Tensor::declare`] gives it some.
+    ///
+    /// Only [`Mode::Train`] needs the `training` operands, which the recipe gets last. Updates among
+    /// them are applied instead. Of several such updates of one variable, the last counts.
     #[track_caller]
     pub fn imported<'g>(
         &'g self,
         name: &str,
         recipe: &Arc<dyn Recipe>,
-        operands: &[Tensor<'g>],
+        [operands, training]: [&[Tensor<'g>]; 2],
         (position, value): (usize, &str),
     ) -> Tensor<'g> {
         let value = self.state.borrow().scope.qualify(value);
-        let imported = Imported { recipe: recipe.clone(), position, name: value, is_pinned: false };
+        let mode = self.state.borrow().scope.mode;
+        let training = if mode == Some(Mode::Eval) { &[] } else { training };
+        let imported = Imported {
+            recipe: recipe.clone(),
+            position,
+            name: value,
+            is_pinned: false,
+            mode,
+            training_operands: if mode.is_some() { 0 } else { training.len() },
+        };
+        let operands = [operands, training].concat();
         let value =
-            self.build(name, |op| op.push(Action::Imported(imported), operands, DType::F32, &[]));
+            self.build(name, |op| op.push(Action::Imported(imported), &operands, DType::F32, &[]));
         // Its name says where it is in its file. No line of Rust made it.
         value.id.inspect(|id| self.state.borrow_mut().model.sites[id.index()].location = None);
         value

@@ -7,6 +7,7 @@ mod activation;
 mod axis;
 mod composite;
 mod elementwise;
+mod head;
 mod import;
 mod inspect;
 mod loss;

@@ -212,7 +212,7 @@ impl<'g> Tensor<'g> {
             }
             let sums = op.pool(Reduction::Sum, op.cast(self, self.dtype().widened())?, window)?;
             let count: f64 = window.sides.iter().map(|side| side.size as f64).product();
-            op.cast(op.binary(Binary::Div, sums, count)?, self.dtype())
+            op.narrow(op.binary(Binary::Div, sums, count)?, self.dtype())
         })
     }
 }

@@ -277,7 +277,7 @@ impl Rules for Elementwise {
             Self::Binary(op) => Some(binary_gradient(op, operand, operands, result, grad)),
             Self::Select if operand == 1 => Some(grad.masked(operands[0])),
             Self::Select => Some(operands[0].select(grad.fill(0.0), grad)),
-            Self::Cast => Some(grad.cast(operands[0].ty().dtype)),
+            Self::Cast => Some(grad.narrowed(operands[0].dtype())),
             Self::Compare(_) | Self::Random => None,
         }
     }

@@ -19,6 +19,10 @@ pub const TABLE: &[Operator] = &[
 pub const SPELLED_OUT_ATTENTION: &Operator =
     &one("Attention", spelled_out).formula().weights(&[0, 1, 2]).settings(&[4, 5, 6, 7]);
 
+/// A `Softmax` whose NaNs are replaced by zeros.
+pub const GUARDED_SOFTMAX: &Operator =
+    &one("Softmax", |c| over_classes(c, c.input(0)?, guarded_softmax)).formula();
+
 /// The most work that goes into finding out whether a mask is causal.
 const MASK_WORK: u64 = 1 << 21;
 /// Added to a score, this much or less leaves it no weight beside one that is not masked.
@@ -123,9 +127,14 @@ fn spelled_out<'a>(c: &Call<'a>) -> Result<Value<'a>> {
         }
     }
     let scores = q.matmul(k) * scale;
-    let weights = over_classes(c, mask.map_or(scores, |mask| scores + mask), Value::softmax)?;
-    let guarded = || weights.is_nan().select(weights.like(0), weights);
-    Ok(if zero_nans { guarded() } else { weights }.matmul(v))
+    let softmax: fn(Value<'a>, usize) -> Value<'a> = if zero_nans { guarded_softmax } else { Value::softmax };
+    Ok(over_classes(c, mask.map_or(scores, |mask| scores + mask), softmax)?.matmul(v))
+}
+
+/// Zeros where softmax gives NaNs, as for a query that sees no key. None gets into the gradient.
+fn guarded_softmax(x: Value<'_>, axis: usize) -> Value<'_> {
+    let is_finite = x.reduce(Reduction::Max, &[axis]).abs().lt(f64::INFINITY);
+    is_finite.select(is_finite.select(x, 0).softmax(axis), 0)
 }
 
 /// From `[batch, position, head * depth]` to `[batch, head, position, depth]`.

@@ -1,11 +1,14 @@
 //! Branches, loops and sequences, all of which are unrolled at compile time.
 
+use std::collections::HashSet;
+
 use hetr_graph::DType;
 
 use super::shape::cut;
 use super::{Operator, Values, many, one};
 use crate::call::{self, Call};
-use crate::value::Value;
+use crate::program::Body;
+use crate::value::{MAX_NODES, Value};
 use crate::{Result, ensure};
 
 pub const TABLE: &[Operator] = &[
@@ -24,6 +27,9 @@ pub const TABLE: &[Operator] = &[
     one("OptionalHasElement", |c| Ok(c.cx.scalar(DType::Bool, i32::from(c.optional(0).is_some())))),
     one("OptionalGetElement", |c| c.input(0)),
 ];
+
+/// The most rounds of a loop that only its condition can end, so that one without end is soon refused.
+const MAX_OPEN_ROUNDS: usize = 1 << 12;
 
 fn branch<'a>(c: &Call<'a>) -> Result<Values<'a>> {
     c.run(c.body(if c.known_scalar(0)? { "then_branch" } else { "else_branch" })?, &[])
@@ -49,13 +55,35 @@ fn stacked<'a>(
     first.iter().enumerate().map(stack).collect()
 }
 
+/// Whether a loop's condition depends on its counter or on what it carries.
+fn condition_varies(body: &Body) -> bool {
+    let changing = body.inputs.iter().enumerate().filter(|(position, _)| *position != 1);
+    let mut changing: HashSet<_> = changing.map(|(_, name)| name).collect();
+    for node in &body.nodes {
+        if node.reads().any(|name| changing.contains(name)) {
+            changing.extend(&node.outputs);
+        }
+    }
+    changing.contains(&body.outputs[0])
+}
+
 fn repeat<'a>(c: &Call<'a>) -> Result<Values<'a>> {
     let most = c.optional(0).map_or(Ok(i64::MAX), |_| c.known_scalar(0))?;
     let mut goes_on = c.optional(1).map_or(Ok(true), |_| c.known_scalar(1))?;
     let mut state = (2..c.operands.len()).map(|it| c.input(it)).collect::<Result<Vec<_>>>()?;
     let (body, mut rounds) = (c.body("body")?, Vec::new());
     ensure!(body.outputs.len() > state.len(), "its body has too few outputs");
+    let can_stop = c.optional(1).is_some() && condition_varies(body);
+    let is_open = most > (MAX_NODES / (body.nodes.len() + 1)) as i64;
     while goes_on && (rounds.len() as i64) < most {
+        if is_open && !can_stop && !rounds.is_empty() {
+            ensure!(most < i64::MAX, "it has no end: nothing in it changes its condition");
+            return Err(format!("its {most} rounds unroll to more than {MAX_NODES} ops"));
+        }
+        ensure!(
+            !is_open || rounds.len() < MAX_OPEN_ROUNDS,
+            "it has no end within {MAX_OPEN_ROUNDS} rounds, the most for a loop without a count"
+        );
         let counters = [c.cx.scalar(DType::I64, rounds.len()), c.cx.scalar(DType::Bool, 1)];
         let mut values = c.run(body, &[&counters[..], &state].concat())?;
         rounds.push(values.split_off(1 + state.len()));

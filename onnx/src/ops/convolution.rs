@@ -3,6 +3,7 @@
 use hetr_graph::op::{Convolution, Pool, Role, Slide};
 use hetr_graph::{DType, Dim, Reduction};
 
+use super::indexed::first_extreme;
 use super::{Operator, Values, many, one};
 use crate::call::{self, Call};
 use crate::value::Value;
@@ -16,7 +17,7 @@ pub const TABLE: &[Operator] = &[
     one("AveragePool", average_pool).formula(),
     one("LpPool", |c| lp(c, |x| Ok(pool(x, Reduction::Sum, &pool_windows(c, x)?)))).formula(),
     one("GlobalAveragePool", |c| c.ranked(0, 2..).map(|x| x.mean(&space(x)))).formula(),
-    one("GlobalMaxPool", |c| c.ranked(0, 2..).map(|x| x.reduce(Reduction::Max, &space(x)))),
+    one("GlobalMaxPool", global_max_pool),
     one("GlobalLpPool", |c| lp(c, |x| Ok(x.sum(&space(x))))).formula(),
     one("Col2Im", col_to_image).formula().known(&[1, 2]),
 ];
@@ -279,9 +280,17 @@ fn average_pool<'a>(c: &Call<'a>) -> Result<Value<'a>> {
     Ok(sums / count)
 }
 
+fn global_max_pool<'a>(c: &Call<'a>) -> Result<Value<'a>> {
+    let x = c.ranked(0, 2..)?;
+    if !c.cx.trains || x.rank() == 2 {
+        return Ok(x.reduce(Reduction::Max, &space(x)));
+    }
+    Ok(first_extreme(x.merge(2..x.rank()), Reduction::Max, 2).trailing(x.rank()))
+}
+
 fn lp<'a>(c: &Call<'a>, sum: impl FnOnce(Value<'a>) -> Result<Value<'a>>) -> Result<Value<'a>> {
     let p = c.int("p", 2) as f64;
-    Ok(sum(c.ranked(0, 2..)?.abs().pow(p))?.pow(1.0 / p))
+    Ok(sum(c.ranked(0, 2..)?.abs().pow(p))?.root(p))
 }
 
 fn col_to_image<'a>(c: &Call<'a>) -> Result<Value<'a>> {

@@ -75,8 +75,8 @@ pub const TABLE: &[Operator] = &[
     one("Pow", |c| c.inputs().map(|[a, b]| power(a, b))).formula().settings(&[1]),
     one("Sum", |c| combine(c, Binary::Add)).formula(),
     one("Mean", |c| Ok(combine(c, Binary::Add)? / c.operands.len())).formula(),
-    one("Max", |c| combine(c, Binary::Max)),
-    one("Min", |c| combine(c, Binary::Min)),
+    one("Max", |c| extreme(c, Binary::Max)),
+    one("Min", |c| extreme(c, Binary::Min)),
     one("And", |c| c.inputs().map(|[a, b]| both(a, b))),
     one("Or", |c| c.inputs().map(|[a, b]| a | b)),
     one("Xor", |c| c.inputs().map(|[a, b]| a.ne(b))),
@@ -90,9 +90,9 @@ pub const TABLE: &[Operator] = &[
     one("Greater", |c| c.inputs().map(|[a, b]| a.gt(b))).settings(&[0, 1]),
     one("GreaterOrEqual", |c| c.inputs().map(|[a, b]| a.ge(b))).settings(&[0, 1]),
     one("Where", |c| c.inputs().map(|[condition, a, b]| condition.select(a, b))),
-    one("Identity", |c| c.input(0)),
-    one("Cast", |c| Ok(c.input(0)?.cast(crate::data::dtype(c.int("to", 0))?))),
-    one("CastLike", |c| c.inputs().map(|[x, like]| x.cast(like.dtype()))).settings(&[1]),
+    one("Identity", |c| c.input(0).map(|x| if c.node.aten.is("detach") { x.detach() } else { x })),
+    one("Cast", |c| Ok(c.input(0)?.rounded_to(crate::data::dtype(c.int("to", 0))?))),
+    one("CastLike", |c| c.inputs().map(|[x, like]| x.rounded_to(like.dtype()))).settings(&[1]),
     one("BitCast", bit_cast),
     many("Dropout", dropout).formula().known(&[2]).settings(&[1]),
 ];
@@ -102,6 +102,17 @@ pub const SPELLED_OUT_GELU: &Operator = &map("Gelu", |_, x| x.unary(Unary::Gelu)
 fn combine<'a>(c: &Call<'a>, op: Binary) -> Result<Value<'a>> {
     let all = c.all()?;
     Ok(all[1..].iter().fold(all[0], |a, &b| a.binary(op, b)))
+}
+
+/// As in PyTorch, two equal operands share the gradient, unless the second is the bound of a clamp.
+fn extreme<'a>(c: &Call<'a>, op: Binary) -> Result<Value<'a>> {
+    match c.all()?[..] {
+        [x, bound] if c.node.aten.op.starts_with("clamp") => Ok(bound.binary(op, x)),
+        [a, b] if c.cx.trains && a.is_float() => {
+            Ok(a.eq(b).select(a * 0.5 + b * 0.5, a.binary(op, b)))
+        }
+        _ => combine(c, op),
+    }
 }
 
 /// Masks are often joined with one that hides nothing, which would only add to their axes.
@@ -154,8 +165,19 @@ fn clip<'a>(c: &Call<'a>) -> Result<Value<'a>> {
     let bound = |position, name| {
         c.optional(position).or(c.floats(name).map(|_| x.like(c.float(name, 0.0))))
     };
-    let raised = bound(1, "min").map_or(x, |low| x.max(low));
-    Ok(bound(2, "max").map_or(raised, |high| raised.min(high)))
+    let (low, high) = (bound(1, "min"), bound(2, "max"));
+    // A tie gives the gradient to the second operand. PyTorch's clamp passes it on at a bound, and
+    // its hardtanh does not. The older exporter does not say which it was, but ReLU6 is a hardtanh.
+    let is_hardtanh = match &*c.node.aten.op {
+        "" => [low, high].map(|bound| bound?.number()) == [Some(0.0), Some(6.0)],
+        _ => c.node.aten.is("hardtanh") || c.node.aten.is("relu6"),
+    };
+    let limit = |x: Value<'a>, op, bound: Option<Value<'a>>| match bound {
+        Some(bound) if c.cx.trains && !is_hardtanh => bound.binary(op, x),
+        Some(bound) => x.binary(op, bound),
+        None => x,
+    };
+    Ok(limit(limit(x, Binary::Max, low), Binary::Min, high))
 }
 
 fn power<'a>(base: Value<'a>, exponent: Value<'a>) -> Value<'a> {
@@ -205,11 +227,12 @@ fn bit_cast<'a>(c: &Call<'a>) -> Result<Value<'a>> {
 
 fn dropout<'a>(c: &Call<'a>) -> Result<Vec<Value<'a>>> {
     let x = c.input(0)?;
-    if c.optional(2).is_none() || !c.known_scalar::<bool>(2)? {
-        let mask = if c.opset() < 10 { x.dtype() } else { DType::Bool };
+    let mask = if c.opset() < 10 { x.dtype() } else { DType::Bool };
+    // Before opset 12 the mode alone decides.
+    if c.is_evaluated() || !c.optional(2).map_or(Ok(c.opset() < 12), |_| c.known_scalar(2))? {
         return Ok(vec![x, c.cx.scalar(mask, 1).expand(&x.dims())]);
     }
-    let ratio = c.optional(1).map_or(x.like(0.5), |ratio| ratio.cast(x.dtype()));
+    let ratio = c.optional(1).map_or(x.like(c.float("ratio", 0.5)), |ratio| ratio.cast(x.dtype()));
     let kept = super::source::uniform(c, 0, x.dtype(), &x.dims())?.ge(ratio);
-    Ok(vec![kept.select(x / (1.0 - ratio), 0), kept])
+    Ok(vec![kept.select(x / ratio.lt(1).select(1.0 - ratio, 1), 0), kept.cast(mask)])
 }

@@ -28,12 +28,26 @@ fn gather<'a>(c: &Call<'a>) -> Result<Value<'a>> {
     let [x, indices] = c.inputs()?;
     let axis = c.axis(0, x.rank())?;
     let indices = indices.indices_on(x.dims()[axis]);
-    Ok(match indices.number() {
+    let rows = match indices.number() {
         Some(index) if indices.rank() == 0 && index >= 0.0 && index < x.len(axis) as f64 => {
             x.at(axis, index as usize)
         }
         _ => x.take(axis, indices),
-    })
+    };
+    Ok(if c.node.aten.is("embedding") { embedded(c, rows, indices, x.dims()[axis]) } else { rows })
+}
+
+/// The `rows` of an embedding, with the gradient that `padding_idx` and `scale_grad_by_freq` ask for.
+fn embedded<'a>(c: &Call<'a>, mut rows: Value<'a>, indices: Value<'a>, table: Dim) -> Value<'a> {
+    if c.node.aten.argument(3) == "True" && c.cx.trains {
+        let counts = indices.fill(1).scatter_add(0, indices, &[table]).take(0, indices);
+        let (wide, counts) = (rows.widened(), counts.trailing(rows.rank()));
+        rows = wide.with_gradient_of(wide / counts.cast(wide.dtype())).cast(rows.dtype());
+    }
+    match c.node.aten.argument(2).parse::<usize>() {
+        Ok(padding) => indices.eq(padding).trailing(rows.rank()).select(rows.detach(), rows),
+        Err(_) => rows,
+    }
 }
 
 fn gather_elements<'a>(c: &Call<'a>) -> Result<Value<'a>> {
@@ -107,6 +121,12 @@ pub fn reversed<'a>(x: Value<'a>, lengths: Value<'a>) -> Value<'a> {
 /// The position of the first or the last extreme. A NaN is one.
 pub fn extreme(x: Value<'_>, which: Reduction, axis: usize, last: bool) -> Value<'_> {
     (x.eq(x.reduce(which, &[axis])) | x.is_nan()).find(axis, last)
+}
+
+/// The extreme along `axis`, all of whose gradient goes to the first element that has it.
+pub fn first_extreme(x: Value<'_>, which: Reduction, axis: usize) -> Value<'_> {
+    let is_first = x.positions(axis).eq(extreme(x, which, axis, false));
+    is_first.select(x, which.identity(x.dtype())).reduce(which, &[axis])
 }
 
 fn arg<'a>(c: &Call<'a>, which: Reduction) -> Result<Value<'a>> {

@@ -3,9 +3,10 @@
 use hetr_graph::{DType, Reduction};
 
 use super::indexed::extreme;
-use super::reduce::log_softmax;
+use super::reduce::{log_softmax, reduced_axes};
 use super::{Operator, Values, many, one};
 use crate::call::{self, Call};
+use crate::program::Node;
 use crate::value::Value;
 use crate::{Result, ensure};
 
@@ -32,6 +33,24 @@ pub const SPELLED_OUT_LAYER_NORM: &Operator = &one("LayerNormalization", |c| {
     Ok(y.expand(&c.cx.common([x.dims(), epsilon.dims()])))
 })
 .settings(&[1]);
+
+/// `(x, axes)`, with the attributes of its `ReduceSum`.
+pub const SPELLED_OUT_SOFTMAX: &Operator = &one("Softmax", |c| {
+    let (x, axes) = (c.input(0)?, reduced_axes(c)?);
+    if let [axis] = axes[..] {
+        return Ok(x.softmax(axis));
+    }
+    let weights = (x - x.reduce(Reduction::Max, &axes)).exp();
+    Ok(weights / weights.sum(&axes))
+})
+.formula()
+.known(&[1]);
+
+/// `(x, old value)` to the next running mean and variance, with the attributes of their batch norm.
+pub static RUNNING_STATISTICS: [Operator; 2] = [
+    one("BatchNormalization", |c| running_statistic(c, false)).statistics(&[1]),
+    one("BatchNormalization", |c| running_statistic(c, true)).statistics(&[1]),
+];
 
 /// Before opset 13, the classes are `axis` and all the axes after it.
 pub fn over_classes<'a>(
@@ -76,6 +95,34 @@ fn rms_norm<'a>(c: &Call<'a>) -> Result<Value<'a>> {
     Ok((y.cast(scale.dtype().widened()) * scale.widened()).cast(scale.dtype()))
 }
 
+/// Whether the file has it use the batch's statistics. Older opsets say so by its outputs.
+pub fn batch_norm_trains(node: &Node) -> bool {
+    let has_statistics = node.outputs.get(1).is_some_and(|name| !name.is_empty());
+    node.int("training_mode").map_or(has_statistics, |mode| mode != 0)
+}
+
+fn batch_moments(x: Value<'_>) -> (Value<'_>, Value<'_>) {
+    moments(x, &Vec::from_iter((0..x.rank()).filter(|&axis| axis != 1)))
+}
+
+/// The variance is the unbiased estimate, as in PyTorch. Instance norm is exported as a batch norm
+/// that has the channels of all samples, and keeps their mean.
+fn running_statistic<'a>(c: &Call<'a>, is_variance: bool) -> Result<Value<'a>> {
+    let (x, old) = (c.ranked(0, 2..)?.widened(), c.input(1)?);
+    let (count, channels) = (x.elements() / x.len(1).max(1), old.elements().max(1));
+    if count <= usize::from(is_variance) {
+        return Ok(old);
+    }
+    let (mean, variance) = batch_moments(x);
+    let new = if is_variance { variance * (count as f64 / (count - 1) as f64) } else { mean };
+    let new = match x.len(1) / channels {
+        1 => new,
+        samples => new.reshape(&[samples, channels]).mean(&[0]),
+    };
+    let (wide, kept) = (old.widened(), c.float("momentum", 0.9));
+    Ok((wide * kept + new.reshaped(&old.dims()).cast(wide.dtype()) * (1.0 - kept)).cast(old.dtype()))
+}
+
 fn batch_norm<'a>(c: &Call<'a>) -> Result<Values<'a>> {
     let [x, rest @ ..] = c.inputs::<5>()?;
     let rank = x.rank().max(2) - 1;
@@ -84,11 +131,11 @@ fn batch_norm<'a>(c: &Call<'a>) -> Result<Values<'a>> {
     let normal = |mean: Value<'a>, variance: Value<'a>| {
         (x - mean) * (scale / (variance + c.float("epsilon", 1e-5)).sqrt()) + bias
     };
-    if !c.flag("training_mode", c.opset() < 14 && c.wants(1)) {
-        return Ok(vec![normal(mean, variance)]);
+    let trains = c.node.modes.follows_mode || batch_norm_trains(c.node);
+    if !trains || c.is_evaluated() {
+        return Ok(vec![normal(mean, variance), rest[2], rest[3], rest[2], rest[3]]);
     }
-    let (new_mean, new_variance) =
-        moments(x, &Vec::from_iter((0..x.rank()).filter(|&axis| axis != 1)));
+    let (new_mean, new_variance) = batch_moments(x);
     let [mean, variance] = [new_mean, new_variance].map(|it| it.merge(0..it.rank()));
     let kept = c.float("momentum", 0.9);
     let running =
@@ -118,7 +165,7 @@ fn mean_variance_norm<'a>(c: &Call<'a>) -> Result<Value<'a>> {
 fn lp_norm<'a>(c: &Call<'a>) -> Result<Value<'a>> {
     let x = c.input(0)?;
     let axes = [c.axis(-1, x.rank())?];
-    let norm = if c.int("p", 2) == 1 { x.abs().sum(&axes) } else { (x * x).sum(&axes).sqrt() };
+    let norm = if c.int("p", 2) == 1 { x.abs().sum(&axes) } else { (x * x).sum(&axes).root(2.0) };
     Ok(x / norm.eq(0).select(x.like(1), norm))
 }
 

@@ -10,7 +10,7 @@ use crate::value::Value;
 use crate::{Result, ensure};
 
 pub const TABLE: &[Operator] = &[
-    one("QuantizeLinear", quantize).settings(&[1]),
+    one("QuantizeLinear", |c| levels(c).map(|(levels, dtype)| saturated(levels, dtype))).settings(&[1]),
     one("DequantizeLinear", dequantize).settings(&[1]),
     many("DynamicQuantizeLinear", quantize_dynamically),
     one("MatMulInteger", |c| product(c, [0, 2], [1, 3])),
@@ -40,20 +40,40 @@ fn spread<'a>(c: &Call<'a>, parameter: Value<'a>, x: Value<'a>) -> Result<Value<
     })
 }
 
-fn quantize<'a>(c: &Call<'a>) -> Result<Value<'a>> {
+/// `(x, scale, zero point, bounds)` through `QuantizeLinear`, perhaps `Clip`, and `DequantizeLinear`.
+/// As in PyTorch, the gradient passes straight through where nothing is cut off.
+pub const FAKE_QUANTIZE: &Operator = &one("DequantizeLinear", |c| {
+    let ([x, scale], (levels, dtype)) = (c.inputs()?, levels(c)?);
+    let stored = saturated(levels, dtype);
+    let stored = c.optional(3).map_or(stored, |low| stored.max(low));
+    let stored = c.optional(4).map_or(stored, |high| stored.min(high));
+    let y = restored(c, stored)?.cast(scale.dtype());
+    let fits = stored.cast(levels.dtype()).eq(levels);
+    Ok(if c.cx.trains { y.with_gradient_of(fits.select(x.cast(y.dtype()), 0)) } else { y })
+})
+.settings(&[1]);
+
+/// The whole floats that stand for the first input, and the dtype that is to hold them.
+fn levels<'a>(c: &Call<'a>) -> Result<(Value<'a>, DType)> {
     let [x, scale] = c.inputs()?;
     let dtype = c.dtype("output_dtype", c.optional(2).map_or(DType::U8, Value::dtype))?;
     let precision = c.dtype("precision", scale.dtype())?;
-    let steps = (x.cast(precision) / spread(c, scale, x)?.cast(precision)).widened().round();
+    let quotient = x.rounded_to(precision) / spread(c, scale, x)?.rounded_to(precision);
+    let steps = quotient.widened().rounded_to(precision).widened().round();
     let zero = c.optional(2).map_or(Ok(steps.like(0)), |zero| spread(c, zero, x))?;
-    Ok(saturated(steps + zero.cast(steps.dtype()), dtype))
+    Ok((steps + zero.cast(steps.dtype()), dtype))
+}
+
+/// The floats that the quantized `x` stands for.
+fn restored<'a>(c: &Call<'a>, x: Value<'a>) -> Result<Value<'a>> {
+    let scale = c.input(1)?;
+    let zero = c.optional(2).map_or(Ok(x.like(0)), |zero| spread(c, zero, x))?;
+    let steps = (x.widened() - zero.widened()).cast(scale.dtype().widened());
+    Ok(steps * spread(c, scale, x)?.widened())
 }
 
 fn dequantize<'a>(c: &Call<'a>) -> Result<Value<'a>> {
-    let [x, scale] = c.inputs()?;
-    let zero = c.optional(2).map_or(Ok(x.like(0)), |zero| spread(c, zero, x))?;
-    let steps = (x.widened() - zero.widened()).cast(scale.dtype().widened());
-    Ok((steps * spread(c, scale, x)?.widened()).cast(c.dtype("output_dtype", scale.dtype())?))
+    Ok(restored(c, c.input(0)?)?.cast(c.dtype("output_dtype", c.input(1)?.dtype())?))
 }
 
 fn quantize_dynamically<'a>(c: &Call<'a>) -> Result<Values<'a>> {

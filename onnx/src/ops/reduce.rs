@@ -2,6 +2,7 @@
 
 use hetr_graph::{DType, Reduction};
 
+use super::indexed::first_extreme;
 use super::{Operator, Values, many, one};
 use crate::call::{self, Call};
 use crate::value::Value;
@@ -17,11 +18,11 @@ const fn reduction(
 pub const TABLE: &[Operator] = &[
     reduction("ReduceSum", |c| over_axes(c, |x, axes| x.sum(axes))),
     reduction("ReduceMean", |c| over_axes(c, |x, axes| x.mean(axes))),
-    reduction("ReduceMax", |c| over_axes(c, |x, axes| x.reduce(Reduction::Max, axes))),
-    reduction("ReduceMin", |c| over_axes(c, |x, axes| x.reduce(Reduction::Min, axes))),
+    reduction("ReduceMax", |c| extremes(c, Reduction::Max)),
+    reduction("ReduceMin", |c| extremes(c, Reduction::Min)),
     reduction("ReduceProd", |c| over_axes(c, |x, axes| axes.iter().copied().fold(x, product))),
     reduction("ReduceL1", |c| over_axes(c, |x, axes| x.abs().sum(axes))),
-    reduction("ReduceL2", |c| over_axes(c, |x, axes| real(x * x).sum(axes).sqrt().cast(x.dtype()))),
+    reduction("ReduceL2", |c| over_axes(c, |x, axes| real(x * x).sum(axes).root(2.0).cast(x.dtype()))),
     reduction("ReduceSumSquare", |c| over_axes(c, |x, axes| (x * x).sum(axes))),
     reduction("ReduceLogSum", |c| over_axes(c, |x, axes| real(x).sum(axes).log().cast(x.dtype()))),
     reduction("ReduceLogSumExp", |c| {
@@ -45,14 +46,28 @@ fn real(x: Value<'_>) -> Value<'_> {
     if x.is_float() { x } else { x.cast(DType::F64) }
 }
 
-fn over_axes<'a>(c: &Call<'a>, reduce: fn(Value<'a>, &[usize]) -> Value<'a>) -> Result<Value<'a>> {
-    let x = c.input(0)?;
-    let mut axes = call::axes(&c.ints_or_input("axes", 1)?.unwrap_or_default(), x.rank())?;
-    if axes.is_empty() && !c.flag("noop_with_empty_axes", false) {
-        axes.extend(0..x.rank());
-    }
-    let reduced = reduce(x, &axes);
+pub fn reduced_axes(c: &Call<'_>) -> Result<Vec<usize>> {
+    let rank = c.input(0)?.rank();
+    let axes = call::axes(&c.ints_or_input("axes", 1)?.unwrap_or_default(), rank)?;
+    let is_all = axes.is_empty() && !c.flag("noop_with_empty_axes", false);
+    Ok(if is_all { (0..rank).collect() } else { axes })
+}
+
+fn over_axes<'a>(
+    c: &Call<'a>,
+    reduce: impl FnOnce(Value<'a>, &[usize]) -> Value<'a>,
+) -> Result<Value<'a>> {
+    let axes = reduced_axes(c)?;
+    let reduced = reduce(c.input(0)?, &axes);
     Ok(if c.flag("keepdims", true) { reduced } else { reduced.squeeze(&axes) })
+}
+
+/// Ties share the gradient, but in PyTorch's `max(dim)` and `min(dim)` the first gets it.
+fn extremes<'a>(c: &Call<'a>, which: Reduction) -> Result<Value<'a>> {
+    over_axes(c, |x, axes| match (&*c.node.aten.op, axes) {
+        ("max.dim" | "min.dim", &[axis]) if c.cx.trains => first_extreme(x, which, axis),
+        _ => x.reduce(which, axes),
+    })
 }
 
 /// Multiplies one half by the other until one element is left.

@@ -97,7 +97,11 @@ pub fn uniform<'a>(c: &Call<'a>, stream: i64, dtype: DType, dims: &[Dim]) -> Res
 fn random<'a>(c: &Call<'a>, like: Option<Value<'a>>, is_normal: bool) -> Result<Value<'a>> {
     let dtype = c.dtype("dtype", like.map_or(DType::F32, Value::dtype))?;
     let shape = call::shape(c.ints("shape").unwrap_or_default())?;
-    let draw = |stream| uniform(c, stream, dtype, &like.map_or(c.cx.dims(&shape), Value::dims));
+    let dims = like.map_or(c.cx.dims(&shape), Value::dims);
+    let draw = |stream| match c.is_evaluated() {
+        true => Ok(c.cx.scalar(dtype.widened(), 0.5).expand(&dims)),
+        false => uniform(c, stream, dtype, &dims),
+    };
     let value = if is_normal {
         // The Box-Muller transform.
         let normal = ((-draw(0)?).log1p() * -2.0).sqrt() * (draw(1)? * TAU).cos();

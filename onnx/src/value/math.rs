@@ -2,7 +2,7 @@
 
 use std::ops::{Add, BitAnd, BitOr, Div, Mul, Neg, Not, Sub};
 
-use hetr_graph::op::{CumulativeSum, Dot, LayerNorm, Real, Reduce, Softmax};
+use hetr_graph::op::{CumulativeSum, Dot, Identity, LayerNorm, Real, Reduce, Softmax};
 use hetr_graph::{Binary, Compare, DType, Elementwise, Kind, Reduction, Scalar, Type, Unary};
 
 use super::Value;
@@ -121,12 +121,38 @@ impl<'a> Value<'a> {
         self.max(low).min(high)
     }
 
+    /// The same values in `dtype`. Later ops may see an f16 as it was before rounding.
     pub fn cast(self, dtype: DType) -> Self {
+        if (self.dtype(), dtype) != (DType::F32, DType::F16) {
+            return self.rounded_to(dtype);
+        }
+        let narrowed = |x: Self| x.cx.value(x.cx.folder.emitter.val(x.id).narrowed(dtype).id);
+        self.cx.on_cores(&[self], &[], |cores, _| narrowed(cores[0]))
+    }
+
+    /// A cast whose rounding is part of the op's meaning.
+    pub fn rounded_to(self, dtype: DType) -> Self {
         if self.dtype() == dtype { self } else { self.elementwise(Elementwise::Cast, &[], dtype) }
     }
 
     pub fn widened(self) -> Self {
         self.cast(self.dtype().widened())
+    }
+
+    /// The same values, through which no gradient flows.
+    pub fn detach(self) -> Self {
+        self.cx.on_cores(&[self], &[], |x, _| x[0].apply(Identity::Detach, &[], &x[0].dims()))
+    }
+
+    /// Its values, with the gradient of the finite value `other`.
+    pub fn with_gradient_of(self, other: Self) -> Self {
+        self.detach() + (other - other.detach())
+    }
+
+    /// The `p`-th root of a sum of powers. As in PyTorch, a norm of zero has no gradient.
+    pub fn root(self, p: f64) -> Self {
+        let (is_zero, root) = (self.eq(0), |x: Self| if p == 2.0 { x.sqrt() } else { x.pow(1.0 / p) });
+        is_zero.select(self.like(0), root(is_zero.select(self.like(1), self)))
     }
 
     /// The remainder that has the sign of the divisor.

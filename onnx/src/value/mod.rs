@@ -11,13 +11,13 @@ use std::cell::{Cell, RefCell};
 use std::sync::Arc;
 
 use hetr_graph::op::{Concat, Constant, Iota, Signature};
-use hetr_graph::{Array, AxisId, DType, Dim, Folder, Node, NodeId, Op, Scalar, Type};
+use hetr_graph::{Array, AxisId, DType, Dim, Folder, Mode, Node, NodeId, Op, Scalar, Type};
 
 use crate::{Result, ensure};
 pub use math::{Number, contract};
 
 /// The most nodes that one binding may emit, which is what bounds unrolled loops.
-const MAX_NODES: usize = 1 << 20;
+pub const MAX_NODES: usize = 1 << 20;
 /// Values this small are worked out at once if they can be, which keeps shape arithmetic out of
 /// the plan.
 const SMALL: usize = 64;
@@ -27,6 +27,7 @@ const MAX_TABLE: usize = 1 << 24;
 /// Where the nodes of one lowering go.
 pub struct Context<'a> {
     pub folder: &'a Folder<'a>,
+    pub trains: bool,
     unnamed: AxisId,
     problem: RefCell<Option<String>>,
     spent: Cell<usize>,
@@ -39,8 +40,9 @@ pub struct Value<'a> {
 }
 
 impl<'a> Context<'a> {
-    pub fn new(folder: &'a Folder<'a>, unnamed: AxisId) -> Self {
-        Self { folder, unnamed, problem: RefCell::default(), spent: Cell::default() }
+    pub fn new(folder: &'a Folder<'a>, unnamed: AxisId, mode: Mode) -> Self {
+        let trains = mode == Mode::Train;
+        Self { folder, trains, unnamed, problem: RefCell::default(), spent: Cell::default() }
     }
 
     pub fn value(&'a self, id: NodeId) -> Value<'a> {
@@ -91,7 +93,8 @@ impl<'a> Context<'a> {
             && !operands.is_empty()
             && ty.elements() <= SMALL;
         let operands: Vec<_> = operands.iter().map(|operand| emitter.val(operand.id)).collect();
-        let id = emitter.compute(op, &operands, ty.clone()).id;
+        let computed = emitter.compute(op, &operands, ty.clone());
+        let (id, is_small) = (computed.id, is_small && computed.unrounded().is_none());
         match is_small.then(|| self.folder.value(id, (SMALL * SMALL) as u64)).flatten() {
             Some(value) => self.value(emitter.push(Constant { value }, &[], ty).id),
             None => self.value(id),

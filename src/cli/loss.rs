@@ -1,0 +1,162 @@
+//! The loss that `hetr train` adds to a model.
+
+use hetr_graph::{Array, Head, Kind};
+
+use super::labels::{IGNORED, Labels};
+use super::model::{Model, position};
+use crate::data::Arrays;
+use crate::train::Metric;
+use crate::{Axis, DType, Error, Result, Tensor};
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Loss {
+    /// The labels are classes, of which -100 is ignored, or rows of probabilities
+    CrossEntropy,
+    /// The mean squared error
+    Mse,
+}
+
+#[derive(clap::Args)]
+pub struct Objective {
+    /// The array that the first output should match
+    #[arg(long, value_name = "NAME")]
+    label: String,
+    /// How to compare them
+    #[arg(long)]
+    loss: Loss,
+    /// The position of the classes among the output's axes, for cross-entropy [default: the last or
+    /// the second, whichever fits the labels]
+    #[arg(long, value_name = "AXIS", allow_negative_numbers = true)]
+    class_axis: Option<String>,
+}
+
+/// Where labels count, and how often they are met.
+type Accuracy<'g> = (Tensor<'g>, Metric<'g>);
+
+/// The labels in the form that a loss takes.
+struct Target {
+    /// Classes as i64, or floats.
+    array: Array,
+    /// The position of the classes among the output's axes. Without one, each element stands alone.
+    class_axis: Option<usize>,
+}
+
+/// The first output of a model, with a last softmax or sigmoid left to the loss.
+struct Output<'g, 'm> {
+    name: &'m str,
+    values: Tensor<'g>,
+    is_sigmoid: bool,
+}
+
+impl Objective {
+    /// Adds the loss to the graph, and the labels to `data` in the form that it takes.
+    pub fn loss<'g>(
+        &self,
+        model: &Model<'g>,
+        data: &mut Arrays,
+    ) -> Result<(Tensor<'g>, Option<Accuracy<'g>>)> {
+        let (name, values) = &model.outputs[0];
+        let head = matches!(self.loss, Loss::CrossEntropy).then(|| values.logits()).flatten();
+        let is_sigmoid = head.is_some_and(|(head, _)| head == Head::Sigmoid);
+        let output = Output { name, values: head.map_or(*values, |(_, logits)| logits), is_sigmoid };
+        let Target { array, class_axis } = self.target(&output, data)?;
+
+        let (x, g, mut axes) = (output.values, values.graph(), output.values.axes());
+        let class = class_axis.map(|at| axes[at]);
+        let is_class = array.dtype().kind() == Kind::Int;
+        axes.retain(|&axis| !is_class || Some(axis) != class);
+        let labels = g.input_of(array.dtype(), &format!("{} (labels)", self.label), &axes, false);
+        data.insert(&labels.name(), array);
+
+        let classified = |loss, counts, accuracy: Metric<'g>| {
+            (loss, Some((counts, accuracy.masked(counts))))
+        };
+        Ok(match (self.loss, class) {
+            (Loss::Mse, _) => (x.squared_error(labels).mean(axes), None),
+            (_, None) => {
+                let (counts, hits) = (labels.ne(IGNORED), x.gt(0).eq(labels.gt(0.5)));
+                let loss = x.binary_cross_entropy(labels).masked_mean(counts, axes);
+                classified(loss, counts, Metric::mean("accuracy", hits))
+            }
+            (_, Some(class)) if is_class => {
+                let counts = labels.ne(IGNORED);
+                let loss = match is_sigmoid {
+                    true => x.binary_cross_entropy(g.iota(class).eq(labels)).masked_mean(counts, x.axes()),
+                    false => x.masked_cross_entropy(labels, class, counts),
+                };
+                classified(loss, counts, Metric::accuracy(x, labels, class))
+            }
+            (_, Some(class)) => {
+                // A class that is ruled out has the logit -inf, and no share of the loss.
+                let logs = x.cast(labels.dtype()).log_softmax(class);
+                let losses = -labels.gt(0).select(logs * labels, 0).sum(class);
+                let likeliest = labels.argmax(class);
+                let accuracy = Metric::accuracy(x, likeliest, class);
+                classified(losses.mean(losses.axes()), likeliest.ge(0), accuracy)
+            }
+        })
+    }
+
+    fn target(&self, output: &Output<'_, '_>, data: &Arrays) -> Result<Target> {
+        let absent = || Error::data(format!("there is no array {:?} among {data:?}", self.label));
+        let (name, array) = (&self.label, data.array(&self.label).ok_or_else(absent)?);
+        let misfit = |need| {
+            Error::data(format!(
+                "the output {:?} is {}, and {name:?} is {}{:?}; the loss needs {need}",
+                output.name,
+                output.values,
+                array.dtype(),
+                array.shape()
+            ))
+        };
+        let (axes, wide) = (output.values.axes(), output.values.dtype().widened());
+        let places = match &self.class_axis {
+            Some(axis) => vec![position(output.values, output.name, axis)?],
+            None => (1..axes.len()).filter(|&at| at == 1 || at == axes.len() - 1).collect(),
+        };
+        let whole = fitted(array, &axes);
+        let is_binary = output.is_sigmoid || places.iter().all(|&at| axes[at].len() == Some(1));
+        match (self.loss, &whole) {
+            (Loss::Mse, None) => return Err(misfit("the same shape")),
+            (Loss::Mse, Some(array)) => return Ok(Target { array: array.cast(wide), class_axis: None }),
+            (_, Some(array)) if is_binary => {
+                return Ok(Target { array: Labels { name, array }.probabilities()?, class_axis: None });
+            }
+            _ => {}
+        }
+
+        let mut readings = Vec::new();
+        for at in places {
+            let reading = match fitted(array, &[&axes[..at], &axes[at + 1..]].concat()) {
+                Some(array) => Some(Labels { name, array: &array }.classes(axes[at].len())),
+                None => whole.as_ref().map(|array| Labels { name, array }.distributions(at)),
+            };
+            readings.extend(reading.map(|reading| (at, reading)));
+        }
+        if readings.len() > 1 && readings.iter().any(|(at, _)| axes[*at].len().is_some()) {
+            readings.retain(|(at, _)| axes[*at].len().is_some());
+        }
+        if whole.is_some() && readings.iter().any(|(_, reading)| reading.is_ok()) {
+            readings.retain(|(_, reading)| reading.is_ok());
+        }
+        match readings.pop() {
+            None => Err(misfit("a class, or a row of probabilities, for each prediction")),
+            Some((_, Ok(_))) if !readings.is_empty() => {
+                Err(misfit("--class-axis 1 or --class-axis -1, since either fits"))
+            }
+            Some((at, array)) => {
+                let array = array?;
+                let is_class = array.dtype() == DType::I64;
+                Ok(Target { array: if is_class { array } else { array.cast(wide) }, class_axis: Some(at) })
+            }
+        }
+    }
+}
+
+/// `labels` with one length per axis, if adding or dropping last lengths of 1 makes them fit.
+fn fitted(labels: &Array, axes: &[Axis<'_>]) -> Option<Array> {
+    let mut shape = labels.shape().to_vec();
+    shape.resize(axes.len(), 1);
+    let fits = |(axis, &len): (&Axis<'_>, &usize)| axis.len().is_none_or(|own| own == len);
+    axes.iter().zip(&shape).skip(1).all(fits).then(|| labels.clone().reshaped(shape))?
+}
