@@ -53,7 +53,7 @@ pub mod data;
 mod error;
 pub mod federated;
 mod flags;
-mod hub;
+mod huggingface;
 pub mod kvstore;
 pub mod language;
 mod log;

@@ -1,7 +1,7 @@
 //! The model's file, and the tensors in it and beside it. Files are mapped and not read, so weights
 //! cost nothing until a device loads them.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::fs::File;
 use std::ops::Range;
 use std::path::{Component, Path, PathBuf};
@@ -17,6 +17,7 @@ use crate::{Result, ensure, proto};
 /// What Protocol Buffers allow for one message.
 const MAX_MODEL_BYTES: usize = 1 << 31;
 const EXTERNAL: i32 = 1;
+const MAX_LINKS: usize = 40;
 
 /// The dtype that ONNX gives this number.
 pub fn dtype(number: i64) -> Result<DType> {
@@ -83,20 +84,30 @@ fn map(path: &Path) -> Result<Mapped> {
 /// A model's file, and the data files that it has named so far.
 pub struct Files {
     model: Mapped,
-    /// Where it was said to be, which is where the names of data files start.
-    folder: PathBuf,
+    /// Where it was said to be, which is where the names of data files start, and then the folders
+    /// that its links lead through.
+    folders: Vec<PathBuf>,
     allow_outside: bool,
     external: HashMap<PathBuf, Mapped>,
 }
 
-/// Whether `path` is a model that names a data file which is not there.
-pub fn lacks_data(path: &Path) -> bool {
-    let Ok((files, model)) = Files::open(path, false) else { return false };
-    let tensors = model.graph.iter().flat_map(|graph| &graph.initializer);
-    let mut fields = tensors.flat_map(|tensor| &tensor.external_data);
-    fields.any(|it| {
-        it.key == "location" && !files.folder.join(&*String::from_utf8_lossy(&it.value)).exists()
-    })
+/// The data files that the model at `path` names, or none if it is no model.
+pub fn data_files(path: &Path) -> BTreeSet<String> {
+    let Ok((_, model)) = Files::open(path, false) else { return BTreeSet::new() };
+    let mut tensors = Vec::from_iter(model.graph.iter().flat_map(|graph| &graph.initializer));
+    let mut nodes = Vec::from_iter(model.graph.iter().flat_map(|graph| &graph.node));
+    nodes.extend(model.functions.iter().flat_map(|function| &function.node));
+    while let Some(node) = nodes.pop() {
+        for attribute in &node.attribute {
+            tensors.extend(attribute.t.as_deref());
+            tensors.extend(attribute.g.iter().flat_map(|graph| &graph.initializer));
+            nodes.extend(attribute.g.iter().flat_map(|graph| &graph.node));
+        }
+    }
+    let external = tensors.into_iter().filter(|tensor| tensor.data_location == EXTERNAL);
+    let fields = external.flat_map(|tensor| &tensor.external_data);
+    let locations = fields.filter(|field| field.key == "location");
+    locations.map(|field| String::from_utf8_lossy(&field.value).into_owned()).collect()
 }
 
 /// A tensor of a model, whose size has been checked.
@@ -140,8 +151,8 @@ impl Files {
         );
         let model = proto::Model::decode(bytes.clone())
             .map_err(|error| format!("it is truncated, damaged or not an ONNX model ({error})"))?;
-        let folder = real(Path::new(".").join(path).parent().unwrap_or(path))?;
-        Ok((Self { model: mapped, folder, allow_outside, external: HashMap::new() }, model))
+        let folders = folders(path)?;
+        Ok((Self { model: mapped, folders, allow_outside, external: HashMap::new() }, model))
     }
 
     pub fn data(&mut self, tensor: &proto::Tensor) -> Result<Data> {
@@ -193,16 +204,56 @@ impl Files {
         Ok(file.stored(offset..end))
     }
 
-    /// A link may lead to where the model itself really is, as in Hugging Face's cache.
+    /// Where a data file really is. Neither its name nor a link may lead to just any file, since both
+    /// can come from a stranger's archive.
     fn locate(&self, location: &Path) -> Result<PathBuf> {
         let outside = "it is outside the model's folder, which must be allowed explicitly";
         let descends = |part| matches!(part, Component::Normal(_) | Component::CurDir);
         ensure!(self.allow_outside || location.components().all(descends), "{outside}");
-        let path = real(&self.folder.join(location))?;
-        let is_inside = path.starts_with(&self.folder) || path.parent() == self.model.path.parent();
-        ensure!(self.allow_outside || is_inside, "{outside}");
+        let path = real(&self.folders[0].join(location))?;
+        let belongs_to = |folder: &PathBuf| {
+            (path.starts_with(folder) || is_blob_for(folder, &path))
+                && real(&folder.join(location)).is_ok_and(|own| own == path)
+        };
+        // A store of blobs may have been moved to another disk, with the model in it.
+        let is_fellow_blob = path.parent().is_some_and(|store| {
+            store.ends_with("blobs") && self.model.path.parent() == Some(store)
+        });
+        ensure!(
+            self.allow_outside || is_fellow_blob || self.folders.iter().any(belongs_to),
+            "{outside}"
+        );
         Ok(path)
     }
+}
+
+/// The real folder of `path`, and that of each link on the way to the file.
+fn folders(path: &Path) -> Result<Vec<PathBuf>> {
+    let (mut folders, mut next) = (Vec::new(), Some(Path::new(".").join(path)));
+    while let Some(path) = next.filter(|_| folders.len() < MAX_LINKS) {
+        let folder = real(path.parent().unwrap_or(&path))?;
+        next = path.read_link().ok().map(|target| folder.join(target));
+        folders.push(folder);
+    }
+    Ok(folders)
+}
+
+/// Whether `folder` is in `CACHE/models--NAME/snapshots`, and `file` among the blobs of that Hugging
+/// Face cache: a repository's own, or those that all share. Both are real paths, so a link that is
+/// merely called `blobs` does not count.
+fn is_blob_for(folder: &Path, file: &Path) -> bool {
+    let is_repository = |folder: &Path| {
+        let name = folder.file_name().unwrap_or_default().to_string_lossy();
+        ["models--", "datasets--", "spaces--"].iter().any(|kind| name.starts_with(kind))
+    };
+    let snapshots = folder.ancestors().filter(|above| above.ends_with("snapshots"));
+    let repositories = snapshots.filter_map(Path::parent).filter(|above| is_repository(above));
+    repositories.filter_map(Path::parent).any(|cache| {
+        let stores = file.ancestors().skip(1).filter(|above| above.ends_with("blobs"));
+        stores
+            .filter_map(Path::parent)
+            .any(|owner| owner == cache || owner.parent() == Some(cache) && is_repository(owner))
+    })
 }
 
 /// A tensor whose elements are in the field for their type.

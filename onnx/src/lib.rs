@@ -19,7 +19,7 @@ mod roles;
 mod value;
 
 pub use build::{Imported, import};
-pub use data::lacks_data;
+pub use data::data_files;
 use hetr_graph::ensure;
 
 /// The error says what is wrong, and the caller where.

@@ -8,26 +8,38 @@ use bytesize::ByteSize;
 use serde_json::json;
 
 use super::{not_negative, print, printable, remark};
-use crate::language::{End, Generation, LanguageModel, Sampling};
+use crate::language::{Continuation, End, Generation, LanguageModel, Sampling};
 use crate::nn::Quantize;
 use crate::{DeviceCost, Error, Flags, Result};
 
 #[derive(clap::Args)]
 pub struct Generate {
-    /// A Hugging Face id, or a folder with config.json, tokenizer.json and safetensors
+    /// A Hugging Face id, with any @REVISION, or a folder with config.json, tokenizer.json and safetensors
     model: PathBuf,
-    /// The text to continue; several share a batch
+    /// The text to continue, or the message to a chat model; several share a batch
     #[arg(long, value_name = "TEXT", required = true, allow_hyphen_values = true)]
     prompt: Vec<String>,
-    /// Stop after this many tokens
-    #[arg(long, value_name = "N", default_value_t = 128)]
-    max_tokens: usize,
-    /// 0 always takes the likeliest token
-    #[arg(long, value_name = "T", default_value_t = 0.0, value_parser = not_negative)]
-    temperature: f64,
-    /// Draw among the fewest tokens that have this much probability together
-    #[arg(long, value_name = "P", default_value_t = 1.0, value_parser = probability)]
-    top_p: f64,
+    /// Continue the prompt as it is written, without the model's chat template
+    #[arg(long)]
+    raw: bool,
+    /// Stop after this many tokens [default: the model's, or 128]
+    #[arg(long, value_name = "N")]
+    max_tokens: Option<usize>,
+    /// 0 always takes the likeliest token [default: the model's, or 0]
+    #[arg(long, value_name = "T", value_parser = not_negative)]
+    temperature: Option<f64>,
+    /// Draw among this many of the likeliest tokens; 0 is all [default: the model's, or 0]
+    #[arg(long, value_name = "K")]
+    top_k: Option<usize>,
+    /// Draw among the fewest tokens that have this much probability together [default: the model's, or 1]
+    #[arg(long, value_name = "P", value_parser = probability)]
+    top_p: Option<f64>,
+    /// Above 1, tokens that the text already has become less likely [default: the model's, or 1]
+    #[arg(long, value_name = "R", value_parser = positive)]
+    repetition_penalty: Option<f64>,
+    /// Take nothing from the model's generation_config.json but the tokens that start and end a text
+    #[arg(long)]
+    ignore_generation_config: bool,
     /// The seed of the draws
     #[arg(long, value_name = "S", default_value_t = 0)]
     seed: u64,
@@ -48,16 +60,32 @@ fn probability(text: &str) -> Result<f64, &'static str> {
         .ok_or("write a number above 0 and at most 1")
 }
 
+fn positive(text: &str) -> Result<f64, &'static str> {
+    not_negative(text).ok().filter(|&number| number > 0.0).ok_or("write a number above 0")
+}
+
 impl Generate {
+    fn sampling(&self) -> Sampling {
+        let sampling =
+            self.max_tokens.map_or_else(Sampling::default, Sampling::new).seed(self.seed);
+        let sampling = self.temperature.into_iter().fold(sampling, Sampling::temperature);
+        let sampling = self.top_k.into_iter().fold(sampling, Sampling::top_k);
+        let sampling = self.top_p.into_iter().fold(sampling, Sampling::top_p);
+        let sampling =
+            self.repetition_penalty.into_iter().fold(sampling, Sampling::repetition_penalty);
+        if self.ignore_generation_config { sampling.ignore_generation_config() } else { sampling }
+    }
+
     pub fn carry_out(self) -> Result<()> {
         let model = self
             .quantize
             .into_iter()
             .fold(LanguageModel::open(&self.model)?, LanguageModel::quantize);
+        let (model, sampling) = (if self.raw { model.raw() } else { model }, self.sampling());
         let lengths = self.prompt.iter().map(|prompt| Ok(model.tokens(prompt)?.len()));
         let lengths = lengths.collect::<Result<Vec<_>>>()?;
         let longest = lengths.iter().copied().fold(0, usize::max);
-        let context = longest.saturating_add(self.max_tokens.max(1)).min(model.max_context());
+        let context = model.limit(longest, &sampling)?.max(longest + 1).min(model.max_context());
         let model = model.batch(lengths.len()).context(context);
         model.check_prompt(longest)?;
         let mut generator =
@@ -65,10 +93,6 @@ impl Generate {
 
         // The first continuation is shown as it comes, and the others when all have ended.
         let (is_shown, mut written) = (crate::rank() == 0 && !self.json, Ok(()));
-        let sampling = Sampling::new(self.max_tokens)
-            .temperature(self.temperature)
-            .top_p(self.top_p)
-            .seed(self.seed);
         let generation = generator.stream(&self.prompt, &sampling, |number, text| {
             if is_shown && number == 0 && written.is_ok() {
                 written = write(text);
@@ -95,9 +119,38 @@ impl Generate {
             // Where both go to one place, the summary needs a line of its own.
             let gap = if is_shown && !io::stdout().is_terminal() { "\n" } else { "" };
             remark(gap.to_owned() + &summary(&generation, lengths.iter().sum(), context, &devices));
+            for (number, continuation) in (1..).zip(&generation.continuations) {
+                if let Some(reason) = why_blank(continuation, &model, self.raw) {
+                    let whose = if lengths.len() > 1 {
+                        format!(" for prompt {number}")
+                    } else {
+                        String::new()
+                    };
+                    remark(format!("warning: there is no text{whose}, because {reason}"));
+                }
+            }
         }
         if self.json { print(to_json(&generation, &devices)) } else { Ok(()) }
     }
+}
+
+/// Why a continuation has nothing to see, if so.
+fn why_blank(continuation: &Continuation, model: &LanguageModel, is_raw: bool) -> Option<String> {
+    let Continuation { text, tokens, end } = continuation;
+    let advice = match (model.is_chat(), is_raw) {
+        (true, _) => "--raw continues the prompt without the model's chat template",
+        (false, true) => "a chat model may need its template, which --raw leaves out",
+        (false, false) => {
+            "it has no chat template, so write a prompt that calls for a continuation"
+        }
+    };
+    Some(match (tokens.len(), end) {
+        _ if !text.trim().is_empty() => return None,
+        (0, _) => "no tokens were asked for".into(),
+        (1, End::Text) => format!("the model ended the text at once; {advice}"),
+        _ if text.is_empty() => "the model made only special tokens, which --json shows".into(),
+        _ => "the model made only white space".into(),
+    })
 }
 
 /// A file or a pipe gets the very text.

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use super::remark;
 use crate::checkpoint::Source;
 use crate::data::files::{self, Archive};
-use crate::hub;
+use crate::huggingface;
 use crate::onnx::Import;
 use crate::{Axis, Error, Flags, Graph, Result, Split, Tensor, Transformer};
 
@@ -13,7 +13,7 @@ const MAX_JSON_BYTES: u64 = 1 << 30;
 
 #[derive(clap::Args)]
 pub struct ModelArgs {
-    /// An .onnx file, a graph in hetr's JSON, or hf:OWNER/REPO/FILE
+    /// An .onnx file, a graph in hetr's JSON, or hf:OWNER/REPO[@REVISION][/FILE]
     #[arg(value_hint = clap::ValueHint::FilePath)]
     pub model: PathBuf,
     /// Take this output, or this value from inside the model [default: all outputs]
@@ -45,10 +45,7 @@ pub struct Model<'g> {
 impl ModelArgs {
     /// Reads the model into `graph`, which must be empty.
     pub fn read<'g>(&self, graph: &'g mut Graph) -> Result<Model<'g>> {
-        let path = match self.model.to_str().and_then(|name| name.strip_prefix("hf:")) {
-            Some(name) => hub::fetch_onnx(name)?,
-            None => self.model.clone(),
-        };
+        let path = huggingface::find_onnx(&self.model)?;
         let is_json = path.extension().is_some_and(|suffix| suffix.eq_ignore_ascii_case("json"));
         if is_json {
             *graph = read_json(&path)?;

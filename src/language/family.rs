@@ -8,6 +8,8 @@ use serde::Deserialize;
 use crate::nn::{Embedding, Linear, Weights};
 use crate::{Axis, DType, Tensor};
 
+pub const HEAD_WEIGHT: &str = "lm_head.weight";
+
 /// The new tokens of one call.
 pub struct Step<'g> {
     /// Both are i64, with a batch axis and the axis `along`.
@@ -43,10 +45,12 @@ impl<'g> Step<'g> {
         [token, width]: [Axis<'g>; 2],
         is_tied: bool,
     ) -> (Tensor<'g>, Head<'g>) {
-        // As in Transformers, a head of its own in the file prevails.
-        let is_tied =
-            is_tied && !self.weights.differ(["lm_head.weight", &format!("{name}.weight")]);
-        let table = Embedding::new(name, token, width).weights(&self.weights);
+        // As in Transformers, a tied weight may be saved under either name, and a file with two
+        // that differ unties them.
+        let (table_weight, weights) = (format!("{name}.weight"), self.weights.clone());
+        let is_tied = is_tied && !weights.differ([HEAD_WEIGHT, &table_weight]);
+        let weights = if is_tied { weights.or_from(&table_weight, HEAD_WEIGHT) } else { weights };
+        let table = Embedding::new(name, token, width).weights(&weights);
         let own =
             Linear::new("lm_head", width, token).no_bias().outputs_first().weights(&self.weights);
         (

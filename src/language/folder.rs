@@ -1,59 +1,79 @@
-//! Finds a model's files, on this machine or on the hub.
+//! Finds a model's files, on this machine or on Hugging Face.
 
 use std::path::{Path, PathBuf};
 
-use super::config::{self, GENERATION, MODEL};
-use crate::Result;
-use crate::data::files::{at, refuse};
-use crate::hub::Repository;
+use super::config::Config;
+use crate::data::files::at;
+use crate::huggingface::{ModelFiles, Name, Repository, Snapshot};
 use crate::nn::Weights;
+use crate::{Error, Result};
 
+pub const CONFIG: &str = "config.json";
+pub const GENERATION_CONFIG: &str = "generation_config.json";
 pub const TOKENIZER: &str = "tokenizer.json";
-pub const TOKENIZER_SETTINGS: &str = "tokenizer_config.json";
-const OPTIONAL: [&str; 2] = [GENERATION, TOKENIZER_SETTINGS];
+pub const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
+pub const SPECIAL_TOKENS: &str = "special_tokens_map.json";
+pub const ADDED_TOKENS: &str = "added_tokens.json";
+pub const CHAT_TEMPLATE: &str = "chat_template.jinja";
+const OPTIONAL: [&str; 5] =
+    [GENERATION_CONFIG, TOKENIZER_CONFIG, SPECIAL_TOKENS, ADDED_TOKENS, CHAT_TEMPLATE];
 
 /// A folder of that name wins over a repository, unless the name starts with `hf:`.
-pub fn find(name: &Path) -> Result<PathBuf> {
-    if name.is_dir() {
-        return Ok(name.into());
-    }
-    let id = name.to_str().map(|name| name.strip_prefix("hf:").unwrap_or(name));
-    let repository = at(name, |_| match id.filter(|id| Repository::is_id(id) && !name.exists()) {
-        Some(id) => Repository::new(id),
-        None => {
-            refuse("it is neither a folder nor a Hugging Face id such as openai-community/gpt2")
+pub fn find(model: &Path) -> Result<PathBuf> {
+    match at(model, Name::of)? {
+        Some(name) => {
+            let files = Files { subfolder: name.path.clone() };
+            let root = at(model, |_| Repository::new(name))?.fetch(&files)?;
+            Ok(root.join(files.subfolder))
         }
-    })?;
-    // Another client may have fetched only what it needed.
-    let cached = repository.cached().filter(|folder| is_complete(folder));
-    let is_settled =
-        |folder: &&PathBuf| OPTIONAL.iter().all(|file| repository.has_looked_for(folder, file));
-    if let Some(folder) = cached.as_ref().filter(is_settled) {
-        return Ok(folder.clone());
+        None if model.is_dir() => Ok(model.into()),
+        None => Err(Error::File {
+            path: model.into(),
+            problem: "it is neither a folder nor a Hugging Face id such as openai-community/gpt2"
+                .into(),
+        }),
     }
-    let revision = match (at(name, |_| repository.latest()), cached) {
-        (Err(_), Some(folder)) => return Ok(folder),
-        (revision, _) => revision?,
-    };
-    let fetch = |file: &str| at(&name.join(file), |_| revision.fetch(file));
-    OPTIONAL.iter().try_for_each(|file| at(&name.join(file), |_| revision.look_for(file)))?;
-    // A model that cannot be run is refused before its weights are fetched.
-    config::family(&fetch(MODEL)?)?;
-    fetch(TOKENIZER)?;
-    if revision.has(Weights::WHOLE) || !revision.has(Weights::INDEX) {
-        fetch(Weights::WHOLE)?;
-    } else {
-        Weights::shards(&fetch(Weights::INDEX)?)?
-            .iter()
-            .try_for_each(|shard| fetch(shard).map(drop))?;
-    }
-    at(name, |_| revision.keep())
 }
 
-fn is_complete(folder: &Path) -> bool {
-    let has = |file: &str| folder.join(file).is_file();
-    let has_shards = || {
-        Weights::shards(&folder.join(Weights::INDEX)).is_ok_and(|all| all.iter().all(|it| has(it)))
-    };
-    has(MODEL) && has(TOKENIZER) && (has(Weights::WHOLE) || has_shards())
+struct Files {
+    subfolder: String,
+}
+
+impl Files {
+    fn name(&self, file: &str) -> String {
+        if self.subfolder.is_empty() { file.into() } else { format!("{}/{file}", self.subfolder) }
+    }
+}
+
+impl ModelFiles for Files {
+    fn first(&self) -> String {
+        self.name(CONFIG)
+    }
+
+    fn is_complete(&self, root: &Path) -> bool {
+        let has = |file: &str| root.join(self.name(file)).is_file();
+        let has_shards = || {
+            Weights::shards(&root.join(self.name(Weights::INDEX)))
+                .is_ok_and(|shards| shards.iter().all(|shard| has(shard)))
+        };
+        has(CONFIG) && has(TOKENIZER) && (has(Weights::WHOLE) || has_shards())
+    }
+
+    fn fetch(&self, snapshot: &Snapshot<'_>) -> Result<()> {
+        let fetch = |file: &str| snapshot.fetch(&self.name(file));
+        let look_for = |file: &str| snapshot.look_for(&self.name(file));
+        // A model that cannot be run is refused before its weights are fetched.
+        Config::read(&fetch(CONFIG)?)?;
+        // These come before the weights, so that a complete folder has them.
+        OPTIONAL.into_iter().try_for_each(|file| look_for(file).map(drop))?;
+        fetch(TOKENIZER)?;
+        if look_for(Weights::WHOLE)?.is_some() {
+            return Ok(());
+        }
+        let index = look_for(Weights::INDEX)?.ok_or_else(|| {
+            let problem = "the repository has neither this file nor shards of it";
+            snapshot.error(&self.name(Weights::WHOLE), problem)
+        })?;
+        Weights::shards(&index)?.iter().try_for_each(|shard| fetch(shard).map(drop))
+    }
 }

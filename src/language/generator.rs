@@ -5,11 +5,15 @@ use std::time::{Duration, Instant};
 
 use ndarray::{Array1, Array2};
 
-use super::family::Step;
+use super::decoding::Decoding;
+use super::family::{HEAD_WEIGHT, Step};
+use super::folder::CONFIG;
+use super::penalties::Sequence;
 use super::text::Cursor;
 use super::{LanguageModel, Sampling};
 use crate::{
-    Computation, DeviceCost, Error, Feed, Graph, Plan, Result, Results, Tensor, Transformer,
+    Computation, DeviceCost, Error, Feed, Graph, GraphError, Plan, Result, Results, Tensor,
+    Transformer,
 };
 
 /// The most tokens of a prompt in one call.
@@ -18,7 +22,7 @@ const CHUNK: usize = 128;
 const PADDING: usize = 8;
 const POSITION: &str = "position";
 /// Tensors that files hold although they are no weights, or are those of a tied table.
-const SPARE: [&str; 4] = ["attn.bias", "attn.masked_bias", "rotary_emb.inv_freq", "lm_head.weight"];
+const SPARE: [&str; 4] = ["attn.bias", "attn.masked_bias", "rotary_emb.inv_freq", HEAD_WEIGHT];
 
 /// A [`LanguageModel`] whose weights and caches are on their devices.
 pub struct Generator {
@@ -63,7 +67,7 @@ pub struct Continuation {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum End {
-    /// The model ended the text.
+    /// The model ended the text, with an end token or one of its stop strings.
     Text,
     /// It has as many tokens as were asked for.
     MaxTokens,
@@ -78,6 +82,8 @@ struct Row {
     number: usize,
     tokens: Vec<u32>,
     prompt: usize,
+    /// How many tokens it may grow to.
+    limit: usize,
     /// How many of the tokens the cache holds.
     cached: usize,
     cursor: Cursor,
@@ -100,16 +106,31 @@ impl Generator {
         };
         let (vectors, head) = model.family.build(&step);
         let logits = head(vectors.gather(along, graph.input::<i64>("last", batch))).named("logits");
-        graph.check()?;
+        // The user wrote the files and not the graph, so where the op was made is of no help.
+        let misfit = |problem| Error::File { path: model.folder.join(CONFIG), problem };
+        graph.check().map_err(|error| match error {
+            GraphError::Op { problem, .. } => {
+                misfit(format!("it does not fit the weights: {problem}"))
+            }
+            other => other.into(),
+        })?;
         let losses = head(vectors).cross_entropy(targets, logits.axes()[1]).named("losses");
         let (next, losses) = (hetr.computation([logits])?, hetr.computation([losses])?);
         drop(head);
 
-        let is_spare =
-            |name: &String| SPARE.iter().any(|it| format!(".{name}").ends_with(&format!(".{it}")));
-        if let Some(name) = model.weights.unused().iter().find(|name| !is_spare(name)) {
-            let problem = format!("its configuration has no place for the tensor {name:?}");
-            return Err(Error::File { path: model.folder, problem });
+        let mut unused = model.weights.unused();
+        unused.retain(|name| {
+            !SPARE.iter().any(|spare| format!(".{name}").ends_with(&format!(".{spare}")))
+        });
+        if let [name, others @ ..] = &unused[..] {
+            let more = if others.is_empty() {
+                String::new()
+            } else {
+                format!(" and {} more", others.len())
+            };
+            return Err(misfit(format!(
+                "it has no place for the tensor {name:?}{more} of the weights"
+            )));
         }
         let mut generator =
             Self { model, graph, next, losses, longest: 1, chunk: CHUNK, _hetr: hetr };
@@ -145,15 +166,17 @@ impl Generator {
         sampling: &Sampling,
         mut read: impl FnMut(usize, &str) -> ControlFlow<()>,
     ) -> Result<Generation> {
-        sampling.check()?;
+        let decoding = &self.model.decoding(sampling)?;
         let row = |(number, prompt): (usize, &str)| {
             let tokens = self.model.tokens(prompt)?;
             self.model.check_prompt(tokens.len())?;
+            let limit = decoding.limit(tokens.len())?;
             let (cursor, end) =
-                (Cursor::after(&tokens), (sampling.max_tokens == 0).then_some(End::MaxTokens));
+                (Cursor::after(&tokens), (limit == tokens.len()).then_some(End::MaxTokens));
             Ok(Row {
                 number,
                 prompt: tokens.len(),
+                limit,
                 tokens,
                 cached: 0,
                 cursor,
@@ -169,7 +192,7 @@ impl Generator {
                 let has_prompt =
                     rows.iter().any(|row| row.end.is_none() && row.cached < row.prompt);
                 let since = Instant::now();
-                self.advance(rows, sampling, &mut read)?;
+                self.advance(rows, decoding, &mut read)?;
                 *if has_prompt {
                     &mut generation.prompt_time
                 } else {
@@ -190,7 +213,7 @@ impl Generator {
     fn advance(
         &mut self,
         rows: &mut [Row],
-        sampling: &Sampling,
+        decoding: &Decoding,
         read: &mut dyn FnMut(usize, &str) -> ControlFlow<()>,
     ) -> Result<()> {
         let waiting = rows.iter().map(|row| match row.end {
@@ -209,15 +232,15 @@ impl Generator {
             if row.cached < row.tokens.len() {
                 continue;
             }
-            let token = sampling.choose(
-                logits.as_slice().expect("results are dense"),
-                row.number,
-                row.cached,
-            )?;
+            let sequence = Sequence { tokens: &row.tokens, prompt: row.prompt, limit: row.limit };
+            let token = decoding.choose(logits.to_vec(), sequence, row.number)?;
             row.tokens.push(token);
             row.end = match row.tokens.len() {
-                _ if tokenizer.marks.ends.contains(&token) => Some(End::Text),
-                len if len - row.prompt == sampling.max_tokens => Some(End::MaxTokens),
+                _ if decoding.ends.contains(&token) => Some(End::Text),
+                _ if tokenizer.completes_any(&row.tokens, &decoding.stop_strings)? => {
+                    Some(End::Text)
+                }
+                len if len == row.limit => Some(End::MaxTokens),
                 len => (len == *context).then_some(End::Context),
             };
             let text = row.cursor.advance(tokenizer, &row.tokens, row.end.is_some())?;
@@ -230,9 +253,9 @@ impl Generator {
     }
 
     /// How surprised the model is by a text that fits the context: e to the mean loss of its tokens
-    /// after the first.
+    /// after the first. The text is never put into a chat template.
     pub fn perplexity(&mut self, text: &str) -> Result<f64> {
-        let (tokens, context) = (self.model.tokens(text)?, self.model.context);
+        let (tokens, context) = (self.model.raw_tokens(text)?, self.model.context);
         if !(2..=context).contains(&tokens.len()) {
             return Err(Error::Data(format!(
                 "perplexity takes from 2 to {context} tokens, not {}",

@@ -4,8 +4,8 @@ use std::io;
 
 use serde_json::json;
 
-use super::config::Keys;
 use super::family::{Activation, Family, Head, Step, divide};
+use super::keys::Keys;
 use crate::nn::{Cache, Embedding, LayerNorm, Linear};
 use crate::{Axis, DType, Tensor};
 
@@ -24,7 +24,6 @@ pub struct Gpt2 {
 
 impl Gpt2 {
     pub fn new(keys: &mut Keys) -> io::Result<Self> {
-        keys.only("architectures", json!(["GPT2LMHeadModel"]))?;
         keys.only("scale_attn_weights", json!(true))?;
         keys.only("scale_attn_by_inverse_layer_idx", json!(false))?;
         keys.only("add_cross_attention", json!(false))?;

@@ -2,10 +2,8 @@
 
 use std::io;
 
-use serde_json::{Value, json};
-
-use super::config::Keys;
 use super::family::{Activation, Family, Head, Step, divide};
+use super::keys::Keys;
 use super::rotary::Rotary;
 use crate::nn::{Cache, Linear, RmsNorm};
 use crate::{Axis, Tensor};
@@ -31,8 +29,6 @@ pub struct Llama {
 
 impl Llama {
     pub fn new(keys: &mut Keys) -> io::Result<Self> {
-        keys.only("architectures", json!(["LlamaForCausalLM"]))?;
-        keys.only("sliding_window", Value::Null)?;
         let (width, queries) =
             (keys.size("hidden_size", None)?, keys.size("num_attention_heads", None)?);
         let (heads, depth) =

@@ -13,23 +13,37 @@
 //! # Ok::<(), hetr::Error>(())
 //! ```
 
+mod chat;
 mod config;
+mod decoding;
+mod distribution;
 mod family;
 mod folder;
+mod generation_config;
 mod generator;
 mod gpt2;
+mod keys;
 mod llama;
+mod penalties;
 mod rotary;
 mod sampling;
 mod text;
+mod tojson;
+mod tokenizer_class;
+mod tokenizer_config;
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use self::chat::ChatTemplate;
+use self::config::Config;
+use self::decoding::Decoding;
 use self::family::Family;
+use self::generation_config::GenerationConfig;
 pub use self::generator::{Continuation, End, Generation, Generator};
 pub use self::sampling::Sampling;
 use self::text::Tokenizer;
+use self::tokenizer_config::TokenizerConfig;
 use crate::nn::{Quantize, Weights};
 use crate::{Builder, Error, Result};
 
@@ -44,21 +58,25 @@ pub struct LanguageModel {
     family: Arc<dyn Family>,
     weights: Weights,
     tokenizer: Arc<Tokenizer>,
+    chat_template: Option<Arc<ChatTemplate>>,
+    generation: Arc<GenerationConfig>,
     batch: usize,
     context: usize,
 }
 
 impl LanguageModel {
-    /// Opens a folder with `config.json`, `tokenizer.json` and safetensors, or else downloads the
-    /// Hugging Face model `OWNER/REPO` unless the cache has it.
+    /// Opens a folder with `config.json`, `tokenizer.json` and safetensors, or else the Hugging Face
+    /// model `OWNER/REPO` or `OWNER/REPO@REVISION`, which is downloaded unless the cache has it.
     pub fn open(name: impl AsRef<Path>) -> Result<Self> {
         let folder = folder::find(name.as_ref())?;
-        let (family, marks) = config::read(&folder)?;
-        let tokenizer = Tokenizer::open(&folder.join(folder::TOKENIZER), marks)?;
-        tokenizer.compare_settings(&folder.join(folder::TOKENIZER_SETTINGS))?;
+        let config = Config::read(&folder.join(folder::CONFIG))?;
+        let tokenizer_config = TokenizerConfig::read(&folder, &config)?;
+        let family = config.family;
         Ok(Self {
             weights: Weights::open(&folder)?.without_prefix(family.prefix()),
-            tokenizer: tokenizer.into(),
+            tokenizer: Tokenizer::open(&folder.join(folder::TOKENIZER), &tokenizer_config)?.into(),
+            chat_template: ChatTemplate::find(&folder, &tokenizer_config)?.map(Arc::new),
+            generation: GenerationConfig::read(&folder)?.into(),
             batch: 1,
             context: family.max_context().min(USUAL_CONTEXT),
             family,
@@ -87,9 +105,44 @@ impl LanguageModel {
         self.family.max_context()
     }
 
-    /// The tokens of a prompt.
+    /// Continues prompts as they are written, even if the model has a chat template.
+    pub fn raw(self) -> Self {
+        Self { chat_template: None, ..self }
+    }
+
+    /// Whether a prompt is taken as a user's message, and put into the model's chat template.
+    pub fn is_chat(&self) -> bool {
+        self.chat_template.is_some()
+    }
+
+    /// The tokens of a prompt, in the model's chat template if it has one. A prompt that is already
+    /// written in the template is not put into it again.
     pub fn tokens(&self, text: &str) -> Result<Vec<u32>> {
-        let (tokens, known) = (self.tokenizer.encode(text)?, self.family.vocabulary());
+        let Some(template) = &self.chat_template else { return self.raw_tokens(text) };
+        self.checked(self.tokenizer.encode_exactly(&template.apply(text, &self.tokenizer)?)?)
+    }
+
+    fn raw_tokens(&self, text: &str) -> Result<Vec<u32>> {
+        self.checked(self.tokenizer.encode(text)?)
+    }
+
+    /// The most tokens that a prompt of `len` tokens can grow to.
+    pub(crate) fn limit(&self, len: usize, sampling: &Sampling) -> Result<usize> {
+        self.decoding(sampling)?.limit(len)
+    }
+
+    fn decoding(&self, sampling: &Sampling) -> Result<Decoding> {
+        Decoding::new(sampling, &self.generation)
+    }
+
+    /// At least one token, and only those that the model knows.
+    fn checked(&self, mut tokens: Vec<u32>) -> Result<Vec<u32>> {
+        if tokens.is_empty() {
+            tokens.push(self.generation.start.or(self.tokenizer.start).ok_or_else(|| {
+                Error::Data("the prompt is empty, and the model has no token to start with".into())
+            })?);
+        }
+        let known = self.family.vocabulary();
         match tokens.iter().find(|&&token| token as usize >= known) {
             Some(token) => Err(Error::File {
                 path: self.folder.join(folder::TOKENIZER),

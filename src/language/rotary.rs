@@ -4,9 +4,9 @@ use std::f64::consts::TAU;
 use std::io;
 
 use ndarray::Array1;
-use serde_json::{Map, json};
+use serde_json::{Map, Value, json};
 
-use super::config::Keys;
+use super::keys::Keys;
 use crate::data::files::refuse;
 use crate::{Axis, DType, Tensor};
 
@@ -27,7 +27,9 @@ impl Rotary {
         }
         let (old, new) = (model.take("rope_scaling")?, model.take("rope_parameters")?);
         let mut keys =
-            Keys::of(old.filter(|it: &Map<_, _>| !it.is_empty()).or(new).unwrap_or_default());
+            Keys::of(old.filter(|old: &Map<_, _>| !old.is_empty()).or(new).unwrap_or_default());
+        // Other keys mean nothing to Transformers, but this one holds a whole set of parameters.
+        keys.only("full_attention", Value::Null)?;
         let base = keys.positive("rope_theta", model.positive("rope_theta", 1e4)?)?;
         for keys in [&mut *model, &mut keys] {
             keys.only("partial_rotary_factor", json!(1))?;
@@ -35,8 +37,12 @@ impl Rotary {
         }
         let (new, old): (Option<String>, _) = (keys.take("rope_type")?, keys.take("type")?);
         let kind = new.or(old).unwrap_or("default".into());
-        let factor = if kind == "default" { 1.0 } else { keys.positive("factor", None)? };
         let trained = model.size(TRAINED, keys.size(TRAINED, context)?)? as f64;
+        let factor = match &*kind {
+            "linear" | "llama3" => keys.positive("factor", None)?,
+            "yarn" => keys.positive("factor", context as f64 / trained)?,
+            _ => 1.0,
+        };
 
         // How far each pair, given with its rate, is slowed by the factor: from 0 to 1.
         let mut gain = 1.0;
@@ -52,13 +58,22 @@ impl Rotary {
                 Box::new(move |_, rate| 1.0 - ramp(trained * rate / TAU, low, high))
             }
             "yarn" => {
-                gain = keys.positive("attention_factor", 1.0 + 0.1 * factor.max(1.0).ln())?;
+                let gain_for = |scale: f64| 1.0 + 0.1 * scale * factor.max(1.0).ln();
+                let mut given =
+                    |key| Ok::<_, io::Error>(keys.take::<f64>(key)?.filter(|&x| x != 0.0));
+                let usual_gain = match (given("mscale")?, given("mscale_all_dim")?) {
+                    (Some(scale), Some(all)) => gain_for(scale) / gain_for(all),
+                    _ => gain_for(1.0),
+                };
+                gain = keys.positive("attention_factor", usual_gain)?;
                 let pair_that_turns =
                     |times: f64| depth as f64 * (trained / (times * TAU)).ln() / (2.0 * base.ln());
-                let first = pair_that_turns(keys.positive("beta_fast", 32.0)?).floor().max(0.0);
-                let last = pair_that_turns(keys.positive("beta_slow", 1.0)?)
-                    .ceil()
-                    .min(depth as f64 - 1.0);
+                let mut first = pair_that_turns(keys.positive("beta_fast", 32.0)?);
+                let mut last = pair_that_turns(keys.positive("beta_slow", 1.0)?);
+                if keys.take("truncate")?.unwrap_or(true) {
+                    (first, last) = (first.floor(), last.ceil());
+                }
+                let (first, last) = (first.max(0.0), last.min(depth as f64 - 1.0));
                 Box::new(move |pair, _| ramp(pair, first, last))
             }
             _ => {
@@ -67,9 +82,6 @@ impl Rotary {
                 ));
             }
         };
-        if let Some(key) = keys.rest().first() {
-            return refuse(format!("{key} is not supported for the rope_type {kind:?}"));
-        }
         let rate = |pair: f64| {
             let rate = base.powf(-2.0 * pair / depth as f64);
             rate + slowed(pair, rate) * (rate / factor - rate)

@@ -3,25 +3,19 @@
 use std::path::Path;
 use std::{fmt, io, panic};
 
-use tokenizers::PreTokenizerWrapper;
-
-use super::config::Keys;
-use crate::data::files::read_text;
-use crate::data::files::{at, refuse};
+use super::tokenizer_config::TokenizerConfig;
+use crate::data::files::{at, read_text, refuse};
 use crate::{Error, Result};
 
 const MAX_BYTES: u64 = 256 << 20;
-
-/// The tokens that start and end a text.
-#[derive(Debug, Default)]
-pub struct Marks {
-    pub start: Option<u32>,
-    pub ends: Vec<u32>,
-}
+/// What `clean_up_tokenization_spaces` takes the spaces out of.
+const SPACED: [&str; 10] = [" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're"];
 
 pub struct Tokenizer {
     inner: tokenizers::Tokenizer,
-    pub marks: Marks,
+    /// The token that starts a text.
+    pub start: Option<u32>,
+    cleans_up_spaces: bool,
 }
 
 fn failed(error: tokenizers::Error) -> Error {
@@ -29,7 +23,7 @@ fn failed(error: tokenizers::Error) -> Error {
 }
 
 impl Tokenizer {
-    pub fn open(path: &Path, marks: Marks) -> Result<Self> {
+    pub fn open(path: &Path, config: &TokenizerConfig) -> Result<Self> {
         let text = read_text(path, "a tokenizer", MAX_BYTES)?;
         at(path, |_| {
             let read = || tokenizers::Tokenizer::from_bytes(text.trim_start_matches('\u{feff}'));
@@ -38,55 +32,74 @@ impl Tokenizer {
                 .map_err(io::Error::other)?;
             // Some files keep these from training, and they would change a prompt.
             inner.with_padding(None).with_truncation(None).map_err(io::Error::other)?;
-            Ok(Self { inner, marks })
+            config.apply(&mut inner, text.contains("\"ByteLevel\"")).map_err(io::Error::other)?;
+            Ok(Self {
+                start: config
+                    .named
+                    .get("bos_token")
+                    .and_then(|token| inner.token_to_id(&token.content)),
+                cleans_up_spaces: config.cleans_up_spaces(&inner),
+                inner,
+            })
         })
     }
 
-    /// Warns of what the file at `path`, if there is one, would have Transformers do otherwise.
-    pub fn compare_settings(&self, path: &Path) -> Result<()> {
-        if !path.exists() {
-            return Ok(());
+    /// With the tokens that the tokenizer puts around a text, unless the text starts with them.
+    pub fn encode(&self, text: &str) -> Result<Vec<u32>> {
+        let encoding = self.inner.encode_fast(text, true).map_err(failed)?;
+        let (tokens, is_added) = (encoding.get_ids(), encoding.get_special_tokens_mask());
+        let (added, written) =
+            tokens.split_at(is_added.iter().take_while(|&&flag| flag == 1).count());
+        match !added.is_empty() && written.starts_with(added) {
+            true => self.encode_exactly(text),
+            false => Ok(tokens.into()),
         }
-        let mut keys = Keys::read(path)?;
-        let [start, end, space] = at(path, |_| {
-            Ok([
-                keys.take::<bool>("add_bos_token")?,
-                keys.take("add_eos_token")?,
-                keys.take("add_prefix_space")?,
-            ])
-        })?;
-        let added = self.inner.encode_fast("", true).map_err(failed)?.len();
-        let asked = start.map(|start| usize::from(start) + usize::from(end == Some(true)));
-        if asked.is_some_and(|asked| asked != added) || end == Some(true) && added == 0 {
-            tracing::warn!("{}: not applied: add_bos_token and add_eos_token", path.display());
-        }
-        if let Some(PreTokenizerWrapper::ByteLevel(bytes)) = self.inner.get_pre_tokenizer()
-            && space.is_some_and(|space| space != bytes.add_prefix_space)
-        {
-            tracing::warn!("{}: not applied: add_prefix_space", path.display());
-        }
-        Ok(())
     }
 
-    /// There is always at least one token.
-    pub fn encode(&self, text: &str) -> Result<Vec<u32>> {
-        match (self.inner.encode_fast(text, true).map_err(failed)?.get_ids(), self.marks.start) {
-            ([], Some(start)) => Ok(vec![start]),
-            ([], None) => Err(Error::Data(
-                "the prompt is empty, and the model has no token to start with".into(),
-            )),
-            (tokens, _) => Ok(tokens.into()),
-        }
+    /// With no tokens but those of the text.
+    pub fn encode_exactly(&self, text: &str) -> Result<Vec<u32>> {
+        Ok(self.inner.encode_fast(text, false).map_err(failed)?.get_ids().into())
+    }
+
+    /// The texts of the tokens that are read whole wherever they stand.
+    pub fn added_tokens(&self) -> impl Iterator<Item = &str> {
+        self.inner.get_added_vocabulary().get_vocab().keys().map(String::as_str)
+    }
+
+    /// Whether the last of `tokens` completes one of `strings`.
+    pub fn completes_any(&self, tokens: &[u32], strings: &[String]) -> Result<bool> {
+        let Some(longest) = strings.iter().map(String::len).max() else { return Ok(false) };
+        // A token has at least one byte, and the first may lose a space.
+        let tail = &tokens[tokens.len().saturating_sub(longest + 1)..];
+        let decode = |tokens| self.inner.decode(tokens, false).map_err(failed);
+        let (before, all) = (decode(&tail[..tail.len() - 1])?, decode(tail)?);
+        let old = before.trim_end_matches(char::REPLACEMENT_CHARACTER).len();
+        let ends_late =
+            |string: &String| all.rfind(string).is_some_and(|at| at + string.len() > old);
+        Ok(strings.iter().any(ends_late))
     }
 
     fn decode(&self, tokens: &[u32]) -> Result<String> {
-        self.inner.decode(tokens, true).map_err(failed)
+        let text = self.inner.decode(tokens, true).map_err(failed)?;
+        Ok(self.spaced().fold(text, |text, spaced| text.replace(spaced, spaced.trim())))
+    }
+
+    fn spaced(&self) -> impl Iterator<Item = &'static str> {
+        SPACED.into_iter().filter(|_| self.cleans_up_spaces)
+    }
+
+    /// Whether further tokens may change the end of this text.
+    fn may_change(&self, text: &str) -> bool {
+        text.ends_with(char::REPLACEMENT_CHARACTER)
+            || self
+                .spaced()
+                .any(|spaced| (1..spaced.len()).any(|len| text.ends_with(&spaced[..len])))
     }
 }
 
 impl fmt::Debug for Tokenizer {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Tokenizer").field("marks", &self.marks).finish_non_exhaustive()
+        f.debug_struct("Tokenizer").finish_non_exhaustive()
     }
 }
 
@@ -114,7 +127,7 @@ impl Cursor {
             tokenizer.decode(&tokens[self.start..self.end])?,
             tokenizer.decode(&tokens[self.start..])?,
         );
-        if all == old || all.ends_with(char::REPLACEMENT_CHARACTER) && !is_whole {
+        if all == old || tokenizer.may_change(&all) && !is_whole {
             return Ok(String::new());
         }
         *self = Self { start: self.end, end: tokens.len() };

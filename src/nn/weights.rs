@@ -144,6 +144,14 @@ impl Weights {
         Self { tensors: Arc::new(self.tensors.iter().map(renamed).collect()), ..self }
     }
 
+    /// The same tensors, in which `other` stands in for `name` if there is none of that name.
+    pub(crate) fn or_from(mut self, name: &str, other: &str) -> Self {
+        if let Some(entry) = self.tensors.get(other).cloned() {
+            Arc::make_mut(&mut self.tensors).entry(name.into()).or_insert(entry);
+        }
+        self
+    }
+
     /// The tensors that no layer has taken so far.
     pub fn unused(&self) -> Vec<String> {
         let used = self.used.lock().unwrap_or_else(PoisonError::into_inner);

@@ -1,8 +1,6 @@
 //! The `hetr` command, as a user runs it.
 
 use std::fs;
-use std::io::{BufRead, BufReader, Write};
-use std::net::TcpListener;
 use std::path::PathBuf;
 use std::process::Command;
 
@@ -247,63 +245,4 @@ fn bench_devices_and_completions_print_what_scripts_read() {
     );
     assert!(folder.hetr("devices").unwrap().starts_with("cpu"));
     assert!(folder.hetr("completions bash").unwrap().contains("--micro-batches"));
-}
-
-/// A hub that gives these answers in turn, and returns the requests.
-fn hub(answers: Vec<String>) -> (String, std::thread::JoinHandle<Vec<String>>) {
-    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-    let address = format!("http://{}", listener.local_addr().unwrap());
-    let serve = move |answer: String| {
-        let (mut stream, _) = listener.accept().unwrap();
-        let lines = BufReader::new(&stream).lines().map(Result::unwrap);
-        let request: Vec<_> = lines.take_while(|line| !line.is_empty()).collect();
-        stream.write_all(answer.as_bytes()).unwrap();
-        request[0].split(' ').nth(1).unwrap().to_owned()
-    };
-    (address, std::thread::spawn(move || answers.into_iter().map(serve).collect()))
-}
-
-#[test]
-fn a_model_from_the_hub_is_downloaded_whole_and_once() {
-    let folder = Folder::new();
-    let answer = |body: &str, len: usize| {
-        format!("HTTP/1.1 200 OK\r\nconnection: close\r\ncontent-length: {len}\r\n\r\n{body}")
-    };
-    let whole = |body: &str| answer(body, body.len());
-    let names = ["m.json", "m.json_data", "m.json/../../escape", "other.onnx"]
-        .map(|name| serde_json::json!({ "rfilename": name }));
-    let listing = whole(&serde_json::json!({ "sha": "abc", "siblings": names }).to_string());
-    let absent =
-        "HTTP/1.1 404 Not Found\r\nconnection: close\r\ncontent-length: 0\r\n\r\n".to_owned();
-    let (address, requests) = hub(vec![
-        absent,
-        listing.clone(),
-        listing.clone(),
-        whole("data"),
-        answer("{", 999),
-        listing,
-        whole(&model_json()),
-    ]);
-    let run = |name: &str| {
-        let mut command = folder.command(&format!("run hf:{name} --inputs in.npz"));
-        outcome(
-            command.env_clear().env("HF_HOME", folder.path("home")).env("HF_ENDPOINT", &address),
-        )
-    };
-
-    assert_fails_with(run("me/../m.json"), &["write hf:OWNER/REPO/FILE"]);
-    assert_fails_with(run("me/absent/m.json"), &["hf:me/absent/m.json", "404"]);
-    assert_fails_with(run("me/repo/typo.onnx"), &["no such file", "other.onnx"]);
-    assert_fails_with(run("me/repo/m.json"), &["status 1", "hf:me/repo/m.json"]);
-    assert!(run("me/repo/m.json").unwrap().contains("[20, 34]"));
-    let fetched: Vec<_> =
-        requests.join().unwrap().into_iter().filter(|it| it.contains("resolve")).collect();
-    assert_eq!(
-        fetched,
-        ["m.json_data", "m.json", "m.json"].map(|name| format!("/me/repo/resolve/abc/{name}"))
-    );
-    assert!(
-        run("me/repo/m.json").is_ok()
-            && folder.path("home/hub/models--me--repo/snapshots/abc/m.json_data").is_file()
-    );
 }

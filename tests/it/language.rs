@@ -1,11 +1,11 @@
 //! Tiny language models against what `fixtures/language/write.py` got from Transformers.
 
-use std::io::{BufRead, BufReader, Write};
-use std::net::TcpListener;
+mod settings;
+
+use std::fs;
 use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Output};
-use std::{fs, thread};
 
 use hetr::language::{End, Generator, LanguageModel, Sampling};
 use hetr::nn::Quantize;
@@ -42,7 +42,7 @@ fn answers() -> Answers {
 }
 
 /// A copy of a model, with `changes` to its configuration.
-fn copy(model: &str, changes: &Value) -> TempDir {
+pub fn copy(model: &str, changes: &Value) -> TempDir {
     let folder = TempDir::new().unwrap();
     let files = fs::read_dir(fixtures().join(model)).unwrap().map(|it| it.unwrap().path());
     for file in files.chain([fixtures().join("llama/tokenizer.json")]) {
@@ -53,6 +53,12 @@ fn copy(model: &str, changes: &Value) -> TempDir {
     config.extend(changes.as_object().unwrap().clone());
     fs::write(path, format!("\u{feff}{}\r\n", json!(config))).unwrap();
     folder
+}
+
+/// A prompt, and what the unchanged Llama makes of it in twelve tokens.
+pub fn llama_example() -> (String, String) {
+    let Answers { mut prompts, mut cases } = answers();
+    (prompts.remove(0), cases[1].texts.remove(0))
 }
 
 fn open(model: &str) -> (LanguageModel, TempDir) {
@@ -251,9 +257,14 @@ fn what_cannot_be_run_is_named() {
         ("llama", json!({ "quantization_config": {} }), "quantization_config is not supported"),
         ("llama", json!({ "sliding_window": 4 }), "sliding_window is not supported"),
         ("llama", rope(json!({ "rope_type": "longrope", "factor": 2 })), "\"longrope\" is not"),
-        ("llama", rope(json!({ "rope_type": "yarn", "factor": 2, "mscale": 3 })), "mscale = 3"),
+        ("llama", rope(json!({ "partial_rotary_factor": 0.5 })), "partial_rotary_factor = 0.5"),
+        ("llama", rope(json!({ "full_attention": { "rope_theta": 5 } })), "full_attention is not"),
+        ("llama", json!({ "num_hidden_layers": 1 }), "and 25 more of the weights"),
+        ("gpt2", json!({ "tie_word_embeddings": false }), "has no tensor \"lm_head.weight\""),
     ] {
-        assert_fails_with(start(&copy(model, &changes)), &[saying]);
+        let outcome = start(&copy(model, &changes));
+        assert!(!format!("{outcome:?}").contains(".rs:"), "{outcome:?}");
+        assert_fails_with(outcome, &["config.json", saying]);
     }
 
     let (folder, shard) = (copy("llama", &json!({})), "model-00002-of-00002.safetensors");
@@ -268,81 +279,34 @@ fn what_cannot_be_run_is_named() {
     assert_fails_with(LanguageModel::open("./nowhere"), &["neither a folder nor"]);
 }
 
-fn generate(arguments: &[&str], variables: &[(&str, &str)]) -> (Option<i32>, String, String) {
+fn generate(arguments: &[&str]) -> (Option<i32>, String, String) {
     let mut command = Command::new(env!("CARGO_BIN_EXE_hetr"));
     command.arg("generate").args(arguments).args(["--max-tokens", "12"]);
-    let Output { status, stdout, stderr } =
-        command.envs(variables.iter().copied()).output().unwrap();
+    let Output { status, stdout, stderr } = command.output().unwrap();
     (status.code(), String::from_utf8(stdout).unwrap(), String::from_utf8(stderr).unwrap())
 }
 
 #[test]
 fn the_command_prints_the_continuation_alone() {
     let (Answers { prompts, cases }, folder) = (answers(), copy("gpt2", &json!({ "top_k": 5 })));
-    fs::write(folder.path().join("tokenizer_config.json"), r#"{"add_prefix_space": true}"#)
-        .unwrap();
     let call = [folder.path().to_str().unwrap(), "--prompt", &prompts[0]];
     let (status, text, said) =
-        generate(&[&call[..], &["--devices", "cpu:0,cpu:1", "--split", "tensor"]].concat(), &[]);
+        generate(&[&call[..], &["--devices", "cpu:0,cpu:1", "--split", "tensor"]].concat());
     assert_eq!((status, &text), (Some(0), &cases[0].texts[0]), "{said}");
     assert!(
-        ["tokens/s", "cpu:1: ", "not applied: top_k = 5", "not applied: add_prefix_space"]
-            .iter()
-            .all(|it| said.contains(it)),
+        said.contains("tokens/s")
+            && said.contains("cpu:1: ")
+            && !said.to_lowercase().contains("warn"),
         "{said}"
     );
-    let (_, text, _) = generate(&[&call[..], &["--prompt", &prompts[1], "--json"]].concat(), &[]);
+    let (_, text, _) = generate(&[&call[..], &["--prompt", &prompts[1], "--json"]].concat());
     assert_eq!(
         serde_json::from_str::<Value>(&text).unwrap()["continuations"][1]["tokens"],
         json!(cases[0].tokens[1])
     );
-    let (status, _, said) = generate(&[call[0], "--prompt", &"x".repeat(160)], &[]);
+    let (status, _, said) = generate(&[call[0], "--prompt", &"x".repeat(160)]);
     assert!(
         status == Some(1) && said.contains("160 tokens leaves no room in the context of 160"),
         "{said}"
     );
-}
-
-#[test]
-fn a_sharded_model_is_fetched_once_and_an_absent_hub_is_named() {
-    let (Answers { prompts, cases }, folder, cache) =
-        (answers(), copy("llama", &json!({})), TempDir::new().unwrap());
-    let hub = TcpListener::bind("127.0.0.1:0").unwrap();
-    let endpoint = format!("http://{}", hub.local_addr().unwrap());
-    let server = thread::spawn(move || {
-        let names = fs::read_dir(&folder)
-            .unwrap()
-            .map(|it| json!({ "rfilename": it.unwrap().file_name().to_str() }));
-        let names = Vec::from_iter(names);
-        for mut stream in hub.incoming().map(Result::unwrap).take(1 + names.len()) {
-            let lines = BufReader::new(&stream).lines().map(Result::unwrap);
-            let head = Vec::from_iter(lines.take_while(|line| !line.is_empty()));
-            let body = match head[0].split(' ').nth(1).unwrap().strip_prefix("/a/b/resolve/abc/") {
-                Some(name) => fs::read(folder.path().join(name)).unwrap(),
-                None => json!({ "sha": "abc", "siblings": names }).to_string().into(),
-            };
-            write!(
-                stream,
-                "HTTP/1.1 200 OK\r\nConnection: close\r\nContent-Length: {}\r\n\r\n",
-                body.len()
-            )
-            .unwrap();
-            stream.write_all(&body).unwrap();
-        }
-    });
-    let variables = [
-        ("HF_ENDPOINT", &*endpoint),
-        ("HF_HUB_CACHE", cache.path().to_str().unwrap()),
-        ("HF_HUB_OFFLINE", ""),
-        ("HF_TOKEN", "none"),
-        ("NO_PROXY", "127.0.0.1"),
-    ];
-    let fetch = |id| generate(&[id, "--prompt", &prompts[0]], &variables);
-    for _downloaded_and_cached in 0..2 {
-        let (_, text, said) = fetch("a/b");
-        assert_eq!(text, cases[1].texts[0], "{said}");
-    }
-    assert!(server.is_finished());
-    let (status, _, said) = fetch("a/c");
-    assert!(status == Some(1) && said.contains("a/c: cannot reach http://127.0.0.1"), "{said}");
 }

@@ -26,6 +26,7 @@ mod federated;
 mod fit;
 mod formats;
 mod gradients;
+mod huggingface;
 mod kvstore;
 mod language;
 mod layers;

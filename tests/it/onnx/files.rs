@@ -7,13 +7,13 @@ use super::*;
 const LFS: &str = "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 90387606\n";
 
 /// `y = x · w`, with `w` after eight other bytes of this file.
-fn with_data(location: &str) -> Onnx {
+pub fn with_data(location: &str) -> Onnx {
     let model =
         Onnx::new(21).input("x", F32, "1 2").initializer(external("w", &[2, 3], location, 8));
     model.nodes("y = MatMul x w").output("y", F32, "1 3")
 }
 
-fn data(first: f32) -> Vec<u8> {
+pub fn data(first: f32) -> Vec<u8> {
     [9.0, 9.0, first, 2.0, 3.0, 4.0, 5.0, 6.0].iter().flat_map(|x| x.to_le_bytes()).collect()
 }
 
@@ -44,6 +44,62 @@ fn data_stays_inside_the_folder_unless_allowed_and_a_cache_of_links_works() {
     symlink(with_data("w.bin").save(&blobs), snapshot.join("model.onnx")).unwrap();
     symlink("../blobs/7f", snapshot.join("w.bin")).unwrap();
     assert_close(&product(Import::new(snapshot.join("model.onnx"))).unwrap(), &[41.0, 52.0, 63.0]);
+}
+
+#[test]
+#[cfg(unix)]
+fn links_may_lead_to_the_blobs_of_a_hugging_face_cache_and_nowhere_else() {
+    let root = tempdir().unwrap();
+    let place = |name: &str| {
+        let path = root.path().join(name);
+        fs::create_dir_all(path.parent().unwrap()).unwrap();
+        _ = fs::remove_file(&path);
+        path
+    };
+    let link = |name: &str, target: &str| {
+        let up = "../".repeat(name.matches('/').count());
+        std::os::unix::fs::symlink(up + target, place(name)).unwrap();
+    };
+    let load = |folder: &str| product(Import::new(root.path().join(folder).join("model.onnx")));
+    let refused = |folder| assert_fails_with(load(folder), &["outside the model's folder"]);
+    let snapshot = "hub/models--a--b/snapshots/1/onnx";
+    let [model, weights] = ["model.onnx", "w.bin"].map(|name| format!("{snapshot}/{name}"));
+    fs::write(place("hub/blobs/aa/aa01"), with_data("w.bin").to_bytes()).unwrap();
+    for file in ["hub/blobs/bb/bb02", "hub/models--a--b/blobs/3", "hub/token", "other/blobs/secret"]
+    {
+        fs::write(place(file), data(1.0)).unwrap();
+    }
+    link("hub/models--a--b/blobs/1", "hub/blobs/aa/aa01");
+    link("hub/models--a--b/blobs/2", "hub/blobs/bb/bb02");
+    link(&model, "hub/models--a--b/blobs/1");
+    link("project/model.onnx", &model);
+    link("project/w.bin", &weights);
+    for blob in ["hub/models--a--b/blobs/2", "hub/models--a--b/blobs/3"] {
+        link(&weights, blob);
+        assert_close(&load(snapshot).unwrap(), &[41.0, 52.0, 63.0]);
+        assert_close(&load("project").unwrap(), &[41.0, 52.0, 63.0]);
+    }
+
+    // What an archive could hold: a cache's layout around links to other files.
+    link("hub/models--a--b/blobs/4", "other/blobs/secret");
+    for target in ["hub/token", "other/blobs/secret", "hub/models--a--b/blobs/4"] {
+        link(&weights, target);
+        refused(snapshot);
+    }
+    let fake = "archive/models--a--b/snapshots/1";
+    fs::write(place(&format!("{fake}/model.onnx")), with_data("w.bin").to_bytes()).unwrap();
+    link("archive/blobs", "other/blobs");
+    for target in ["archive/blobs/secret", "hub/blobs/bb/bb02"] {
+        link(&format!("{fake}/w.bin"), target);
+        refused(fake);
+    }
+    // A link to a model does not open up the other files beside that model.
+    fs::write(place("hub/plain.onnx"), with_data("w.bin").to_bytes()).unwrap();
+    link("project/model.onnx", "hub/plain.onnx");
+    link("project/w.bin", "hub/token");
+    refused("project");
+    fs::write(place("hub/blobs/aa/aa01"), with_data("../../../blobs/3").to_bytes()).unwrap();
+    refused(snapshot);
 }
 
 on_both_launchers!(the_driver_sends_what_a_device_cannot_read);

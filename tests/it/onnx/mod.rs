@@ -1,7 +1,7 @@
 //! Imported models, against the same models from the builder. What each op means is tested by
 //! `scripts/onnx/conformance.py`.
 
-mod files;
+pub mod files;
 mod fuzz;
 mod placement;
 mod writer;
