@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Error, lock};
+use crate::{Error, clock, lock};
 
 /// What a rank sent before it left arrives within this time.
 const IN_FLIGHT: Duration = Duration::from_secs(3);
@@ -37,7 +37,7 @@ impl fmt::Display for Failure {
 #[derive(Debug, Default)]
 pub struct Alarm {
     failure: OnceLock<Failure>,
-    left: Mutex<BTreeMap<usize, Instant>>,
+    left: Mutex<BTreeMap<usize, clock::Instant>>,
     awaited: Mutex<BTreeSet<usize>>,
 }
 
@@ -69,7 +69,7 @@ impl Alarm {
     }
 
     pub(crate) fn note_left(&self, rank: usize) {
-        lock(&self.left).entry(rank).or_insert_with(Instant::now);
+        lock(&self.left).entry(rank).or_insert_with(clock::Instant::now);
     }
 
     pub(crate) fn has_left(&self, rank: usize) -> bool {

@@ -4,6 +4,7 @@
 //! This crate is internal to `hetr` and has no stable API.
 
 mod alarm;
+pub mod clock;
 pub mod codec;
 mod combine;
 mod communicator;

@@ -1,16 +1,18 @@
 //! `hetr launch` and `hetr parameter-server`.
 
 use std::ffi::OsString;
+use std::fs;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use hetr_launcher::MAX_DEVICES;
 use hetr_launcher::launch::servers::Servers;
+use hetr_launcher::launch::{self, SIGNALLED, Signals};
 
 use super::remark;
 use crate::cluster::{interface, read_hostfile};
 use crate::data::files::at;
-use crate::kvstore::Server;
+use crate::kvstore::{Server, remove_drafts};
 use crate::{Error, LaunchError, Result};
 
 #[derive(clap::Args)]
@@ -35,10 +37,10 @@ pub struct Launch {
     #[arg(long, requires = "servers")]
     own_servers: bool,
     /// The folder of the servers' snapshots, which they start from [default: with --restarts, a
-    /// temporary one]
+    /// new one, which is removed if the job succeeds]
     #[arg(long, value_name = "DIR", requires = "servers")]
     snapshots: Option<PathBuf>,
-    /// The time between snapshots; with 0, no push is ever lost
+    /// The time between snapshots; a log holds the pushes since the last
     #[arg(long, value_name = "SECONDS", requires = "servers", default_value = Server::SNAPSHOT_EVERY, value_parser = seconds)]
     snapshot_every: Duration,
     /// The program and its arguments
@@ -51,35 +53,19 @@ impl Launch {
         let hosts = self.hostfile.as_deref().map(read_hostfile).transpose()?.unwrap_or_default();
         let size = self.ranks.map_or(hosts.slots(), usize::from);
         hetr_launcher::Job::check_size(size)?;
-        let launch = hetr_launcher::launch::Launch {
-            command: self.command,
-            size,
-            hosts,
-            interface: interface(self.interface)?,
-        };
-        if let Some(count) = self.servers.map(usize::from) {
-            let command = match self.own_servers {
-                true => launch.command.clone(),
-                false => vec![
-                    at(Path::new("hetr"), |_| std::env::current_exe())?.into(),
-                    "parameter-server".into(),
-                ],
-            };
-            // Here, because other hosts are likelier to share this folder than the system's.
-            let temporary =
-                |here: &Path| tempfile::Builder::new().prefix(".hetr-snapshots-").tempdir_in(here);
-            let is_needed = self.restarts > 0 && self.snapshots.is_none();
-            let temporary = is_needed.then(|| at(Path::new("."), temporary)).transpose()?;
-            let folder = self.snapshots.or(temporary.as_ref().map(|it| it.path().into()));
-            let snapshots = folder.map(|folder| (folder, self.snapshot_every));
-            return Ok(launch.run_with(
-                &Servers { count, command, snapshots },
-                self.restarts,
-                remark,
-            )?);
+        let (command, interface) = (self.command.clone(), interface(self.interface.clone())?);
+        let launch = launch::Launch { command, size, hosts, interface };
+        let mut signals = Signals::catch(remark)?;
+        match self.servers {
+            Some(count) => self.run_with_servers(&launch, count.into(), &mut signals)?,
+            None => self.run_ranks(&launch, &mut signals)?,
         }
+        signals.first().map_or(Ok(()), |signal| std::process::exit(SIGNALLED + signal))
+    }
+
+    fn run_ranks(&self, launch: &launch::Launch, signals: &mut Signals) -> Result<()> {
         let mut attempt = 0;
-        while let Err(failure) = launch.run(attempt)? {
+        while let Err(failure) = launch.run(attempt, signals)? {
             if attempt == self.restarts {
                 return Err(LaunchError::Ranks(failure.to_string()).into());
             }
@@ -87,6 +73,52 @@ impl Launch {
             remark(format!("{failure}\nstarting all ranks again ({attempt} of {})", self.restarts));
         }
         Ok(())
+    }
+
+    fn run_with_servers(
+        &self,
+        launch: &launch::Launch,
+        count: usize,
+        signals: &mut Signals,
+    ) -> Result<()> {
+        let command = match self.own_servers {
+            true => launch.command.clone(),
+            false => vec![
+                at(Path::new("hetr"), |_| std::env::current_exe())?.into(),
+                "parameter-server".into(),
+            ],
+        };
+        // Here, because other hosts are likelier to share this folder than the system's.
+        let create = |here: &Path| {
+            Ok(tempfile::Builder::new().prefix("hetr-snapshots-").tempdir_in(here)?.keep())
+        };
+        let is_needed = self.restarts > 0 && self.snapshots.is_none();
+        let own = is_needed.then(|| at(Path::new("."), create)).transpose()?;
+        let folder = self.snapshots.clone().or(own.clone());
+        let snapshots = folder.clone().map(|folder| (folder, self.snapshot_every));
+        let servers = Servers { count, command, snapshots };
+        let outcome = launch.run_with(&servers, self.restarts, signals, remark);
+
+        // What cannot be removed is in no one's way.
+        for (path, _) in (0..count).filter_map(|number| servers.snapshot(number)) {
+            _ = remove_drafts(&path);
+        }
+        let is_done = outcome.is_ok() && signals.first().is_none();
+        // Other hosts may have snapshots that this one does not see.
+        let is_local = launch.hosts.slots() == 0;
+        match own {
+            Some(own) if is_done => _ = fs::remove_dir_all(own),
+            Some(own) if is_local => _ = fs::remove_dir(own),
+            _ => {}
+        }
+        if let Some(folder) = folder.filter(|folder| !is_done && (!is_local || folder.exists())) {
+            remark(format!(
+                "the servers' snapshots are kept; to resume, run the same command with \
+                 `--snapshots {}`",
+                folder.display()
+            ));
+        }
+        Ok(outcome?)
     }
 }
 
@@ -98,7 +130,7 @@ pub struct ParameterServer {
     /// Start from this file if it exists, and keep it up to date
     #[arg(long, value_name = "FILE", requires = "listen")]
     snapshot: Option<PathBuf>,
-    /// The time between snapshots; with 0, no push is ever lost
+    /// The time between snapshots; a log holds the pushes since the last
     #[arg(long, value_name = "SECONDS", requires = "snapshot", default_value = Server::SNAPSHOT_EVERY, value_parser = seconds)]
     snapshot_every: Duration,
 }
@@ -110,7 +142,7 @@ impl ParameterServer {
                 || Error::Setting("say where to listen, as in --listen node1:7000".into());
             return Server::from_environment()?.ok_or_else(unplaced)?.run();
         };
-        let server = Server::bind(&address)?;
+        let server = Server::bind(&address)?.owning_process();
         remark(format!("listening at {}", server.address()));
         self.snapshot
             .into_iter()

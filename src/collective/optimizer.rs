@@ -39,15 +39,16 @@ pub struct DistributedOptimizer<'a> {
     optimizer: Box<dyn Optimizer + 'a>,
     batches: usize,
     codec: Codec,
-    /// What the gradients are called in the group.
+    /// What the gradients and the statistics are called in the group.
     names: Vec<String>,
+    statistics: Vec<String>,
 }
 
 impl<'a> DistributedOptimizer<'a> {
     /// Around `optimizer`, whose clipping and schedule see the combined gradient.
     pub fn new(group: &'a Group, optimizer: impl Optimizer + 'a) -> Self {
-        let (optimizer, names) = (Box::new(optimizer), Vec::new());
-        Self { group, optimizer, batches: 1, codec: Codec::None, names }
+        let (optimizer, names, statistics) = (Box::new(optimizer), Vec::new(), Vec::new());
+        Self { group, optimizer, batches: 1, codec: Codec::None, names, statistics }
     }
 
     /// Takes one step on the mean of this many batches, which must be at least 1, and exchanges
@@ -76,7 +77,7 @@ impl<'a> DistributedOptimizer<'a> {
             let functions = [ranks.compile(hetr)?.function.clone(), batch.function.clone()];
             let mut variables = loss.graph().variables();
             variables.retain(|&it| functions.iter().any(|used| !used.sites_of(it).is_empty()));
-            ranks.start(hetr, &variables).map(|()| batch)
+            ranks.start(hetr, &variables, &batch.function).map(|()| batch)
         });
         let batch = started.inspect_err(|error| ranks.tell(error))?;
         Ok(DistributedStep { batch, ranks })
@@ -124,23 +125,37 @@ impl Exchange for DistributedOptimizer<'_> {
         })
     }
 
-    fn exchange(&mut self, arrays: &mut [Array]) -> Result<()> {
-        let Self { group, names, .. } = self;
-        let submit = |(name, array): (&String, &mut Array)| {
-            let gradient = std::mem::replace(array, Array::zeros(DType::F32, vec![0]));
-            group.submit(name, group.summing(name, Reduce::Sum), gradient)
-        };
-        let tickets = Vec::from_iter(names.iter().zip(&mut *arrays).map(submit));
-        let mut outcome = Ok(());
-        // Waiting for the last one first keeps this thread at the work until all are done.
-        for ((name, array), ticket) in names.iter().zip(arrays).zip(tickets).rev() {
-            match group.engine.wait(ticket) {
-                Ok(done) => *array = done.array,
-                Err(fault) => outcome = Err(error(name, fault)),
-            }
-        }
-        outcome
+    fn start_statistics(&mut self, names: &[String], values: &mut [Array]) -> Result<()> {
+        let name = |(name, value): (_, &Array)| format!("mean of {name} {:?}", value.shape());
+        self.statistics = names.iter().zip(&*values).map(name).collect();
+        Ok(())
     }
+
+    fn exchange(&mut self, arrays: &mut [Array]) -> Result<()> {
+        sum(self.group, &self.names, arrays)
+    }
+
+    fn average(&mut self, values: &mut [Array]) -> Result<()> {
+        sum(self.group, &self.statistics, values)
+    }
+}
+
+/// Replaces `arrays` by their sums over the workers.
+fn sum(group: &Group, names: &[String], arrays: &mut [Array]) -> Result<()> {
+    let submit = |(name, array): (&String, &mut Array)| {
+        let own = std::mem::replace(array, Array::zeros(DType::F32, vec![0]));
+        group.submit(name, group.summing(name, Reduce::Sum), own)
+    };
+    let tickets = Vec::from_iter(names.iter().zip(&mut *arrays).map(submit));
+    let mut outcome = Ok(());
+    // Waiting for the last one first keeps this thread at the work until all are done.
+    for ((name, array), ticket) in names.iter().zip(arrays).zip(tickets).rev() {
+        match group.engine.wait(ticket) {
+            Ok(done) => *array = done.array,
+            Err(fault) => outcome = Err(error(name, fault)),
+        }
+    }
+    outcome
 }
 
 impl std::fmt::Debug for DistributedOptimizer<'_> {

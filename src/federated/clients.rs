@@ -8,8 +8,8 @@ use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use std::sync::mpsc::{Receiver, Sender, channel, sync_channel};
 use std::sync::{Arc, Mutex};
 use std::thread;
-use std::time::Instant;
 
+use hetr_comm::clock::Instant;
 use hetr_comm::lock;
 
 use super::ledger::{News, Pool};

@@ -4,7 +4,9 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
+
+use hetr_comm::clock::Instant;
 
 use super::network::payload;
 use super::protocol::{Form, Task, Upload};

@@ -36,11 +36,12 @@ mod server;
 mod tier;
 mod training;
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 pub use aggregate::{Aggregator, FedAvg, Mixing, Staleness, Update};
 pub use clients::{Clients, Trainer};
 pub use error::FederationError;
+use hetr_comm::clock::Instant;
 pub use ledger::Round;
 pub use network::{Network, NetworkBuilder, Package, Volume};
 pub use partition::Partition;

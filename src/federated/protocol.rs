@@ -3,8 +3,9 @@
 use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
+use hetr_comm::clock::Instant;
 use hetr_comm::codec::{Encoder, decode_add};
 use hetr_graph::Array;
 use serde::de::DeserializeOwned;

@@ -6,6 +6,7 @@ use std::time::Duration;
 use hetr_comm::group::{heartbeat_timeout, seconds};
 use hetr_comm::net::{Secret, host_name};
 use hetr_launcher::MAX_DEVICES;
+use hetr_launcher::launch::heartbeats::report_as_worker;
 use hetr_launcher::launch::servers::{REJOIN, SERVERS};
 use hetr_launcher::world::environment::variable;
 use hetr_launcher::world::meeting_point;
@@ -140,6 +141,7 @@ impl KvStoreBuilder {
             pushes: Default::default(),
         };
         keep_transformers_local();
+        report_as_worker(patience.silence)?;
         let servers = servers.iter().map(|it| meeting_point(it, None)).collect::<Result<_, _>>()?;
         let links = Links::open(servers, credentials(&secret(self.secret)?), hello)?;
         let place = [rank, workers, job.servers];

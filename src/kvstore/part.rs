@@ -11,9 +11,9 @@ use serde::{Deserialize, Serialize};
 
 use super::Key;
 use super::form::Form;
-use super::protocol::{Answer, Rows, Rule};
-use super::stepper::{States, Stepper};
-use super::term::{Term, cast, distinct, gather, scatter, total};
+use super::protocol::{Answer, Packing, Rows, Rule};
+use super::stepper::{REMAINDER, States, Stepper};
+use super::term::{Term, cast, distinct, gather, scatter, total, wide};
 use crate::{DType, Number};
 
 /// How many row-sparse updates a part remembers the rows of.
@@ -78,6 +78,8 @@ pub struct Part {
     pub pushes: Vec<u64>,
     /// The rounds that wait for some worker, by number.
     pub rounds: BTreeMap<u64, Round>,
+    /// Whether it still has the value that it was created with.
+    pub is_new: bool,
     /// Why an update broke off, after which the value is of no use.
     pub damage: Option<String>,
     /// Counts updates from a random start, so that a restarted server's mean nothing to a worker.
@@ -93,6 +95,7 @@ impl Part {
             states: States::new(),
             pushes: vec![0; workers],
             rounds: BTreeMap::new(),
+            is_new: true,
             damage: None,
             version: RandomState::new().hash_one(()) / 2 + 1,
             changes: VecDeque::new(),
@@ -102,7 +105,7 @@ impl Part {
     /// Refuses a push that could not be applied.
     pub fn check(&self, term: &Term, action: &Action, tools: &Tools) -> Result<(), String> {
         let form = Form::of(&self.value);
-        check_fit(&form, term.rows.as_deref(), &term.values)?;
+        check_term(&form, term.rows.as_deref(), &term.values)?;
         let is_float = form.dtype.kind() == Kind::Float;
         match (action, &tools.updater) {
             _ if term.weight.is_some() && !is_float => Err(format!("is {form}, which has no mean")),
@@ -140,8 +143,37 @@ impl Part {
             _ => whole(&form, rows.take().as_deref(), cast(sum, form.dtype))
                 .map(|value| self.value = Arc::new(value)),
         };
+        if !matches!(action, Action::Optimize(_)) {
+            self.states.retain(|name, _| !name.ends_with(REMAINDER));
+        }
         self.damage = self.damage.take().or(outcome.err());
-        self.version += 1;
+        self.note_change(rows);
+    }
+
+    /// Takes the value from the start of `bytes`, and any `states` from the rest.
+    pub fn replace(
+        &mut self,
+        states: Option<&[(String, Form)]>,
+        mut bytes: &[u8],
+    ) -> Result<(), String> {
+        let mut take = |form: &Form| {
+            let packing = Packing { form: form.clone(), codec: None };
+            let own = bytes.split_off(..packing.len()?).ok_or("came with too few bytes")?;
+            packing.unpack(own.to_vec()).map(Arc::new)
+        };
+        let value = take(&Form::of(&self.value))?;
+        if let Some(states) = states {
+            let states = states.iter().map(|(name, form)| Ok((name.clone(), take(form)?)));
+            self.states = states.collect::<Result<_, String>>()?;
+        }
+        self.value = value;
+        self.note_change(None);
+        Ok(())
+    }
+
+    /// Of these `rows`, or else of all.
+    fn note_change(&mut self, rows: Option<Vec<usize>>) {
+        (self.version, self.is_new) = (self.version + 1, false);
         self.changes.truncate(if rows.is_some() { MAX_CHANGES } else { 0 });
         rows.into_iter().for_each(|rows| self.changes.push_front(rows));
     }
@@ -189,4 +221,10 @@ pub fn check_fit(form: &Form, rows: Option<&[usize]>, values: &Array) -> Result<
         given if given == form.with_height(rows.map_or(form.height(), <[_]>::len)) => Ok(()),
         given => Err(format!("is {form} on its server, not {given}")),
     }
+}
+
+/// The same for a push, which may be a sum that is still [`wide`].
+pub fn check_term(form: &Form, rows: Option<&[usize]>, values: &Array) -> Result<(), String> {
+    let dtype = Some(values.dtype()).filter(|&dtype| dtype == wide(form.dtype));
+    check_fit(&Form { dtype: dtype.unwrap_or(form.dtype), ..form.clone() }, rows, values)
 }

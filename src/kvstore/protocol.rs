@@ -20,7 +20,7 @@ use crate::{Codec, DType};
 pub const BEAT: Duration = Duration::from_millis(250);
 
 pub fn credentials(secret: &Secret) -> Credentials {
-    Credentials::new(secret, concat!("hetr ", env!("CARGO_PKG_VERSION"), " kvstore 1"))
+    Credentials::new(secret, concat!("hetr ", env!("CARGO_PKG_VERSION"), " kvstore 2"))
 }
 
 /// What all workers must tell a server alike.
@@ -59,8 +59,8 @@ pub struct Hello {
     pub session: u64,
     pub patience: Patience,
     pub standing: Standing,
-    /// How many it has made of each key, since a snapshot may have missed some.
-    pub pushes: std::collections::BTreeMap<Key, u64>,
+    /// How many of each key each server has acknowledged, so that one which has lost some says so.
+    pub pushes: std::collections::BTreeMap<(usize, Key), u64>,
 }
 
 /// All that a server must know of a worker besides its pushes.
@@ -110,7 +110,17 @@ pub struct Push {
     pub replaces: bool,
 }
 
-/// Rows count from the start of the server's part.
+/// A part as a checkpoint has it. The bytes of its value and of each state follow as one tensor.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Restore {
+    /// Those that the worker had made.
+    pub pushes: u64,
+    /// Without any, the server keeps its own.
+    pub states: Option<Vec<(String, Form)>>,
+}
+
+/// Rows count from the start of the server's part. A server's log holds these too, so a change to
+/// them changes its format.
 #[derive(Clone, Serialize, Deserialize)]
 pub enum Op {
     Stand(Box<Standing>),
@@ -130,8 +140,10 @@ pub enum Op {
         floor: u64,
         rows: Rows,
     },
-    /// Answers with the optimizer's state.
-    States(Key),
+    /// Answers with the optimizer's state, the value under any name that is given for it, and how
+    /// many rounds were applied.
+    States(Key, Option<String>),
+    Restore(Key, Restore),
     /// Sets the state of this name, or without one clears them all.
     SetState(Key, Option<String>),
     Barrier(u64),

@@ -2,12 +2,15 @@
 
 use std::net::{SocketAddr, TcpListener};
 use std::path::PathBuf;
-use std::time::{Duration, Instant};
-use std::{fs, thread};
+use std::thread;
+use std::time::Duration;
 
+use hetr_comm::clock::Instant;
 use hetr_comm::lock;
 use hetr_comm::net::{Listener, Secret};
-use hetr_launcher::launch::servers::{SNAPSHOT, SNAPSHOT_EVERY, report_for_duty};
+use hetr_launcher::launch::Interrupts;
+use hetr_launcher::launch::heartbeats::{Duty, Phase, report_as_server};
+use hetr_launcher::launch::servers::{SNAPSHOT, SNAPSHOT_EVERY};
 use hetr_launcher::world::environment::variable;
 use hetr_launcher::world::{meeting_point, start_timeout};
 use ndarray::{ArrayViewD, ArrayViewMutD};
@@ -16,14 +19,15 @@ use super::Key;
 use super::builder::{secret, setting};
 use super::part::Updater;
 use super::protocol::credentials;
-use super::session::{Saver, Shared, State};
-use super::snapshot::Snapshot;
-use crate::data::files::{Draft, at};
-use crate::{Error, Number, Result};
+use super::saver::Saver;
+use super::session::{Shared, State};
+use crate::{Number, Result};
 
 const POLL: Duration = Duration::from_millis(20);
 /// How long to wait for the first worker, unless `HETR_START_TIMEOUT` is longer.
 const UNUSED: Duration = Duration::from_secs(600);
+/// After a signal, how long the launcher may take to say that the whole job has got it.
+const LAUNCHER_DELAY: Duration = Duration::from_secs(2);
 
 /// Holds keys for the workers of one job, and learns from the first of them what job that is.
 ///
@@ -36,6 +40,9 @@ pub struct Server {
     secret: Option<Result<Secret>>,
     snapshot: Option<(PathBuf, Duration)>,
     updater: Option<Updater>,
+    duty: Option<Duty>,
+    /// Whether it is all that its process does, and so may catch signals.
+    owns_process: bool,
 }
 
 impl Server {
@@ -50,16 +57,22 @@ impl Server {
 
     /// The server that `hetr launch` has started this process to be, or `None` in a worker.
     pub fn from_environment() -> Result<Option<Self>> {
-        let Some(socket) = report_for_duty()? else { return Ok(None) };
+        let Some((socket, duty)) = report_as_server()? else { return Ok(None) };
         let every =
             variable(SNAPSHOT_EVERY).and_then(|it| it.parse().ok()).map(Duration::from_millis);
         let snapshot = variable(SNAPSHOT).map(PathBuf::from).zip(every);
-        Ok(Some(Self { snapshot, ..Self::on(socket)? }))
+        Ok(Some(Self { snapshot, duty: Some(duty), ..Self::on(socket)? }.owning_process()))
     }
 
     fn on(socket: TcpListener) -> Result<Self> {
         let address = socket.local_addr().map_err(setting)?;
-        Ok(Self { socket, address, secret: None, snapshot: None, updater: None })
+        let (secret, snapshot, updater, duty) = Default::default();
+        Ok(Self { socket, address, secret, snapshot, updater, duty, owns_process: false })
+    }
+
+    /// Has it write a snapshot on SIGINT or SIGTERM, and only then end the process.
+    pub(crate) fn owning_process(self) -> Self {
+        Self { owns_process: true, ..self }
     }
 
     /// Where it listens.
@@ -72,8 +85,9 @@ impl Server {
         Self { secret: Some(Secret::new(secret).map_err(setting)), ..self }
     }
 
-    /// Starts from this file if it exists, and replaces it this often and at the end. With no time
-    /// between snapshots, a push is in the file before it returns, so a crash loses none.
+    /// Starts from this file if it exists, and replaces it this often and at the end. A push
+    /// returns only when it is in a log beside the file, so a server that is killed loses none.
+    /// With no time between snapshots, it is then on the disk too.
     pub fn snapshot(self, path: impl Into<PathBuf>, every: Duration) -> Self {
         Self { snapshot: Some((path.into(), every)), ..self }
     }
@@ -92,22 +106,20 @@ impl Server {
     pub fn run(self) -> Result<()> {
         let (secret, mut state) = (secret(self.secret)?, State::default());
         state.table.tools.updater = self.updater;
-        if let Some((path, _)) = &self.snapshot {
-            state.job = at(path, |path| {
-                path.parent().map(fs::create_dir_all).transpose()?;
-                Draft::of(path)?;
-                path.try_exists()?.then(|| Snapshot::restore(path, &mut state.table)).transpose()
-            })?;
+        let open = |(path, every)| Saver::open(path, every, &mut state.table);
+        let (saver, job) = self.snapshot.map(open).transpose()?.unzip();
+        state.job = job.flatten();
+        if self.duty.as_ref().is_some_and(|duty| !duty.is_restart) {
+            // Those were the workers of an earlier job.
+            state.table.workers.clear();
         }
-        let (since, unused) = (Instant::now(), start_timeout()?.max(UNUSED));
-        let saved = (0, state.table.parts.len(), false);
-        let saver = self.snapshot.map(|(path, every)| Saver { path, every, last: since, saved });
-        let shared = &Shared::new(state, saver);
+        let interrupts = self.owns_process.then(Interrupts::catch).transpose()?;
+        let (shared, unused) = (&Shared::new(state, saver), start_timeout()?.max(UNUSED));
         let listener = Listener::open(self.socket, credentials(&secret)).map_err(setting)?;
 
         let ending = thread::scope(|scope| {
             // It has a thread of its own, so that a long update or snapshot keeps no worker waiting.
-            let keeper = scope.spawn(|| keep(shared, || since.elapsed() > unused));
+            let keeper = scope.spawn(|| keep(shared, self.duty, interrupts, unused));
             while !keeper.is_finished() {
                 let Some(arrival) = listener.accept(POLL) else { continue };
                 let serve = move || {
@@ -121,22 +133,45 @@ impl Server {
             }
             keeper.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
         });
-        shared.save(|_, _| true)?;
-        ending.unwrap_or_else(|| Err(setting(format!("no worker has come within {unused:?}"))))
+        let save = |saver| Saver::save(&mut lock(saver), lock(&shared.state), true);
+        shared.saver.as_ref().map_or(Ok(()), save).and(ending)
     }
 }
 
-/// Writes the periodic snapshots, and returns how the job ends, or `None` if it never begins.
-fn keep(shared: &Shared, is_late: impl Fn() -> bool) -> Option<Result<()>> {
+/// Writes the periodic snapshots, and returns how the job ends.
+fn keep(
+    shared: &Shared,
+    duty: Option<Duty>,
+    interrupts: Option<Interrupts>,
+    unused: Duration,
+) -> Result<()> {
+    let (since, mut interrupt) = (Instant::now(), None);
     loop {
         thread::sleep(POLL);
-        if let Err(error) = shared.save(|saver, _| saver.last.elapsed() > saver.every.max(POLL)) {
+        let phase = duty.as_ref().map_or(Phase::Running, Duty::phase);
+        interrupt = interrupt.or_else(|| Some((interrupts.as_ref()?.take()?, Instant::now())));
+        // If the whole job has got the signal, its workers need the server for their checkpoints.
+        let fatal = interrupt.filter(|(_, when)| {
+            phase == Phase::Running && (duty.is_none() || when.elapsed() > LAUNCHER_DELAY)
+        });
+        if let Err(error) = shared.save(|saver, state| fatal.is_some() || saver.is_due(state)) {
             tracing::error!("no snapshot was written: {error}");
         }
-        let state = lock(&shared.state);
-        let ending = state.ending();
-        if ending.is_some() || !state.has_opened() && is_late() {
-            return ending.map(|ending| ending.map_err(Error::from));
+        if let Some((signal, _)) = fatal {
+            let _no_draft_is_started = shared.saver.as_ref().map(lock);
+            let _ = signal_hook::low_level::emulate_default_handler(signal);
+        }
+
+        let mut state = lock(&shared.state);
+        state.is_ending = phase != Phase::Running;
+        match state.ending() {
+            // The launcher says why it has ended the job.
+            _ if phase == Phase::Over => return Ok(()),
+            Some(ending) => return if state.is_ending { Ok(()) } else { ending },
+            None if !state.has_opened() && since.elapsed() > unused => {
+                return Err(setting(format!("no worker has come within {unused:?}")));
+            }
+            None => {}
         }
     }
 }

@@ -1,13 +1,13 @@
 //! A server's dealings with its workers: who is there, and who waits for whom.
 
 use std::net::{Shutdown, TcpStream};
-use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{RecvTimeoutError, channel};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::thread;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
+use hetr_comm::clock::Instant;
 use hetr_comm::{lock, net};
 use hetr_graph::Array;
 use hetr_launcher::MAX_DEVICES;
@@ -15,12 +15,13 @@ use hetr_launcher::MAX_DEVICES;
 use super::StoreError;
 use super::error::Outcome;
 use super::form::Form;
+use super::journal::Journal;
 use super::protocol::{Answer, BEAT, Down, Hello, Job, Op, Patience, Reply, Up};
-use super::snapshot::Snapshot;
+use super::saver::Saver;
 use super::table::{Progress, Table};
 use super::wire::{Reader, Writer, split};
-use crate::Result;
 use crate::data::files::at;
+use crate::{Error, Result};
 
 /// How long all workers must be held at once. Far longer than their reports can be out of date.
 const DEADLOCK: Duration = Duration::from_secs(2);
@@ -52,6 +53,11 @@ pub struct State {
     pub table: Table,
     /// That of the snapshot, until a worker has come.
     pub job: Option<Job>,
+    pub journal: Option<Journal>,
+    /// Whether no worker that is away will come, so that none is waited for.
+    pub is_ending: bool,
+    /// Why the server cannot keep its word, and so serves no more.
+    failure: Option<String>,
     seats: Vec<Seat>,
     /// When the first worker came, and the timeouts of the latest.
     opened: Option<(Instant, Patience)>,
@@ -64,19 +70,11 @@ struct Hold {
     last: Instant,
 }
 
-pub struct Saver {
-    pub path: PathBuf,
-    pub every: Duration,
-    pub last: Instant,
-    /// The table's changes and parts, and whether the job was over, as the file has them.
-    pub saved: (u64, usize, bool),
-}
-
 #[derive(Default)]
 pub struct Shared {
     pub state: Mutex<State>,
     pub saver: Option<Mutex<Saver>>,
-    /// Whether each call is answered only when it is in the snapshot.
+    /// Whether each call is answered only when it is in the snapshot, and not just in the log.
     is_exact: bool,
     changed: Condvar,
     /// Apart from `state`, so that a slow update keeps no one from reading heartbeats.
@@ -95,7 +93,10 @@ impl State {
             Presence::Absent if opened.elapsed() > patience.start => {
                 Some(format!("has not come within {:?}", patience.start))
             }
-            Presence::Gone(since, cause) if since.elapsed() >= patience.rejoin => {
+            Presence::Absent if self.is_ending => Some("has not come before the job's end".into()),
+            Presence::Gone(since, cause)
+                if self.is_ending || since.elapsed() >= patience.rejoin =>
+            {
                 Some(match cause {
                     Some(cause) => format!("on {host} is gone ({cause})"),
                     None => format!("on {host} has dropped its store without `finish`"),
@@ -109,8 +110,43 @@ impl State {
         matches!(self.seats[rank].presence, Presence::Gone(_, None))
     }
 
+    /// Whether all workers have said goodbye.
+    pub fn is_over(&self) -> bool {
+        (0..self.seats.len()).all(|rank| self.has_left(rank))
+    }
+
+    pub fn cannot_save(&mut self, error: &Error) {
+        self.failure.get_or_insert(format!("it cannot save the pushes: {error}"));
+    }
+
+    /// Carries out `op` on the table, and logs it if that has changed.
+    fn apply(&mut self, rank: usize, op: &Op, body: &mut Option<Arc<Array>>) -> Outcome<Progress> {
+        let (before, logged) =
+            (self.table.changes, self.journal.as_ref().and_then(|_| body.clone()));
+        let mut progress = Ok(Progress::Done(Answer::number(0)));
+        if self.failure.is_none() {
+            progress = self.table.apply(rank, op, body);
+        }
+        let has_changed = self.table.changes != before || matches!(op, Op::Stand(_));
+        if let Some(journal) = &mut self.journal
+            && (has_changed && progress.is_ok() && self.failure.is_none())
+            && let Err(error) =
+                at(&journal.path.clone(), |_| journal.append(rank, op, logged.as_deref()))
+        {
+            self.cannot_save(&error);
+        }
+        match &self.failure {
+            Some(failure) if !matches!(op, Op::Leave) => {
+                let server = self.job.map_or(0, |job| job.server);
+                let problem = format!("cannot use server {server}: {failure}");
+                Err(StoreError::Worker { rank, problem })
+            }
+            _ => progress,
+        }
+    }
+
     /// How the job has ended, once no worker is here or expected.
-    pub fn ending(&self) -> Option<Outcome<()>> {
+    pub fn ending(&self) -> Option<Result<()>> {
         let mut ending = self.opened.map(|_| Ok(()))?;
         for rank in (0..self.seats.len()).rev() {
             let is_here = matches!(self.seats[rank].presence, Presence::Here(_));
@@ -119,10 +155,11 @@ impl State {
             }
             let problem = self.loss(rank).filter(|_| !is_here)?;
             if !self.has_left(rank) && !self.table.workers[rank].standing.has_finished {
-                ending = Err(StoreError::Worker { rank, problem });
+                ending = Err(StoreError::Worker { rank, problem }.into());
             }
         }
-        Some(ending)
+        let failed = |failure| Err(Error::Setting(format!("the server has failed: {failure}")));
+        Some(self.failure.as_ref().map_or(ending, failed))
     }
 
     fn open(&mut self, job: Job, patience: Patience) -> Result<(), String> {
@@ -158,23 +195,12 @@ impl Shared {
         self.changed.wait_timeout(state, most).unwrap_or_else(PoisonError::into_inner).0
     }
 
-    /// Writes a snapshot if one `is_due`, given the saver and the table, and there is news.
-    pub fn save(&self, is_due: impl FnOnce(&Saver, &Table) -> bool) -> Result<()> {
+    /// Writes a snapshot if one `is_due`, or if the workers have all left.
+    pub fn save(&self, is_due: impl FnOnce(&Saver, &State) -> bool) -> Result<()> {
         let Some(mut saver) = self.saver.as_ref().map(lock) else { return Ok(()) };
         let state = lock(&self.state);
-        let is_over = (0..state.seats.len()).all(|rank| state.has_left(rank));
-        let now = (state.table.changes, state.table.parts.len(), is_over);
-        let Some(job) = state.job.filter(|_| state.has_opened() && now != saver.saved) else {
-            return Ok(());
-        };
-        if is_over || is_due(&saver, &state.table) {
-            let snapshot = Snapshot::of(&state.table, job, is_over);
-            drop(state);
-            let written = at(&saver.path, |path| snapshot?.write(path));
-            saver.last = Instant::now();
-            saver.saved = written.map(|()| now)?;
-        }
-        Ok(())
+        let is_over = state.is_over();
+        if is_over || is_due(&saver, &state) { saver.save(state, is_over) } else { Ok(()) }
     }
 
     /// Gives the worker its seat, and returns the number of this visit.
@@ -201,14 +227,16 @@ impl Shared {
         if is_over && patience.rejoin.is_zero() {
             return Err(format!("rank {rank} has finished, and servers serve only one store"));
         }
+        let mut own = hello.pushes.iter().filter(|((server, _), _)| *server == job.server);
+        if let Err(loss) = own.try_for_each(|((_, key), &n)| state.table.check_count(rank, key, n))
+        {
+            state.failure.get_or_insert(loss.to_string());
+        }
+        let _ = state.apply(rank, &Op::Stand(Box::new(hello.standing.clone())), &mut None);
+        state.failure.clone().map_or(Ok(()), Err)?;
         let (visit, host) = (state.seats[rank].visit + 1, hello.host.clone());
         state.seats[rank] =
             Seat { presence: Presence::Here(stream), host, session, visit, verdict: None };
-        for (key, pushes) in &hello.pushes {
-            // The key may have no rows here.
-            let _ = state.table.catch_up(rank, key, *pushes);
-        }
-        state.table.stand(rank, &hello.standing);
         self.changed.notify_all();
         Ok(visit)
     }
@@ -289,6 +317,10 @@ struct Session<'a> {
 
 impl Session<'_> {
     fn run(&mut self) -> Result<std::convert::Infallible, net::Error> {
+        // A log is of use only once a snapshot leads to it.
+        if let Err(error) = self.shared.save(|saver, _| !saver.has_log) {
+            lock(&self.shared.state).cannot_save(&error);
+        }
         let welcome = lock(&self.shared.state).table.welcome();
         lock(self.writer).send(&Down::Welcome(Ok(welcome)), [])?;
         loop {
@@ -324,21 +356,13 @@ impl Session<'_> {
         }
     }
 
-    /// Whatever the interval, new keys are saved before they are used, and the last values before
-    /// their workers leave.
+    /// The last values are on disk before their workers leave.
     fn save_for<P>(&self, ops: &[(Op, P)]) {
         let has = |is: fn(&Op) -> bool| ops.iter().any(|(op, _)| is(op));
-        let uses = has(|op| matches!(op, Op::Push(..) | Op::Pull { .. }));
-        let ends = has(|op| matches!(op, Op::Finish));
-        // A periodic snapshot that is being written must not hold up the call.
-        let is_busy = self.shared.saver.as_ref().is_some_and(|it| it.try_lock().is_err());
-        if is_busy && !self.shared.is_exact && !ends && !has(|op| matches!(op, Op::Leave)) {
-            return;
-        }
-        let is_due = |saver: &Saver, table: &Table| {
-            self.shared.is_exact || ends || uses && saver.saved.1 != table.parts.len()
-        };
-        if let Err(error) = self.shared.save(is_due) {
+        let is_due = self.shared.is_exact || has(|op| matches!(op, Op::Finish));
+        if (is_due || has(|op| matches!(op, Op::Leave)))
+            && let Err(error) = self.shared.save(|_, _| is_due)
+        {
             tracing::error!("no snapshot was written: {error}");
         }
     }
@@ -367,7 +391,7 @@ impl Session<'_> {
         let (mut state, mut probed) = (lock(&shared.state), Instant::now());
         loop {
             let before = state.table.changes;
-            let progress = state.table.apply(own, op, &mut body);
+            let progress = state.apply(own, op, &mut body);
             if !matches!(progress, Ok(Progress::Awaits(_))) || state.table.changes != before {
                 shared.changed.notify_all();
             }

@@ -3,7 +3,6 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use hetr_graph::Array;
 use ndarray::{ArrayViewD, ArrayViewMutD};
 
 use super::Key;
@@ -91,24 +90,10 @@ impl KvStore {
         let mut arrays = Arrays::new();
         for key in Vec::from_iter(self.entries.keys().cloned()) {
             let entry = &self.entries[&key];
-            let (form, parts) = (entry.form.clone(), entry.parts.clone());
-            let ops = [self.pull_op(&key, entry.pushes, Rows::None), Op::States(key.clone())];
-            let orders = parts
-                .iter()
-                .flat_map(|(server, _)| ops.clone().map(|op| (*server, Order::new(op))));
-            let answers = self.call(orders.collect())?;
-            let mut states = BTreeMap::new();
-            for ((_, range), answer) in parts.iter().zip(answers.into_iter().skip(1).step_by(2)) {
-                for (name, part) in answer.arrays {
-                    let is_scalar = part.shape().is_empty();
-                    let shape = if is_scalar { Vec::new() } else { form.shape.clone() };
-                    let whole =
-                        states.entry(name).or_insert_with(|| Array::zeros(part.dtype(), shape));
-                    let bytes = Form::of(whole).bytes_of(if is_scalar { &(0..1) } else { range });
-                    whole.bytes_mut()[bytes].copy_from_slice(part.bytes());
-                }
-            }
-            for (name, state) in states {
+            let wait = self.pull_op(&key, entry.pushes, Rows::None);
+            let orders = entry.parts.iter().map(|(server, _)| (*server, Order::new(wait.clone())));
+            self.call(orders.collect())?;
+            for (name, state) in self.state_of(&key, None)?.0 {
                 arrays.insert(&format!("{}/{name}", key.name()), state);
             }
         }

@@ -12,8 +12,9 @@ use serde::{Deserialize, Serialize};
 
 use super::Key;
 use super::form::Form;
-use super::part::{Part, Round, check_fit};
-use super::protocol::{Job, Rule, Standing};
+use super::journal;
+use super::part::{Part, Round, check_term};
+use super::protocol::{Job, Standing};
 use super::table::Table;
 use super::term::Term;
 use crate::data::files::safetensors::{Header, Reader};
@@ -29,6 +30,9 @@ struct Contents {
     standings: Vec<Standing>,
     forms: Vec<(Key, Form)>,
     parts: Vec<Stored>,
+    /// The id of the log of later changes.
+    #[serde(default)]
+    log: Option<u64>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -38,6 +42,8 @@ struct Stored {
     states: BTreeMap<String, usize>,
     pushes: Vec<u64>,
     rounds: BTreeMap<u64, Round<usize>>,
+    #[serde(default)]
+    is_new: bool,
 }
 
 /// A table at one moment. It shares the tensors, so the table can go on while this is written.
@@ -91,21 +97,20 @@ impl Snapshot {
                 states: part.states.iter().map(|(name, it)| (name.clone(), keep(it))).collect(),
                 pushes: if is_complete { vec![0; job.workers] } else { part.pushes.clone() },
                 rounds: convert(&part.rounds, |term| Ok(keep(&term.values)))?,
+                is_new: part.is_new,
             });
         }
-        // Any optimizer that a worker brings prevails over these, be it of this job or of a later one.
-        let outranked = |rule| Rule { revision: 0, ..rule };
         let standings = table.workers.iter().filter(|_| !is_over).map(|it| it.standing.clone());
-        let standings = standings.map(|it| Standing { rule: it.rule.map(outranked), ..it });
         let forms = table.forms.clone().into_iter().collect();
         Ok(Self {
-            contents: Contents { job, standings: standings.collect(), forms, parts },
+            contents: Contents { job, standings: standings.collect(), forms, parts, log: None },
             arrays,
         })
     }
 
     /// Replaces the file in one step.
-    pub fn write(&self, path: &Path) -> io::Result<()> {
+    pub fn write(mut self, path: &Path, log: Option<u64>) -> io::Result<()> {
+        self.contents.log = log;
         let names = Vec::from_iter((0..self.arrays.len()).map(|at| at.to_string()));
         let types = names.iter().zip(&self.arrays);
         let mut header =
@@ -122,7 +127,7 @@ impl Snapshot {
         draft.publish()
     }
 
-    /// Fills an empty `table`. It has no workers afterwards if their job was over.
+    /// Fills an empty `table`, from the log too. It has no workers afterwards if their job was over.
     pub fn restore(path: &Path, table: &mut Table) -> io::Result<Job> {
         let mut reader = Reader::new(File::open(path)?)?;
         let metadata = reader.header.metadata.take().unwrap_or_default();
@@ -144,23 +149,29 @@ impl Snapshot {
         if field("crc32") != checksum(field("contents"), &arrays) {
             return Err(damaged());
         }
-        let Contents { job, standings, forms, parts } = serde_json::from_str(field("contents"))?;
+        let Contents { job, standings, forms, parts, log } =
+            serde_json::from_str(field("contents"))?;
         let array = |at: usize| arrays.get(at).cloned().ok_or_else(damaged);
 
         table.begin(standings.len(), job.is_async);
         table.workers.iter_mut().zip(standings).for_each(|(worker, it)| worker.standing = it);
         table.forms = forms.into_iter().collect();
-        for Stored { key, value, states, pushes, rounds } in parts {
+        for Stored { key, value, states, pushes, rounds, is_new } in parts {
             let mut part = Part::new(array(value)?, 0);
+            part.is_new = is_new;
             let (form, is_whole) = (Form::of(&part.value), pushes.len() == job.workers);
             part.rounds = convert(&rounds, |term| {
                 let values = array(term.values)?;
-                check_fit(&form, term.rows.as_deref(), &values).or_else(refuse).map(|()| values)
+                check_term(&form, term.rows.as_deref(), &values).or_else(refuse).map(|()| values)
             })?;
             let states = states.into_iter().map(|(name, at)| Ok((name, array(at)?)));
             (part.states, part.pushes) = (states.collect::<io::Result<_>>()?, pushes);
             table.parts.insert(key, is_whole.then_some(part).ok_or_else(damaged)?);
         }
+        log.map_or(Ok(()), |log| journal::replay(path, log, table))?;
+        // Any optimizer that a worker brings prevails over these, be it of this job or of a later one.
+        let rules = table.workers.iter_mut().flat_map(|worker| &mut worker.standing.rule);
+        rules.for_each(|rule| rule.revision = 0);
         Ok(job)
     }
 }

@@ -238,13 +238,6 @@ impl KvStore {
         self.may_rejoin() && !has_pushed && self.entries.values().any(|entry| entry.pushes > 0)
     }
 
-    /// Whether the optimizer has state for `key`.
-    pub(super) fn has_state(&mut self, key: &Key) -> Result<bool> {
-        let first =
-            self.entry(key)?.parts.first().map(|it| (it.0, Order::new(Op::States(key.clone()))));
-        Ok(self.call(Vec::from_iter(first))?.iter().any(|answer| !answer.arrays.is_empty()))
-    }
-
     /// The answers, in the order of `orders`.
     pub(super) fn call(&mut self, orders: Orders<'_>) -> Result<Vec<Answer>> {
         let (mut by_server, mut route) =
@@ -269,9 +262,11 @@ impl KvStore {
                 push.as_ref().filter(|_| *at < replies[*server].answers.len())
             {
                 self.entries[key].pushes = *number;
-                self.links()
-                    .into_iter()
-                    .for_each(|it| _ = lock(&it.shared.hello).pushes.insert(key.clone(), *number));
+                if let Some(links) = self.links() {
+                    let pushes = &mut lock(&links.shared.hello).pushes;
+                    let acknowledged = pushes.entry((*server, key.clone())).or_default();
+                    *acknowledged = *number.max(acknowledged);
+                }
             }
         }
         let (mut answers, mut errors) = (Vec::new(), Vec::new());

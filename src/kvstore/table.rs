@@ -9,7 +9,7 @@ use super::Key;
 use super::error::Outcome;
 use super::form::Form;
 use super::part::{Action, Part, Tools, check_fit, whole};
-use super::protocol::{Answer, Op, Push, Rows, Standing, Welcome};
+use super::protocol::{Answer, Op, Push, Restore, Rows, Standing, Welcome};
 use super::term::Term;
 
 /// How many rounds of a key may wait for their last worker, which bounds their memory.
@@ -62,6 +62,10 @@ impl Table {
         (self.is_async, self.workers) =
             (is_async, (0..workers).map(|_| Worker::default()).collect());
         for part in self.parts.values_mut() {
+            // Workers that keep no step with each other go on from their own counts.
+            if is_async && part.pushes.len() == workers && part.rounds.is_empty() {
+                continue;
+            }
             let most = part.pushes.iter().max().copied().unwrap_or(0);
             let applied = part.rounds.keys().next().map_or(most, |first| first - 1);
             (part.pushes, part.rounds) = (vec![applied; workers], BTreeMap::new());
@@ -129,7 +133,16 @@ impl Table {
             Op::Pull { key, pushes, floor, rows } => {
                 return self.pull(rank, key, [*pushes, *floor], rows);
             }
-            Op::States(key) => answer.arrays.extend(self.part(key)?.states.clone()),
+            Op::States(key, value_as) => {
+                let part = self.part(key)?;
+                answer.arrays.extend(part.states.clone());
+                answer.arrays.extend(value_as.clone().map(|name| (name, part.value.clone())));
+                answer.number = self.applied(key).unwrap_or(0);
+            }
+            Op::Restore(key, restore) => {
+                let body = body.take().ok_or_else(|| missing(key))?;
+                self.restore(rank, key, restore, body.bytes())?;
+            }
             Op::SetState(key, name) => {
                 let states = &mut self.part(key)?.states;
                 match name.clone().zip(body.take()) {
@@ -210,14 +223,41 @@ impl Table {
         Ok(self.active(|rank, _| rank != own && pushes[rank] < floor))
     }
 
-    /// Learns that `rank` has made this many pushes. A snapshot may have missed some.
-    pub fn catch_up(&mut self, rank: usize, key: &Key, pushes: u64) -> Outcome<()> {
-        let known = &mut self.part(key)?.pushes[rank];
-        if pushes > *known {
-            tracing::warn!("{} pushes of key {key} by rank {rank} are lost", pushes - *known);
-            *known = pushes;
-            self.settle(key);
+    /// Refuses to go on without some of the `pushes` that `rank` has made, as a server would that
+    /// has started again without its log.
+    pub fn check_count(&self, rank: usize, key: &Key, pushes: u64) -> Outcome<()> {
+        match self.parts.get(key).map_or(0, |part| part.pushes[rank]) {
+            held if held < pushes => Err(key.error(format!(
+                "has lost acknowledged pushes: rank {rank} has made {pushes}, and the server has \
+                 started again with {held}"
+            ))),
+            _ => Ok(()),
         }
+    }
+
+    /// How many pushes of `key` all have made, unless all have finished.
+    fn applied(&self, key: &Key) -> Option<u64> {
+        let pushes = &self.parts[key].pushes;
+        self.active(|_, _| true).into_iter().map(|rank| pushes[rank]).min()
+    }
+
+    /// Goes on from a worker's checkpoint, if that is newer than the part. Asynchronous workers'
+    /// counts cannot be compared, so there it replaces only a first value.
+    fn restore(&mut self, rank: usize, key: &Key, restore: &Restore, bytes: &[u8]) -> Outcome<()> {
+        let (is_async, &Restore { pushes, ref states }) = (self.is_async, restore);
+        self.part(key)?;
+        let is_behind = self.applied(key).is_some_and(|applied| applied < pushes);
+        let part = self.part(key)?;
+        if if is_async { part.is_new } else { is_behind } {
+            part.replace(states.as_deref(), bytes).map_err(|problem| key.error(problem))?;
+            part.rounds.retain(|&number, _| number > pushes);
+        }
+        for (other, count) in part.pushes.iter_mut().enumerate() {
+            if other == rank || !is_async {
+                *count = pushes.max(*count);
+            }
+        }
+        self.changes += 1;
         Ok(())
     }
 
@@ -235,7 +275,7 @@ impl Table {
         } else if self.workers[rank].standing.has_finished {
             return Err(key.error(format!("cannot be pushed: rank {rank} has finished")));
         }
-        self.catch_up(rank, key, push.number - 1)?;
+        self.check_count(rank, key, push.number - 1)?;
         // A round keeps each worker's optimizer as it was at the push, so that timing cannot matter.
         let action = match push.replaces {
             true => Action::Replace,
@@ -270,8 +310,7 @@ impl Table {
 
     /// Applies the rounds that no one will add to. Each is summed in the order of its ranks.
     fn settle(&mut self, key: &Key) {
-        let pushes = &self.parts[key].pushes;
-        let complete = self.active(|_, _| true).into_iter().map(|rank| pushes[rank]).min();
+        let complete = self.applied(key);
         while let Some(round) = self.parts.get_mut(key).and_then(|part| {
             let first = part.rounds.first_entry()?;
             complete.is_none_or(|last| *first.key() <= last).then(|| first.remove())
@@ -292,9 +331,7 @@ impl Table {
         [pushes, floor]: [u64; 2],
         rows: &Rows,
     ) -> Outcome<Progress> {
-        if !self.workers[rank].standing.has_finished {
-            self.catch_up(rank, key, pushes)?;
-        }
+        self.check_count(rank, key, pushes)?;
         match self.behind(key, floor, rank)? {
             awaited if !awaited.is_empty() => Ok(Progress::Awaits(awaited)),
             _ => self.part(key)?.read(rows).map(Progress::Done).map_err(|it| key.error(it)),

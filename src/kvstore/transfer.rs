@@ -14,7 +14,7 @@ use super::kind::Kind;
 use super::part::check_rows;
 use super::protocol::{Op, Order, Packing, Push, Rows};
 use super::store::{Entry, KvStore, Orders, paired};
-use super::term::{Term, cast, distinct, scatter, total};
+use super::term::{Term, cast, distinct, scatter, total, wide};
 use super::values::{Output, Value};
 use super::{Key, Keys, Outputs, RowSparse, Values};
 use crate::{Codec, DType, Number, Result};
@@ -190,8 +190,8 @@ impl KvStore {
         Ok(())
     }
 
-    fn codec_for(&self, value: &Value<'_>) -> Option<Codec> {
-        self.codec.filter(|_| value.rows.is_none() && value.form.dtype == DType::F32)
+    fn codec_for(&self, key: &Key, value: &Value<'_>) -> Option<Codec> {
+        self.codec.filter(|_| value.rows.is_none() && self.entries[key].form.dtype == DType::F32)
     }
 
     /// The encoding of one part, or of one device's value, with that one's error feedback.
@@ -209,7 +209,7 @@ impl KvStore {
     /// Over the devices.
     fn sum<'a>(&mut self, key: &Key, mut values: Vec<Value<'a>>, is_mean: bool) -> Value<'a> {
         for (device, value) in values.iter_mut().enumerate() {
-            if let Some(codec) = self.codec_for(value).filter(|_| self.kind == Kind::Device) {
+            if let Some(codec) = self.codec_for(key, value).filter(|_| self.kind == Kind::Device) {
                 let packing = Packing { form: value.form.clone(), codec: Some(codec) };
                 let decoded = packing.unpack(self.encode(key, device, codec, &value.bytes));
                 value.bytes = decoded.expect("a codec reads its own work").bytes().to_vec().into();
@@ -227,7 +227,7 @@ impl KvStore {
         orders: &mut Orders<'a>,
     ) {
         let (parts, number) = (self.entries[key].parts.clone(), self.entries[key].pushes + 1);
-        let codec = self.codec_for(sum).filter(|_| self.kind.is_distributed());
+        let codec = self.codec_for(key, sum).filter(|_| self.kind.is_distributed());
         for (at, (server, range)) in parts.into_iter().enumerate() {
             let ((rows, form, bytes), Manner { weight, replaces }) = (slice(sum, &range), manner);
             let bytes = codec.map_or(Cow::from(bytes), |it| self.encode(key, at, it, bytes).into());
@@ -249,7 +249,8 @@ fn within(rows: &[usize], range: &Range<usize>) -> Range<usize> {
     rows.partition_point(|&row| row < range.start)..rows.partition_point(|&row| row < range.end)
 }
 
-/// The sum or mean of `values`, with its rows ascending. A single dense one is not copied.
+/// The sum or mean of `values`, with its rows ascending. A single dense one is not copied. That of
+/// several 16-bit floats stays in f32, since the server goes on adding to it.
 pub(super) fn reduce<'a>(mut values: Vec<Value<'a>>, form: &Form, is_mean: bool) -> Value<'a> {
     if let [Value { rows: None, .. }] = values[..] {
         return values.remove(0);
@@ -259,8 +260,10 @@ pub(super) fn reduce<'a>(mut values: Vec<Value<'a>>, form: &Form, is_mean: bool)
         let values = Arc::new(Array::from_buffer(form.dtype, shape, bytes.into_owned()));
         Term { rows, values, weight: is_mean.then_some(1.0) }
     };
+    let dtype = if values.len() > 1 { wide(form.dtype) } else { form.dtype };
     let (rows, sum) = total(values.into_iter().map(term).collect(), form);
-    Value { form: form.clone(), rows, bytes: cast(sum, form.dtype).bytes().to_vec().into() }
+    let form = Form { dtype, shape: form.shape.clone() };
+    Value { form, rows, bytes: cast(sum, dtype).bytes().to_vec().into() }
 }
 
 /// What `value` has in `range`: its rows there if it is sparse, their form and their bytes.

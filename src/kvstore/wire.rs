@@ -12,7 +12,7 @@ use serde::de::DeserializeOwned;
 use super::protocol::Packing;
 
 /// The longest frame. Row ids make the long ones.
-const MAX_FRAME: u64 = 1 << 30;
+pub const MAX_FRAME: u64 = 1 << 30;
 const BUFFER: usize = 1 << 16;
 
 pub struct Reader(BufReader<TcpStream>);

@@ -7,6 +7,7 @@
 mod budget;
 mod files;
 mod ranks;
+mod replicas;
 mod restart;
 mod stored;
 mod variables;
@@ -49,6 +50,8 @@ pub(crate) struct Session {
     ended: Option<Error>,
     /// Whether the ranks have last told each other of an error.
     has_refused: bool,
+    /// Those of the inputs of the request that is being made, which ranks compare.
+    checksums: Vec<replicas::Checksum>,
     /// How often it has been restarted. Plans of an earlier generation are void.
     pub generation: u32,
 }
@@ -69,6 +72,7 @@ impl Session {
             spare: Spare::default(),
             ended: None,
             has_refused: false,
+            checksums: Vec::new(),
             generation: 0,
         }
     }
@@ -188,6 +192,7 @@ impl Session {
         if !self.is_loaded(compiled) {
             self.load(compiled)?;
         }
+        let (is_spmd, mut checksums) = (self.is_spmd(), Vec::new());
         let requests = compiled.devices.iter().map(|device| {
             // The reply comes back in the same buffer, and may become a result.
             let mut inputs = match sole_result(compiled) {
@@ -198,14 +203,20 @@ impl Session {
             };
             inputs.clear();
             for (name, region) in compiled.part(device).iter().flat_map(|part| &part.inputs) {
+                let start = inputs.len();
                 feeds
                     .iter()
                     .filter(|feed| feed.name() == name)
                     .try_for_each(|feed| feed.append(region, &mut inputs))?;
+                if is_spmd {
+                    let bytes = &inputs[start..];
+                    checksums.extend(replicas::checksums(compiled, device, (name, region), bytes));
+                }
             }
             Ok((device, request(id, inputs)))
         });
         let requests = requests.collect::<Result<_>>()?;
+        self.checksums = checksums;
         self.call(requests, Some(compiled))
     }
 
@@ -265,11 +276,13 @@ impl Session {
         requests: Vec<(&Device, Request)>,
         plan: Option<&Compiled>,
     ) -> Result<Vec<Reply>> {
-        self.agree(|| match (plan, requests.first()) {
+        let doing = || match (plan, requests.first()) {
             (Some(plan), Some((_, Request::Load { .. }))) => format!("loading {}", plan.name()),
             (Some(plan), _) => format!("running {}", plan.name()),
             (None, _) => ranks::describe(&requests),
-        })?;
+        };
+        let checksums = std::mem::take(&mut self.checksums);
+        self.agree_on_inputs(doing, checksums)?;
         let job = self.job.as_mut().ok_or(Error::Closed)?;
         let by_rank = requests.into_iter().map(|(device, request)| {
             (job.rank(device).expect("the job has every device"), request)

@@ -10,6 +10,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::Session;
+use super::replicas::{self, Checksum};
 use crate::{Device, Error, LaunchError, Result};
 
 #[derive(Serialize, Deserialize)]
@@ -37,6 +38,23 @@ impl Session {
         } else {
             Ok(())
         }
+    }
+
+    /// The same for a call with inputs, whose `checksums` they compare too. If those differ, all get
+    /// the error and the job goes on.
+    pub(super) fn agree_on_inputs(
+        &mut self,
+        doing: impl FnOnce() -> String,
+        checksums: Vec<Checksum>,
+    ) -> Result<()> {
+        if !self.is_spmd() {
+            return Ok(());
+        }
+        let garbled = |error: postcard::Error| Error::Internal(error.to_string());
+        let own = postcard::to_stdvec(&checksums).map_err(garbled)?;
+        let all = self.confer(Said::Doing(doing(), own))?;
+        let all = all.iter().map(|told| postcard::from_bytes(told)).collect::<Result<Vec<_>, _>>();
+        replicas::compare(&all.map_err(garbled)?).inspect_err(|_| self.has_refused = true)
     }
 
     /// Runs `work`, which may fail on this rank alone, and ends with a request. If it does fail,
@@ -71,7 +89,7 @@ impl Session {
             _ => Ok(Vec::new()),
         };
         let told = self.in_step(told)?;
-        postcard::from_bytes(&self.confer(Said::Doing(doing.into(), told))?).map_err(garbled)
+        postcard::from_bytes(&self.confer(Said::Doing(doing.into(), told))?[0]).map_err(garbled)
     }
 
     /// Tells the other ranks of an error here, unless they know.
@@ -81,8 +99,8 @@ impl Session {
         }
     }
 
-    /// Returns what rank 0 had to tell.
-    fn confer(&mut self, own: Said) -> Result<Vec<u8>> {
+    /// Returns what each rank had to tell.
+    fn confer(&mut self, own: Said) -> Result<Vec<Vec<u8>>> {
         let Method::Ranks(ranks) = &self.config.method else { return Ok(Vec::new()) };
         let all = ranks.all_gather(postcard::to_stdvec(&own).expect("it is plain data"));
         let all = all.map_err(Error::from).inspect_err(|error| self.end(error.clone()))?;
@@ -99,7 +117,7 @@ impl Session {
         }
         self.has_refused = false;
         let Some(rank) = doings.iter().position(|(doing, _)| *doing != doings[0].0) else {
-            return Ok(doings.swap_remove(0).1);
+            return Ok(doings.into_iter().map(|(_, told)| told).collect());
         };
         let error = Error::Launch(LaunchError::Ranks(format!(
             "all ranks must make the same calls with the same graph, shapes and settings, but rank 0 \

@@ -4,13 +4,17 @@
 //! exchanging have in common: it accumulates and weighs gradients, keeps the ranks in step, lets one
 //! without batches join the others, and passes on errors. An [`Exchange`] only moves the data.
 
-use hetr_graph::Array;
+mod remote;
+mod statistics;
+
+use hetr_graph::{Array, Function};
+pub(crate) use remote::{MASTER, State};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::metric::Tally;
 use crate::nn::converted;
-use crate::optim::Optimizer;
+use crate::optim::{Optimizer, Portable};
 use crate::{Computation, DType, Error, Feed, Result, Results, Tensor, Transformer};
 
 /// How ranks combine their gradients. Arrays go in the order of the names given to
@@ -22,6 +26,16 @@ pub(crate) trait Exchange {
     /// The optimizer that each rank applies to the sums that come back. Without one, it is the new
     /// weights that come back.
     fn optimizer(&self) -> Option<&dyn Optimizer>;
+
+    /// The optimizer that runs elsewhere, and whose state checkpoints must fetch from there.
+    fn remote_optimizer(&self) -> Option<Portable> {
+        None
+    }
+
+    /// What that holds for the parameter at this position.
+    fn remote_state(&mut self, _parameter: usize, _with_master: bool) -> Result<State> {
+        Ok(State::new())
+    }
 
     /// How many batches make one step.
     fn batches_per_step(&self) -> usize {
@@ -38,12 +52,25 @@ pub(crate) trait Exchange {
     /// bytes, and at the start with each variable of rank 0.
     fn all_gather(&mut self, own: Vec<u8>) -> Result<Vec<Vec<u8>>>;
 
-    /// Learns, before [`start`](Self::start), how many steps this rank has behind it.
-    fn resume(&mut self, _steps: u64) {}
+    /// Learns, before [`start`](Self::start), how many steps this rank has behind it, and what its
+    /// checkpoint has of the remote optimizer's state.
+    fn resume(&mut self, _steps: u64, _states: Option<Vec<State>>) {}
 
     /// Learns the parameters, and may replace their `weights`, which synchronous ranks already agree
     /// on.
     fn start(&mut self, names: &[String], weights: &mut [Array]) -> Result<()>;
+
+    /// The same for the statistics, if there are any: the variables that a batch assigns to by
+    /// itself. They travel as f64.
+    fn start_statistics(&mut self, names: &[String], values: &mut [Array]) -> Result<()>;
+
+    /// Replaces this rank's statistics by the mean over the ranks. They come weighted like gradients.
+    fn average(&mut self, values: &mut [Array]) -> Result<()>;
+
+    /// Replaces them by those of a rank that has gone on for longer, if one may have.
+    fn latest_statistics(&mut self, _values: &mut [Array]) -> Result<()> {
+        Ok(())
+    }
 
     /// Learns what the gradients of the next exchange count for, which only ranks that are not
     /// synchronous need to know.
@@ -113,7 +140,10 @@ pub(crate) struct Exchanged<'g, 'a> {
     pub pending: Round,
     parameters: Vec<Tensor<'g>>,
     /// For what comes back, which `update` applies.
-    inputs: Vec<String>,
+    inputs: Vec<Tensor<'g>>,
+    statistics: Vec<Tensor<'g>>,
+    /// For each parameter, the variables that stand for the remote optimizer's state, by its names.
+    remote: Vec<Vec<(String, Tensor<'g>)>>,
     update: Tensor<'g>,
     apply: Option<Computation>,
     sums: Vec<Array>,
@@ -150,7 +180,9 @@ impl<'g, 'a> Exchanged<'g, 'a> {
             gradients,
             pending: Round::default(),
             parameters,
-            inputs: returned.iter().map(|(_, input)| input.name()).collect(),
+            inputs: returned.iter().map(|&(_, input)| input).collect(),
+            statistics: Vec::new(),
+            remote: Vec::new(),
             update,
             apply: None,
             sums: Vec::new(),
@@ -171,8 +203,13 @@ impl<'g, 'a> Exchanged<'g, 'a> {
     }
 
     /// Gives all ranks the `variables` of rank 0, but random draws of their own, and starts the
-    /// exchange.
-    pub fn start(&mut self, hetr: &Transformer, variables: &[Tensor<'_>]) -> Result<()> {
+    /// exchange. `batch` is what runs on each batch.
+    pub fn start(
+        &mut self,
+        hetr: &Transformer,
+        variables: &[Tensor<'g>],
+        batch: &Function,
+    ) -> Result<()> {
         let own = Vec::from_iter(variables.iter().map(|it| format!("{:?} as {it}", it.name())));
         let all = self.agree(&own)?;
         if let Some(rank) = all.iter().position(|theirs| *theirs != all[0]) {
@@ -197,13 +234,15 @@ impl<'g, 'a> Exchanged<'g, 'a> {
             hetr.shared.session()?.set(&variable.name(), value)?;
         }
         let names = Vec::from_iter(self.parameters.iter().map(|it| it.name()));
-        self.with_weights(hetr, |exchange, weights| exchange.start(&names, weights))
+        self.with_weights(hetr, |exchange, weights| exchange.start(&names, weights))?;
+        self.start_statistics(batch.assigned_among(variables.into()))
     }
 
     /// Ends a run that went well on this rank.
     pub fn finish(&mut self, hetr: &Transformer) -> Result<()> {
         self.agree(&())?;
-        self.with_weights(hetr, |exchange, weights| exchange.finish(weights))
+        self.with_weights(hetr, |exchange, weights| exchange.finish(weights))?;
+        self.with_statistics(|exchange, values| exchange.latest_statistics(values))
     }
 
     fn with_weights(
@@ -251,11 +290,16 @@ impl<'g, 'a> Exchanged<'g, 'a> {
             let share = if own.weight > 0.0 { own.weight / total.weight } else { 0.0 };
             self.sums.iter_mut().for_each(|it| hetr_comm::scale(it.dtype(), it.bytes_mut(), share));
             self.exchange.weigh(own.weight);
+            self.average_statistics(&own, &total)?;
             self.exchange.exchange(&mut self.sums).inspect_err(|_| self.has_failed = true)?;
-            let feeds = self.inputs.iter().zip(&self.sums).map(|(to, it)| Feed::of_array(to, it));
-            self.apply.as_ref().expect("it is compiled before it starts").run(feeds)?;
+            let feed = |(input, sum): (&Tensor<'_>, _)| Feed::of_array(&input.name(), sum);
+            self.apply().run(self.inputs.iter().zip(&self.sums).map(feed))?;
         }
         Ok(total)
+    }
+
+    fn apply(&self) -> &Computation {
+        self.apply.as_ref().expect("it is compiled before it starts")
     }
 
     /// What each rank that steps with this one passes, or the error that one of them has told.

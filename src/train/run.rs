@@ -417,6 +417,7 @@ impl<'r, 'g, 'a> Run<'r, 'g, 'a> {
         let is_new = std::mem::replace(&mut self.saved, self.position.step) != self.position.step;
         match self.store.as_ref().filter(|_| is_new) {
             Some(store) => {
+                self.ranks.iter_mut().try_for_each(|ranks| ranks.fetch_remote_state(self.hetr))?;
                 store.save(self.hetr, &self.variables, &self.trained, &self.position).map(drop)
             }
             None => Ok(()),

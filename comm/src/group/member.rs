@@ -5,12 +5,13 @@ use std::net::{Shutdown, TcpStream};
 use std::sync::mpsc::{Receiver, Sender, channel};
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 use std::thread;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use super::{
     BEAT, DIED, FROM_HUB, Hello, LEFT_EARLY, MAX_FRAME, News, Report, Seat, Terms, credentials,
     silent_for,
 };
+use crate::clock::Instant;
 use crate::net::{self, Credentials, Listener, Secret, read_frame, write_frame};
 use crate::tcp::TcpTransport;
 use crate::{Alarm, Error, Failure, lock};
@@ -202,7 +203,7 @@ impl Drop for Member {
 
 impl Mesh {
     fn await_call(&mut self, caller: (u64, usize), alarm: &Alarm) -> Result<TcpStream, Error> {
-        let since = Instant::now();
+        let since = std::time::Instant::now();
         loop {
             if let Some(stream) = self.early.remove(&caller) {
                 return Ok(stream);

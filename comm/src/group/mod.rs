@@ -21,7 +21,7 @@ use crate::Failure;
 use crate::net::{self, Credentials, Error, Secret};
 
 /// What all processes of a job must agree on. The suffix counts changes within a release.
-const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), "+6");
+const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), "+7");
 /// The longest frame, which is the roster of a large job.
 const MAX_FRAME: u64 = 1 << 24;
 /// How the hub introduces itself when it calls a member, in place of a transport and a rank.
@@ -126,7 +126,8 @@ enum News {
     Failed(Failure),
 }
 
-fn silent_for(limit: Duration) -> String {
+/// The cause when heartbeats have stopped.
+pub fn silent_for(limit: Duration) -> String {
     format!("no heartbeat for {limit:?}: its process is stopped, or its host or link is down")
 }
 

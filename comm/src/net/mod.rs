@@ -11,13 +11,15 @@ mod listener;
 use std::io::{self, ErrorKind};
 use std::net::{TcpStream, ToSocketAddrs};
 use std::thread;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 pub(crate) use address::resolve;
 pub use address::{as_others_see, bind, bind_towards, host_name, interface_address, is_this_host};
 pub use frame::{read_frame, write_frame};
 pub use handshake::{Credentials, Secret};
 pub use listener::{Arrival, Listener};
+
+use crate::clock::Instant;
 
 /// The pause before another attempt to connect.
 const RETRY: Duration = Duration::from_millis(20);

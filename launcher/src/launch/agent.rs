@@ -1,35 +1,44 @@
 //! Starting a program on a host such that it never outlives whoever started it.
 //!
-//! An agent is `hetr agent`, here or behind ssh. It reads what to run from its standard input, and
-//! when that closes, kills the program and all that it has started. Paths, arguments and the secret
-//! all travel on that input, so no shell and no list of processes shows them.
+//! An agent is `hetr agent`, here or behind ssh. It reads from its standard input what to run, and
+//! then which signals to send it. When that input closes, it kills the program and all that it has
+//! started. Paths, arguments and the secret all travel on it, so no shell and no list of processes
+//! shows them.
 
-use std::env;
 use std::ffi::OsString;
 use std::io::{self, Write};
-use std::path::PathBuf;
-use std::process::{Child, Command, ExitCode, Stdio};
+use std::process::{Child, Command, Stdio};
+use std::time::{Duration, Instant};
+use std::{env, thread};
 
-use hetr_comm::net::{is_this_host, read_frame, write_frame};
+use hetr_comm::net::{is_this_host, write_frame};
 #[cfg(unix)]
-use rustix::process::{Pid, Signal, kill_current_process_group, kill_process_group};
+use rustix::process::{Pid, Signal, kill_process_group};
 use serde::{Deserialize, Serialize};
 
-use super::{REMOTE_SHELL, SSH_OPTIONS, forwarded};
+use super::{GRACE, REMOTE_SHELL, SSH_OPTIONS, forwarded};
 use crate::seating::without_user;
 
 /// All that the remote shell sees.
 const BOOTSTRAP: &str = r#"sh -c 'IFS= read -r hetr && exec "$hetr" agent'"#;
-const MAX_ORDER: u64 = 16 << 20;
 /// A shell adds this to the number of a signal, to make an exit status.
-const SIGNALLED: i32 = 128;
+pub const SIGNALLED: i32 = 128;
 const SSH_FAILED: i32 = 255;
 
 #[derive(Serialize, Deserialize)]
-struct Order {
-    folder: OsString,
-    command: Vec<OsString>,
-    variables: Vec<(OsString, OsString)>,
+pub struct Order {
+    pub folder: OsString,
+    pub command: Vec<OsString>,
+    pub variables: Vec<(OsString, OsString)>,
+}
+
+/// What follows the order.
+#[derive(Serialize, Deserialize)]
+pub enum Control {
+    /// With SIGINT or SIGTERM.
+    Interrupt(i32),
+    Suspend,
+    Continue,
 }
 
 /// A running program. Dropping it kills the program.
@@ -54,7 +63,7 @@ impl Agent {
                 ssh
             }
         };
-        // Outside the terminal's group, Ctrl-C cannot kill an agent before its program.
+        // Outside the terminal's group, Ctrl-C cannot end ssh, nor Ctrl-Z stop an agent.
         #[cfg(unix)]
         std::os::unix::process::CommandExt::process_group(&mut starter, 0);
         starter.arg(if is_remote { BOOTSTRAP } else { "agent" }).stdin(Stdio::piped());
@@ -83,6 +92,11 @@ impl Agent {
         Ok(Self { process, is_remote })
     }
 
+    pub(super) fn send(&self, control: Control) {
+        // An agent that is gone shows in its exit status.
+        let _ = self.process.stdin.as_ref().map(|input| write_frame(input, &control));
+    }
+
     /// How the program has ended, if it has.
     pub fn outcome(&mut self) -> Option<Result<(), String>> {
         let status = self.process.try_wait().map_err(|error| error.to_string()).transpose()?;
@@ -101,36 +115,13 @@ impl Agent {
 impl Drop for Agent {
     fn drop(&mut self) {
         drop(self.process.stdin.take());
-        // A remote agent sees its input close when ssh has gone.
+        // A local agent kills its program and ends. A remote one does so when ssh has gone.
+        let (since, limit) = (Instant::now(), if self.is_remote { Duration::ZERO } else { GRACE });
+        while matches!(self.process.try_wait(), Ok(None)) && since.elapsed() < limit {
+            thread::sleep(Duration::from_millis(1));
+        }
         #[cfg(unix)]
         let _ = kill_process_group(Pid::from_child(&self.process), Signal::KILL);
         let _ = self.process.wait();
     }
-}
-
-/// What `hetr agent` does. It ends as its program does.
-pub fn agent() -> Result<ExitCode, String> {
-    let Order { folder, command, variables } =
-        read_frame(io::stdin(), MAX_ORDER).map_err(|error| {
-            format!("only `hetr launch` of the same version starts an agent: {error}")
-        })?;
-    let (program, arguments) = command.split_first().ok_or("there is no program to run")?;
-    let folder = PathBuf::from(folder);
-    env::set_current_dir(&folder)
-        .map_err(|error| format!("cannot enter {}: {error}", folder.display()))?;
-    #[cfg(unix)]
-    let _ = rustix::process::setpgid(None, None);
-    let child = Command::new(program).args(arguments).envs(variables).stdin(Stdio::null()).spawn();
-    let mut child = child.map_err(|error| format!("cannot run {program:?}: {error}"))?;
-    std::thread::spawn(|| {
-        let _ = io::copy(&mut io::stdin(), &mut io::sink());
-        #[cfg(unix)]
-        let _ = kill_current_process_group(Signal::KILL);
-    });
-    let status = child.wait().map_err(|error| error.to_string())?;
-    #[cfg(unix)]
-    if let Some(signal) = std::os::unix::process::ExitStatusExt::signal(&status) {
-        return Ok(ExitCode::from((SIGNALLED + signal) as u8));
-    }
-    Ok(ExitCode::from(status.code().unwrap_or(1) as u8))
 }

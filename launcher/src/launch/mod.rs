@@ -2,16 +2,25 @@
 //! all when one fails.
 
 mod agent;
+pub mod heartbeats;
 pub mod servers;
+mod signals;
+#[cfg(unix)]
+mod supervise;
 
 use std::ffi::OsString;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 use std::{env, thread};
 
-pub use agent::{Agent, agent};
+use agent::Agent;
+pub use agent::SIGNALLED;
 use hetr_comm::Failure;
+use hetr_comm::clock::Instant;
 use hetr_comm::group::{DIED, Hub, LEFT_EARLY};
 use hetr_comm::net::{self, Secret};
+pub use signals::{Interrupts, Signals};
+#[cfg(unix)]
+pub use supervise::agent;
 
 use crate::seating::without_user;
 use crate::world::environment::{HUB, RANK, SIZE};
@@ -25,6 +34,12 @@ pub(crate) const SSH_OPTIONS: [&str; 6] =
 /// How long ranks get to report a failure before they are killed.
 const GRACE: Duration = Duration::from_secs(2);
 const POLL: Duration = Duration::from_millis(10);
+
+/// Says that this system cannot run an agent.
+#[cfg(not(unix))]
+pub fn agent() -> Result<std::process::ExitCode, String> {
+    Err("`hetr launch` needs Linux or macOS".into())
+}
 
 /// The variables that processes on other hosts get too.
 pub(crate) fn forwarded() -> impl Iterator<Item = (OsString, OsString)> {
@@ -48,8 +63,13 @@ pub struct Launch {
 }
 
 impl Launch {
-    /// Runs all ranks to their end, once. `attempt` counts the restarts so far.
-    pub fn run(&self, attempt: u32) -> Result<Result<(), Failure>, LaunchError> {
+    /// Runs all ranks to their end, once. `attempt` counts the restarts so far. How they end after a
+    /// signal is no failure.
+    pub fn run(
+        &self,
+        attempt: u32,
+        signals: &mut Signals,
+    ) -> Result<Result<(), Failure>, LaunchError> {
         let (hosts, secret) = (self.hosts.deal(self.size), Secret::random());
         let socket =
             net::bind_towards(hosts.iter().copied().map(without_user), self.interface.as_deref());
@@ -68,17 +88,28 @@ impl Launch {
         let mut running = hosts.iter().enumerate().map(spawn).collect::<Result<Vec<_>, _>>()?;
 
         let (mut failed_at, mut endings) = (None::<Instant>, vec![None; self.size]);
-        while !running.is_empty() && failed_at.is_none_or(|it| it.elapsed() < GRACE) {
+        while !running.is_empty() && !signals.has_second() {
             thread::sleep(POLL);
+            signals.relay(&Vec::from_iter(running.iter().map(|(_, agent)| agent)), &[]);
+            // After a signal, one rank may be writing a checkpoint long after another has ended.
+            let is_stopping = signals.first().is_some();
             running.retain_mut(|(rank, agent)| {
                 let Some(outcome) = agent.outcome() else { return true };
                 match outcome {
-                    Ok(()) => hub.note_exit(*rank),
-                    Err(cause) => _ = hub.fail(Some(*rank), endings[*rank].insert(cause).clone()),
+                    Err(cause) if !is_stopping => {
+                        hub.fail(Some(*rank), endings[*rank].insert(cause).clone());
+                    }
+                    _ => hub.note_exit(*rank),
                 }
                 false
             });
             failed_at = failed_at.or(hub.failure().map(|_| Instant::now()));
+            if !is_stopping && failed_at.is_some_and(|since| since.elapsed() > GRACE) {
+                break;
+            }
+        }
+        if signals.first().is_some() {
+            return Ok(Ok(()));
         }
         let Some(Failure { culprit, mut cause }) = hub.failure() else { return Ok(Ok(())) };
         // The hub sees a death sooner, but not how it came.

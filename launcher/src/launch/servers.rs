@@ -1,18 +1,18 @@
 //! Jobs of workers and parameter servers, in which a process that dies starts again alone.
 //!
-//! There is no hub, since the servers know which workers are there. A new server calls the launcher
-//! once, to say where it listens.
+//! There is no hub, since the servers know which workers are there.
 
 use std::ffi::OsString;
-use std::net::{SocketAddr, TcpListener};
 use std::path::PathBuf;
 use std::thread;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use hetr_comm::group::credentials;
-use hetr_comm::net::{self, Listener, Secret};
+use hetr_comm::clock::Instant;
+use hetr_comm::group::silent_for;
+use hetr_comm::net::{self, Secret};
 
-use super::{Agent, GRACE, Launch, POLL};
+use super::heartbeats::{ANYWHERE, Event, LISTEN, Monitor, Phase};
+use super::{Agent, GRACE, Launch, POLL, Signals};
 use crate::LaunchError;
 use crate::seating::without_user;
 use crate::world::environment::{RANK, SIZE, start_timeout, variable};
@@ -25,11 +25,8 @@ pub const REJOIN: &str = "HETR_REJOIN_TIMEOUT";
 pub const SNAPSHOT: &str = "HETR_KVSTORE_SNAPSHOT";
 /// The milliseconds between a server's snapshots.
 pub const SNAPSHOT_EVERY: &str = "HETR_KVSTORE_SNAPSHOT_MS";
-/// A new server's number, and where the launcher listens.
-const REPORT: &str = "HETR_KVSTORE_REPORT";
-/// Where a server that starts again has listened before.
-const LISTEN: &str = "HETR_KVSTORE_LISTEN";
-const PURPOSE: &str = "parameter servers";
+/// How long servers get for their last snapshots. One that is killed sooner leaves its log.
+const LAST_SNAPSHOT: Duration = Duration::from_secs(5);
 
 /// The parameter servers of a [`Launch`].
 #[derive(Debug)]
@@ -42,24 +39,12 @@ pub struct Servers {
     pub snapshots: Option<(PathBuf, Duration)>,
 }
 
-/// Where this process is to listen, if it was started as a parameter server.
-pub fn report_for_duty() -> Result<Option<TcpListener>, LaunchError> {
-    let timeout = start_timeout()?;
-    let report = |text: String| {
-        let (number, launcher) = text.split_once('@').unwrap_or_default();
-        let stream =
-            net::connect(launcher, &credentials(&Secret::from_environment()?, PURPOSE), timeout)?;
-        // The way to the launcher is the way to the other hosts.
-        let socket = net::bind(stream.local_addr()?.ip())?;
-        net::write_frame(&stream, &(number, socket.local_addr()?)).map(|()| socket)
-    };
-    let socket = match variable(LISTEN) {
-        Some(address) => Some(net::persist(timeout, |_| Ok(TcpListener::bind(&address)?))),
-        None => variable(REPORT).map(report),
-    };
-    socket
-        .transpose()
-        .map_err(|error| LaunchError::Start(format!("a server cannot listen: {error}")))
+impl Servers {
+    /// The snapshot of the server of this `number`, and the time between two.
+    pub fn snapshot(&self, number: usize) -> Option<(PathBuf, Duration)> {
+        let (folder, every) = self.snapshots.as_ref()?;
+        Some((folder.join(format!("server-{number}.safetensors")), *every))
+    }
 }
 
 struct Process<'a> {
@@ -70,34 +55,160 @@ struct Process<'a> {
     /// Until it has ended.
     agent: Option<Agent>,
     restarts: u32,
+    /// Where a server listens, as it will again after a restart.
+    address: Option<String>,
 }
 
 impl Process<'_> {
-    fn start(&mut self) -> Result<(), LaunchError> {
-        let variables = [&self.variables[..], &[("HETR_RESTARTS", self.restarts.to_string())]];
-        let agent = Agent::spawn(self.host, self.command, &variables.concat());
-        self.agent = Some(agent.map_err(LaunchError::start)?);
+    /// What it calls itself in its heartbeats.
+    fn id(&self) -> String {
+        format!("{}, start {}", self.name, self.restarts)
+    }
+}
+
+/// The servers and then the workers.
+struct Job<'a> {
+    processes: Vec<Process<'a>>,
+    servers: usize,
+    monitor: Monitor,
+    signals: &'a mut Signals,
+}
+
+impl Job<'_> {
+    fn start(&mut self, at: usize) -> Result<(), LaunchError> {
+        let process = &mut self.processes[at];
+        let mut variables = process.variables.clone();
+        variables.push(("HETR_RESTARTS", process.restarts.to_string()));
+        variables.push(self.monitor.variable(&process.id()));
+        if at < self.servers {
+            variables.push((LISTEN, process.address.clone().unwrap_or(ANYWHERE.into())));
+        }
+        let agent = Agent::spawn(process.host, process.command, &variables);
+        process.agent = Some(agent.map_err(LaunchError::start)?);
         Ok(())
     }
 
-    /// How it has failed, if it just has.
-    fn failure(&mut self) -> Option<String> {
-        let outcome = self.agent.as_mut()?.outcome()?;
-        self.agent = None;
-        outcome.err().map(|cause| format!("{} on {} failed: {cause}", self.name, self.host))
+    /// Waits a moment, and returns the processes that have just failed, with how. A silent one is
+    /// killed.
+    fn poll(&mut self) -> Vec<(usize, String)> {
+        thread::sleep(POLL);
+        let (servers, workers) = self.processes.split_at(self.servers);
+        let [servers, workers] = [servers, workers]
+            .map(|some| Vec::from_iter(some.iter().filter_map(|process| process.agent.as_ref())));
+        self.signals.relay(&workers, &servers);
+
+        let (events, mut failures) = (self.monitor.events(), Vec::new());
+        for (at, process) in self.processes.iter_mut().enumerate() {
+            let Some(agent) = &mut process.agent else { continue };
+            let mut outcome = agent.outcome();
+            for (id, event) in &events {
+                match event {
+                    _ if *id != process.id() => {}
+                    Event::Listens(address) => process.address = Some(address.to_string()),
+                    Event::Silent(limit) => _ = outcome.get_or_insert(Err(silent_for(*limit))),
+                }
+            }
+            if let Some(outcome) = outcome {
+                process.agent = None;
+                let Process { name, host, .. } = process;
+                failures.extend(
+                    outcome.err().map(|how| (at, format!("{name} on {host} failed: {how}"))),
+                );
+            }
+        }
+        failures
     }
+
+    /// Where each server listens, unless a signal comes first.
+    fn muster(&mut self) -> Result<Option<Vec<String>>, LaunchError> {
+        let (since, timeout) = (Instant::now(), start_timeout()?);
+        loop {
+            let failure = self.poll().into_iter().next();
+            let late = self.processes.iter().find(|server| server.address.is_none());
+            match (failure, late) {
+                _ if self.signals.first().is_some() => return Ok(None),
+                (Some((_, failure)), _) => return Err(LaunchError::Start(failure)),
+                (None, None) => {
+                    return Ok(self
+                        .processes
+                        .iter()
+                        .map(|server| server.address.clone())
+                        .collect());
+                }
+                (None, Some(Process { name, host, agent, .. })) => {
+                    if agent.is_none() || since.elapsed() > timeout {
+                        return Err(LaunchError::Start(format!(
+                            "{name} on {host} has not begun to serve; a program of your own must \
+                             run `Server::from_environment`"
+                        )));
+                    }
+                }
+            }
+        }
+    }
+
+    /// Waits until the workers have ended, or should have.
+    fn supervise(&mut self, restarts: u32, remark: impl Fn(String)) -> Result<(), LaunchError> {
+        let (mut used, mut failed) = (0, None::<(Instant, String)>);
+        while are_running(&self.processes[self.servers..]) && !self.signals.has_second() {
+            let (ended, mut failures) = (self.poll(), Vec::new());
+            if self.signals.first().is_some() {
+                self.monitor.announce(Phase::Ending);
+                continue;
+            }
+            for (at, failure) in ended {
+                if used == restarts || failed.is_some() {
+                    failures.push(failure);
+                    continue;
+                }
+                used += 1;
+                self.processes[at].restarts += 1;
+                remark(format!("{failure}\nstarting it again ({used} of {restarts})"));
+                self.start(at)?;
+            }
+            // Of those that end together, it is not known which was the cause.
+            failed =
+                failed.or((!failures.is_empty()).then(|| (Instant::now(), failures.join("; "))));
+            if let Some((since, _)) = &failed {
+                self.monitor.announce(Phase::Ending);
+                if since.elapsed() > GRACE {
+                    break;
+                }
+            }
+        }
+        failed.map_or(Ok(()), |(_, failure)| Err(LaunchError::Ranks(failure)))
+    }
+
+    /// Kills the workers that are left, and lets the servers write their last snapshots.
+    fn wind_up(&mut self) {
+        self.processes.truncate(self.servers);
+        self.monitor.announce(Phase::Over);
+        let since = Instant::now();
+        while are_running(&self.processes)
+            && !self.signals.has_second()
+            && since.elapsed() < LAST_SNAPSHOT
+        {
+            self.poll();
+        }
+    }
+}
+
+fn are_running(processes: &[Process<'_>]) -> bool {
+    processes.iter().any(|process| process.agent.is_some())
 }
 
 impl Launch {
     /// Runs `servers`, and the ranks as their workers, until those have ended. In all, `restarts`
-    /// processes may fail and start again, which is told to `remark`.
+    /// processes may fail and start again, which is told to `remark`. How they end after a signal is
+    /// no failure.
     pub fn run_with(
         &self,
         servers: &Servers,
         restarts: u32,
+        signals: &mut Signals,
         remark: impl Fn(String),
     ) -> Result<(), LaunchError> {
-        let (secret, hosts) = (Secret::random(), self.hosts.deal(self.size));
+        let secret = Secret::random();
         // Servers share hosts with workers, but as few as can be with each other.
         let all =
             self.hosts.hosts().chain(["localhost"].into_iter().filter(|_| self.hosts.slots() == 0));
@@ -108,19 +219,17 @@ impl Launch {
         }
         let process = |name, host, command, own: Vec<_>| {
             let variables = [own, common.clone()].concat();
-            let mut process = Process { name, host, command, variables, agent: None, restarts: 0 };
-            process.start().map(|()| process)
+            Process { name, host, command, variables, agent: None, restarts: 0, address: None }
         };
-
-        let listener =
+        let monitor =
             net::bind_towards(all.iter().copied().map(without_user), self.interface.as_deref())
-                .and_then(|socket| Listener::open(socket, credentials(&secret, PURPOSE)))
+                .and_then(|socket| Monitor::open(socket, &secret))
                 .map_err(LaunchError::start)?;
-        let mut processes = Vec::new();
+        let mut job = Job { processes: Vec::new(), servers: servers.count, monitor, signals };
+
         for (number, host) in (0..servers.count).zip(all.iter().rev().cycle()) {
-            let mut own = vec![(REPORT, format!("{number}@{}", listener.address()))];
-            if let Some((folder, every)) = &servers.snapshots {
-                let path = folder.join(format!("server-{number}.safetensors"));
+            let mut own = Vec::new();
+            if let Some((path, every)) = servers.snapshot(number) {
                 let path = path
                     .to_str()
                     .ok_or_else(|| LaunchError::start("the snapshots' folder is not UTF-8"))?;
@@ -129,71 +238,28 @@ impl Launch {
                     (SNAPSHOT_EVERY, every.as_millis().to_string()),
                 ]);
             }
-            processes.push(process(format!("server {number}"), *host, &servers.command[..], own)?);
+            job.processes.push(process(
+                format!("server {number}"),
+                *host,
+                &servers.command[..],
+                own,
+            ));
+            job.start(number)?;
         }
-        let addresses = muster(&listener, &mut processes)?.join(",");
-        drop(listener);
-        for (rank, host) in hosts.into_iter().enumerate() {
+        let Some(addresses) = job.muster()? else { return Ok(()) };
+        for (rank, host) in self.hosts.deal(self.size).into_iter().enumerate() {
             let own = vec![
                 (RANK, rank.to_string()),
                 (SIZE, self.size.to_string()),
-                (SERVERS, addresses.clone()),
+                (SERVERS, addresses.join(",")),
             ];
-            processes.push(process(format!("rank {rank}"), host, &self.command, own)?);
+            job.processes.push(process(format!("rank {rank}"), host, &self.command, own));
+            job.start(servers.count + rank)?;
         }
-
-        let (mut used, mut failed) = (0, None::<(Instant, String)>);
-        while processes[servers.count..].iter().any(|worker| worker.agent.is_some())
-            && failed.as_ref().is_none_or(|(since, _)| since.elapsed() < GRACE)
-        {
-            thread::sleep(POLL);
-            let mut failures = Vec::new();
-            for process in &mut processes {
-                let Some(failure) = process.failure() else { continue };
-                if used == restarts || failed.is_some() {
-                    failures.push(failure);
-                    continue;
-                }
-                (used, process.restarts) = (used + 1, process.restarts + 1);
-                remark(format!("{failure}\nstarting it again ({used} of {restarts})"));
-                process.start()?;
-            }
-            // Of those that end together, it is not known which was the cause.
-            failed =
-                failed.or((!failures.is_empty()).then(|| (Instant::now(), failures.join("; "))));
+        let outcome = job.supervise(restarts, remark);
+        if servers.snapshots.is_some() {
+            job.wind_up();
         }
-        failed.map_or(Ok(()), |(_, failure)| Err(LaunchError::Ranks(failure)))
+        outcome
     }
-}
-
-/// Where each of `servers` listens, as it will again after a restart.
-fn muster(listener: &Listener, servers: &mut [Process<'_>]) -> Result<Vec<String>, LaunchError> {
-    let (since, timeout, mut addresses) =
-        (Instant::now(), start_timeout()?, vec![None; servers.len()]);
-    while let Some(late) = addresses.iter().position(Option::is_none) {
-        servers
-            .iter_mut()
-            .find_map(Process::failure)
-            .map_or(Ok(()), |it| Err(LaunchError::Start(it)))?;
-        let Process { name, host, agent, .. } = &servers[late];
-        match listener.accept(POLL).and_then(|arrival| arrival.stream.ok()) {
-            Some(stream) => {
-                stream.set_read_timeout(Some(timeout)).map_err(LaunchError::start)?;
-                let report = net::read_frame::<(String, SocketAddr)>(&stream, 1 << 10);
-                let (number, address) = report.map_err(LaunchError::start)?;
-                if let Some(number) = number.parse().ok().filter(|&it: &usize| it < servers.len()) {
-                    servers[number].variables.push((LISTEN, address.to_string()));
-                    addresses[number] = Some(address.to_string());
-                }
-            }
-            None if agent.is_none() || since.elapsed() > timeout => {
-                return Err(LaunchError::Start(format!(
-                    "{name} on {host} has not begun to serve; a program of your own must run \
-                     `Server::from_environment`"
-                )));
-            }
-            None => {}
-        }
-    }
-    Ok(addresses.into_iter().flatten().collect())
 }

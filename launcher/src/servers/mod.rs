@@ -14,9 +14,10 @@ use std::io::BufReader;
 use std::net::{Shutdown, TcpListener, TcpStream};
 use std::sync::mpsc::{Receiver, channel};
 use std::thread;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 pub use cluster::Cluster;
+use hetr_comm::clock::Instant;
 use hetr_comm::group::{DIED, Hub, Seat};
 use hetr_comm::net::{self, Secret, read_frame, write_frame};
 use hetr_comm::{Alarm, poll};

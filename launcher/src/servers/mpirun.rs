@@ -34,9 +34,15 @@ const SETTINGS: [(&str, &str); 2] = [
     // After a failure there is nothing for the other ranks to save.
     ("odls_base_sigkill_timeout", "0"),
 ];
-/// For one host: no ssh client, and only shared memory and loopback, which starts four times as fast.
-const LOCAL_SETTINGS: [(&str, &str); 4] =
-    [("plm", "isolated"), ("pml", "ob1"), ("btl", "vader,self"), ("oob_tcp_if_include", "lo")];
+/// For one host: no ssh client, and only loopback, which starts four times as fast. Tensors travel
+/// by hetr's own shared memory, and Open MPI's would leave files if the job were killed.
+const LOCAL_SETTINGS: [(&str, &str); 5] = [
+    ("plm", "isolated"),
+    ("pml", "ob1"),
+    ("btl", "tcp,self"),
+    ("btl_tcp_if_include", "lo"),
+    ("oob_tcp_if_include", "lo"),
+];
 
 /// The `hetr` command: as given or as `HETR_SERVER` says. A bare name is looked for near this
 /// program and on `PATH`.
@@ -65,7 +71,10 @@ fn find_server(given: Option<PathBuf>) -> Result<PathBuf, LaunchError> {
 
 /// Whether a variable tells of this process's own rank, which its servers must not take for theirs.
 fn is_of_own_rank(name: &OsStr) -> bool {
+    // How a task of `srun --mpi` reaches Slurm.
+    let prefixes = ["PMI_FD", "PMI_JOBID", "PMIX_RANK", "PMIX_NAMESPACE", "PMIX_SERVER_"];
     PAIRS.iter().any(|&(rank, size)| name == rank || name == size)
+        || prefixes.iter().any(|prefix| name.as_encoded_bytes().starts_with(prefix.as_bytes()))
 }
 
 /// Sets a variable unless the user has.
@@ -113,6 +122,8 @@ impl Request<'_> {
                     .for_each(|name| set(name, interface));
             }
         }
+        // Nor does PMIx then keep its tables in files.
+        suggest(command, "PMIX_MCA_gds", "hash");
         command.args(["--allow-run-as-root", "--oversubscribe", "--bind-to", "none"]);
         command.args(&self.cluster.arguments);
         if self.is_local {
@@ -219,6 +230,10 @@ impl Mpirun {
         }
         tracing::debug!(?program, arguments = ?command.get_args().collect::<Vec<_>>(), "starting servers");
         command.env(Secret::VARIABLE, secret.expose());
+        // Ctrl-C is for the driver, which needs its servers to write a checkpoint. They end when it
+        // has gone, and mpirun is then still there to remove their files.
+        #[cfg(unix)]
+        std::os::unix::process::CommandExt::process_group(&mut command, 0);
         let (printed, pipe) = io::pipe().map_err(LaunchError::start)?;
         command
             .stdin(Stdio::null())

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use hetr_comm::group::seconds;
 
+use super::slurm::is_in_shell;
 use crate::{LaunchError, MAX_DEVICES};
 
 /// The variables by which `hetr launch`, or a user, makes a process a rank.
@@ -20,12 +21,18 @@ pub const INTERFACE: &str = "HETR_INTERFACE";
 
 /// Those of hetr, Open MPI, MPICH and Slurm. Slurm sets the second only in a step, and so not for
 /// the batch script around one.
-pub(crate) const PAIRS: [(&str, &str); 4] = [
-    (RANK, SIZE),
-    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
-    ("PMI_RANK", "PMI_SIZE"),
-    ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
-];
+pub(crate) const PAIRS: [(&str, &str); 4] =
+    [(RANK, SIZE), ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"), PMI, SLURM];
+const PMI: (&str, &str) = ("PMI_RANK", "PMI_SIZE");
+const SLURM: (&str, &str) = ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS");
+
+/// Whether `srun` has set this pair, and no launcher since. With `--mpi=pmi2` it sets MPICH's too,
+/// but not the count of local ranks that MPICH's own `mpirun` adds.
+fn is_from_slurm(pair: (&str, &str)) -> bool {
+    let values = |(rank, size)| (variable(rank), variable(size));
+    pair == SLURM
+        || pair == PMI && values(PMI) == values(SLURM) && variable("MPI_LOCALNRANKS").is_none()
+}
 
 /// The value of a variable, unless it is empty.
 pub fn variable(name: &str) -> Option<String> {
@@ -36,6 +43,7 @@ pub fn variable(name: &str) -> Option<String> {
 pub fn place() -> Result<Option<(usize, usize)>, LaunchError> {
     let set = PAIRS
         .iter()
+        .filter(|&&pair| !(is_in_shell() && is_from_slurm(pair)))
         .find_map(|&(rank, size)| Some(((rank, size), variable(rank)?, variable(size)?)));
     let Some((names, rank, size)) = set else { return Ok(None) };
     match (rank.parse(), size.parse()) {

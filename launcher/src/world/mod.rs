@@ -5,6 +5,7 @@
 
 pub mod environment;
 mod exit;
+mod slurm;
 
 use std::io::{self, Write};
 use std::net::TcpListener;

@@ -9,8 +9,9 @@ use std::io::{self, ErrorKind, Read, Seek, Write};
 use std::net::{Shutdown, TcpStream};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
+use hetr_comm::clock::Instant;
 use hetr_comm::net::Error;
 use rustix::event::PollFlags;
 

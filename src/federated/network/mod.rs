@@ -10,10 +10,11 @@ use std::fmt;
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::thread::JoinHandle;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 pub use builder::NetworkBuilder;
 use connection::{Greeting, Outgoing};
+use hetr_comm::clock::Instant;
 pub use package::Package;
 pub(super) use package::{Records, payload};
 use pump::{Pump, State};

@@ -4,8 +4,9 @@ use std::collections::{BTreeMap, VecDeque};
 use std::io::{self, Read, Write};
 use std::os::unix::net::UnixStream;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
+use hetr_comm::clock::Instant;
 use hetr_comm::lock;
 use hetr_comm::net::{Error, Listener};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};

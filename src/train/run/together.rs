@@ -4,14 +4,16 @@
 //! 0 alone has checkpoints, and what it resumes from it gives to the others, however many they are
 //! by then. So that they can find their place, `Position::row` goes on past the end of its samples.
 
+use std::collections::HashSet;
+
 use hetr_graph::Function;
 
 use super::{Run, Stretch};
 use crate::train::evaluate::no_samples;
 use crate::train::metric::Tally;
-use crate::{Error, Mode, Result, Results};
+use crate::{Error, Mismatch, Mode, Plan, Result, Results, Tensor};
 
-impl Run<'_, '_, '_> {
+impl<'g> Run<'_, 'g, '_> {
     /// In place of [`prepare`](Self::prepare).
     pub(super) fn prepare_together(&mut self) -> Result<()> {
         let Some(ranks) = &mut self.ranks else { return Ok(()) };
@@ -30,6 +32,8 @@ impl Run<'_, '_, '_> {
         } else if rank > 0 {
             (self.fit.checkpoints, self.fit.weights) = (None, None);
         }
+        let is_saved = self.fit.checkpoints.is_some();
+        let remote = if is_saved { ranks.declare_remote_state() } else { Vec::new() };
         let apply = ranks.compile(self.hetr)?;
         let (function, plan) = (apply.function.clone(), apply.plan()?);
         let model = Function::in_mode(&[self.fit.loss], Some(Mode::Train))?;
@@ -39,14 +43,41 @@ impl Run<'_, '_, '_> {
             |it: &_| !model.sites_of(*it).is_empty() || !function.sites_of(*it).is_empty();
         let used = Vec::from_iter(self.variables.iter().copied().filter(is_used));
         self.validation = self.compile_validation().map_err(super::in_validation)?;
-        self.restore(&function, &plan)?;
-        self.step = Some(step);
+        let has_remote_state = self.restore_with(&remote, &function, &plan)?;
+        let batch = self.step.insert(step).function.clone();
 
         let (Some(ranks), at) = (&mut self.ranks, &mut self.position) else { return Ok(()) };
         let (step, epoch, batches) = ranks.agree(&(at.step, at.epoch, at.row.div_ceil(size)))?[0];
         (at.step, at.epoch, at.row) = (step, epoch, batches * size);
-        ranks.exchange.resume(step);
-        ranks.start(self.hetr, &used)
+        let states = has_remote_state.then(|| ranks.remote_state(self.hetr)).transpose()?;
+        ranks.exchange.resume(step, states);
+        ranks.start(self.hetr, &used, &batch)
+    }
+
+    /// [Restores](Self::restore) the run, and says whether a checkpoint has given it the `remote`
+    /// state of the optimizer. One that lacks this is still of use beside the servers' snapshots.
+    fn restore_with(
+        &mut self,
+        remote: &[Tensor<'g>],
+        update: &Function,
+        plan: &Plan,
+    ) -> Result<bool> {
+        let names = HashSet::<_>::from_iter(remote.iter().map(|variable| variable.name()));
+        self.variables.retain(|variable| !names.contains(&variable.name()));
+        let own = self.variables.len();
+        self.variables.extend(remote);
+        self.trained.extend(remote);
+        let is_remote =
+            |missing: &Mismatch| missing.stored.is_none() && names.contains(&missing.name);
+        match self.restore(update, plan) {
+            Err(Error::OtherModel { mismatches, .. }) if mismatches.iter().all(is_remote) => {
+                self.variables.truncate(own);
+                self.restore(update, plan)?;
+                self.variables.extend(remote);
+                Ok(false)
+            }
+            outcome => outcome.map(|()| self.position.step > 0 && !remote.is_empty()),
+        }
     }
 
     /// Adds a batch to the next step, and takes that if it is due.

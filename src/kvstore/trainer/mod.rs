@@ -1,21 +1,20 @@
 //! Training a graph through a store.
 
+mod through;
+
 use std::collections::BTreeMap;
 use std::fmt;
 
-use hetr_graph::Array;
+use hetr_graph::Function;
 use hetr_launcher::world::environment::variable;
+use through::Through;
 
+use super::KvStore;
 use super::builder::setting;
-use super::form::Form;
 use super::kind::Kind;
-use super::term::gather;
-use super::transfer::Manner;
-use super::values::{Output, Value};
-use super::{Key, KvStore};
 use crate::optim::Optimizer;
-use crate::train::exchange::{Exchange, Exchanged, Learner, Method};
-use crate::{Graph, Init, Result, Results, Tensor, Transformer};
+use crate::train::exchange::{Exchanged, Learner, Method};
+use crate::{Mode, Result, Results, Tensor, Transformer};
 
 /// Set to 0, it keeps updates off the store unless they must be there.
 const PREFERENCE: &str = "HETR_UPDATE_ON_KVSTORE";
@@ -127,28 +126,17 @@ impl<'a> Trainer<'a> {
     #[track_caller]
     pub fn start<'g>(self, hetr: &'a Transformer, loss: Tensor<'g>) -> Result<Steps<'g, 'a>> {
         self.store_updates(loss)?;
-        let mut exchanged = Exchanged::new(loss, self.exchange(loss));
+        let mut exchanged = Exchanged::new(loss, Through::new(self, loss));
         exchanged.compile(hetr)?;
-        exchanged.start(hetr, &loss.graph().variables())?;
+        let batch = Function::in_mode(&[loss], Some(Mode::Train))?;
+        exchanged.start(hetr, &loss.graph().variables(), &batch)?;
         Ok(Steps { hetr, exchanged })
-    }
-
-    fn exchange(self, loss: Tensor<'_>) -> Through<'a> {
-        let on_store = self.store_updates(loss);
-        Through {
-            trainer: self,
-            on_store,
-            keys: Vec::new(),
-            copies: BTreeMap::new(),
-            weight: 1.0,
-            steps: 0,
-        }
     }
 }
 
 impl<'a> Learner<'a> for Trainer<'a> {
     fn method<'g>(self, loss: Tensor<'g>) -> Method<'g, 'a> {
-        Method::exchanged(loss, self.exchange(loss))
+        Method::exchanged(loss, Through::new(self, loss))
     }
 }
 
@@ -186,151 +174,5 @@ impl<'g> Steps<'g, '_> {
 impl fmt::Debug for Steps<'_, '_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Steps").finish_non_exhaustive()
-    }
-}
-
-/// A trainer at work.
-struct Through<'a> {
-    trainer: Trainer<'a>,
-    on_store: Result<bool>,
-    keys: Vec<Key>,
-    /// Each sparse weight, and the versions of its parts.
-    copies: BTreeMap<Key, (Array, Vec<u64>)>,
-    /// What this worker's next gradients count for.
-    weight: f64,
-    /// Those that this worker has behind it.
-    steps: u64,
-}
-
-impl Through<'_> {
-    fn is_on_store(&self) -> bool {
-        self.on_store == Ok(true)
-    }
-
-    fn is_sparse(&self, key: &Key) -> Option<bool> {
-        self.trainer.sparse.get(&key.name()).copied().filter(|_| self.is_on_store())
-    }
-
-    /// Pushes `gradients`, if there are any, and pulls into `outputs`.
-    fn transfer(&mut self, gradients: &[Array], outputs: &mut [Array]) -> Result<()> {
-        let value = |(key, gradient): (&Key, _)| match self.is_sparse(key) {
-            Some(_) => (key.clone(), vec![nonzero_rows(gradient)]),
-            None => (key.clone(), vec![Value::of(gradient)]),
-        };
-        let pushes = self.keys.iter().zip(gradients).map(value).collect();
-        let (sparse, dense): (Vec<_>, Vec<_>) =
-            self.keys.iter().zip(outputs).partition(|(key, _)| self.is_sparse(key) == Some(true));
-        let pulls =
-            dense.into_iter().map(|(key, it)| (key.clone(), vec![Box::new(it) as Output<'_>]));
-        // Workers in step have weighed their gradients already.
-        let weight = (!self.is_synchronous()).then_some(self.weight.max(f64::MIN_POSITIVE));
-        let manner = Manner { weight, replaces: !self.is_on_store() };
-        self.trainer.store.transfer(pushes, manner, pulls.collect())?;
-        for (key, output) in sparse {
-            let (copy, versions) =
-                self.copies.entry(key.clone()).or_insert_with(|| (output.clone(), Vec::new()));
-            self.trainer.store.pull_changes(key, copy, versions)?;
-            output.bytes_mut().copy_from_slice(copy.bytes());
-        }
-        Ok(())
-    }
-}
-
-/// Whether it has moments, or a count of steps for a schedule.
-fn keeps_state(optimizer: &dyn Optimizer) -> bool {
-    let g = Graph::new();
-    let w = g.variable::<f32>("w", [], Init::Zeros);
-    optimizer.updates(&[(w, w)]);
-    g.variables().len() > 1
-}
-
-fn nonzero_rows(gradient: &Array) -> Value<'_> {
-    let form = Form::of(gradient);
-    if form.shape.is_empty() {
-        return Value::of(gradient);
-    }
-    let is_used = |row: &usize| {
-        let elements = gradient.bytes()[form.bytes_of(&(*row..row + 1))].chunks(form.dtype.size());
-        // All but the sign, since -0 is zero too.
-        elements
-            .filter_map(<[u8]>::split_last)
-            .any(|(top, rest)| top << 1 != 0 || rest.iter().any(|&it| it != 0))
-    };
-    let rows = Vec::from_iter((0..form.height()).filter(is_used));
-    Value { bytes: gather(gradient, &rows).bytes().to_vec().into(), rows: Some(rows), form }
-}
-
-impl Exchange for Through<'_> {
-    fn rank(&self) -> usize {
-        self.trainer.store.rank()
-    }
-
-    fn optimizer(&self) -> Option<&dyn Optimizer> {
-        (!self.is_on_store()).then_some(&*self.trainer.optimizer)
-    }
-
-    /// A worker that rejoins cannot know what the others had agreed on, so where one may, each
-    /// counts its own steps and only the store's rounds keep them together.
-    fn is_synchronous(&self) -> bool {
-        let store = &self.trainer.store;
-        store.kind != Kind::Asynchronous && !store.may_rejoin()
-    }
-
-    fn all_gather(&mut self, own: Vec<u8>) -> Result<Vec<Vec<u8>>> {
-        self.trainer.store.all_gather(own)
-    }
-
-    fn start(&mut self, names: &[String], weights: &mut [Array]) -> Result<()> {
-        let (on_store, Trainer { store, optimizer, .. }) =
-            (self.on_store.clone()?, &mut self.trainer);
-        // A snapshot must not pass off sums as weights.
-        let prefix = if on_store { "" } else { "gradient of " };
-        self.keys = names.iter().map(|name| Key::from(&format!("{prefix}{name}"))).collect();
-        store.init(&self.keys[..], Vec::from_iter(weights.iter().map(Value::of)))?;
-        let pushes = store.resume(&self.keys[..])?;
-        if !on_store {
-            // Old sums are of no use, so all go on from the furthest.
-            let all = store.all_gather(pushes.to_le_bytes().into())?;
-            let most =
-                all.iter().filter_map(|it| it.first_chunk().copied()).map(u64::from_le_bytes).max();
-            self.keys.iter().for_each(|key| store.entries[key].pushes = most.unwrap_or(pushes));
-            return Ok(());
-        }
-        if let Some(key) =
-            self.keys.first().filter(|_| pushes < self.steps && keeps_state(&**optimizer))
-            && !store.has_state(key)?
-        {
-            return Err(setting(format!(
-                "the checkpoint of step {} lacks the optimizer's state, which was in a store that is \
-                 gone; train with `update_on_kvstore(false)` or snapshots, or start anew from `Fit::weights`",
-                self.steps
-            )));
-        }
-        // A worker that has rejoined repeats its steps, which the servers count once.
-        store.rewind(&self.keys[..], pushes.min(self.steps))?;
-        optimizer.portable().map_or(Ok(()), |it| it.check(names)).map_err(setting)?;
-        store.set_optimizer(optimizer)?;
-        self.transfer(&[], weights)
-    }
-
-    fn resume(&mut self, steps: u64) {
-        self.steps = steps;
-    }
-
-    fn weigh(&mut self, weight: f64) {
-        self.weight = weight;
-    }
-
-    fn exchange(&mut self, arrays: &mut [Array]) -> Result<()> {
-        let mut returned =
-            Vec::from_iter(arrays.iter().map(|it| Array::zeros(it.dtype(), it.shape().into())));
-        self.transfer(arrays, &mut returned)?;
-        arrays.swap_with_slice(&mut returned);
-        Ok(())
-    }
-
-    fn finish(&mut self, weights: &mut [Array]) -> Result<()> {
-        self.trainer.store.finish()?;
-        if self.is_on_store() { self.transfer(&[], weights) } else { Ok(()) }
     }
 }

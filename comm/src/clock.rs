@@ -1,0 +1,67 @@
+//! The clock of timeouts. It stands still while the process is stopped, so that a job which is
+//! stopped and continued as a whole, as by Ctrl-Z and `fg`, takes none of its members for late.
+
+use std::ops::{Add, Sub};
+use std::sync::{LazyLock, Mutex};
+use std::time::Duration;
+use std::{thread, time};
+
+use crate::lock;
+
+/// How often a thread reads the clock.
+const TICK: Duration = Duration::from_millis(200);
+/// So a longer gap between two readings means that the process was stopped.
+const LONGEST_GAP: Duration = Duration::from_millis(500);
+
+/// The last reading, by the system's clock and by this one.
+static LAST: LazyLock<Mutex<(time::Instant, Duration)>> = LazyLock::new(|| {
+    let tick = || {
+        loop {
+            thread::sleep(TICK);
+            Instant::now();
+        }
+    };
+    // Without the thread, timeouts only last longer.
+    let _ = thread::Builder::new().name("hetr clock".into()).spawn(tick);
+    Mutex::new((time::Instant::now(), Duration::ZERO))
+});
+
+/// Like [`std::time::Instant`], by the time for which the process has been able to run.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Instant(Duration);
+
+impl Instant {
+    /// The present.
+    pub fn now() -> Self {
+        let mut last = lock(&LAST);
+        let now = time::Instant::now();
+        *last = (now, last.1 + (now - last.0).min(LONGEST_GAP));
+        Self(last.1)
+    }
+
+    /// The time since then, or zero if it is yet to come.
+    pub fn elapsed(&self) -> Duration {
+        Self::now() - *self
+    }
+
+    /// Zero if `earlier` is later.
+    pub fn saturating_duration_since(&self, earlier: Self) -> Duration {
+        *self - earlier
+    }
+}
+
+impl Add<Duration> for Instant {
+    type Output = Self;
+
+    fn add(self, wait: Duration) -> Self {
+        Self(self.0.saturating_add(wait))
+    }
+}
+
+impl Sub for Instant {
+    type Output = Duration;
+
+    fn sub(self, earlier: Self) -> Duration {
+        self.0.saturating_sub(earlier.0)
+    }
+}
