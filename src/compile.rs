@@ -8,7 +8,7 @@ use hetr_graph::{Binding, Function, Hint, Module, Op};
 use hetr_launcher::Method;
 use hetr_launcher::world::World;
 use hetr_passes::auto::representatives;
-use hetr_passes::{Homes, Part, device_assign, prepare};
+use hetr_passes::{Homes, Part, Placed, device_assign, prepare};
 
 use crate::config::Config;
 use crate::{Device, Error, Result};
@@ -73,15 +73,22 @@ impl Config {
     }
 
     pub fn compile(&self, module: &Module, hints: &[Hint], homes: &Homes) -> Result<Compiled> {
+        self.compile_assigned(&self.assign(module, hints, homes))
+    }
+
+    pub fn assign(&self, module: &Module, hints: &[Hint], homes: &Homes) -> Placed {
+        device_assign(&prepare(module, hints), hints, &self.default_device, homes)
+    }
+
+    pub fn compile_assigned(&self, assigned: &Placed) -> Result<Compiled> {
         static NEXT_ID: AtomicU64 = AtomicU64::new(0);
-        let assigned = device_assign(&prepare(module, hints), hints, &self.default_device, homes);
         let devices = Vec::from_iter(assigned.devices());
         let described = self
             .machine
             .as_ref()
             .filter(|it| it.is_described && !matches!(self.method, Method::Ranks(_)));
         let mut targets =
-            targets(&described.map_or(devices.clone(), |it| representatives(&assigned, it)))?;
+            targets(&described.map_or(devices.clone(), |it| representatives(assigned, it)))?;
         let is_sample = targets.len() < devices.len();
         let (mut hash, overlaps) = (None, self.overlaps(&devices)?);
         if let Method::Ranks(ranks) = &self.method {
@@ -89,7 +96,7 @@ impl Config {
             targets.retain(|(_, device)| *device == own);
             hash = Some(assigned.fingerprint() ^ u64::from(overlaps));
         }
-        let plan = hetr_passes::Plan::new(&assigned, targets, overlaps).map_err(Error::Internal)?;
+        let plan = hetr_passes::Plan::new(assigned, targets, overlaps).map_err(Error::Internal)?;
         let (id, homes) = (NEXT_ID.fetch_add(1, Ordering::Relaxed), assigned.homes());
         Ok(Compiled { id, plan, devices, hash, homes, is_sample, all_parts: OnceLock::new() })
     }

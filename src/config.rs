@@ -135,7 +135,8 @@ impl Builder {
         Self { offload: Some(device), ..self }
     }
 
-    /// Refuses any plan whose peak on some device is over this many bytes.
+    /// Keeps the peak of each device within this many bytes. Unless a split or hints say how to
+    /// place the model, it looks for a plan that fits, on one device too; any other is refused.
     pub fn memory(self, bytes: u64) -> Self {
         Self { memory: Some(bytes), ..self }
     }
@@ -241,6 +242,7 @@ impl Builder {
         }
         let default_device =
             self.default_device.or(division.devices.first().cloned()).unwrap_or_default();
+        let may_search = is_open && division.devices.len() <= 1;
         if division.devices.len() > 1 && is_open {
             division.split = Split::AUTO;
         }
@@ -272,6 +274,7 @@ impl Builder {
             division,
             placement,
             machine: machine.map(Arc::new),
+            may_search,
             has_hints: false,
             trials: Arc::default(),
         })
@@ -295,6 +298,8 @@ pub(crate) struct Config {
     pub default_device: Device,
     /// The first plan replaces `auto` by its choice.
     pub division: Division,
+    /// Whether it has one device, and `auto` is to take over if the first plan is over the budget.
+    pub may_search: bool,
     /// Whether some ops of the latest plan have devices of their own.
     pub has_hints: bool,
     /// What that choice was made from, the best first.

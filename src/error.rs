@@ -12,8 +12,9 @@ use crate::{
 /// The result of anything in hetr that can fail.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
-const START_ANEW: &str = "\nResuming needs the same model, optimizer and frozen weights. To start \
-    anew, use another folder; this one can still give the first weights";
+const SAME_MODEL: &str = "Resuming needs the same model, optimizer and frozen weights.";
+const ANOTHER_FOLDER: &str =
+    "To start anew, use another folder; this one can still give the first weights";
 
 /// Anything that can go wrong. Variables keep their values through all but [`LaunchError::Failed`],
 /// [`Error::Diverged`] and a file that fails in the middle of
@@ -61,7 +62,7 @@ pub enum Error {
     #[error(
         "{} does not fit the variables:{}{}",
         path.display(), mismatches.iter().map(|it| format!("\n  {it}")).collect::<String>(),
-        if *is_resuming { START_ANEW } else { "" }
+        if *is_resuming { format!("\n{SAME_MODEL} {ANOTHER_FOLDER}") } else { String::new() }
     )]
     #[non_exhaustive]
     OtherModel {
@@ -71,6 +72,32 @@ pub enum Error {
         mismatches: Vec<Mismatch>,
         /// Whether training was to resume from it, which needs the optimizer's state too.
         is_resuming: bool,
+    },
+    /// Training was to resume from the checkpoint of a run with other seeds, data or first weights.
+    #[error(
+        "{} is the checkpoint of another run:{}\nTo resume it, give what it was trained with. {ANOTHER_FOLDER}",
+        path.display(), differences.iter().map(|line| format!("\n  {line}")).collect::<String>()
+    )]
+    #[non_exhaustive]
+    OtherRun {
+        /// The checkpoint.
+        path: PathBuf,
+        /// Each thing that differs, as it was and as it is.
+        differences: Vec<String>,
+    },
+    /// Ctrl-C or SIGTERM has ended training between two steps. The variables are as of that step.
+    #[error(
+        "training was interrupted by {} after step {step}, {}", crate::signal::name(*signal),
+        checkpoint.as_ref().map_or("with no folder of checkpoints to save it in".into(), |path| format!("which is saved in {}", path.display()))
+    )]
+    #[non_exhaustive]
+    Interrupted {
+        /// The signal's number. By custom, a program then exits with 128 more than that.
+        signal: i32,
+        /// The steps so far.
+        step: u64,
+        /// Where they are saved, if the run has checkpoints.
+        checkpoint: Option<PathBuf>,
     },
     /// A data set cannot give what was asked of it.
     #[error("{0}")]
@@ -108,6 +135,26 @@ pub enum Error {
         needed: u64,
         /// The budget, in bytes.
         budget: u64,
+    },
+    /// A call needs more memory than this machine has, or than its cgroup allows. Nothing was
+    /// allocated.
+    #[error(
+        "out of memory: the plan needs {} on {}, and this machine gives it at most {}; the largest \
+         tensor is {largest}",
+        ByteSize(*needed),
+        if devices.is_empty() { "the host".into() } else { Vec::from_iter(devices.iter().map(Device::to_string)).join(", ") },
+        ByteSize(*limit)
+    )]
+    #[non_exhaustive]
+    TooLarge {
+        /// The devices that share the machine's memory.
+        devices: Vec<Device>,
+        /// What they and the results take together, in bytes.
+        needed: u64,
+        /// What there is, in bytes.
+        limit: u64,
+        /// The name, type and size of the largest tensor.
+        largest: String,
     },
     /// The search for a placement found none within the budgets.
     #[error(

@@ -57,7 +57,7 @@ pub struct Flags {
     /// Let GPUs round the operands of f32 matrix products to TensorFloat-32
     #[arg(long)]
     tf32: bool,
-    /// Refuse a plan that needs more on any device
+    /// The most that each device may use; without a --split, look for a plan that fits
     #[arg(long, value_name = "400MiB")]
     memory: Option<ByteSize>,
     /// How the devices run [default: spmd in one of several ranks, mpi with other hosts, else threads]

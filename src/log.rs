@@ -1,4 +1,5 @@
-//! Showing the `tracing` events of hetr without a subscriber of one's own.
+//! Showing the `tracing` events of hetr without a subscriber of one's own. Warnings need none: see
+//! `hetr_comm::warn`.
 
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;

@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use hetr_graph::{Array, Function};
 use ndarray::{ArrayD, AsArray, Dimension};
 
-use crate::checkpoint::{self, Checkpoints, Match, Source};
+use crate::checkpoint::{self, Match, Source};
 use crate::config::Config;
 use crate::data::files::{at, refuse};
 use crate::results::{to_ndarray, variable_value};
@@ -158,8 +158,8 @@ impl Transformer {
 
     /// Gives `variables` the values under their names in a file from [`save`](Self::save), under
     /// any placement, or in a safetensors or `.npz` file from elsewhere. Floats are converted to
-    /// the variable's dtype, and other entries of the file are ignored. A folder stands for its
-    /// newest checkpoint.
+    /// the variable's dtype, and one that is too large for it is an error. Other entries of the file
+    /// are ignored. A folder stands for its newest checkpoint.
     ///
     /// Names, types and checksums are verified before any variable changes. If the file fails or
     /// changes after that, the transformer is closed rather than left with mixed values.
@@ -178,12 +178,11 @@ impl Transformer {
                                it is first applied";
                 return at(path, |_| refuse(problem));
             }
-            let newest = path.is_dir().then(|| Checkpoints::new(path).latest()).transpose()?;
-            if newest == Some(None) {
-                return at(path, |_| refuse("it is a folder with no checkpoint in it"));
-            }
-            let newest = newest.flatten();
-            Source::open(newest.as_deref().unwrap_or(path))?.load(session, &variables, Match::Loose)
+            let crcs =
+                Source::open(&Source::file_for(path)?)?.load(session, &variables, Match::Loose)?;
+            session.loaded.crcs.extend(crcs);
+            session.loaded.name = path.display().to_string();
+            Ok(())
         })
     }
 

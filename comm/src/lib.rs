@@ -12,6 +12,7 @@ pub mod engine;
 mod gather;
 pub mod group;
 mod link;
+pub mod log;
 #[cfg_attr(not(feature = "mpi"), path = "no_mpi.rs")]
 mod mpi;
 pub mod net;

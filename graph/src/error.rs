@@ -9,7 +9,7 @@ pub enum GraphError {
     /// An op was given operands that it does not accept.
     #[error("{op}: {problem}")]
     Op {
-        /// The op's name, and the file and line that made it.
+        /// The op's name, and the line of your program that made it, if one did.
         op: String,
         /// What is wrong.
         problem: String,
@@ -81,7 +81,7 @@ pub enum InputError {
     /// An index does not lie on the axis that it picks from.
     #[error("{op}: index {index} is out of range for axis {axis:?} of length {len}")]
     Index {
-        /// The op's name, and the file and line that made it.
+        /// The op's name, and the line of your program that made it, if one did.
         op: String,
         /// The index.
         index: i64,

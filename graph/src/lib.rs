@@ -24,6 +24,7 @@ mod imported;
 mod json;
 mod length;
 mod listing;
+mod location;
 mod mesh;
 mod model;
 mod module;

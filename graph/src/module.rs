@@ -51,7 +51,7 @@ impl SiteId {
 pub struct Site {
     /// The enclosing scopes and the op's own name, joined by dots.
     pub name: String,
-    /// The line that made it. A loaded graph has none.
+    /// The line of the user's program that made it, if one did.
     pub location: Option<&'static Location<'static>>,
     /// What was said about it.
     pub hint: Hint,

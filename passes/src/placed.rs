@@ -62,6 +62,25 @@ impl Placed {
         Self { module: self.module.reordered(order), assignments }
     }
 
+    /// The part that computes the results at `positions` and the effects that it `keeps`, placed as
+    /// in the whole.
+    pub fn part(
+        mut self,
+        positions: std::ops::Range<usize>,
+        keeps: impl Fn(&Module, &Node) -> bool,
+    ) -> Self {
+        self.module.results = self.module.results[positions].to_vec();
+        let mut live = vec![false; self.assignments.len()];
+        self.module.results.iter().for_each(|id| live[id.index()] = true);
+        for (id, node) in self.module.iter().rev() {
+            live[id.index()] |= node.op.has_effect() && keeps(&self.module, node);
+            if live[id.index()] {
+                node.inputs.iter().for_each(|input| live[input.index()] = true);
+            }
+        }
+        self.reordered((0..live.len()).filter(|&index| live[index]).map(NodeId::new).collect())
+    }
+
     /// Where the value of `id` ends up.
     pub fn placement(&self, id: NodeId) -> &Placement {
         &self.assignments[id.index()].placement

@@ -87,6 +87,19 @@ impl Measured {
     }
 }
 
+/// Typical figures for CPU devices of one host.
+pub fn guess(devices: &[Device]) -> Machine {
+    let speed = Speed { host: 0, flops: 1e11, bandwidth: 1e10, overhead: 1e-6, memory: None };
+    Machine {
+        speeds: devices.iter().map(|device| (device.clone(), speed)).collect(),
+        hosts: vec![Host { within: Link { latency: 5e-6, bandwidth: 1e10 }, network: NO_LINK }],
+        caller: None,
+        are_ranks: false,
+        pools_cores: false,
+        is_described: false,
+    }
+}
+
 /// `hosts` has the host of each of `devices`.
 pub fn measure(session: &mut Session, devices: &[Device], hosts: &[String]) -> Result<Machine> {
     let Config { method, options, .. } = &session.config;

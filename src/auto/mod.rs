@@ -15,7 +15,7 @@ use hetr_passes::compress;
 
 use crate::config::Config;
 use crate::session::Session;
-use crate::{Device, Error, Result};
+use crate::{Device, Error, Result, Split};
 
 /// What a server or a rank takes besides its plan, at most.
 const PROCESS_BYTES: u64 = 36 << 20;
@@ -64,17 +64,49 @@ impl Session {
         self.config.has_hints = module.sites.iter().any(|site| site.hint.devices.is_some());
         if self.config.division.split.is_auto() {
             self.choose(&module)?;
+        } else if self.config.may_search && !self.config.has_hints {
+            self.fit_alone(&module)?;
         }
+        self.config.may_search = false;
         self.config.division.write_hints(&mut module, &self.homes)?;
         self.config.compress.into_iter().for_each(|codec| compress(&mut module, codec));
         Ok(module)
+    }
+
+    /// Gives one device the search that several get, if `module` as it is would be over its budget.
+    fn fit_alone(&mut self, module: &Module) -> Result<()> {
+        let (given, device) = (self.config.division.clone(), self.config.default_device.clone());
+        let Some(budget) = self.config.budget(&device) else { return Ok(()) };
+        let mut plain = module.clone();
+        given.write_hints(&mut plain, &self.homes)?;
+        let plain = self.config.compile(&plain, &plain.hints(), &self.homes)?;
+        if plain.shown_parts().iter().all(|part| part.peak_bytes() as u64 <= budget) {
+            return Ok(());
+        }
+        self.config.division.split = Split::AUTO;
+        self.config.division.devices = vec![given.devices.first().cloned().unwrap_or(device)];
+        self.choose(module).map_err(|error| {
+            self.config.division = given;
+            match error {
+                Error::NothingFits { device, needed, budget, .. } => {
+                    Error::OverBudget { device, needed, budget }
+                }
+                other => other,
+            }
+        })
     }
 
     fn choose(&mut self, module: &Module) -> Result<()> {
         let (given, hints) = (self.config.division.clone(), module.hints());
         let hinted = hints.iter().flat_map(|hint| &hint.devices).flat_map(|group| group.iter());
         let all = given.devices.iter().chain(&given.offload).chain(hinted).chain(&self.devices);
-        let machine = self.machine(all.cloned().collect())?;
+        let all: BTreeSet<_> = all.cloned().collect();
+        let listed = Vec::from_iter(all.iter().cloned());
+        // Measuring takes a second, and what will most likely be refused should not wait for that.
+        let machine = match self.config.machine.is_none() && self.overfills(module, &listed)? {
+            true => Arc::new(calibrate::guess(&listed)),
+            false => self.machine(all)?,
+        };
         let within = |memory| {
             search(&Problem {
                 module,

@@ -5,6 +5,7 @@ use std::io;
 use std::path::{self, Path, PathBuf};
 use std::str::FromStr;
 
+use super::origin::Origin;
 use super::seal::Metadata;
 use super::{Match, Source, check_finite, save};
 use crate::data::files::{Draft, at, refuse};
@@ -60,8 +61,12 @@ impl Checkpoints {
         hetr.shared
             .session()?
             .on_first_rank("opening checkpoints", || self.open().map(|it| held = Some(it)))?;
-        let folder = at(&self.folder, |folder| path::absolute(folder))?;
-        Ok(held.unwrap_or(Store { folder, keep: self.keep, lock: None }))
+        held.map_or_else(|| at(&self.folder, |_| self.store(None)), Ok)
+    }
+
+    fn store(&self, lock: Option<File>) -> io::Result<Store> {
+        let (given, folder) = (self.folder.clone(), path::absolute(&self.folder)?);
+        Ok(Store { folder, given, keep: self.keep, origin: Metadata::new(), lock })
     }
 
     /// Takes the folder for this job, and removes what killed jobs left half written.
@@ -73,15 +78,8 @@ impl Checkpoints {
         at(&self.folder, |folder| {
             fs::create_dir_all(folder)?;
             let lock = File::options().append(true).create(true).open(folder.join(LOCK))?;
-            match lock.try_lock() {
-                Err(TryLockError::WouldBlock) => {
-                    return refuse("another job is using this folder for its checkpoints");
-                }
-                // Cluster file systems are often mounted without locks.
-                Err(TryLockError::Error(_)) | Ok(()) => {}
-            }
-            let store =
-                Store { folder: path::absolute(folder)?, keep: self.keep, lock: Some(lock) };
+            take(&lock)?;
+            let store = self.store(Some(lock))?;
             for name in names_in(folder)? {
                 if Draft::destination_of(&name).and_then(step_of).is_some() {
                     fs::remove_file(folder.join(name))?;
@@ -136,10 +134,20 @@ impl Position {
 /// A folder of checkpoints that this job holds.
 #[derive(Debug)]
 pub(crate) struct Store {
+    /// Absolute, so that the working folder may change.
     folder: PathBuf,
+    given: PathBuf,
     keep: usize,
+    /// What each checkpoint says of the start of its run.
+    origin: Metadata,
     /// Of several ranks, only the first has it.
     lock: Option<File>,
+}
+
+/// The step of the newest checkpoint in a folder, and those of the others.
+pub(crate) struct Newest {
+    step: u64,
+    older: Vec<u64>,
 }
 
 impl Store {
@@ -157,7 +165,8 @@ impl Store {
         let approve = |overflowed: &[String]| {
             check_finite(&trained, overflowed, &format!("step {} was not saved", position.step))
         };
-        save(&mut *hetr.shared.session()?, variables, &path, position.to_metadata(), approve)?;
+        let metadata = self.origin.clone().into_iter().chain(position.to_metadata()).collect();
+        save(&mut *hetr.shared.session()?, variables, &path, metadata, approve)?;
         if self.lock.is_none() {
             return Ok(path);
         }
@@ -171,19 +180,42 @@ impl Store {
         Ok(path)
     }
 
-    /// Loads the newest checkpoint, which must hold exactly these variables. It never falls back to
-    /// an older one by itself, because that would lose work without a word.
-    pub fn resume(&self, hetr: &Transformer, variables: &[Tensor<'_>]) -> Result<Option<Position>> {
+    /// Has all later checkpoints record that their run began with `origin`.
+    pub fn start_from(&mut self, origin: &Origin) {
+        self.origin = origin.record(&Metadata::new());
+    }
+
+    /// The newest checkpoint, if there is one.
+    pub fn newest(&self, hetr: &Transformer) -> Result<Option<Newest>> {
         let mut session = hetr.shared.session()?;
         let steps = session.on_first_rank("looking for a checkpoint", || steps_in(&self.folder))?;
-        let Some((&newest, older)) = steps.split_first() else { return Ok(None) };
-        let path = self.path(newest);
+        Ok(steps.split_first().map(|(&step, older)| Newest { step, older: older.into() }))
+    }
+
+    /// Loads the newest checkpoint, which must hold exactly these variables, and be of a run that was
+    /// `given` the same. It never falls back to an older one by itself, because that would lose work
+    /// without a word.
+    pub fn resume(
+        &mut self,
+        hetr: &Transformer,
+        variables: &[Tensor<'_>],
+        Newest { step, older }: &Newest,
+        given: Option<(&Origin, &Position)>,
+    ) -> Result<Position> {
+        let (path, shown) = (self.path(*step), self.shown(*step));
         let load = |session: &mut Session| {
             let (source, position) = open(&path)?;
+            if let (Some((origin, start)), Some(metadata)) = (given, &source.metadata) {
+                let differences = origin.differences(start, &position, metadata);
+                if !differences.is_empty() {
+                    return Err(Error::OtherRun { path: shown, differences });
+                }
+                self.origin = origin.record(metadata);
+            }
             source.load(session, variables, Match::Exact)?;
-            Ok(Some(position))
+            Ok(position)
         };
-        session.together("resuming", load).map_err(|error| match error {
+        hetr.shared.session()?.together("resuming", load).map_err(|error| match error {
             Error::File { path, problem } => {
                 let instead = match Vec::from_iter(older.iter().copied().map(file_name))[..] {
                     [] => "start afresh; there is no older checkpoint".into(),
@@ -198,6 +230,11 @@ impl Store {
         })
     }
 
+    /// The checkpoint of `step`, in the folder as the user wrote it.
+    pub fn shown(&self, step: u64) -> PathBuf {
+        self.given.join(file_name(step))
+    }
+
     fn path(&self, step: u64) -> PathBuf {
         self.folder.join(file_name(step))
     }
@@ -207,6 +244,20 @@ impl Drop for Store {
     fn drop(&mut self) {
         // Closing is not enough while a process that another thread is starting shares the file.
         self.lock.iter().for_each(|lock| _ = lock.unlock());
+    }
+}
+
+/// Without the lock, two jobs could write to one folder and remove each other's checkpoints.
+fn take(lock: &File) -> io::Result<()> {
+    match lock.try_lock() {
+        Ok(()) => Ok(()),
+        Err(TryLockError::WouldBlock) => {
+            refuse("another job is using this folder for its checkpoints")
+        }
+        Err(TryLockError::Error(error)) => refuse(format!(
+            "it cannot be locked against other jobs: {error}. Keep checkpoints on a file system that \
+             has locks; Lustre needs the mount option `flock`"
+        )),
     }
 }
 

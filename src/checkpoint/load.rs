@@ -1,15 +1,16 @@
 //! Reading variables from a file. Everything is compared and verified before the first changes.
 
-use std::collections::HashMap;
-use std::path::Path;
+use std::collections::{BTreeMap, HashMap};
+use std::path::{Path, PathBuf};
 
 use hetr_graph::{Array, Kind};
 use hetr_launcher::files::Access;
 use indexmap::{IndexMap, IndexSet};
 
 use super::seal::{self, Metadata};
-use super::{Mismatch, Variable, by_name};
-use crate::data::files::{Archive, at};
+use super::{Checkpoints, Mismatch, Variable, by_name};
+use crate::data::convert::{convert, misfit};
+use crate::data::files::{Archive, at, refuse};
 use crate::session::Session;
 use crate::{DType, Error, Result, Tensor};
 
@@ -32,6 +33,8 @@ pub struct Source<'a> {
     arrays: HashMap<String, Array>,
 }
 
+type Crcs = BTreeMap<String, u32>;
+
 /// The dtype, if hetr has it, and the shape.
 type Type = (Option<DType>, Vec<usize>);
 
@@ -45,26 +48,59 @@ impl<'a> Source<'a> {
         Ok(Self { path, archive, metadata, arrays: HashMap::new() })
     }
 
+    /// `path`, or the newest checkpoint in it if it is a folder.
+    pub fn file_for(path: &Path) -> Result<PathBuf> {
+        match path.is_dir().then(|| Checkpoints::new(path).latest()).transpose()? {
+            Some(None) => at(path, |_| refuse("it is a folder with no checkpoint in it")),
+            newest => Ok(newest.flatten().unwrap_or(path.into())),
+        }
+    }
+
+    /// The CRC-32 that each of `variables` would have after loading. It changes none.
+    pub fn checksums(mut self, variables: &[Tensor<'_>]) -> Result<Crcs> {
+        let variables = self.select(by_name(None, variables)?, Match::Loose)?;
+        let crc = |(name, variable): (String, Variable<'_>)| {
+            let crc = crc32fast::hash(self.take(&name, variable.dtype)?.bytes());
+            Ok((name, crc))
+        };
+        variables.into_iter().map(crc).collect()
+    }
+
+    /// Those of `variables` that are to be loaded, if the file fits them.
+    fn select<'g>(
+        &mut self,
+        mut variables: IndexMap<String, Variable<'g>>,
+        matching: Match,
+    ) -> Result<IndexMap<String, Variable<'g>>> {
+        let names = IndexSet::from_iter(self.archive.names());
+        variables.retain(|name, variable| names.contains(name) || !variable.tensor.is_counter());
+        for (name, variable) in variables.iter().filter(|(name, _)| names.contains(*name)) {
+            // A .npz has no index of types, and other integers are refused by their values too.
+            let is_int = |dtype: DType| dtype.kind() == Kind::Int;
+            let is_other_int =
+                |dtype| dtype != variable.dtype && is_int(dtype) && is_int(variable.dtype);
+            if matches!(self.archive, Archive::Npz(_))
+                || self.type_of(name).0.0.is_some_and(is_other_int)
+            {
+                self.read(name)?;
+            }
+        }
+        self.compare(&variables, &names, matching).map(|()| variables)
+    }
+
+    /// Returns the CRC-32 of each variable.
     pub fn load(
         mut self,
         session: &mut Session,
         variables: &[Tensor<'_>],
         matching: Match,
-    ) -> Result<()> {
-        let (mut variables, names) =
-            (by_name(session, variables)?, IndexSet::from_iter(self.archive.names()));
-        variables.retain(|name, variable| names.contains(name) || !variable.tensor.is_counter());
-        if matches!(self.archive, Archive::Npz(_)) {
-            // It has no index of types.
-            let mut present = variables.keys().filter(|name| names.contains(*name));
-            present.try_for_each(|name| self.read(name))?;
-        }
-        self.compare(&variables, &names, matching)?;
-        let mut placed = Vec::new();
+    ) -> Result<Crcs> {
+        let variables = self.select(by_name(Some(session), variables)?, matching)?;
+        let (mut placed, mut read) = (Vec::new(), Vec::new());
         for (name, variable) in &variables {
             match self.offset(name, variable.dtype).filter(|_| session.homes.contains_key(name)) {
                 Some(offset) => placed.push((name.as_str(), offset)),
-                None => self.read(name)?,
+                None => read.push((name, self.take(name, variable.dtype)?)),
             }
         }
 
@@ -77,13 +113,21 @@ impl<'a> Source<'a> {
             self.check(name, || digest.crc)?;
         }
         session.load_verified(&placed, &digests, (&absolute, self.path))?;
-        for (name, variable) in &variables {
-            if let Some(array) = self.arrays.remove(name) {
-                let is_same = array.dtype() == variable.dtype;
-                session.set(name, if is_same { array } else { array.cast(variable.dtype) })?;
-            }
+        let placed =
+            placed.iter().zip(digests).map(|(&(name, _), digest)| (name.into(), digest.crc));
+        let mut crcs: Crcs = placed.collect();
+        for (name, array) in read {
+            crcs.insert(name.clone(), crc32fast::hash(array.bytes()));
+            session.set(name, array)?;
         }
-        Ok(())
+        Ok(crcs)
+    }
+
+    /// An array as `dtype`, if all its values fit that.
+    fn take(&mut self, name: &str, dtype: DType) -> Result<Array> {
+        self.read(name)?;
+        let array = self.arrays.remove(name).expect("it has been read");
+        at(self.path, |_| convert(name, array, dtype).or_else(refuse))
     }
 
     /// Reads an array in the driver, unless it has been.
@@ -140,7 +184,11 @@ impl<'a> Source<'a> {
             {
                 continue;
             }
-            let (variable, stored) = (Some(format!("{dtype}{shape:?}")), stored.map(|it| it.1));
+            let alike = self.arrays.get(name).filter(|array| array.dtype().kind() == dtype.kind());
+            let misfit = alike.and_then(|array| misfit(array, *dtype));
+            let stored = stored
+                .map(|(_, ty)| misfit.iter().fold(ty, |ty, value| format!("{ty} with {value}")));
+            let variable = Some(format!("{dtype}{shape:?}"));
             mismatches.push(Mismatch { name: name.clone(), variable, stored });
         }
         // What is missing is often there under another name.

@@ -3,6 +3,7 @@
 
 mod folder;
 mod load;
+pub(crate) mod origin;
 mod save;
 pub(crate) mod seal;
 
@@ -62,12 +63,15 @@ struct Variable<'g> {
 }
 
 /// Each variable once, checked against what `session` holds under its name.
-fn by_name<'g>(session: &Session, all: &[Tensor<'g>]) -> Result<IndexMap<String, Variable<'g>>> {
+fn by_name<'g>(
+    session: Option<&Session>,
+    all: &[Tensor<'g>],
+) -> Result<IndexMap<String, Variable<'g>>> {
     let mut variables = IndexMap::new();
     for &tensor in all {
         let (site, name, dtype) = (variable_site(tensor)?, tensor.name(), tensor.dtype());
         let shape: Vec<_> = tensor.axes().iter().filter_map(|axis| axis.len()).collect();
-        session.check_type(&name, dtype, &shape)?;
+        session.iter().try_for_each(|session| session.check_type(&name, dtype, &shape))?;
         let variable = Variable { tensor, site, dtype, shape: shape.clone() };
         let first = variables.entry(name.clone()).or_insert(variable);
         check_variable(&name, (first.dtype, &first.shape), (dtype, &shape))?;

@@ -6,6 +6,7 @@ use std::iter::repeat;
 use std::path::Path;
 
 use hetr_graph::{Array, Function};
+use hetr_launcher::Method;
 use hetr_launcher::files::{Access, Digest};
 use indexmap::IndexMap;
 
@@ -38,15 +39,16 @@ fn write(
     path: &Path,
     metadata: Metadata,
 ) -> Result<(Option<Draft>, Vec<String>)> {
-    let variables = by_name(session, variables)?;
+    let variables = by_name(Some(session), variables)?;
     let types = variables.iter().map(|(name, it)| (name.as_str(), it.dtype, it.shape.clone()));
     let mut header = at(path, |_| Header::of(types))?;
     seal(&mut header, metadata.clone(), repeat(0));
     let start = at(path, |_| header.encode())?.len() as u64;
     let offset = |name: &str| start + header.entries[name].data_offsets[0];
-    let mut draft = None;
+    let (mut draft, is_shared) = (None, !matches!(session.config.method, Method::Threads));
     let draft_path = session.on_first_rank("starting a file", || {
-        Ok(draft.insert(at(path, Draft::of)?).path().as_os_str().to_owned())
+        let new = at(path, |path| Draft::new(path, is_shared))?;
+        Ok(draft.insert(new).path().as_os_str().to_owned())
     })?;
     let write = |offset: u64, bytes: &[u8]| {
         let Some(mut file) = draft.as_ref().map(Draft::file) else { return Ok(()) };

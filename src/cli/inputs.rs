@@ -2,29 +2,55 @@
 
 use std::path::Path;
 
-use hetr_graph::{Array, Function, Scalar};
+use hetr_graph::{Array, Function};
 
 use super::model::Model;
 use crate::data::Arrays;
+use crate::data::convert::{convert, misfit};
+use crate::data::files::{self, Archive, refuse};
 use crate::{DType, Error, Result, Tensor};
 
-/// Reads each `FILE` or `NAME=FILE`. A lone array needs no name if the model has one input.
-pub fn read(sources: &[String], model: &Model<'_>) -> Result<Arrays> {
-    let mut all = Arrays::new();
+/// Reads the `wanted` arrays of each `FILE` or `NAME=FILE`, with floats and integers at the width of
+/// their inputs. A lone array needs no name if the model has one input.
+pub fn read(sources: &[String], model: &Model<'_>, wanted: &[&str]) -> Result<Arrays> {
+    let (mut files, mut present) = (Vec::new(), Vec::new());
     for source in sources {
         let is_one_array = source.to_ascii_lowercase().ends_with(".npy");
         let named = source.split_once('=').filter(|_| !Path::new(source).exists());
-        let arrays = match (named, &model.inputs[..]) {
-            (Some((name, path)), _) => Arrays::new().with_file(name, path)?,
-            (None, [(name, _)]) if is_one_array => Arrays::new().with_file(name, source)?,
+        let (name, path) = match (named, &model.inputs[..]) {
+            (Some((name, path)), _) => (Some(name), Path::new(path)),
+            (None, [(name, _)]) if is_one_array => (Some(&**name), Path::new(source)),
             (None, _) if is_one_array => {
                 return Err(model.expecting(format!("give {source} a name, as in NAME={source}")));
             }
-            (None, _) => Arrays::read(source)?,
+            (None, _) => (None, Path::new(source)),
         };
-        for (name, array) in arrays.into_arrays() {
-            if all.array(&name).is_some() {
-                return Err(crate::InputError::Repeated(name).into());
+        match name {
+            Some(name) => present.push(name.to_owned()),
+            None => present.extend(files::at(path, Archive::open)?.names()),
+        }
+        files.push((name, path));
+    }
+    // With an array missing, another may be a misspelling, so the error should list them all.
+    let is_complete = wanted.iter().all(|name| present.iter().any(|own| own == name));
+    let is_read = |name: &str| !is_complete || wanted.contains(&name);
+
+    let mut all = Arrays::new();
+    for (name, path) in files {
+        let arrays = match name {
+            Some(name) => Arrays::new().with_file(name, path)?,
+            None => Arrays::read_some(path, is_read)?,
+        };
+        wanted.iter().try_for_each(|name| arrays.check_readable(name))?;
+        for (name, mut array) in arrays.into_arrays().filter(|(name, _)| is_read(name)) {
+            if wanted.contains(&&*name) {
+                if all.array(&name).is_some() {
+                    return Err(crate::InputError::Repeated(name).into());
+                }
+                let dtype = model.input(&name).map(Tensor::dtype);
+                if let Some(dtype) = dtype.filter(|dtype| dtype.kind() == array.dtype().kind()) {
+                    array = files::at(path, |_| convert(&name, array, dtype).or_else(refuse))?;
+                }
             }
             all.insert(&name, array);
         }
@@ -35,11 +61,7 @@ pub fn read(sources: &[String], model: &Model<'_>) -> Result<Arrays> {
 /// Converts between floats or between integers, where every value fits.
 pub fn converted(array: Array, dtype: DType) -> Array {
     let is_alike = array.dtype() != dtype && array.dtype().kind() == dtype.kind();
-    let fits = |value| match (value, dtype.cast(value)) {
-        (Scalar::Float(given), Scalar::Float(cast)) => cast.is_finite() == given.is_finite(),
-        (given, cast) => cast == given,
-    };
-    if is_alike && array.scalars().all(fits) { array.cast(dtype) } else { array }
+    if is_alike && misfit(&array, dtype).is_none() { array.cast(dtype) } else { array }
 }
 
 impl Model<'_> {
@@ -47,24 +69,10 @@ impl Model<'_> {
         self.inputs.iter().find(|(own, _)| own == name).map(|&(_, input)| input)
     }
 
-    /// `arrays` in the dtypes of their inputs, as far as they convert.
-    pub fn convert(&self, arrays: Arrays) -> Arrays {
-        let mut all = Arrays::new();
-        for (name, array) in arrays.into_arrays() {
-            let dtype = self.input(&name).map_or(array.dtype(), Tensor::dtype);
-            all.insert(&name, converted(array, dtype));
-        }
-        all
-    }
-
     /// The arrays of `sources`, checked against the inputs that the outputs need.
     pub fn feed(&self, sources: &[String]) -> Result<Arrays> {
-        let mut arrays = self.convert(read(sources, self)?);
-        // A file for training has labels too. With an input missing, the rest may be a misspelling.
-        if self.inputs.iter().all(|(name, _)| arrays.array(name).is_some()) {
-            arrays = arrays.only(self.inputs.iter().map(|(name, _)| &**name));
-        }
         let function = Function::of(&self.results().collect::<Vec<_>>())?;
+        let arrays = read(sources, self, &Vec::from_iter(function.inputs()))?;
         let binding = function.binding(&arrays.feeds().collect::<Vec<_>>());
         binding.map_err(|error| self.expecting(format!("{error}\nIt was given {arrays:?}")))?;
         Ok(arrays)

@@ -13,17 +13,18 @@ mod train;
 
 use std::fmt::Display;
 use std::io::{self, Write};
+use std::path::Path;
 use std::process::ExitCode;
 use std::time::Duration;
 
 use clap::{CommandFactory, Parser};
 
-use crate::{Error, Result};
+use crate::{Error, Result, signal};
 
 const ABOUT_FILES: &str = "\
 A MODEL is an .onnx file, a graph in hetr's JSON, or hf:OWNER/REPO/FILE on Hugging Face.
 Tensors are .npz or .safetensors files, read by name, or NAME=FILE.npy.
-Exit status: 0 when done, 1 after a failure, 2 for wrong usage.";
+Exit status: 0 when done, 1 after a failure, 2 for wrong usage, 128 + N after signal N.";
 
 /// Runs, explains and trains a model on any devices, with the answer that one device would give.
 #[derive(Parser)]
@@ -100,7 +101,11 @@ do_constant_folding=False in the older exporter.")]
 /// Runs the command line of this process.
 pub fn main() -> ExitCode {
     crate::init_logging();
-    let outcome = match Command::parse() {
+    let command = Command::parse();
+    if matches!(command, Command::Run(_) | Command::Plan(_) | Command::Train(_)) {
+        signal::clean_up_before_ending();
+    }
+    let outcome = match command {
         Command::Run(command) => command.carry_out(),
         Command::Plan(command) => command.carry_out(),
         Command::Check(command) => command.carry_out(),
@@ -123,13 +128,17 @@ pub fn main() -> ExitCode {
             Err(problem) => Err(Error::Setting(problem)),
         },
     };
-    outcome.map_or_else(
-        |error| {
-            remark(format!("error: {error}"));
-            ExitCode::FAILURE
-        },
-        |()| ExitCode::SUCCESS,
-    )
+    let Err(error) = outcome else { return ExitCode::SUCCESS };
+    let Error::Interrupted { signal, checkpoint, .. } = &error else {
+        remark(format!("error: {error}"));
+        return ExitCode::FAILURE;
+    };
+    let folder = checkpoint.as_deref().and_then(Path::parent).filter(|_| crate::rank() == 0);
+    if let Some(folder) = folder {
+        let flag = format!("--checkpoint {}", folder.display());
+        remark(format!("{error}\nTo resume, run the same command with {flag}"));
+    }
+    signal::exit_status(*signal).into()
 }
 
 /// Writes a result. A reader that has had enough, such as `head`, is no failure. All ranks have

@@ -38,7 +38,9 @@ impl Call {
         let (g, inputs) = (model.outputs[0].1.graph(), model.feed(&self.inputs)?);
         let hetr = self.model.transformer(g)?;
         let computation = hetr.computation(model.results())?;
-        computation.plan_of(computation.function.binding(&Vec::from_iter(inputs.feeds()))?)?;
+        let binding = computation.function.binding(&Vec::from_iter(inputs.feeds()))?;
+        let plan = computation.plan_of(binding)?;
+        hetr.shared.session()?.check_room(&plan.compiled)?;
         if let Some(path) = &self.weights {
             hetr.load(computation.function.read_among(g.variables()), path)?;
             note_unused(path, g)?;

@@ -12,7 +12,8 @@ use super::{not_negative, print, remark};
 use crate::checkpoint;
 use crate::data::{Arrays, Dataset, Loader, files};
 use crate::optim::{AdamW, Optimizer, Sgd};
-use crate::train::{Checkpoints, Fit};
+use crate::signal::Catcher;
+use crate::train::{Checkpoints, Command, Fit};
 use crate::{Error, Graph, Result, Tensor, Transformer};
 
 #[derive(Clone, Copy, clap::ValueEnum)]
@@ -57,7 +58,7 @@ pub struct Train {
     /// Start from these weights rather than the model's
     #[arg(long, value_name = "FILE")]
     weights: Option<PathBuf>,
-    /// Save each epoch in this folder, and resume from it
+    /// Save in this folder after each epoch and on Ctrl-C or SIGTERM, and resume from it
     #[arg(long, value_name = "DIR")]
     checkpoint: Option<PathBuf>,
     /// If an MPI server fails, start them again from the last checkpoint, up to this many times
@@ -87,8 +88,9 @@ impl Train {
         }
         let mut graph = Graph::new();
         let model = self.model.read(&mut graph)?;
-        let (g, mut data) =
-            (model.outputs[0].1.graph(), model.convert(inputs::read(&self.data, &model)?));
+        let wanted = model.inputs.iter().map(|(name, _)| &**name).chain([&*self.label]);
+        let mut data = inputs::read(&self.data, &model, &Vec::from_iter(wanted))?;
+        let g = model.outputs[0].1.graph();
         let weights = g.variables();
         let (loss, classes) = self.objective.loss(&model, &mut data)?;
         let trained = self.choose_weights(&model, loss)?;
@@ -110,6 +112,11 @@ impl Train {
         let fit = self.steps.into_iter().fold(fit, Fit::steps);
         let fit = self.weights.iter().fold(fit, Fit::weights);
         let fit = self.checkpoint.iter().map(Checkpoints::new).fold(fit, Fit::checkpoints);
+        let fit = fit.command(Command {
+            model: self.model.model.display().to_string(),
+            data: format!("--data {}", self.data.join(" --data ")),
+            spare: self.output.with_extension("interrupted"),
+        });
         let mut is_new = crate::rank() == 0;
         let fit = fit.on_step(|_| {
             if std::mem::take(&mut is_new) {
@@ -127,6 +134,8 @@ impl Train {
                 other => other,
             })?;
 
+        // All that is left is the last write, so a first signal lets that end.
+        let _catcher = Catcher::new();
         self.write(&hetr, &weights, &trained, suffix == "npz")?;
         epochs.last().map_or(Ok(()), |last| print(&last.metrics))
     }

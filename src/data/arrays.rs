@@ -15,8 +15,20 @@ use crate::{Element, Error, Feed, Result};
 ///
 /// As a [`Dataset`], its samples lie along the first axis of every array. Two sets are equal when
 /// the same names have the same bits, in whatever order.
-#[derive(Clone, Default, PartialEq, Eq)]
-pub struct Arrays(IndexMap<String, Array>);
+#[derive(Clone, Default)]
+pub struct Arrays {
+    arrays: IndexMap<String, Array>,
+    /// The arrays of a file that have no dtype of hetr, each with the error for whoever wants it.
+    unreadable: IndexMap<String, Error>,
+}
+
+impl PartialEq for Arrays {
+    fn eq(&self, other: &Self) -> bool {
+        self.arrays == other.arrays
+    }
+}
+
+impl Eq for Arrays {}
 
 impl Arrays {
     /// No arrays.
@@ -25,13 +37,30 @@ impl Arrays {
     }
 
     /// Reads a `.npz` or safetensors file, whatever its name.
+    ///
+    /// Arrays of text, Python objects and other dtypes that hetr does not have are left out, and
+    /// nothing is unpickled. Asking for one of them gives an error that says why it is absent.
     pub fn read(path: impl AsRef<Path>) -> Result<Self> {
-        files::at(path.as_ref(), |path| {
-            let mut archive = Archive::open(path)?;
-            let names = archive.names();
-            names.into_iter().map(|name| archive.read(&name).map(|array| (name, array))).collect()
-        })
-        .map(Self)
+        Self::read_some(path.as_ref(), |_| true)
+    }
+
+    /// The same for the arrays whose names are `wanted`.
+    pub(crate) fn read_some(path: &Path, wanted: impl Fn(&str) -> bool) -> Result<Self> {
+        let (mut archive, mut all) = (files::at(path, Archive::open)?, Self::new());
+        for name in archive.names().into_iter().filter(|name| wanted(name)) {
+            let read = archive.read(&name);
+            let is_unsupported = read.as_ref().is_err_and(files::is_unsupported);
+            match files::at(path, |_| read) {
+                Err(error) if is_unsupported => _ = all.unreadable.insert(name, error),
+                read => all.insert(&name, read?),
+            }
+        }
+        Ok(all)
+    }
+
+    /// Says why `name` is absent, if its file has it.
+    pub(crate) fn check_readable(&self, name: &str) -> Result<()> {
+        self.unreadable.get(name).cloned().map_or(Ok(()), Err)
     }
 
     /// Adds a copy of an array or view of any strides, in place of any other of that name.
@@ -54,7 +83,12 @@ impl Arrays {
     /// Only the arrays of these names.
     #[must_use]
     pub fn only<'a>(mut self, names: impl IntoIterator<Item = &'a str>) -> Self {
-        Self(names.into_iter().filter_map(|name| self.0.swap_remove_entry(name)).collect())
+        let mut kept = Self::new();
+        for name in names {
+            kept.arrays.extend(self.arrays.swap_remove_entry(name));
+            kept.unreadable.extend(self.unreadable.swap_remove_entry(name));
+        }
+        kept
     }
 
     /// Writes a `.npz`, a `.safetensors` or, for one array, a `.npy` file, as the suffix says. If
@@ -65,6 +99,7 @@ impl Arrays {
 
     /// The array of this name, whose dtype must be `T`.
     pub fn get<T: Element>(&self, name: &str) -> Result<ArrayViewD<'_, T>> {
+        self.check_readable(name)?;
         let absent = || Error::data(format!("there is no array {name:?} among {self:?}"));
         let array = self.array(name).ok_or_else(absent)?;
         array.view().ok_or_else(|| {
@@ -74,7 +109,7 @@ impl Arrays {
 
     /// The names, in order.
     pub fn names(&self) -> impl Iterator<Item = &str> {
-        self.0.keys().map(String::as_str)
+        self.arrays.keys().map(String::as_str)
     }
 
     /// Each array as a feed for the input of its name.
@@ -83,43 +118,85 @@ impl Arrays {
     }
 
     pub(crate) fn array(&self, name: &str) -> Option<&Array> {
-        self.0.get(name)
+        self.arrays.get(name)
     }
 
     pub(crate) fn iter(&self) -> impl Iterator<Item = (&str, &Array)> {
-        self.0.iter().map(|(name, array)| (name.as_str(), array))
+        self.arrays.iter().map(|(name, array)| (name.as_str(), array))
     }
 
     pub(crate) fn into_arrays(self) -> impl Iterator<Item = (String, Array)> {
-        self.0.into_iter()
+        self.arrays.into_iter()
     }
 
     pub(crate) fn insert(&mut self, name: &str, array: Array) {
-        self.0.insert(name.into(), array);
+        self.unreadable.swap_remove(name);
+        self.arrays.insert(name.into(), array);
+    }
+
+    fn all(&self) -> Selection<'_> {
+        Selection(self.iter().collect())
     }
 }
 
 impl Dataset for Arrays {
     fn len(&self) -> usize {
-        self.0.values().next().and_then(|array| array.shape().first().copied()).unwrap_or(0)
+        self.all().len()
+    }
+
+    fn batch(&self, rows: &[usize]) -> Result<Arrays> {
+        self.all().batch(rows)
+    }
+
+    fn check(&self) -> Result<()> {
+        self.all().check()
+    }
+
+    fn checksum(&self, name: &str) -> Option<u64> {
+        self.all().checksum(name)
+    }
+
+    fn read_by(&self, names: &[String]) -> Result<Option<Box<dyn Dataset + '_>>> {
+        names.iter().try_for_each(|name| self.check_readable(name))?;
+        let mut read = self.all();
+        read.0.retain(|(name, _)| names.iter().any(|wanted| wanted == name));
+        // With no array left there would be no samples, which would hide that an input is missing.
+        Ok(if read.0.is_empty() { None } else { Some(Box::new(read)) })
+    }
+}
+
+/// Some arrays of a set, as a data set.
+struct Selection<'a>(Vec<(&'a str, &'a Array)>);
+
+impl Dataset for Selection<'_> {
+    fn len(&self) -> usize {
+        self.0.first().and_then(|(_, array)| array.shape().first().copied()).unwrap_or(0)
     }
 
     fn batch(&self, rows: &[usize]) -> Result<Arrays> {
         self.check()?;
-        let len = self.len();
+        let (len, mut batch) = (self.len(), Arrays::new());
         if let Some(row) = rows.iter().find(|&&row| row >= len) {
             return Err(Error::data(format!("row {row} is out of range for {len} samples")));
         }
-        Ok(Self(self.iter().map(|(name, array)| (name.into(), select(array, rows))).collect()))
+        self.0.iter().for_each(|(name, array)| batch.insert(name, select(array, rows)));
+        Ok(batch)
     }
 
     fn check(&self) -> Result<()> {
-        match self.0.values().all(|array| array.shape().first() == Some(&self.len())) {
+        match self.0.iter().all(|(_, array)| array.shape().first() == Some(&self.len())) {
             true => Ok(()),
             false => Err(Error::data(format!(
                 "the arrays of a data set need first axes of one length, but they are {self:?}"
             ))),
         }
+    }
+
+    /// Checkpoints hold it, so it must never change.
+    fn checksum(&self, name: &str) -> Option<u64> {
+        let (_, array) = self.0.iter().find(|(own, _)| *own == name)?;
+        let ty = crc32fast::hash(format!("{}{:?}", array.dtype(), array.shape()).as_bytes());
+        Some(u64::from(ty) << 32 | u64::from(crc32fast::hash(array.bytes())))
     }
 }
 
@@ -137,8 +214,14 @@ fn select(array: &Array, rows: &[usize]) -> Array {
 /// Names, dtypes and shapes, as in `{"x": f32[3, 2]}`.
 impl fmt::Debug for Arrays {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.all().fmt(f)
+    }
+}
+
+impl fmt::Debug for Selection<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mut map = f.debug_map();
-        for (name, array) in self.iter() {
+        for (name, array) in &self.0 {
             let shape = format!("{:?}", array.shape());
             map.entry(&name, &format_args!("{}{shape}", array.dtype()));
         }

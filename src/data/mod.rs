@@ -15,6 +15,7 @@
 //! ```
 
 mod arrays;
+pub(crate) mod convert;
 pub(crate) mod files;
 mod loader;
 
@@ -42,5 +43,18 @@ pub trait Dataset: Sync {
     /// Reports what is wrong with the set as a whole. A [`Loader`] calls it before each epoch.
     fn check(&self) -> Result<()> {
         Ok(())
+    }
+
+    /// A number that changes when the samples of the array `name` do, and is the same in every run
+    /// otherwise. Training refuses a checkpoint that was made with another. Without one, it can
+    /// compare only the number of samples.
+    fn checksum(&self, _name: &str) -> Option<u64> {
+        None
+    }
+
+    /// The same samples for a model that reads only these `names`, if the others could be in its way.
+    #[doc(hidden)]
+    fn read_by(&self, _names: &[String]) -> Result<Option<Box<dyn Dataset + '_>>> {
+        Ok(None)
     }
 }

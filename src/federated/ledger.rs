@@ -199,7 +199,7 @@ impl<'p> Ledger<'p> {
     }
 
     fn reject(&mut self, Upload { round, clients, .. }: &Upload, problem: &str) {
-        tracing::warn!("rejected the update of clients {clients:?} for round {round}: {problem}");
+        hetr_comm::warn!("rejected the update of clients {clients:?} for round {round}: {problem}");
         self.report.rejected += 1;
     }
 }

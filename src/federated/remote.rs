@@ -105,7 +105,7 @@ impl Pool for Remote<'_> {
             }
             Err(error) => Err(error),
         };
-        Ok(Some(news.inspect_err(|error| tracing::warn!("{error}")).unwrap_or(News::Garbled)))
+        Ok(Some(news.inspect_err(|error| hetr_comm::warn!("{error}")).unwrap_or(News::Garbled)))
     }
 }
 
@@ -156,7 +156,7 @@ impl<'n> Upstream<'n> {
                         format!("{cause}, again and again; is another process rank {own} too?");
                     return Err(FederationError::Gone { rank, cause }.into());
                 }
-                tracing::warn!("rank {rank} is gone: {cause}; connecting again");
+                hetr_comm::warn!("rank {rank} is gone: {cause}; connecting again");
                 self.network.reconnect()?;
                 return Self::join(self.network, self.clients.clone()).map(|_| Order::Forget);
             }

@@ -237,7 +237,7 @@ impl<'a> Server<'a> {
         match next.and_then(|next| check(&next, &self.model).map(|()| next).map_err(unsound)) {
             Ok(next) => self.model = next.into(),
             Err(failure) => {
-                tracing::warn!("round {number} failed: {failure}");
+                hetr_comm::warn!("round {number} failed: {failure}");
                 report.failure = Some(failure);
             }
         }

@@ -57,7 +57,7 @@ impl Backoff {
         };
         let pause = asked.unwrap_or(FIRST_PAUSE * (1 << self.failures)).min(LONGEST_PAUSE);
         if pause >= Duration::from_secs(2) {
-            tracing::warn!("{cause}; trying again in {} s", pause.as_secs());
+            hetr_comm::warn!("{cause}; trying again in {} s", pause.as_secs());
         }
         self.failures += 1;
         thread::sleep(pause);

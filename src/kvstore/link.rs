@@ -192,7 +192,7 @@ impl Shared {
                 Err(error)
                     if error.may_pass() && !self.rejoin().is_zero() && attempts < MAX_ATTEMPTS =>
                 {
-                    tracing::warn!("{}; waiting for it", self.error(server, error.clone()));
+                    hetr_comm::warn!("{}; waiting for it", self.error(server, error.clone()));
                     *wire = Err(error);
                     match net::persist(self.rejoin(), |_| self.connect(server)) {
                         Ok((new, _)) => *wire = Ok(new),

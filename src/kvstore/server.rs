@@ -124,7 +124,7 @@ impl Server {
                 let Some(arrival) = listener.accept(POLL) else { continue };
                 let serve = move || {
                     if let Err(error) = arrival.stream.and_then(|stream| shared.serve(stream)) {
-                        tracing::warn!("refused a caller from {}: {error}", arrival.from);
+                        hetr_comm::warn!("refused a caller from {}: {error}", arrival.from);
                     }
                 };
                 // Without a thread the connection closes, which its worker reports.
@@ -155,7 +155,7 @@ fn keep(
             phase == Phase::Running && (duty.is_none() || when.elapsed() > LAUNCHER_DELAY)
         });
         if let Err(error) = shared.save(|saver, state| fatal.is_some() || saver.is_due(state)) {
-            tracing::error!("no snapshot was written: {error}");
+            hetr_comm::error!("no snapshot was written: {error}");
         }
         if let Some((signal, _)) = fatal {
             let _no_draft_is_started = shared.saver.as_ref().map(lock);

@@ -363,7 +363,7 @@ impl Session<'_> {
         if (is_due || has(|op| matches!(op, Op::Leave)))
             && let Err(error) = self.shared.save(|_, _| is_due)
         {
-            tracing::error!("no snapshot was written: {error}");
+            hetr_comm::error!("no snapshot was written: {error}");
         }
     }
 

@@ -10,13 +10,18 @@ use crate::compile::Compiled;
 use crate::config::Config;
 use crate::{Device, Error, Result};
 
+impl Config {
+    /// The bytes that `device` may use.
+    pub fn budget(&self, device: &Device) -> Option<u64> {
+        self.machine.as_ref().map_or(self.memory, |machine| machine.budget(device, self.memory))
+    }
+}
+
 impl Session {
     /// Counts `compiled`, and the plan that will initialise its variables, unless either is over
     /// the budget.
     pub(super) fn admit(&mut self, compiled: &Compiled, function: &Function) -> Result<()> {
-        let Config { machine, memory, .. } = &self.config;
-        let budget =
-            |device: &Device| machine.as_ref().map_or(*memory, |it| it.budget(device, *memory));
+        let budget = |device: &Device| self.config.budget(device);
         if compiled.devices.iter().all(|device| budget(device).is_none()) {
             return Ok(());
         }

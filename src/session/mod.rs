@@ -9,6 +9,7 @@ mod files;
 mod ranks;
 mod replicas;
 mod restart;
+mod room;
 mod stored;
 mod variables;
 
@@ -21,6 +22,7 @@ use hetr_graph::{Array, Function, Type};
 use hetr_launcher::{Job, Method, Refusal, Reply, Request, Timings};
 use hetr_passes::Homes;
 
+use crate::checkpoint::origin::Values;
 use crate::compile::{Compiled, check_variable};
 use crate::config::Config;
 use crate::results::Spare;
@@ -39,6 +41,8 @@ pub(crate) struct Session {
     resident: BTreeSet<String>,
     /// Values that wait here until their variable has a home in a running job.
     waiting: HashMap<String, Array>,
+    /// What has been loaded from files since training last started.
+    pub loaded: Values,
     job: Option<Job>,
     /// The plans whose programs each child holds. The variables of such a plan are resident.
     programs: HashMap<Device, HashMap<u64, Weak<Compiled>>>,
@@ -66,6 +70,7 @@ impl Session {
             working,
             resident,
             waiting,
+            loaded: Values::default(),
             job: None,
             programs,
             buffers: Vec::new(),
@@ -115,6 +120,7 @@ impl Session {
         feeds: &[Feed<'_>],
     ) -> Result<Vec<Array>> {
         if !self.is_loaded(compiled) {
+            self.check_room(compiled)?;
             self.agree(|| format!("starting {}", compiled.name()))?;
             self.start(compiled.devices.iter().cloned())?;
             self.settle(&compiled.homes, function)?;
@@ -251,6 +257,7 @@ impl Session {
 
     /// Sends each child its own program, and tells it which of those it holds are no longer wanted.
     fn load(&mut self, compiled: &Arc<Compiled>) -> Result<()> {
+        self.check_room(compiled)?;
         let requests = compiled.devices.iter().map(|device| {
             let held = self.programs.entry(device.clone()).or_default();
             let stale =

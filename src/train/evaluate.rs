@@ -87,6 +87,8 @@ impl Computation {
         batch: usize,
         mut visit: impl FnMut(usize, Results) -> Result<()>,
     ) -> Result<()> {
+        let read = data.read_by(&Vec::from_iter(self.function.inputs().map(String::from)))?;
+        let data = read.as_deref().unwrap_or(data);
         data.check()?;
         if data.is_empty() {
             return Err(no_samples());

@@ -34,6 +34,15 @@ pub struct Fit<'g, 'a> {
     pub(super) report_every: u64,
     pub(super) quiet: bool,
     pub(super) input_only: bool,
+    pub(super) command: Option<Command>,
+}
+
+/// What `hetr train` tells a run, so that errors can name its flags and files.
+pub(crate) struct Command {
+    pub model: String,
+    pub data: String,
+    /// The folder to save in if a run without checkpoints is interrupted.
+    pub spare: PathBuf,
 }
 
 impl<'g, 'a> Fit<'g, 'a> {
@@ -57,6 +66,7 @@ impl<'g, 'a> Fit<'g, 'a> {
             report_every: 20,
             quiet: false,
             input_only: false,
+            command: None,
         }
     }
 
@@ -104,7 +114,7 @@ impl<'g, 'a> Fit<'g, 'a> {
     }
 
     /// Starts from the weights in a checkpoint, the newest in a folder, a safetensors file or a
-    /// `.npz`, unless there is a checkpoint to resume.
+    /// `.npz`. A checkpoint that is resumed must be of a run that started from the same.
     ///
     /// The file must have every variable that the loss reads. For only some,
     /// call [`Transformer::load`] beforehand.
@@ -112,7 +122,8 @@ impl<'g, 'a> Fit<'g, 'a> {
         Self { weights: Some(path.into()), ..self }
     }
 
-    /// Resumes from the newest of `checkpoints`, if there is one, and adds to them.
+    /// Resumes from the newest of `checkpoints`, if there is one, and adds to them. One of a run with
+    /// other seeds, data or first weights is refused with [`Error::OtherRun`](crate::Error::OtherRun).
     pub fn checkpoints(self, checkpoints: Checkpoints) -> Self {
         Self { checkpoints: Some(checkpoints), ..self }
     }
@@ -164,6 +175,14 @@ impl<'g, 'a> Fit<'g, 'a> {
         Self { input_only: true, ..self }
     }
 
+    pub(crate) fn command(self, command: Command) -> Self {
+        Self { command: Some(command), ..self }
+    }
+
+    pub(super) fn may_save(&self) -> bool {
+        self.checkpoints.is_some() || self.command.is_some()
+    }
+
     /// What a step on a batch of `data` does and costs.
     pub fn plan(&self, hetr: &Transformer, data: &dyn Dataset) -> Result<Plan> {
         self.compile(hetr, data).map(|(_, plan)| plan)
@@ -177,8 +196,12 @@ impl<'g, 'a> Fit<'g, 'a> {
     /// A loss that is not finite ends the run with [`Error::Diverged`](crate::Error::Diverged), and
     /// is not saved. Before it returns an error of the data or of a callback, it saves the steps
     /// so far.
+    ///
+    /// Ctrl-C or SIGTERM ends the run after the step that is under way, which it saves, with
+    /// [`Error::Interrupted`](crate::Error::Interrupted). A second signal ends the process.
     pub fn run(self, hetr: &Transformer, data: &dyn Dataset) -> Result<Vec<Progress>> {
-        Run::start(self, hetr, data)?.finish()
+        let read = data.read_by(&self.reads()?)?;
+        Run::start(self, hetr, read.as_deref().unwrap_or(data))?.finish()
     }
 }
 

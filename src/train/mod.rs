@@ -31,6 +31,7 @@ mod share;
 
 pub use evaluate::{evaluate, predict};
 pub use exchange::Learner;
+pub(crate) use fit::Command;
 pub use fit::Fit;
 pub use metric::{Metric, Metrics};
 pub use report::Progress;

@@ -1,84 +1,23 @@
 //! A training run under way.
 
+mod compile;
+mod interrupt;
+mod resume;
 mod together;
 
 use std::ops::ControlFlow;
 use std::time::Instant;
 
-use hetr_graph::Function;
-
-use super::evaluate::{check_names, no_samples};
 use super::exchange::Exchanged;
 use super::metric::{Measure, Tally};
 use super::report::Reporter;
 use super::{Fit, Progress};
+use crate::checkpoint::origin::Origin;
 use crate::checkpoint::{Position, Store};
 use crate::data::{Arrays, Dataset, Loader};
-use crate::{Computation, Error, LaunchError, Mode, Plan, Result, Tensor, Transformer};
-
-impl Fit<'_, '_> {
-    /// The training step, compiled for a whole batch. That gives the variables their homes, so that
-    /// each device can load its own slices.
-    pub(super) fn compile(
-        &self,
-        hetr: &Transformer,
-        data: &dyn Dataset,
-    ) -> Result<(Computation, Plan)> {
-        let step = self.computation(hetr)?;
-        let plan = step.check_batches(&self.loader, data, ", or use `Loader::drop_last`")?;
-        Ok((step, plan))
-    }
-
-    fn computation(&self, hetr: &Transformer) -> Result<Computation> {
-        check_names(&self.measures)?;
-        let outputs = Measure::outputs(&self.measures).chain([self.loss]);
-        hetr.computation_in(Mode::Train, outputs.chain(self.method.outputs.iter().copied()))
-    }
-}
-
-impl Computation {
-    /// The plan for the first batch. A short last one is tried too, rather than an epoch later.
-    fn check_batches(&self, loader: &Loader, data: &dyn Dataset, advice: &str) -> Result<Plan> {
-        let (len, size) = (data.len(), loader.batch_size());
-        let batches = batches(loader, data)?;
-        let plan = |rows: usize| {
-            let batch = data.batch(&Vec::from_iter(0..rows))?;
-            self.plan_of(self.function.binding(&self.feeds(&batch))?)
-        };
-        let first = plan(size.min(len))?;
-        if batches > len / size {
-            plan(len % size).map_err(|error| match error {
-                Error::Input(error) => Error::data(format!(
-                    "{len} samples leave a last batch of {}, and {error}; make the batch an open \
-                     axis{advice}",
-                    len % size
-                )),
-                other => other,
-            })?;
-        }
-        Ok(first)
-    }
-}
-
-/// Says that a fault of the data is one of the validation set.
-fn in_validation(error: Error) -> Error {
-    match error {
-        Error::Input(_) | Error::Data(_) => Error::data(format!("in validation: {error}")),
-        other => other,
-    }
-}
-
-/// The number of batches in an epoch, which must have some.
-fn batches(loader: &Loader, data: &dyn Dataset) -> Result<usize> {
-    data.check()?;
-    match (loader.batches(data.len()), data.len()) {
-        (0, 0) => Err(no_samples()),
-        (0, len) => {
-            Err(Error::data(format!("{len} samples make no batch of {}", loader.batch_size())))
-        }
-        (batches, _) => Ok(batches),
-    }
-}
+use crate::signal::Catcher;
+use crate::{Computation, Error, LaunchError, Mode, Result, Tensor, Transformer};
+use compile::{batches, in_validation};
 
 /// The steps since some moment.
 struct Stretch {
@@ -113,6 +52,11 @@ pub(super) struct Run<'r, 'g, 'a> {
     /// The step of the newest checkpoint.
     saved: u64,
     is_stopped: bool,
+    origin: Origin,
+    /// Present while steps are taken.
+    catcher: Option<Catcher>,
+    /// The signal that ends the run, once all ranks know of it.
+    signal: Option<i32>,
 }
 
 impl<'r, 'g, 'a> Run<'r, 'g, 'a> {
@@ -144,6 +88,9 @@ impl<'r, 'g, 'a> Run<'r, 'g, 'a> {
             position,
             saved,
             is_stopped: false,
+            origin: Origin::default(),
+            catcher: None,
+            signal: None,
         };
         if run.fit.restarts > 0 && run.fit.checkpoints.is_none() {
             return Err(Error::Setting("restarts need checkpoints to go on from".into()));
@@ -178,9 +125,9 @@ impl<'r, 'g, 'a> Run<'r, 'g, 'a> {
             let Error::Launch(LaunchError::Failed { device, .. }) = &error else {
                 return Err(error);
             };
-            let host = session
-                .host_of(device)
-                .filter(|_| self.fit.restarts > 0 && session.can_restart(&names));
+            let is_wanted = self.fit.restarts > 0
+                && self.catcher.as_ref().and_then(Catcher::received).is_none();
+            let host = session.host_of(device).filter(|_| is_wanted && session.can_restart(&names));
             let Some((host, devices)) = host else { return Err(error) };
             self.fit.restarts -= 1;
             self.reporter.say(&format!("{error}\nstarting the servers again"));
@@ -211,75 +158,39 @@ impl<'r, 'g, 'a> Run<'r, 'g, 'a> {
         Ok(Some((computation, data)))
     }
 
-    /// Loads the newest checkpoint. Without one, loads any supplied weights, and starts the
-    /// optimizer afresh, so that its schedule counts the steps of this run.
-    fn restore(&mut self, update: &Function, plan: &Plan) -> Result<()> {
-        if self.store.is_none() {
-            self.store =
-                self.fit.checkpoints.as_ref().map(|it| it.open_for(self.hetr)).transpose()?;
-        }
-        let stored = self.store.as_ref().map(|store| store.resume(self.hetr, &self.variables));
-        if let Some(stored) = stored.transpose()?.flatten() {
-            return self.resume(stored);
-        }
-        let model = Function::in_mode(&[self.fit.loss], Some(Mode::Train))?;
-        if let Some(path) = &self.fit.weights {
-            self.hetr.load(model.read_among(self.variables.clone()), path)?;
-        }
-        let state =
-            self.trained.iter().filter(|&&it| model.sites_of(it).is_empty()).map(|it| it.name());
-        let homes =
-            state.filter_map(|name| Some((name.clone(), plan.compiled.homes.get(&name)?.clone())));
-        self.hetr.shared.session()?.reset(&homes.collect(), update)?;
-        // A restart could not otherwise get back the values that the run was given.
-        let store = self.store.as_ref().filter(|_| self.fit.restarts > 0);
-        store
-            .map_or(Ok(()), |it| it.save(self.hetr, &self.variables, &[], &self.position).map(drop))
-    }
-
-    fn resume(&mut self, stored: Position) -> Result<()> {
-        let Position { rows, shuffle, .. } = self.position;
-        if stored.row > 0 && (stored.rows, stored.shuffle.is_some()) != (rows, shuffle.is_some()) {
-            let order = |seed: Option<u64>| if seed.is_some() { "shuffled" } else { "unshuffled" };
-            return Err(Error::data(format!(
-                "the checkpoint stopped in an epoch of {} {} samples, and this run has {rows} {}; \
-                 to start anew from its weights, give it to `Fit::weights` and use another folder",
-                stored.rows,
-                order(stored.shuffle),
-                order(shuffle),
-            )));
-        }
-        let shuffle = shuffle.map(|own| stored.shuffle.unwrap_or(own));
-        self.fit.loader = shuffle.into_iter().fold(self.fit.loader.clone(), Loader::shuffle);
-        self.position = Position { rows, shuffle, ..stored };
-        if self.ranks.is_none() {
-            self.end_epoch_if_used_up();
-        }
-        self.saved = self.position.step;
-        let left = if self.is_over() { ", with nothing left to do" } else { "" };
-        self.reporter.say(&format!("resuming after step {}{left}", self.position.step));
-        Ok(())
-    }
-
     pub fn finish(mut self) -> Result<Vec<Progress>> {
+        self.catcher = (!self.fit.input_only).then(Catcher::new);
         let mut epochs = Vec::new();
         while !self.is_over() {
             let outcome = match self.epoch() {
-                Ok(progress) => self.save().map(|()| epochs.push(progress)),
-                Err(error @ (Error::Diverged { .. } | Error::Launch(_))) => Err(error),
+                Ok(progress) => self.end_epoch().map(|()| epochs.push(progress)),
+                Err(
+                    error @ (Error::Diverged { .. } | Error::Launch(_) | Error::Interrupted { .. }),
+                ) => Err(error),
                 Err(error) => {
                     self.tell_ranks(&error);
                     Err(self.saved_before(error))
                 }
             };
-            if let Err(error) = outcome {
-                self.ranks.iter_mut().for_each(|ranks| ranks.tell(&error));
-                self.restart(error)?;
-                self.is_stopped = false;
+            match outcome {
+                Ok(()) => {}
+                // All ranks know.
+                Err(error @ Error::Interrupted { .. }) => return Err(error),
+                Err(error) => {
+                    self.ranks.iter_mut().for_each(|ranks| ranks.tell(&error));
+                    self.restart(error)?;
+                    self.is_stopped = false;
+                }
             }
         }
+        self.catcher = None;
         self.ranks.iter_mut().try_for_each(|ranks| ranks.finish(self.hetr))?;
         Ok(epochs)
+    }
+
+    fn end_epoch(&mut self) -> Result<()> {
+        self.save()?;
+        if self.is_interrupted()? { self.interrupt() } else { Ok(()) }
     }
 
     /// Saves the steps so far. `error` is the one to return, even if that fails too.
@@ -395,11 +306,18 @@ impl<'r, 'g, 'a> Run<'r, 'g, 'a> {
         Ok(())
     }
 
-    /// The end of an epoch is saved after its callbacks.
+    /// Follows each step. The end of an epoch is saved, and a signal heeded, after its callbacks.
     fn save_if_due(&mut self, epoch: u64) -> Result<()> {
         let every = self.fit.checkpoints.as_ref().and_then(|it| it.interval());
         let is_due = every.is_some_and(|every| self.position.step.is_multiple_of(every));
-        if is_due && self.position.epoch == epoch && !self.is_over() { self.save() } else { Ok(()) }
+        let goes_on = self.position.epoch == epoch && !self.is_over();
+        match self.is_interrupted()? {
+            true if goes_on => self.interrupt(),
+            // Whoever sent the signal may not wait for the validation.
+            true if self.validation.is_some() => self.save().map(|()| self.saved = 0),
+            false if is_due && goes_on => self.save(),
+            _ => Ok(()),
+        }
     }
 
     fn progress(&self, epoch: u64, stretch: &Stretch) -> Progress {

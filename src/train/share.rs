@@ -92,6 +92,10 @@ impl Dataset for Every<'_> {
         self.data.batch(&Vec::from_iter(rows.iter().map(row)))
     }
 
+    fn checksum(&self, name: &str) -> Option<u64> {
+        self.data.checksum(name)
+    }
+
     fn check(&self) -> Result<()> {
         match self.rank < self.size {
             true => self.data.check(),

@@ -106,7 +106,7 @@ fn run(listener: &Listener, shared: &Weak<Mutex<State>>, terms: &Terms) {
         match arrival {
             Some(Arrival { stream: Ok(stream), from }) => {
                 let _ = welcome(stream, &state, terms)
-                    .inspect_err(|error| tracing::warn!(%from, %error, "lost a caller"));
+                    .inspect_err(|error| crate::warn!("lost a caller from {from}: {error}"));
             }
             Some(Arrival { stream: Err(error @ Error::Protocol { .. }), from }) => {
                 lock(&state).fail(None, format!("a process at {} cannot join: {error}", from.ip()));

@@ -27,6 +27,7 @@ pub use source::{Init, RANDOM_STATE};
 pub use tensor::Tensor;
 pub use window::Window;
 
+use crate::location::users_line;
 use crate::model::{Action, Entry};
 use crate::op::Identity;
 use crate::{AxisId, DType, GraphError, Mode, Model, Op, Site, SiteId};
@@ -143,17 +144,17 @@ impl Graph {
     /// Runs `body`, which makes the entries of the op called `name`, unless a mistake was made.
     #[track_caller]
     fn build<'g>(&'g self, name: &str, body: impl FnOnce(&Call<'g>) -> Built<'g>) -> Tensor<'g> {
-        self.build_at(Location::caller(), name, body)
+        self.build_at(users_line(), name, body)
     }
 
     fn build_at<'g>(
         &'g self,
-        location: &'static Location<'static>,
+        location: Option<&'static Location<'static>>,
         name: &str,
         body: impl FnOnce(&Call<'g>) -> Built<'g>,
     ) -> Tensor<'g> {
         let name = self.state.borrow().scope.qualify(name);
-        let location = self.state.borrow().scope.location.unwrap_or(location);
+        let location = self.state.borrow().scope.location.or(location);
         let call = Call { graph: self, name, location };
         // A call that has nothing to do still makes an op, which can be named on its own.
         let first = self.state.borrow().model.entries.len();
@@ -208,13 +209,13 @@ type Built<'g> = Result<Tensor<'g>, GraphError>;
 struct Call<'g> {
     graph: &'g Graph,
     name: String,
-    location: &'static Location<'static>,
+    location: Option<&'static Location<'static>>,
 }
 
 impl<'g> Call<'g> {
     fn site(&self) -> Site {
         let Scope { hint, follows, .. } = self.graph.state.borrow().scope.clone();
-        Site { name: self.name.clone(), location: Some(self.location), hint, follows }
+        Site { name: self.name.clone(), location: self.location, hint, follows }
     }
 
     fn mistake(&self, problem: String) -> GraphError {
@@ -301,7 +302,7 @@ impl crate::Function {
             return Err(GraphError::Op { op: name, problem: "it has no outputs".into() });
         };
         graph.check()?;
-        let call = Call { graph, name, location: Location::caller() };
+        let call = Call { graph, name, location: users_line() };
         let ids: Vec<SiteId> =
             outputs.iter().map(|x| call.own(x.graph, x.id)).collect::<Result<_, _>>()?;
         Self::new(graph.state.borrow().model.clone(), &ids, mode)

@@ -5,6 +5,7 @@ use std::panic::Location;
 use std::sync::Arc;
 
 use super::{Graph, Tensor};
+use crate::location::users_line;
 use crate::model::Action;
 use crate::{Devices, GraphError, Hint, MicroBatches, Mode, SiteId};
 
@@ -36,9 +37,9 @@ impl Graph {
 
     #[track_caller]
     fn check_hint(&self, checked: Result<(), String>) {
-        let at = Location::caller();
         if let Err(problem) = checked {
-            self.fail(GraphError::Hint { at: format!("{}:{}", at.file(), at.line()), problem });
+            let at = users_line().map(|at| format!("{}:{}", at.file(), at.line()));
+            self.fail(GraphError::Hint { at: at.unwrap_or("the placement".into()), problem });
         }
     }
 
@@ -57,8 +58,8 @@ impl Graph {
     #[doc(hidden)]
     #[track_caller]
     pub fn layer<R>(&self, name: &str, body: impl FnOnce() -> R) -> R {
-        let caller = Location::caller();
-        self.within(|scope| _ = scope.location.get_or_insert(caller), || self.scope(name, body))
+        let caller = users_line();
+        self.within(|scope| scope.location = scope.location.or(caller), || self.scope(name, body))
     }
 
     /// What `train` makes in a computation that trains, and what `eval` makes in one that does not.

@@ -147,7 +147,7 @@ impl<'g> Tensor<'g> {
     #[track_caller]
     pub fn gradient(self, target: Self) -> Self {
         let (dtype, axes) = (target.dtype(), target.axes());
-        let (graph, at) = (self.graph, std::panic::Location::caller());
+        let (graph, at) = (self.graph, crate::location::users_line());
         graph.following(target, || {
             graph.build_at(at, "gradient", |op| {
                 op.push(Action::Gradient, &[self, target], dtype, &axes)

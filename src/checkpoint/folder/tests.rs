@@ -14,6 +14,14 @@ fn model(g: &Graph) -> (Transformer, [Tensor<'_>; 2]) {
     (hetr, [w, g.variable_from("count", g.scalar(0i64))])
 }
 
+fn resume(
+    store: &mut Store,
+    hetr: &Transformer,
+    variables: &[Tensor<'_>],
+) -> Result<Option<Position>> {
+    store.newest(hetr)?.map(|newest| store.resume(hetr, variables, &newest, None)).transpose()
+}
+
 fn at_step(step: u64) -> Position {
     Position { step, ..Position::default() }
 }
@@ -35,8 +43,8 @@ fn the_stored_checkpoint_of_version_1_resumes() {
     let (hetr, [w, count]) = model(&g);
     let stored = include_bytes!("../../../tests/it/fixtures/checkpoint-v1.safetensors");
     fs::write(folder.path().join("step-00000120.safetensors"), stored).unwrap();
-    let store = Checkpoints::new(folder.path()).open().unwrap();
-    assert_eq!(store.resume(&hetr, &[w, count]), Ok(Some(POSITION)));
+    let mut store = Checkpoints::new(folder.path()).open().unwrap();
+    assert_eq!(resume(&mut store, &hetr, &[w, count]), Ok(Some(POSITION)));
     assert_eq!(hetr.get(w), Ok(array![1.5f32, -2.0, 3.0].into_dyn()));
     assert_eq!(hetr.get(count), Ok(arr0(120i64).into_dyn()));
 
@@ -50,13 +58,13 @@ fn only_its_own_old_files_and_leftovers_are_removed() {
     let ((hetr, variables), folder) = (model(&g), parent.path().join("new/run"));
     let checkpoints = Checkpoints::new(&folder).keep(2);
     assert_eq!(checkpoints.latest(), Ok(None));
-    assert_eq!(checkpoints.open().unwrap().resume(&hetr, &variables), Ok(None));
+    assert_eq!(resume(&mut checkpoints.open().unwrap(), &hetr, &variables), Ok(None));
 
     let others =
         [".best.safetensors.a1B2c3.partial", "step-00000001.safetensors", "step-2.safetensors"];
     others.iter().for_each(|name| hetr.save(variables, folder.join(name)).unwrap());
-    std::mem::forget(Draft::of(&folder.join(file_name(4))).unwrap());
-    let store = checkpoints.open().unwrap();
+    std::mem::forget(Draft::new(&folder.join(file_name(4)), true).unwrap());
+    let mut store = checkpoints.open().unwrap();
     for step in [8, 9, 99_999_999, 100_000_000] {
         let path = store.save(&hetr, &variables, &[], &at_step(step)).unwrap();
         assert_eq!(checkpoints.latest(), Ok(Some(path)));
@@ -65,7 +73,7 @@ fn only_its_own_old_files_and_leftovers_are_removed() {
     expected.push("step-100000000.safetensors");
     expected.sort();
     assert_eq!(listing(&folder), expected);
-    assert_eq!(store.resume(&hetr, &variables), Ok(Some(at_step(100_000_000))));
+    assert_eq!(resume(&mut store, &hetr, &variables), Ok(Some(at_step(100_000_000))));
 }
 
 #[test]
@@ -73,7 +81,7 @@ fn a_folder_serves_one_job_at_a_time() {
     let folder = tempfile::tempdir().unwrap();
     let checkpoints = Checkpoints::new(folder.path());
     let first = checkpoints.open().unwrap();
-    let unfinished = Draft::of(&first.path(1)).unwrap();
+    let unfinished = Draft::new(&first.path(1), true).unwrap();
     assert!(message(checkpoints.open()).contains("another job"));
     assert!(unfinished.path().exists());
     drop(first);
@@ -106,23 +114,35 @@ fn a_trained_variable_that_is_not_finite_is_never_published() {
 fn resuming_needs_the_same_variables_and_a_sound_file() {
     let (g, folder) = (Graph::new(), tempfile::tempdir().unwrap());
     let (hetr, variables) = model(&g);
-    let store = Checkpoints::new(folder.path()).open().unwrap();
+    let mut store = Checkpoints::new(folder.path()).open().unwrap();
     let paths = [1, 2, 3].map(|step| store.save(&hetr, &variables, &[], &at_step(step)).unwrap());
-    let refusal = message(store.resume(&hetr, &variables[..1]));
+    let refusal = message(resume(&mut store, &hetr, &variables[..1]));
     assert!(refusal.contains("\"count\" is no variable") && refusal.contains("use another folder"));
     let other = Graph::new();
     let wider = other.variable::<f64>("w", other.axis("row", 3), Init::Zeros);
-    let refusal = message(store.resume(&Transformer::new(), &[wider]));
+    let refusal = message(resume(&mut store, &Transformer::new(), &[wider]));
     assert!(refusal.contains("\"w\" is f64[3], but the file has f32[3]"), "{refusal}");
 
     let mut bytes = fs::read(&paths[2]).unwrap();
     *bytes.last_mut().unwrap() ^= 1;
     fs::write(&paths[2], bytes).unwrap();
-    assert!(message(store.resume(&hetr, &variables)).ends_with(
+    assert!(message(resume(&mut store, &hetr, &variables)).ends_with(
         "step-00000003.safetensors: it is damaged: \"w\" does not match its checksum. Move it \
          away to fall back on the older step-00000002.safetensors, step-00000001.safetensors"
     ));
     hetr.save(variables, &paths[2]).unwrap();
-    assert!(message(store.resume(&hetr, &variables)).contains("no position"));
+    assert!(message(resume(&mut store, &hetr, &variables)).contains("no position"));
     assert!(paths.iter().all(|path| path.exists()));
+}
+
+/// A descriptor that only names a file cannot be locked, as none can on a file system without locks.
+#[cfg(target_os = "linux")]
+#[test]
+fn a_lock_that_cannot_be_taken_is_an_error() {
+    use rustix::fs::{Mode, OFlags};
+
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let unlockable =
+        File::from(rustix::fs::open(file.path(), OFlags::PATH, Mode::empty()).unwrap());
+    assert!(take(&unlockable).unwrap_err().to_string().contains("cannot be locked"));
 }

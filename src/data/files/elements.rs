@@ -12,6 +12,8 @@ const MAX_AXES: usize = 16;
 const MAX_BYTES: u64 = 1 << 40;
 /// What is taken at a time for a stream of unknown length.
 const PIECE_BYTES: u64 = 1 << 20;
+/// Deflate shrinks nothing by more.
+const MAX_COMPRESSION: u64 = 1032;
 
 /// The bytes of such an array, if it is within the limits.
 pub fn byte_len(dtype: DType, shape: &[usize]) -> io::Result<u64> {
@@ -42,6 +44,12 @@ pub fn read(
     let wrong = |found: &str| refuse(format!("{dtype}{shape:?} needs {needed} bytes, and {found}"));
     let cut_short = || wrong("the file is cut short");
 
+    let limit = crate::memory::limit();
+    let too_large = || wrong(&format!("this machine gives at most {limit}"));
+    if (limit.saturating_add(1)..=present).contains(&needed) {
+        return too_large();
+    }
+
     let (mut pieces, mut found) = (Vec::new(), 0);
     while needed > present && found < needed {
         let mut piece = Vec::new();
@@ -50,6 +58,8 @@ pub fn read(
         found += reader.by_ref().take(wanted).read_to_end(&mut piece)? as u64;
         if (piece.len() as u64) < wanted {
             return cut_short();
+        } else if needed > limit && needed / MAX_COMPRESSION <= present {
+            return too_large();
         }
         pieces.push(piece);
     }

@@ -39,9 +39,21 @@ pub fn refuse<T>(problem: impl Into<String>) -> io::Result<T> {
     Err(io::Error::other(problem.into()))
 }
 
+/// Refuses an array that is sound, but of a dtype that hetr does not have.
+fn unsupported<T>(problem: impl Into<String>) -> io::Result<T> {
+    Err(io::Error::new(io::ErrorKind::Unsupported, problem.into()))
+}
+
+pub fn is_unsupported(error: &io::Error) -> bool {
+    error.kind() == io::ErrorKind::Unsupported
+}
+
 /// Names the array in an error about it.
 fn in_array(name: &str) -> impl Fn(io::Error) -> io::Error {
-    move |error| io::Error::other(format!("array {name:?}: {}", explain(&error)))
+    move |error| {
+        let kind = if is_unsupported(&error) { error.kind() } else { io::ErrorKind::Other };
+        io::Error::new(kind, format!("array {name:?}: {}", explain(&error)))
+    }
 }
 
 /// Reads a file of one array.

@@ -6,7 +6,7 @@ use std::io::{self, Read, Write};
 use hetr_graph::{Array, with_element};
 
 use super::elements::{self, bytes};
-use super::refuse;
+use super::{refuse, unsupported};
 use crate::DType;
 
 pub const MAGIC: &[u8; 6] = b"\x93NUMPY";
@@ -42,7 +42,7 @@ pub fn read(mut reader: impl Read, present: u64) -> io::Result<Array> {
         }
     };
     if len > MAX_HEADER_BYTES {
-        return refuse(format!(
+        return unsupported(format!(
             "its header of {len} bytes is over the limit of {MAX_HEADER_BYTES}"
         ));
     }
@@ -77,7 +77,7 @@ fn field<'a, T>(header: &'a str, key: &str, parse: fn(&'a str) -> Option<T>) -> 
 /// The dtype, and whether it is big-endian.
 fn parse_dtype(text: &str) -> io::Result<(DType, bool)> {
     if text.starts_with(['[', '(']) {
-        return refuse("its dtype is structured; save each field as an array of its own");
+        return unsupported("its dtype is structured; save each field as an array of its own");
     }
     // Python 2 may put a `u` before the quote.
     let descr = text.split(QUOTES).nth(1).unwrap_or_default();
@@ -93,7 +93,7 @@ fn parse_dtype(text: &str) -> io::Result<(DType, bool)> {
         Some('V') => "raw bytes",
         _ => "an unknown type",
     };
-    refuse(format!(
+    unsupported(format!(
         "its dtype {descr:?} holds {kind}; only bools, integers and floats of up to 64 bits \
          are read"
     ))

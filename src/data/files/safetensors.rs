@@ -12,7 +12,7 @@ use indexmap::IndexMap;
 use serde::{Deserialize, Serialize};
 
 use super::elements::{self, bytes};
-use super::{in_array, refuse};
+use super::{in_array, refuse, unsupported};
 use crate::DType;
 use crate::data::Arrays;
 
@@ -175,7 +175,7 @@ impl Reader {
     pub fn read(&mut self, name: &str) -> io::Result<Array> {
         let entry = &self.header.entries[name];
         let Some(dtype) = entry.dtype() else {
-            return refuse(format!("its dtype {:?} is not one that hetr has", entry.code));
+            return unsupported(format!("its dtype {:?} is not one that hetr has", entry.code));
         };
         let [from, to] = entry.data_offsets;
         self.file.seek(SeekFrom::Start(self.start + from))?;

@@ -88,7 +88,7 @@ impl Pump {
             let Some(arrival) = listener.accept(TICK) else { continue };
             match arrival.stream.and_then(|stream| Ok(Connection::new(stream, own, None)?)) {
                 Ok(connection) => self.state().newcomers.push(connection),
-                Err(error) => tracing::warn!("refused {}: {error}", arrival.from),
+                Err(error) => hetr_comm::warn!("refused {}: {error}", arrival.from),
             }
             self.wake();
         }
@@ -105,7 +105,7 @@ impl Pump {
                 let end = *end.get_or_insert(after(state.terms.own.timeout));
                 if state.connections.is_empty() || until(end).is_zero() {
                     for (rank, _) in state.connections.iter().filter(|it| it.1.has_unsent()) {
-                        tracing::warn!("closed before rank {rank} had taken all that was sent");
+                        hetr_comm::warn!("closed before rank {rank} had taken all that was sent");
                     }
                     return;
                 }
@@ -159,7 +159,7 @@ impl State {
             Ok(_) => true,
             Err(error) => {
                 if error != Error::Closed {
-                    tracing::warn!("dropped rank {rank}: {error}");
+                    hetr_comm::warn!("dropped rank {rank}: {error}");
                 }
                 inbox.push_back((rank, Err(error)));
                 false
@@ -167,12 +167,12 @@ impl State {
         });
         for mut connection in std::mem::take(newcomers) {
             match (connection.advance(terms, scratch), connection.peer) {
-                (Err(error), _) => tracing::warn!("refused a caller: {error}"),
+                (Err(error), _) => hetr_comm::warn!("refused a caller: {error}"),
                 (Ok(_), None) => newcomers.push(connection),
                 // A rank may know before this one does that its connection broke.
                 (Ok(_), Some(Greeting { rank, .. })) => {
                     if connections.insert(rank, connection).is_some() {
-                        tracing::warn!("rank {rank} has connected again, or two claim that rank");
+                        hetr_comm::warn!("rank {rank} has connected again, or two claim that rank");
                         inbox.push_back((rank, Err(Error::Closed)));
                     }
                 }

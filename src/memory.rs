@@ -1,0 +1,105 @@
+//! How much memory this process can ever get.
+
+use std::fs;
+use std::path::Path;
+use std::sync::OnceLock;
+
+use bytesize::ByteSize;
+use hetr_graph::{Module, Op};
+
+use crate::{Device, Error};
+
+/// The machine's memory and swap, or what a cgroup or `ulimit -v` allows of them. It does not count
+/// what is in use, so the answer is the same on every run. Outside Linux there is no limit.
+pub fn limit() -> u64 {
+    static LIMIT: OnceLock<u64> = OnceLock::new();
+    *LIMIT.get_or_init(|| limit_under(Path::new("/")))
+}
+
+fn limit_under(root: &Path) -> u64 {
+    let read = |path: &Path| fs::read_to_string(path).unwrap_or_default();
+    let field = |file: &str, key: &str| {
+        let text = read(&root.join(file));
+        text.lines()
+            .find_map(|line| line.strip_prefix(key)?.split_whitespace().next()?.parse().ok())
+    };
+    let kibibytes = |key| field("proc/meminfo", key).map(|count: u64| count << 10);
+    let mut memory = kibibytes("MemTotal:").unwrap_or(u64::MAX);
+    let mut swap = kibibytes("SwapTotal:").unwrap_or(0);
+    let mut both = field("proc/self/limits", "Max address space").unwrap_or(u64::MAX);
+
+    for line in read(&root.join("proc/self/cgroup")).lines() {
+        let (mount, group) = match line.splitn(3, ':').collect::<Vec<_>>()[..] {
+            [_, "", group] => ("sys/fs/cgroup", group),
+            [_, controllers, group] if controllers.split(',').any(|name| name == "memory") => {
+                ("sys/fs/cgroup/memory", group)
+            }
+            _ => continue,
+        };
+        // The limits of all enclosing groups hold. A container sees its own at the top.
+        for group in Path::new(group.trim_start_matches('/')).ancestors() {
+            let folder = root.join(mount).join(group);
+            let bytes = |file| read(&folder.join(file)).trim().parse().unwrap_or(u64::MAX);
+            memory = memory.min(bytes("memory.max")).min(bytes("memory.limit_in_bytes"));
+            swap = swap.min(bytes("memory.swap.max"));
+            both = both.min(bytes("memory.memsw.limit_in_bytes"));
+        }
+    }
+    memory.saturating_add(swap).min(both)
+}
+
+/// Refuses to run `module` on `devices` if the bytes `needed` for that are over the [`limit`].
+pub fn check(module: &Module, devices: &[Device], needed: u64) -> Result<(), Error> {
+    if needed <= limit() {
+        return Ok(());
+    }
+    // Of equals a variable or an input, or else the first, since the others tend to stem from it.
+    let is_source = |op: &Op| matches!(op, Op::Variable(_) | Op::Input(_));
+    let largest =
+        module.nodes.iter().rev().max_by_key(|node| (node.ty.bytes(), is_source(&node.op)));
+    let largest = largest.map_or(String::new(), |node| {
+        let name = match &node.op {
+            Op::Variable(variable) => format!("{:?}", variable.name),
+            Op::Input(input) => format!("{:?}", input.name),
+            _ => format!("that of {}", module.site(node)),
+        };
+        let (ty, size) = (&node.ty, ByteSize(node.ty.bytes() as u64));
+        format!("{name}, {}{:?} in {size}", ty.dtype, ty.shape())
+    });
+    Err(Error::TooLarge { devices: devices.into(), needed, limit: limit(), largest })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_tightest_of_the_machine_and_all_enclosing_cgroups_counts() {
+        let limit = |files: &[(&str, &str)]| {
+            let root = tempfile::tempdir().unwrap();
+            for (path, text) in
+                [&[("proc/meminfo", "MemTotal:  8 kB\nSwapTotal: 1 kB")], files].concat()
+            {
+                fs::create_dir_all(root.path().join(path).parent().unwrap()).unwrap();
+                fs::write(root.path().join(path), text).unwrap();
+            }
+            limit_under(root.path())
+        };
+        assert_eq!(limit(&[("proc/self/limits", "Max address space unlimited unlimited")]), 9216);
+        assert_eq!(limit(&[("proc/self/limits", "Max address space 700 900 bytes")]), 700);
+        let version_2 = [
+            ("proc/self/cgroup", "0::/job/step\n"),
+            ("sys/fs/cgroup/job/memory.max", "3000\n"),
+            ("sys/fs/cgroup/job/step/memory.max", "max\n"),
+            ("sys/fs/cgroup/job/step/memory.swap.max", "0\n"),
+        ];
+        assert_eq!(limit(&version_2), 3000);
+        let container = [
+            ("proc/self/cgroup", "5:pids:/other\n4:cpu,memory:/docker/abc\n"),
+            ("sys/fs/cgroup/memory/memory.limit_in_bytes", "2000\n"),
+            ("sys/fs/cgroup/memory/memory.memsw.limit_in_bytes", "2500\n"),
+        ];
+        assert_eq!(limit(&container), 2500);
+        assert_eq!(limit(&container[..2]), 3024);
+    }
+}
