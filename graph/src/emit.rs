@@ -32,7 +32,11 @@ impl Emitter {
     /// Appends to `module`.
     pub fn new(module: Module) -> Self {
         let origin = Origin { site: SiteId(0), phase: Phase::Forward, turn: None };
-        Self { module: RefCell::new(module), origin: Cell::new(origin), unrounded: RefCell::default() }
+        Self {
+            module: RefCell::new(module),
+            origin: Cell::new(origin),
+            unrounded: RefCell::default(),
+        }
     }
 
     /// The module, with these results.

@@ -37,9 +37,11 @@ struct Marker<'o> {
 
 pub fn mark(body: &mut Body, origin: &Origin) {
     let roles = Roles::of(body, origin);
-    let stored = body.initializers.iter().filter(|(name, data)| !roles.is_surely_weight(name, data));
+    let stored =
+        body.initializers.iter().filter(|(name, data)| !roles.is_surely_weight(name, data));
     let buffers = stored.map(|(name, _)| (name.clone(), name.clone())).collect();
-    let frozen = body.initializers.iter().filter(|(name, data)| roles.role(name, data) == Role::Frozen);
+    let frozen =
+        body.initializers.iter().filter(|(name, data)| roles.role(name, data) == Role::Frozen);
     let frozen: HashSet<_> = frozen.map(|(name, _)| name.clone()).collect();
     let mut marker = Marker { origin, fed: HashSet::new(), buffers, latest: HashMap::new() };
     marker.body(body, false);
@@ -86,7 +88,9 @@ impl Marker<'_> {
                 "RandomUniformLike" => {
                     node.modes.follows_mode = node.outputs.iter().any(|name| slopes.contains(name));
                 }
-                "BatchNormalization" if batch_norm_trains(&node) || node.aten.tracks_statistics() => {
+                "BatchNormalization"
+                    if batch_norm_trains(&node) || node.aten.tracks_statistics() =>
+                {
                     body.nodes.extend(self.batch_norm(&mut node, is_subgraph));
                 }
                 "Conv" | "ConvTranspose" | "Gemm" if node.aten.tracks_statistics() => {

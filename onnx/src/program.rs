@@ -262,8 +262,17 @@ impl<'m> Reader<'m> {
                     "it has opset {opset}; hetr reads {first} to {last}"
                 );
                 let (captures, modes) = Default::default();
-                let mut node =
-                    Node { name, operator, opset, inputs, outputs, attributes, captures, aten, modes };
+                let mut node = Node {
+                    name,
+                    operator,
+                    opset,
+                    inputs,
+                    outputs,
+                    attributes,
+                    captures,
+                    aten,
+                    modes,
+                };
                 let free: BTreeSet<_> = node.bodies().flat_map(Body::free).cloned().collect();
                 node.captures.extend(free);
                 into.push(node);

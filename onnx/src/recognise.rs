@@ -97,7 +97,12 @@ fn rules() -> [Rule; 6] {
             inputs: attention_inputs,
             like: Some("weights"),
         },
-        Rule { pattern: guarded, operator: ops::GUARDED_SOFTMAX, inputs: &["x"], like: Some("weights") },
+        Rule {
+            pattern: guarded,
+            operator: ops::GUARDED_SOFTMAX,
+            inputs: &["x"],
+            like: Some("weights"),
+        },
         Rule {
             pattern: quotient,
             operator: ops::SPELLED_OUT_SOFTMAX,
@@ -215,7 +220,8 @@ impl<'b> Matcher<'b> {
     fn undoes_its_input(&self, node: &Node) -> bool {
         let before = |node: &Node| self.maker(node.inputs.first()?);
         let mut earlier = std::iter::successors(before(node), |node| before(node)).take(2);
-        let layout = |node: &Node| [node.int("axis").unwrap_or(1), node.int("block_size").unwrap_or(0)];
+        let layout =
+            |node: &Node| [node.int("axis").unwrap_or(1), node.int("block_size").unwrap_or(0)];
         let quantize = earlier.find(|node| node.operator.name == "QuantizeLinear");
         node.int("output_dtype").unwrap_or(0) == 0 && quantize.map(layout) == Some(layout(node))
     }

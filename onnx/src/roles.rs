@@ -112,8 +112,7 @@ impl<'b> Roles<'b> {
         let is_called_so = ["weight", "bias"].iter().any(|end| name.ends_with(end));
         let seems_so =
             !data.shape.is_empty() && (is_called_so || self.layer_weights.contains(name));
-        self.may_be_weight(name, data)
-            && self.origin.is_parameter(name).unwrap_or(seems_so)
+        self.may_be_weight(name, data) && self.origin.is_parameter(name).unwrap_or(seems_so)
     }
 
     pub fn role(&self, name: &str, data: &Data) -> Role {

@@ -1,6 +1,6 @@
 //! Reading variables from a file. Everything is compared and verified before the first changes.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::path::{Path, PathBuf};
 
 use hetr_graph::{Array, Kind};
@@ -11,6 +11,7 @@ use super::seal::{self, Metadata};
 use super::{Checkpoints, Mismatch, Variable, by_name};
 use crate::data::convert::{convert, misfit};
 use crate::data::files::{Archive, at, refuse};
+use crate::optim::RESIDUAL;
 use crate::session::Session;
 use crate::{DType, Error, Result, Tensor};
 
@@ -73,7 +74,19 @@ impl<'a> Source<'a> {
         matching: Match,
     ) -> Result<IndexMap<String, Variable<'g>>> {
         let names = IndexSet::from_iter(self.archive.names());
-        variables.retain(|name, variable| names.contains(name) || !variable.tensor.is_counter());
+        // Without its residual, a weight is its own master weight.
+        let is_residual = |name: &str| {
+            let scope = name.strip_suffix(RESIDUAL).and_then(|rest| rest.strip_suffix('.'));
+            let mut owners = scope.iter().flat_map(|scope| {
+                scope.match_indices('.').filter_map(|(dot, _)| variables.get(&scope[dot + 1..]))
+            });
+            owners.any(|weight| weight.dtype.is_narrow())
+        };
+        let absent = variables.iter().filter(|(name, variable)| {
+            !names.contains(*name) && (variable.tensor.is_counter() || is_residual(name))
+        });
+        let absent: HashSet<_> = absent.map(|(name, _)| name.clone()).collect();
+        variables.retain(|name, _| !absent.contains(name));
         for (name, variable) in variables.iter().filter(|(name, _)| names.contains(*name)) {
             // A .npz has no index of types, and other integers are refused by their values too.
             let is_int = |dtype: DType| dtype.kind() == Kind::Int;

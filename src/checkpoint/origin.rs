@@ -84,21 +84,29 @@ impl Origin {
         stored: &Position,
         metadata: &Metadata,
     ) -> Vec<String> {
-        let mut all = self.seeds(own, stored);
+        let mut all = self.seeds(own, stored, metadata);
         all.extend(self.data(own, stored, metadata));
         all.extend(self.weights(metadata));
         all
     }
 
-    fn seeds(&self, own: &Position, stored: &Position) -> Vec<String> {
+    fn seeds(&self, own: &Position, stored: &Position, metadata: &Metadata) -> Vec<String> {
         let order = |seed: Option<u64>| match (seed, self.is_command) {
             (Some(seed), true) => format!("--seed {seed}"),
             (None, true) => "--no-shuffle".into(),
             (Some(seed), false) => format!("samples shuffled by the seed {seed}"),
             (None, false) => "samples in order".into(),
         };
-        let graph = |seed: u64| format!("a graph with the seed {seed}");
-        let pairs = [[own.seed, stored.seed].map(graph), [own.shuffle, stored.shuffle].map(order)];
+        let graph = |seed: u64| match self.is_command {
+            true => order(Some(seed)),
+            false => format!("a graph with the seed {seed}"),
+        };
+        let mut pairs = vec![[own.shuffle, stored.shuffle].map(order)];
+        // In a checkpoint of the command without an origin, `--seed` is only that of the shuffling.
+        if !self.is_command || metadata.contains_key(RECORDED) {
+            pairs.push([own.seed, stored.seed].map(graph));
+        }
+        pairs.dedup();
         let differing = pairs.into_iter().filter(|[own, stored]| own != stored);
         differing.map(|[own, stored]| format!("it was trained with {stored}, not {own}")).collect()
     }

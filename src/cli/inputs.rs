@@ -2,13 +2,13 @@
 
 use std::path::Path;
 
-use hetr_graph::{Array, Function};
+use hetr_graph::Function;
 
 use super::model::Model;
 use crate::data::Arrays;
-use crate::data::convert::{convert, misfit};
+use crate::data::convert::convert;
 use crate::data::files::{self, Archive, refuse};
-use crate::{DType, Error, Result, Tensor};
+use crate::{Error, Result, Tensor};
 
 /// Reads the `wanted` arrays of each `FILE` or `NAME=FILE`, with floats and integers at the width of
 /// their inputs. A lone array needs no name if the model has one input.
@@ -56,12 +56,6 @@ pub fn read(sources: &[String], model: &Model<'_>, wanted: &[&str]) -> Result<Ar
         }
     }
     Ok(all)
-}
-
-/// Converts between floats or between integers, where every value fits.
-pub fn converted(array: Array, dtype: DType) -> Array {
-    let is_alike = array.dtype() != dtype && array.dtype().kind() == dtype.kind();
-    if is_alike && misfit(&array, dtype).is_none() { array.cast(dtype) } else { array }
 }
 
 impl Model<'_> {

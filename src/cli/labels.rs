@@ -25,7 +25,8 @@ impl Labels<'_> {
     }
 
     fn check_each(&self, is_valid: impl Fn(f64) -> bool, expected: &str) -> Result<()> {
-        let Some((element, label)) = self.numbers().enumerate().find(|(_, label)| !is_valid(*label))
+        let Some((element, label)) =
+            self.numbers().enumerate().find(|(_, label)| !is_valid(*label))
         else {
             return Ok(());
         };

@@ -20,7 +20,7 @@ enum Loss {
 pub struct Objective {
     /// The array that the first output should match
     #[arg(long, value_name = "NAME")]
-    label: String,
+    pub label: String,
     /// How to compare them
     #[arg(long)]
     loss: Loss,
@@ -58,7 +58,8 @@ impl Objective {
         let (name, values) = &model.outputs[0];
         let head = matches!(self.loss, Loss::CrossEntropy).then(|| values.logits()).flatten();
         let is_sigmoid = head.is_some_and(|(head, _)| head == Head::Sigmoid);
-        let output = Output { name, values: head.map_or(*values, |(_, logits)| logits), is_sigmoid };
+        let output =
+            Output { name, values: head.map_or(*values, |(_, logits)| logits), is_sigmoid };
         let Target { array, class_axis } = self.target(&output, data)?;
 
         let (x, g, mut axes) = (output.values, values.graph(), output.values.axes());
@@ -68,9 +69,8 @@ impl Objective {
         let labels = g.input_of(array.dtype(), &format!("{} (labels)", self.label), &axes, false);
         data.insert(&labels.name(), array);
 
-        let classified = |loss, counts, accuracy: Metric<'g>| {
-            (loss, Some((counts, accuracy.masked(counts))))
-        };
+        let classified =
+            |loss, counts, accuracy: Metric<'g>| (loss, Some((counts, accuracy.masked(counts))));
         Ok(match (self.loss, class) {
             (Loss::Mse, _) => (x.squared_error(labels).mean(axes), None),
             (_, None) => {
@@ -81,7 +81,9 @@ impl Objective {
             (_, Some(class)) if is_class => {
                 let counts = labels.ne(IGNORED);
                 let loss = match is_sigmoid {
-                    true => x.binary_cross_entropy(g.iota(class).eq(labels)).masked_mean(counts, x.axes()),
+                    true => x
+                        .binary_cross_entropy(g.iota(class).eq(labels))
+                        .masked_mean(counts, x.axes()),
                     false => x.masked_cross_entropy(labels, class, counts),
                 };
                 classified(loss, counts, Metric::accuracy(x, labels, class))
@@ -118,9 +120,14 @@ impl Objective {
         let is_binary = output.is_sigmoid || places.iter().all(|&at| axes[at].len() == Some(1));
         match (self.loss, &whole) {
             (Loss::Mse, None) => return Err(misfit("the same shape")),
-            (Loss::Mse, Some(array)) => return Ok(Target { array: array.cast(wide), class_axis: None }),
+            (Loss::Mse, Some(array)) => {
+                return Ok(Target { array: array.cast(wide), class_axis: None });
+            }
             (_, Some(array)) if is_binary => {
-                return Ok(Target { array: Labels { name, array }.probabilities()?, class_axis: None });
+                return Ok(Target {
+                    array: Labels { name, array }.probabilities()?,
+                    class_axis: None,
+                });
             }
             _ => {}
         }
@@ -147,7 +154,10 @@ impl Objective {
             Some((at, array)) => {
                 let array = array?;
                 let is_class = array.dtype() == DType::I64;
-                Ok(Target { array: if is_class { array } else { array.cast(wide) }, class_axis: Some(at) })
+                Ok(Target {
+                    array: if is_class { array } else { array.cast(wide) },
+                    class_axis: Some(at),
+                })
             }
         }
     }

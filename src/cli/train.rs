@@ -52,7 +52,7 @@ pub struct Train {
     /// Take the samples in the file's order
     #[arg(long)]
     no_shuffle: bool,
-    /// The seed of the shuffling
+    /// The seed of the shuffling, and of dropout in an ONNX model
     #[arg(long, default_value_t = 0)]
     seed: u64,
     /// Start from these weights rather than the model's
@@ -86,9 +86,9 @@ impl Train {
                 "weights are written to a .safetensors or .npz file".into(),
             ));
         }
-        let mut graph = Graph::new();
+        let mut graph = Graph::with_seed(self.seed);
         let model = self.model.read(&mut graph)?;
-        let wanted = model.inputs.iter().map(|(name, _)| &**name).chain([&*self.label]);
+        let wanted = model.inputs.iter().map(|(name, _)| &**name).chain([&*self.objective.label]);
         let mut data = inputs::read(&self.data, &model, &Vec::from_iter(wanted))?;
         let g = model.outputs[0].1.graph();
         let weights = g.variables();

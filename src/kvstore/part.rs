@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use super::Key;
 use super::form::Form;
 use super::protocol::{Answer, Packing, Rows, Rule};
-use super::stepper::{REMAINDER, States, Stepper};
+use super::stepper::{States, Stepper};
 use super::term::{Term, cast, distinct, gather, scatter, total, wide};
 use crate::{DType, Number};
 
@@ -143,9 +143,6 @@ impl Part {
             _ => whole(&form, rows.take().as_deref(), cast(sum, form.dtype))
                 .map(|value| self.value = Arc::new(value)),
         };
-        if !matches!(action, Action::Optimize(_)) {
-            self.states.retain(|name, _| !name.ends_with(REMAINDER));
-        }
         self.damage = self.damage.take().or(outcome.err());
         self.note_change(rows);
     }

@@ -14,9 +14,6 @@ use crate::{Computation, DType, Error, Feed, Graph, Launcher, Result, Tensor, Tr
 /// The elements of one call. They stay in the cache, and no key needs much memory beside itself.
 const CHUNK: usize = 1 << 16;
 const MAX_COMPILED: usize = 64;
-/// The state that holds what a 16-bit value lacks of its f32 master weight, so that updates too
-/// small for the value add up. Unlike the master weight itself, it starts as zeros.
-pub const REMAINDER: &str = "remainder";
 
 /// By names such as `adam.m`. Each is a scalar, or has the shape of its part.
 pub type States = BTreeMap<String, Arc<Array>>;
@@ -109,14 +106,7 @@ impl Stepper {
         let [value, gradient] = [("value", dtype), ("gradient", dtype.widened())]
             .map(|(name, dtype)| with_element!(dtype, T => g.input::<T>(name, element)));
         let scale = input("scale", g.scalar(0f64)).cast(gradient.dtype());
-        let remainder = (dtype != dtype.widened()).then(|| input(REMAINDER, gradient));
-        let master = remainder.map_or(value, |rest| value.cast(rest.dtype()) + rest);
-        let mut pairs = optimizer.step(name, [master, gradient * scale], input);
-        if let Some(remainder) = remainder {
-            let (next, rounded) = (pairs[0][1], pairs[0][1].cast(dtype));
-            pairs[0] = [value, rounded];
-            pairs.push([remainder, next - rounded.cast(next.dtype())]);
-        }
+        let pairs = optimizer.step(name, [value, gradient * scale], input);
         let computation = hetr.computation(pairs.iter().map(|[_, next]| *next))?;
         let slot = |&[now, next]: &[Tensor<'_>; 2]| Slot {
             input: now.name(),

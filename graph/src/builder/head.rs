@@ -29,10 +29,11 @@ fn repeat(model: &mut Model, id: SiteId, first: SiteId) -> Option<SiteId> {
     }
     let (dtype, axes) = (entry.dtype, entry.axes.clone());
     let copy = model.push(entry, site).ok()?;
-    let axes = axes.iter().enumerate().map(|(position, &axis)| match model.axes[axis.index()].length {
-        Length::Of { .. } => (Some(axis), Length::Of { op: copy, position }),
-        _ => (Some(axis), Length::Product(vec![axis])),
-    });
+    let axes =
+        axes.iter().enumerate().map(|(position, &axis)| match model.axes[axis.index()].length {
+            Length::Of { .. } => (Some(axis), Length::Of { op: copy, position }),
+            _ => (Some(axis), Length::Product(vec![axis])),
+        });
     model.retype(copy, dtype, axes.collect());
     Some(copy)
 }

@@ -127,7 +127,8 @@ fn spelled_out<'a>(c: &Call<'a>) -> Result<Value<'a>> {
         }
     }
     let scores = q.matmul(k) * scale;
-    let softmax: fn(Value<'a>, usize) -> Value<'a> = if zero_nans { guarded_softmax } else { Value::softmax };
+    let softmax: fn(Value<'a>, usize) -> Value<'a> =
+        if zero_nans { guarded_softmax } else { Value::softmax };
     Ok(over_classes(c, mask.map_or(scores, |mask| scores + mask), softmax)?.matmul(v))
 }
 

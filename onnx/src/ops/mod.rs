@@ -21,7 +21,9 @@ use crate::call::Call;
 use crate::value::Value;
 pub use attention::{GUARDED_SOFTMAX, SPELLED_OUT_ATTENTION};
 pub use elementwise::SPELLED_OUT_GELU;
-pub use normalise::{RUNNING_STATISTICS, SPELLED_OUT_LAYER_NORM, SPELLED_OUT_SOFTMAX, batch_norm_trains};
+pub use normalise::{
+    RUNNING_STATISTICS, SPELLED_OUT_LAYER_NORM, SPELLED_OUT_SOFTMAX, batch_norm_trains,
+};
 pub use quantize::FAKE_QUANTIZE;
 
 const TABLES: &[&[Operator]] = &[

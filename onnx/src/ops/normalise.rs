@@ -120,7 +120,8 @@ fn running_statistic<'a>(c: &Call<'a>, is_variance: bool) -> Result<Value<'a>> {
         samples => new.reshape(&[samples, channels]).mean(&[0]),
     };
     let (wide, kept) = (old.widened(), c.float("momentum", 0.9));
-    Ok((wide * kept + new.reshaped(&old.dims()).cast(wide.dtype()) * (1.0 - kept)).cast(old.dtype()))
+    Ok((wide * kept + new.reshaped(&old.dims()).cast(wide.dtype()) * (1.0 - kept))
+        .cast(old.dtype()))
 }
 
 fn batch_norm<'a>(c: &Call<'a>) -> Result<Values<'a>> {

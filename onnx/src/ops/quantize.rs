@@ -10,7 +10,8 @@ use crate::value::Value;
 use crate::{Result, ensure};
 
 pub const TABLE: &[Operator] = &[
-    one("QuantizeLinear", |c| levels(c).map(|(levels, dtype)| saturated(levels, dtype))).settings(&[1]),
+    one("QuantizeLinear", |c| levels(c).map(|(levels, dtype)| saturated(levels, dtype)))
+        .settings(&[1]),
     one("DequantizeLinear", dequantize).settings(&[1]),
     many("DynamicQuantizeLinear", quantize_dynamically),
     one("MatMulInteger", |c| product(c, [0, 2], [1, 3])),

@@ -22,7 +22,9 @@ pub const TABLE: &[Operator] = &[
     reduction("ReduceMin", |c| extremes(c, Reduction::Min)),
     reduction("ReduceProd", |c| over_axes(c, |x, axes| axes.iter().copied().fold(x, product))),
     reduction("ReduceL1", |c| over_axes(c, |x, axes| x.abs().sum(axes))),
-    reduction("ReduceL2", |c| over_axes(c, |x, axes| real(x * x).sum(axes).root(2.0).cast(x.dtype()))),
+    reduction("ReduceL2", |c| {
+        over_axes(c, |x, axes| real(x * x).sum(axes).root(2.0).cast(x.dtype()))
+    }),
     reduction("ReduceSumSquare", |c| over_axes(c, |x, axes| (x * x).sum(axes))),
     reduction("ReduceLogSum", |c| over_axes(c, |x, axes| real(x).sum(axes).log().cast(x.dtype()))),
     reduction("ReduceLogSumExp", |c| {

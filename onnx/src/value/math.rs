@@ -151,7 +151,8 @@ impl<'a> Value<'a> {
 
     /// The `p`-th root of a sum of powers. As in PyTorch, a norm of zero has no gradient.
     pub fn root(self, p: f64) -> Self {
-        let (is_zero, root) = (self.eq(0), |x: Self| if p == 2.0 { x.sqrt() } else { x.pow(1.0 / p) });
+        let (is_zero, root) =
+            (self.eq(0), |x: Self| if p == 2.0 { x.sqrt() } else { x.pow(1.0 / p) });
         is_zero.select(self.like(0), root(is_zero.select(self.like(1), self)))
     }
 

@@ -146,3 +146,16 @@ fn a_lock_that_cannot_be_taken_is_an_error() {
         File::from(rustix::fs::open(file.path(), OFlags::PATH, Mode::empty()).unwrap());
     assert!(take(&unlockable).unwrap_err().to_string().contains("cannot be locked"));
 }
+
+#[test]
+fn a_low_precision_weight_resumes_without_its_residual() {
+    use crate::optim::{Optimizer, Sgd};
+
+    let (g, hetr, folder) = (Graph::new(), Transformer::new(), tempfile::tempdir().unwrap());
+    let w = g.variable::<crate::bf16>("layer.w", [], crate::Init::Constant(2.0));
+    Sgd::new(0.1).minimize(w * w);
+    assert_eq!(g.variables().len(), 2);
+    let mut store = Checkpoints::new(folder.path()).open().unwrap();
+    store.save(&hetr, &[w], &[], &at_step(1)).unwrap();
+    assert_eq!(resume(&mut store, &hetr, &g.variables()), Ok(Some(at_step(1))));
+}

@@ -58,7 +58,7 @@ impl<'g> Run<'_, 'g, '_> {
     }
 
     fn resume(&mut self, stored: Position) {
-        self.position = Position { rows: self.position.rows, ..stored };
+        self.position = Position { rows: self.position.rows, seed: self.position.seed, ..stored };
         if self.ranks.is_none() {
             self.end_epoch_if_used_up();
         }

@@ -101,9 +101,11 @@ fn a_dead_worker_is_named_with_the_call_that_missed_it() {
 
 #[test]
 fn a_worker_rejoins_alone_and_its_repeated_pushes_count_once() {
-    for (fate, ending) in [("KILL", UNBROKEN), ("error", UNBROKEN), ("fit", "ends at -46.5")] {
+    for fate in ["KILL", "STOP", "error", "fit"] {
+        let ending = if fate == "fit" { "ends at -46.5" } else { UNBROKEN };
         let starter = launch("-n 2 --servers 2 --restarts 1");
-        let job = Job::new().start(&starter, &format!("kvstore:{fate}")).succeeds();
+        let job = Job::new().with("HETR_HEARTBEAT_TIMEOUT", "3");
+        let job = job.start(&starter, &format!("kvstore:{fate}")).succeeds();
         let log = job.log();
         assert!(log.contains("rank 1 on localhost failed"), "{log}");
         assert_eq!(log.matches(ending).count(), 2, "{log}");
@@ -113,25 +115,47 @@ fn a_worker_rejoins_alone_and_its_repeated_pushes_count_once() {
     }
 }
 
-fn with_a_dead_server(flags: &str) -> Job {
+fn with_a_dead_server(flags: &str, before: impl FnOnce(&Job)) -> Job {
     let job = Job::new()
         .start(&launch(&format!("-n 2 --servers 2 --own-servers {flags}")), "kvstore:pause");
     job.await_text("has paused", 2);
+    before(&job);
     assert!(signal(ids_in(job.path("parameter-server"))[0], "KILL"));
     fs::write(job.path("go"), "").unwrap();
     job
 }
 
 #[test]
-fn a_server_restarts_from_its_snapshot() {
-    let log = with_a_dead_server("--restarts 1 --snapshot-every 0").succeeds().log();
-    assert!(
-        log.contains("starting it again (1 of 1)") && log.matches(UNBROKEN).count() == 2,
-        "{log}"
-    );
-    let log = with_a_dead_server("--restarts 1 --snapshot-every 600").succeeds().log();
-    assert!(log.contains("are lost") && log.matches("ends at").count() == 2, "{log}");
-    with_a_dead_server("").fails(PROMPTLY, &["cannot use server", "killed by signal 9"]);
+fn a_server_restarts_with_every_push_or_the_job_fails() {
+    for every in [0, 600] {
+        let flags = format!("--restarts 1 --snapshot-every {every}");
+        let log = with_a_dead_server(&flags, |_| {}).succeeds().log();
+        assert!(log.contains("starting it again (1 of 1)"), "{log}");
+        assert_eq!(log.matches(UNBROKEN).count(), 2, "{log}");
+    }
+    with_a_dead_server("", |_| {}).fails(PROMPTLY, &["cannot use server", "killed by signal 9"]);
+    let lose_files = |job: &Job| fs::remove_dir_all(job.path("kept")).unwrap();
+    let job = with_a_dead_server("--restarts 1 --snapshots kept", lose_files);
+    job.fails(2 * PROMPTLY, &["has lost acknowledged pushes"]);
+}
+
+#[test]
+fn a_failed_job_keeps_its_snapshots_and_says_how_to_resume() {
+    let job = Job::new().start(&launch("-n 2 --servers 2 --restarts 1"), "kvstore:pause");
+    job.await_text("has paused", 2);
+    for pauses in [3, 0] {
+        assert!(signal(job.id(1), "KILL"));
+        if pauses > 0 {
+            job.await_text("has paused", pauses);
+        }
+    }
+    let job = job.fails(2 * PROMPTLY, &["to resume, run the same command with `--snapshots"]);
+    let flag = job.log().split('`').find(|part| part.starts_with("--snap")).unwrap().to_owned();
+    fs::write(job.path("go"), "").unwrap();
+    let starter = launch(&format!("-n 2 --servers 2 --restarts 1 {flag}"));
+    let log = job.start(&starter, "kvstore:pause").succeeds().log();
+    assert_eq!(log.matches("ends at").count(), 2, "{log}");
+    assert_eq!(log.matches(UNBROKEN).count(), 2, "{log}");
 }
 
 #[test]

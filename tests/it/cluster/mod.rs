@@ -8,6 +8,7 @@ mod kvstore;
 mod program;
 mod ranks;
 mod servers;
+mod signals;
 mod soak;
 
 use std::fs::{self, File};

@@ -50,7 +50,9 @@ fn main() {
         all.write_all(ids.as_bytes()).unwrap();
         fs::write(rank().to_string(), ids).unwrap();
     }
-    hetr::init_logging();
+    if !arguments.starts_with("unheard") {
+        hetr::init_logging();
+    }
     // Left to itself, so small a model would stay on one device.
     let split = if arguments.contains("--split") { "" } else { "--split data" };
     let args = Args::parse_from(format!("{arguments} {split}").split_whitespace());
@@ -63,6 +65,8 @@ fn main() {
         None if args.scenario == "absent" && rank() == 1 => Ok(()),
         None if args.scenario == "by-name" => super::hosts::meet_by_name(),
         None if args.scenario == "astray" => astray(),
+        None if args.scenario == "replicas" => replicas(),
+        None if args.scenario == "unheard" => unheard(),
         None => sums(&args),
     };
     if args.scenario == "exit-early" {
@@ -168,6 +172,38 @@ fn sums(args: &Args) -> hetr::Result<()> {
         if ranks() == 1 || rank() == 1 {
             pause(args, step);
         }
+    }
+    Ok(())
+}
+
+/// All ranks read all of `shift`, which in the second call differs on one of them.
+fn replicas() -> hetr::Result<()> {
+    let (g, hetr) = (Graph::new(), Transformer::new());
+    let row = g.axis("row", ranks());
+    let sum = g.on(Devices::cpu(0..ranks() as u32).parallel(row), || {
+        (g.input::<f32>("x", row) + g.input::<f32>("shift", [])).sum(row)
+    });
+    // No other rank reads this one's element of `x`, so the rest may be anything.
+    let x = Array1::from_elem(ranks(), rank() as f32);
+    for shift in [1f32, 1.0 + f32::from(rank() == 2), 2.0] {
+        let shift = hetr::ndarray::arr0(shift);
+        match hetr.computation([sum])?.run([Feed::new("x", &x), Feed::new("shift", &shift)]) {
+            Ok(results) => say(format!("sum {}", results.scalar::<f32>(sum)?)),
+            Err(error) => say(format!("refused: {error}")),
+        }
+    }
+    Ok(())
+}
+
+/// Causes a warning in a program without a subscriber: a worker has the wrong secret.
+fn unheard() -> hetr::Result<()> {
+    let server = hetr::kvstore::Server::bind("127.0.0.1:0")?.secret("the secret of this job");
+    let worker = hetr::kvstore::KvStore::builder("dist_sync").rank(0, 1);
+    let worker = worker.servers([server.address().to_string()]).secret("that of another job");
+    thread::spawn(|| server.run());
+    assert!(worker.build().is_err());
+    while !fs::exists("go").unwrap() {
+        thread::sleep(Duration::from_millis(20));
     }
     Ok(())
 }

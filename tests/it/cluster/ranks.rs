@@ -278,3 +278,36 @@ fn a_rank_that_mpirun_has_bound_to_one_core_says_so() {
     let has_more = thread::available_parallelism().unwrap().get() > 1;
     assert_eq!(job.log().contains("is bound to 1 of"), has_more, "{}", job.log());
 }
+
+#[test]
+fn ranks_that_feed_one_input_different_values_are_told() {
+    let log = Job::new().start(&launch("-n 3"), "replicas").succeeds().log();
+    for line in ["sum 6\n", "\"shift\" is an input that ranks 0 and 2 both read", "sum 9\n"] {
+        assert_eq!(log.matches(line).count(), 3, "{log}");
+    }
+}
+
+#[test]
+fn a_shell_in_a_slurm_allocation_is_not_one_of_its_tasks() {
+    // As `srun -n 4 --pty bash` leaves them.
+    let in_shell = || {
+        let job = Job::new().with("SLURM_PROCID", "0").with("SLURM_STEP_NUM_TASKS", "4");
+        job.with("SLURM_PTY_PORT", "40000")
+    };
+    for (starter, arguments) in [
+        (String::new(), "sums"),
+        (String::new(), "sums --devices cpu:0,cpu:1,cpu:2 --launcher threads"),
+        (launch("-n 2"), "sums"),
+    ] {
+        let log = in_shell().start(&starter, arguments).succeeds().log();
+        assert!(log.contains("[0] sum [3, 6, 9, 12]"), "{log}");
+    }
+}
+
+#[test]
+fn warnings_reach_a_program_without_a_subscriber() {
+    let job = Job::new().start("", "unheard");
+    job.await_text("hetr: warning: refused a caller", 1);
+    fs::write(job.path("go"), "").unwrap();
+    job.succeeds();
+}

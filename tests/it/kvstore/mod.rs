@@ -18,7 +18,7 @@ use crate::common::assert_fails_with;
 
 const SECRET: &str = "not a secret at all";
 
-struct Servers {
+pub struct Servers {
     addresses: Vec<String>,
     threads: Vec<JoinHandle<hetr::Result<()>>>,
 }
@@ -33,16 +33,16 @@ impl Servers {
         }
     }
 
-    fn plain(count: usize) -> Self {
+    pub fn plain(count: usize) -> Self {
         Self::start(count, |server, _| server)
     }
 
-    fn worker(&self, kind: &str, rank: usize, workers: usize) -> KvStoreBuilder {
+    pub fn worker(&self, kind: &str, rank: usize, workers: usize) -> KvStoreBuilder {
         KvStore::builder(kind).servers(&self.addresses).rank(rank, workers).secret(SECRET)
     }
 
     /// What `work` returns on each rank. The servers must end well.
-    fn run<R: Send>(self, workers: usize, work: impl Fn(&Self, usize) -> R + Sync) -> Vec<R> {
+    pub fn run<R: Send>(self, workers: usize, work: impl Fn(&Self, usize) -> R + Sync) -> Vec<R> {
         let results = thread::scope(|scope| {
             let (servers, work) = (&self, &work);
             let all =
@@ -53,7 +53,7 @@ impl Servers {
         results
     }
 
-    fn job<R: Send>(
+    pub fn job<R: Send>(
         self,
         kind: &str,
         workers: usize,

@@ -124,3 +124,32 @@ fn a_job_brings_its_own_optimizer_to_the_snapshot_of_a_crash() {
         snapshot = copies.pop();
     }
 }
+
+#[test]
+fn the_log_has_every_push_that_has_returned_and_a_torn_end_does_no_harm() {
+    let (live, crashed) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
+    let rarely = |folder: &Path| {
+        let path = folder.join("snapshot");
+        Servers::start(1, |server, _| server.snapshot(&path, Duration::from_secs(600)))
+    };
+    let sgd = Sgd::new(1.0).momentum(0.5);
+    rarely(live.path()).job("dist_sync", 1, |store| {
+        store.init("w", &array![0f32]).unwrap();
+        store.set_optimizer(&sgd).unwrap();
+        [1f32, 2.].iter().for_each(|&gradient| store.push("w", &array![gradient]).unwrap());
+        // What a server that is killed now leaves, in the middle of its next record.
+        for file in fs::read_dir(&live).unwrap().map(Result::unwrap) {
+            let mut bytes = fs::read(file.path()).unwrap();
+            bytes.extend(file.path().extension().map_or(&[][..], |_log| &[9, 0]));
+            fs::write(crashed.path().join(file.file_name()), bytes).unwrap();
+        }
+    });
+    rarely(crashed.path()).job("dist_sync", 1, |store| {
+        store.init("w", &array![7f32]).unwrap();
+        assert_eq!((store.resume("w").unwrap(), pulled::<f32>(store, "w", 1)), (2, vec![-3.5]));
+        store.set_optimizer(&sgd).unwrap();
+        store.push("w", &array![0f32]).unwrap();
+        assert_eq!(pulled::<f32>(store, "w", 1), [-3.5 - 1.25]);
+    });
+    assert_eq!(fs::read_dir(&crashed).unwrap().count(), 1, "a job that is over leaves no log");
+}

@@ -138,7 +138,7 @@ fn update_on_kvstore_follows_the_table() {
 }
 
 #[test]
-fn a_run_is_not_resumed_without_the_state_that_its_store_held() {
+fn a_checkpoint_has_the_state_that_its_store_held() {
     let run = |folder: &tempfile::TempDir, epochs, on_store, optimizer: Sgd| {
         let (g, hetr, mut store) = (Graph::new(), Transformer::new(), KvStore::create("local")?);
         let (loss, _) = model(&g);
@@ -150,11 +150,34 @@ fn a_run_is_not_resumed_without_the_state_that_its_store_held() {
         let ([broken, whole], sgd) =
             ([(); 2].map(|()| tempfile::tempdir().unwrap()), || Sgd::new(0.1).momentum(momentum));
         run(&broken, 1, on_store, sgd()).unwrap();
-        match run(&broken, 2, on_store, sgd()) {
-            refused if on_store && momentum > 0.0 => {
-                assert_fails_with(refused, &["lacks the optimizer's state"])
-            }
-            resumed => assert_close(&resumed.unwrap(), &run(&whole, 2, on_store, sgd()).unwrap()),
-        }
+        let resumed = run(&broken, 2, on_store, sgd()).unwrap();
+        assert_close(&resumed, &run(&whole, 2, on_store, sgd()).unwrap());
     }
+}
+
+/// Both fixtures are of one epoch of this run, by a release whose checkpoints lack that state.
+#[test]
+fn a_checkpoint_without_that_state_resumes_beside_the_snapshot_and_only_so() {
+    let resume = |snapshot: Option<&[u8]>| {
+        let folder = tempfile::tempdir().unwrap();
+        let checkpoint = include_bytes!("../fixtures/checkpoint-trainer-v1.safetensors");
+        std::fs::write(folder.path().join("step-00000002.safetensors"), checkpoint).unwrap();
+        let path = folder.path().join("snapshot");
+        snapshot.iter().for_each(|bytes| std::fs::write(&path, bytes).unwrap());
+        let servers = Servers::start(1, |server, _| server.snapshot(&path, Duration::ZERO));
+        let mut store = servers.worker("dist_sync", 0, 1).build().unwrap();
+        let (g, hetr) = (Graph::new(), Transformer::new());
+        let (batch, w) = (g.open_axis("batch"), g.variable::<f32>("w", [], Init::Zeros));
+        let trainer = Trainer::new(&mut store, Sgd::new(1.0).momentum(0.5));
+        let fit = Fit::new((g.input::<f32>("x", batch) * w).mean(batch), trainer);
+        let fit = fit.checkpoints(hetr::train::Checkpoints::new(folder.path())).epochs(2).quiet();
+        let data = Arrays::new().with("x", &array![1f32, 2.]);
+        let outcome = fit.loader(Loader::new(1)).run(&hetr, &data);
+        drop(store);
+        servers.threads.into_iter().for_each(|server| _ = server.join().unwrap());
+        outcome.map(|_| hetr.get::<f32>(w).unwrap().sum())
+    };
+    let snapshot = include_bytes!("../fixtures/kvstore-trainer-v1.safetensors");
+    assert_eq!(resume(Some(snapshot)), Ok(-1.0 - 2.5 - 2.25 - 3.125));
+    assert_fails_with(resume(None), &["lacks the optimizer's state"]);
 }

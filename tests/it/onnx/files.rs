@@ -178,5 +178,13 @@ fn an_endless_loop_is_refused() {
     let body = Onnx::new(21).input("i", I64, "").input("go", BOOL, "").input("a", F32, "");
     let body = body.output("go", BOOL, "").output("a", F32, "");
     let model = Onnx::new(21).scalar("x", 1.0).node("y = Loop - - x", &[subgraph("body", body)]);
-    assert_fails_with(run(&model.output("y", F32, ""), []), &["node_y", "unrolls to more than"]);
+    assert_fails_with(run(&model.output("y", F32, ""), []), &["node_y", "has no end"]);
+
+    // Here the condition is worked out anew in each round.
+    let body = Onnx::new(21).input("i", I64, "").input("go", BOOL, "").input("a", F32, "");
+    let body = body.nodes("on = Equal i i; b = Neg a").output("on", BOOL, "").output("b", F32, "");
+    let model =
+        Onnx::new(21).input("x", F32, "").initializer(header("yes", BOOL, &[]).bytes(9, [1]));
+    let model = model.node("y = Loop - yes x", &[subgraph("body", body)]).output("y", F32, "");
+    assert_fails_with(run(&model, [Feed::new("x", &arr0(1f32))]), &["node_y", "4096"]);
 }

@@ -4,7 +4,8 @@
 pub mod files;
 mod fuzz;
 mod placement;
-mod writer;
+mod training;
+pub mod writer;
 
 use hetr::ndarray::{ArrayD, arr0, arr1, array as literal};
 use hetr::onnx::{Import, Model};
@@ -352,8 +353,8 @@ fn draws_are_new_in_each_call_and_the_same_under_any_placement() {
     let model =
         model.initializer(header("yes", BOOL, &[]).bytes(9, [1])).nodes("y = Dropout x ratio yes");
     let (g, ones) = (Graph::new(), ArrayD::<f32>::ones(vec![4000]));
-    let (model, _folder) =
-        g.on(Devices::cpu(0..3).parallel("batch"), || import(&g, &model.output("y", F32, "batch")));
+    let drawing = || g.in_mode(hetr::Mode::Train, || import(&g, &model.output("y", F32, "batch")));
+    let (model, _folder) = g.on(Devices::cpu(0..3).parallel("batch"), drawing);
     let (y, hetr) = (model.outputs()[0].1, Transformer::new());
     assert_same_as_reference(&hetr, &[y], &[], 2, || vec![Feed::new("x", &ones)]);
     let step = hetr.computation([y]).unwrap();
@@ -361,6 +362,15 @@ fn draws_are_new_in_each_call_and_the_same_under_any_placement() {
     let dropped = first.iter().filter(|&&x| x == 0.0).count();
     assert!(first != second && (900..1100).contains(&dropped), "{dropped}");
     assert!((first.iter().sum::<f64>() * 0.75 - (4000 - dropped) as f64).abs() < 0.01);
+}
+
+#[test]
+fn axes_with_a_placeholder_for_a_name_need_not_be_equal() {
+    for name in ["-1", "*", "?", "None"] {
+        let model = Onnx::new(21).input("x", F32, &format!("{name} {name}")).nodes("y = Neg x");
+        let (model, x) = (model.output("y", F32, &format!("{name} {name}")), counting(&[2, 3]));
+        assert_eq!(run(&model, [Feed::new("x", &x)]).unwrap(), [0., -1., -2., -3., -4., -5.]);
+    }
 }
 
 #[test]

@@ -7,6 +7,7 @@ use crate::common::noise;
 pub const F32: i64 = 1;
 pub const I64: i64 = 7;
 pub const BOOL: i64 = 9;
+pub const F16: i64 = 10;
 
 /// A message in Protocol Buffers' wire format.
 #[derive(Clone, Default)]

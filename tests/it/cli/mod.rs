@@ -1,5 +1,8 @@
 //! The `hetr` command, as a user runs it.
 
+mod refusals;
+mod resuming;
+
 use std::fs;
 use std::path::PathBuf;
 use std::process::Command;
@@ -13,7 +16,7 @@ use tempfile::TempDir;
 use crate::common::*;
 
 /// `y = x · w + b`, as `model.json`, and three rows for it as `in.npz`.
-struct Folder(TempDir);
+pub struct Folder(pub TempDir);
 
 const Y: [[f32; 2]; 3] = [[11.0, 22.0], [13.0, 24.0], [20.0, 34.0]];
 
@@ -27,7 +30,7 @@ fn model_json() -> String {
 }
 
 impl Folder {
-    fn new() -> Self {
+    pub fn new() -> Self {
         let folder = Self(TempDir::new().unwrap());
         fs::write(folder.path("model.json"), model_json()).unwrap();
         folder.write(
@@ -37,26 +40,34 @@ impl Folder {
         folder
     }
 
-    fn path(&self, name: &str) -> PathBuf {
+    pub fn path(&self, name: &str) -> PathBuf {
         self.0.path().join(name)
     }
 
-    fn write(&self, name: &str, arrays: Arrays) {
+    pub fn write(&self, name: &str, arrays: Arrays) {
         arrays.write(self.path(name)).unwrap();
     }
 
-    fn read(&self, file: &str, name: &str) -> ArrayD<f32> {
+    pub fn read(&self, file: &str, name: &str) -> ArrayD<f32> {
         Arrays::read(self.path(file)).unwrap().get(name).unwrap().to_owned()
     }
 
-    fn command(&self, line: &str) -> Command {
+    /// What a command that succeeds says on stderr.
+    pub fn remarks(&self, line: &str) -> String {
+        let output = self.command(line).output().unwrap();
+        let remarks = String::from_utf8(output.stderr).unwrap();
+        assert!(output.status.success(), "{remarks}");
+        remarks
+    }
+
+    pub fn command(&self, line: &str) -> Command {
         let mut command = Command::new(env!("CARGO_BIN_EXE_hetr"));
         command.args(line.split_whitespace()).current_dir(self.0.path());
         command
     }
 
     /// What it prints, or its exit status and its complaint.
-    fn hetr(&self, line: &str) -> Result<String, String> {
+    pub fn hetr(&self, line: &str) -> Result<String, String> {
         outcome(&mut self.command(line))
     }
 
@@ -210,29 +221,40 @@ fn train_writes_the_weights_that_run_loads() {
 }
 
 #[test]
-fn train_takes_classes_in_any_integer_and_names_labels_that_do_not_fit() {
+fn train_takes_classes_as_people_save_them_and_names_labels_that_do_not_fit() {
     let folder = Folder::new();
     let train = |labels: Arrays| {
         folder.write("labels.npy", labels);
-        folder.hetr("train model.json --data in.npz --data c=labels.npy --label c --loss cross-entropy --lr 0 --epochs 1 -o w.safetensors")
+        let data = "--data in.npz --data c=labels.npy --label c --loss cross-entropy";
+        let printed = folder.hetr(&format!("train model.json {data} --lr 0.1 --epochs 1 -o w.npz"));
+        printed.map(|printed| (printed, Arrays::read(folder.path("w.npz")).unwrap()))
     };
+    let labels = Arrays::new;
     // The two logits are 11 apart in the rows that count.
-    assert_eq!(
-        train(Arrays::new().with("c", &literal![[1i8], [0], [-100]])).unwrap(),
-        "loss 5.5000, accuracy 0.5000\n"
-    );
-    assert_fails_with(
-        train(Arrays::new().with("c", &literal![0, 1, 2])),
-        &["step 1", "index 2 is out of range"],
-    );
-    assert_fails_with(
-        train(Arrays::new().with("c", &literal![0f32, 1., 1.])),
-        &["\"c\" is f32[3]", "integers"],
-    );
-    assert_fails_with(
-        train(Arrays::new().with("c", &literal![0, 1])),
-        &["first axes of one length"],
-    );
+    let (printed, _) = train(labels().with("c", &literal![[1i8], [0], [-100]])).unwrap();
+    assert_eq!(printed, "loss 5.5000, accuracy 0.5000\n");
+
+    let expected = train(labels().with("c", &literal![1i64, 0, 1])).unwrap();
+    for same in [
+        labels().with("c", &literal![1f32, 0., 1.]),
+        labels().with("c", &literal![[1f64], [0.], [1.]]),
+        labels().with("c", &literal![true, false, true]),
+        labels().with("c", &literal![[0f32, 1.], [1., 0.], [0., 1.]]),
+        labels().with("c", &literal![[0u8, 1], [1, 0], [0, 1]]),
+        labels().with("c", &literal![[false, true], [true, false], [false, true]]),
+    ] {
+        assert_eq!(train(same).unwrap(), expected);
+    }
+    for (wrong, cause) in [
+        (labels().with("c", &literal![0, 1, 2]), "sample 2 of the labels \"c\" has 2, which"),
+        (labels().with("c", &literal![0, -1, 1]), "has -1, which is not one of the model's 2"),
+        (labels().with("c", &literal![0f32, 1.5, 1.]), "sample 1 of the labels \"c\" has 1.5"),
+        (labels().with("c", &literal![0f32, f32::NAN, 1.]), "has NaN"),
+        (labels().with("c", &literal![[0, 1], [1, 1], [0, 1]]), "sums to 2"),
+        (labels().with("c", &literal![0, 1]), "first axes of one length"),
+    ] {
+        assert_fails_with(train(wrong), &["status 1", cause]);
+    }
 }
 
 #[test]
