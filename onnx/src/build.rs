@@ -1,6 +1,6 @@
 //! Adds a model to a graph.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 use std::fmt;
 use std::path::Path;
 use std::sync::Arc;
@@ -9,12 +9,12 @@ use hetr_graph::{Axis, AxisId, DType, Folder, Graph, Head, Mode, NodeId, Recipe,
 
 use crate::call::{self, Scope};
 use crate::data::{Content, Data, Files, dtype};
-use crate::program::{self, Body, Node};
+use crate::program::{self, Node};
 use crate::pytorch::Origin;
 use crate::recognise::recognise;
 use crate::roles::{Role, Roles};
 use crate::value::Context;
-use crate::{Result, ensure, modes, proto};
+use crate::{Result, copies, ensure, modes, proto};
 
 /// What a model has added to a graph.
 #[derive(Clone, Debug)]
@@ -80,7 +80,7 @@ pub fn import<'g>(path: &Path, allow_outside: bool, graph: &'g Graph) -> Result<
     });
     let types = types.collect::<Result<Vec<_>>>()?;
     recognise(&mut body, &origin);
-    separate_copies(&mut body, &origin);
+    copies::separate(&mut body, &origin);
     modes::mark(&mut body, &origin);
     let roles = Roles::of(&body, &origin);
 
@@ -126,32 +126,6 @@ fn fixed(dim: &proto::Dimension) -> Option<usize> {
 fn is_placeholder(name: &str) -> bool {
     let words = ["none", "null", "unk", "unknown", "dynamic", "any"];
     !name.contains(char::is_alphabetic) || words.iter().any(|word| name.eq_ignore_ascii_case(word))
-}
-
-/// PyTorch's older exporter stores equal weights once, and names the others with `Identity`. They
-/// must train apart. Nodes and initializers that no output needs go.
-fn separate_copies(body: &mut Body, origin: &Origin) {
-    let (roles, stored) = (Roles::of(body, origin), body.initializers.iter());
-    let stored: HashMap<_, _> = stored.map(|(name, data)| (name, data)).collect();
-    let copy = |node: &Node| match (node.operator.name, &node.inputs[..], &node.outputs[..]) {
-        ("Identity", [from], [to]) if node.name.starts_with("Identity_") => {
-            let data = stored.get(from).filter(|data| roles.role(to, data) != Role::Constant)?;
-            Some((to.clone(), (*data).clone()))
-        }
-        _ => None,
-    };
-    let mut copies: Vec<_> = body.nodes.iter().map(copy).collect();
-    let mut needed: HashSet<_> = body.outputs.iter().cloned().collect();
-    let mut nodes = Vec::new();
-    for (node, copy) in body.nodes.drain(..).zip(&copies).rev() {
-        if copy.is_none() && node.outputs.iter().any(|name| needed.contains(name)) {
-            needed.extend(node.reads().cloned());
-            nodes.push(node);
-        }
-    }
-    body.nodes.extend(nodes.into_iter().rev());
-    body.initializers.extend(copies.drain(..).flatten());
-    body.initializers.retain(|(name, _)| needed.contains(name));
 }
 
 struct Builder<'g, 'b> {

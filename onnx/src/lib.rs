@@ -8,6 +8,7 @@
 
 mod build;
 mod call;
+mod copies;
 mod data;
 mod modes;
 mod ops;

@@ -3,7 +3,7 @@
 //! The newer one lists the module's parameters and buffers, and notes on each node the ATen call that
 //! it stems from. That has what only training needs, such as `padding_idx`.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 
 use crate::proto;
 
@@ -47,17 +47,13 @@ impl AtenCall {
     }
 }
 
-/// A parameter or a buffer of the module.
-struct Declared {
-    /// What ATen calls call it.
-    placeholder: String,
-    is_parameter: bool,
-}
-
 /// What a file says of its exporter.
 pub struct Origin {
     pub is_pytorch: bool,
-    declared: BTreeMap<String, Declared>,
+    /// The module's parameters and buffers, each with whether it is a parameter.
+    declared: HashMap<String, bool>,
+    /// Their names, by what ATen calls call them.
+    placeholders: BTreeMap<String, String>,
     /// The buffers that a forward pass changes, each with the name of its new value.
     pub mutations: Vec<(String, String)>,
     /// The arguments of all ATen calls.
@@ -69,7 +65,8 @@ impl Origin {
     pub fn of(model: &proto::Model) -> Self {
         let graph = model.graph.as_ref();
         let signature = graph.and_then(|graph| metadata(&graph.metadata_props, ".graph_signature"));
-        let (mut declared, mut mutations) = (BTreeMap::new(), Vec::new());
+        let (mut declared, mut placeholders) = (HashMap::new(), BTreeMap::new());
+        let mut mutations = Vec::new();
         for line in signature.unwrap_or_default().lines() {
             let Some((name, rest)) = line.split_once(": ") else { continue };
             let Some((kind, rest)) = rest.split_once(" target='") else { continue };
@@ -77,13 +74,14 @@ impl Origin {
             if kind == "BUFFER_MUTATION" {
                 mutations.push((target, name.to_owned()));
             } else {
-                let (placeholder, is_parameter) = (format!("%{name}"), kind == "PARAMETER");
-                declared.entry(target).or_insert(Declared { placeholder, is_parameter });
+                declared.entry(target.clone()).or_insert(kind == "PARAMETER");
+                placeholders.insert(format!("%{name}"), target);
             }
         }
         let calls = graph.iter().flat_map(|graph| &graph.node).filter_map(AtenCall::of);
         let arguments = calls.flat_map(|call| call.arguments).collect();
-        Self { is_pytorch: model.producer_name == b"pytorch", declared, mutations, arguments }
+        let is_pytorch = model.producer_name == b"pytorch";
+        Self { is_pytorch, declared, placeholders, mutations, arguments }
     }
 
     /// Whether the file lists the module's parameters and buffers.
@@ -93,23 +91,27 @@ impl Origin {
 
     /// Whether `name` is a parameter or a buffer, if it is listed.
     pub fn is_parameter(&self, name: &str) -> Option<bool> {
-        self.declared.get(name).map(|declared| declared.is_parameter)
+        self.declared.get(name).copied()
     }
 
     /// The parameter or buffer that an argument of an ATen call stands for.
     pub fn target(&self, argument: &str) -> Option<&String> {
-        let mut declared = self.declared.iter();
-        declared.find(|(_, declared)| declared.placeholder == argument).map(|(name, _)| name)
+        self.placeholders.get(argument)
+    }
+
+    /// The parameters and buffers among the arguments of a call, in order.
+    pub fn targets<'o>(&'o self, call: &'o AtenCall) -> impl Iterator<Item = &'o String> {
+        call.arguments.iter().filter_map(|argument| self.target(argument))
     }
 
     /// Signs that the exporter folded or merged parameters: those that the model reads and that are
     /// not among `weights`, and weights whose names it made up. Of tied parameters it reads one.
     pub fn rewritten(&self, weights: &[&str]) -> Vec<String> {
         let present: HashSet<_> = weights.iter().collect();
-        let read = self.declared.iter().filter(|(_, declared)| {
-            declared.is_parameter && self.arguments.contains(&declared.placeholder)
+        let read = self.placeholders.iter().filter(|&(placeholder, name)| {
+            self.declared[name] && self.arguments.contains(placeholder)
         });
-        let lost = read.map(|(name, _)| &**name).filter(|name| !present.contains(name));
+        let lost = read.map(|(_, name)| &**name).filter(|name| !present.contains(name));
         let invented = weights.iter().copied().filter(|name| self.is_pytorch && is_generated(name));
         lost.chain(invented).map(String::from).collect()
     }

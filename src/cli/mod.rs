@@ -22,7 +22,7 @@ use clap::{CommandFactory, Parser};
 use crate::{Error, Result, signal};
 
 const ABOUT_FILES: &str = "\
-A MODEL is an .onnx file, a graph in hetr's JSON, or hf:OWNER/REPO/FILE on Hugging Face.
+A MODEL is an .onnx file, a graph in hetr's JSON, or OWNER/REPO[@REVISION][/FILE] on Hugging Face.
 Tensors are .npz or .safetensors files, read by name, or NAME=FILE.npy.
 Exit status: 0 when done, 1 after a failure, 2 for wrong usage, 128 + N after signal N.";
 

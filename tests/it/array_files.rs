@@ -130,8 +130,9 @@ fn other_dtypes_are_refused_by_name() {
     assert_fails_with(one(&bytes_of("string.npy")), &["\"<U3\"", "strings"]);
     assert_fails_with(one(&bytes_of("complex.npy")), &["\"<c16\"", "complex"]);
     assert_fails_with(one(&bytes_of("structured.npy")), &["structured"]);
-    assert_fails_with(named(&bytes_of("with-strings.npz")), &["array \"names\"", "strings"]);
-    assert_fails_with(named(&bytes_of("with-f8.safetensors")), &["\"scale\"", "F8_E4M3"]);
+    let get = |file, name| named(&bytes_of(file)).unwrap().get::<f32>(name);
+    assert_fails_with(get("with-strings.npz", "names"), &["array \"names\"", "strings"]);
+    assert_fails_with(get("with-f8.safetensors", "scale"), &["\"scale\"", "F8_E4M3"]);
 }
 
 #[test]

@@ -71,6 +71,11 @@ fn embeddings_keep_their_padding_row_their_scaling_and_their_ties() {
 }
 
 #[test]
+fn equal_weights_that_the_exporter_merged_train_apart() {
+    assert_trains_as_in_pytorch(&["merged_new"], CLASSIFY);
+}
+
+#[test]
 fn a_last_softmax_or_sigmoid_is_not_taken_twice() {
     let names = ["softmax_old", "spelled_out_softmax_old", "sigmoid_old", "soft_labels_old"];
     assert_trains_as_in_pytorch(&names, CLASSIFY);
