@@ -1,6 +1,6 @@
 """Checks `hetr generate` on two real models against Transformers, and times it.
 
-llama.cpp joins in if `llama-bench` is on PATH.
+llama.cpp joins in if `llama-bench` is on PATH; `peers/build_llama_cpp` builds it.
 """
 
 import argparse
@@ -11,7 +11,9 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from typing import Any
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
 
 from compare import HETR, PEERS, ROOT, build
 
@@ -20,6 +22,9 @@ GPT2 = "openai-community/gpt2"
 WEIGHT_BYTES = {GPT2: 4 * 123_653_376, "HuggingFaceTB/SmolLM2-135M-Instruct": 2 * 134_515_008}
 MODELS = list(WEIGHT_BYTES)
 PROMPT, TOKENS = "The history of parallel computing begins", "64"
+# One token a word in both models.
+LONG_PROMPT_TOKENS = 512
+LONG_PROMPT = " the" * LONG_PROMPT_TOKENS
 BUDGET_MIB = 300
 
 
@@ -30,13 +35,14 @@ def output(command: list[str]) -> str:
     return done.stdout
 
 
-def hetr(model: str, *flags: str) -> list[str]:
-    return [HETR, "generate", model, "--prompt", PROMPT, "--max-tokens", TOKENS, "--json", *flags]
+def hetr(model: str, *flags: str, prompt: str = PROMPT, count: str = TOKENS) -> list[str]:
+    plain = ["--raw", "--ignore-generation-config", "--json"]
+    return [HETR, "generate", model, "--prompt", prompt, "--max-tokens", count, *plain, *flags]
 
 
-def transformers(model: str) -> dict[str, Any]:
+def transformers(model: str, prompt: str = PROMPT, count: str = TOKENS) -> dict[str, Any]:
     peer = [sys.executable, str(PEERS / "generate_torch.py")]
-    return dict(json.loads(output([*peer, model, PROMPT, TOKENS])))
+    return dict(json.loads(output([*peer, model, prompt, count])))
 
 
 def tokens() -> None:
@@ -86,43 +92,61 @@ sys.exit(os.waitstatus_to_exitcode(status))
                 sys.exit(f"a process is over {BUDGET_MIB} MiB, or was not measured")
 
 
-def llama_cpp(file: str) -> float:
+class Rates(NamedTuple):
+    """Tokens a second."""
+
+    prompt: float
+    decoding: float
+
+
+def hetr_rates(model: str, *flags: str) -> Rates:
+    read = json.loads(output(hetr(model, *flags, prompt=LONG_PROMPT, count="1")))
+    made = json.loads(output(hetr(model, *flags)))
+    return Rates(1e3 * LONG_PROMPT_TOKENS / read["prompt_ms"], 1e3 / made["token_ms"])
+
+
+def transformers_rates(model: str) -> Rates:
+    read = transformers(model, LONG_PROMPT, "2")
+    made = transformers(model)
+    return Rates(1e3 * LONG_PROMPT_TOKENS / read["prompt_ms"], 1e3 / made["token_ms"])
+
+
+def llama_cpp_rates(file: str) -> Rates:
+    """The better of its two kinds of attention."""
     threads = str(len(os.sched_getaffinity(0)))
-    flags = ["-p", "0", "-n", TOKENS, "-t", threads, "-r", "2", "-o", "json"]
-    return 1e3 / float(
-        max(json.loads(output(["llama-bench", "-m", file, *flags]))[0]["samples_ts"])
-    )
+    flags = ["-p", str(LONG_PROMPT_TOKENS), "-n", TOKENS, "-t", threads, "-fa", "0,1", "-r", "1"]
+    tests = json.loads(output(["llama-bench", "-m", file, *flags, "-o", "json"]))
+    keys = ["n_prompt", "n_gen"]
+    return Rates(*(max(test["avg_ts"] for test in tests if test[key]) for key in keys))
 
 
 def speed() -> None:
     for model in MODELS:
+        engines: dict[str, Callable[[], Rates]] = {
+            "hetr": partial(hetr_rates, model),
+            "hetr, int8": partial(hetr_rates, model, "--quantize", "int8"),
+            "Transformers, f32": partial(transformers_rates, model),
+        }
+        print(f"\n{model}, in tokens a second")
         with tempfile.TemporaryDirectory() as folder:
-            file = f"{folder}/model.gguf"
-            if has_llama := shutil.which("llama-bench"):
-                output([sys.executable, str(PEERS / "to_gguf.py"), model, file])
-            laps, rates = [], []
+            if shutil.which("llama-bench"):
+                stored, rounded = f"{folder}/model.gguf", f"{folder}/q8.gguf"
+                output([sys.executable, str(PEERS / "to_gguf.py"), model, stored])
+                output(["llama-quantize", stored, rounded, "Q8_0"])
+                engines["llama.cpp"] = partial(llama_cpp_rates, stored)
+                engines["llama.cpp, Q8_0"] = partial(llama_cpp_rates, rounded)
+            else:
+                print("skipped llama.cpp: no llama-bench")
+            laps, bandwidths = [], []
             for _ in range(3):
-                rates.append(
-                    float(re.findall(r"([\d.]+) GB/s", output([HETR, "devices", "--measure"]))[-1])
-                )
-                made = json.loads(output(hetr(model)))
-                lap = {
-                    "hetr": made["token_ms"],
-                    "Transformers, f32": transformers(model)["token_ms"],
-                }
-                lap["hetr, int8"] = json.loads(output(hetr(model, "--quantize", "int8")))[
-                    "token_ms"
-                ]
-                laps.append(lap | ({"llama.cpp": llama_cpp(file)} if has_llama else {}))
-        best = {name: min(lap[name] for lap in laps) for name in laps[0]}
-        print(f"\n{model}" + ("" if has_llama else "; skipped llama.cpp: no llama-bench"))
-        for name, time in best.items():
-            print(f"{name:<18} {time:>6.2f} ms a token, {time / best['hetr']:.2f} times hetr's")
-        rate = WEIGHT_BYTES[model] / best["hetr"] / 1e6
-        print(
-            f"weights are read at {rate:.1f} GB/s, {rate / max(rates):.0%} of {max(rates)}",
-            flush=True,
-        )
+                measured = output([HETR, "devices", "--measure"])
+                bandwidths.append(float(re.findall(r"([\d.]+) GB/s", measured)[-1]))
+                laps.append({name: engine() for name, engine in engines.items()})
+        best = {name: Rates(*map(max, *(lap[name] for lap in laps))) for name in engines}
+        for name, rates in best.items():
+            print(f"{name:<18} prompt {rates.prompt:>6.0f}, decoding {rates.decoding:>6.1f}")
+        rate, peak = WEIGHT_BYTES[model] * best["hetr"].decoding / 1e9, max(bandwidths)
+        print(f"hetr reads the weights at {rate:.1f} GB/s, {rate / peak:.0%} of {peak}", flush=True)
 
 
 def perplexity() -> None:

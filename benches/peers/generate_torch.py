@@ -19,7 +19,8 @@ def main(name: str, text: str, count: int) -> None:
 
     # The first call warms up, and the second takes the prompt alone.
     _, (_, first), (tokens, whole) = map(generate, [2, 1, count])
-    print(json.dumps({"tokens": tokens, "token_ms": 1e3 * (whole - first) / (len(tokens) - 1)}))
+    token_ms = 1e3 * (whole - first) / max(len(tokens) - 1, 1)
+    print(json.dumps({"tokens": tokens, "prompt_ms": 1e3 * first, "token_ms": token_ms}))
 
 
 if __name__ == "__main__":

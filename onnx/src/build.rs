@@ -80,7 +80,7 @@ pub fn import<'g>(path: &Path, allow_outside: bool, graph: &'g Graph) -> Result<
     });
     let types = types.collect::<Result<Vec<_>>>()?;
     recognise(&mut body, &origin);
-    copies::separate(&mut body, &origin);
+    let separated = copies::separate(&mut body, &origin);
     modes::mark(&mut body, &origin);
     let roles = Roles::of(&body, &origin);
 
@@ -96,6 +96,13 @@ pub fn import<'g>(path: &Path, allow_outside: bool, graph: &'g Graph) -> Result<
         let tensor = builder.initializer(name, data, role)?;
         weights.extend((role == Role::Weight).then_some((&**name, tensor)));
         builder.values.insert(name, tensor);
+    }
+    for (copy, original) in &separated {
+        if let [Some(&copy), Some(&original)] =
+            [copy, original].map(|name| builder.values.get(&**name))
+        {
+            graph.note_separated(copy, original);
+        }
     }
     let made = builder.nodes(&body.nodes);
     file.output.iter().for_each(|output| builder.declare(output));

@@ -1,26 +1,28 @@
 //! PyTorch's exporters store equal weights once, such as the gains of new norms. They must train
 //! apart, so each gets its own initializer again.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 
 use crate::program::{Body, Node};
 use crate::pytorch::Origin;
 use crate::roles::{Role, Roles};
 
-/// It also removes the nodes and initializers that no output needs.
-pub fn separate(body: &mut Body, origin: &Origin) {
-    from_calls(body, origin);
+/// Returns the copies that the graph of the file does not name, each with its original. It also
+/// removes the nodes and initializers that no output needs.
+pub fn separate(body: &mut Body, origin: &Origin) -> BTreeMap<String, String> {
+    let unnamed = from_calls(body, origin);
     from_identities(body, origin);
+    unnamed
 }
 
 /// The newer exporter has a node read the one that it kept, but its ATen call names the right one.
-fn from_calls(body: &mut Body, origin: &Origin) {
+fn from_calls(body: &mut Body, origin: &Origin) -> BTreeMap<String, String> {
     let stored: HashMap<_, _> = body.initializers.iter().cloned().collect();
     let mut readers = HashMap::new();
     for name in body.nodes.iter().flat_map(Node::reads) {
         *readers.entry(name.clone()).or_insert(0) += 1;
     }
-    let mut restored = HashSet::new();
+    let mut restored = BTreeMap::new();
     for node in &mut body.nodes {
         let mut targets = Vec::from_iter(origin.targets(&node.aten));
         // A linear layer may end in a node that adds just its bias.
@@ -35,13 +37,14 @@ fn from_calls(body: &mut Body, origin: &Origin) {
         for (input, target) in inputs.into_iter().zip(targets) {
             let is_merged = readers[input] > 1 && !stored.contains_key(target);
             if let Some(data) = stored.get(input).filter(|_| is_merged) {
-                if restored.insert(target.clone()) {
+                if restored.insert(target.clone(), input.clone()).is_none() {
                     body.initializers.push((target.clone(), data.clone()));
                 }
                 input.clone_from(target);
             }
         }
     }
+    restored
 }
 
 /// The older exporter names the copies with `Identity`.

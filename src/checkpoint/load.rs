@@ -13,7 +13,7 @@ use crate::data::convert::{convert, misfit};
 use crate::data::files::{Archive, at, refuse};
 use crate::optim::RESIDUAL;
 use crate::session::Session;
-use crate::{DType, Error, Result, Tensor};
+use crate::{DType, Error, Graph, Result, Tensor};
 
 /// How closely a file must fit the variables.
 #[derive(Clone, Copy, PartialEq)]
@@ -73,7 +73,8 @@ impl<'a> Source<'a> {
         mut variables: IndexMap<String, Variable<'g>>,
         matching: Match,
     ) -> Result<IndexMap<String, Variable<'g>>> {
-        let names = IndexSet::from_iter(self.archive.names());
+        let mut names = IndexSet::from_iter(self.archive.names());
+        self.separate(&variables, &mut names)?;
         // Without its residual, a weight is its own master weight.
         let is_residual = |name: &str| {
             let scope = name.strip_suffix(RESIDUAL).and_then(|rest| rest.strip_suffix('.'));
@@ -99,6 +100,37 @@ impl<'a> Source<'a> {
             }
         }
         self.compare(&variables, &names, matching).map(|()| variables)
+    }
+
+    /// A file that was trained while an exporter's merged weights were still one has only the
+    /// originals. Each then also stands for its copies, and so does the optimizer's state for it.
+    fn separate(
+        &mut self,
+        variables: &IndexMap<String, Variable<'_>>,
+        names: &mut IndexSet<String>,
+    ) -> Result<()> {
+        let graph = variables.first().map(|(_, variable)| variable.tensor.graph());
+        let pairs = graph.map(Graph::separated).unwrap_or_default();
+        if pairs.iter().any(|[copy, _]| names.contains(copy)) {
+            return Ok(());
+        }
+        for name in variables.keys() {
+            let stored = pairs.iter().find_map(|[copy, original]| match name.split_once('.') {
+                _ if name == copy => Some(original.clone()),
+                Some((optimizer, rest)) => {
+                    let state = rest.strip_prefix(copy)?.strip_prefix('.')?;
+                    Some(format!("{optimizer}.{original}.{state}"))
+                }
+                None => None,
+            });
+            if let Some(stored) = stored.filter(|stored| names.contains(stored))
+                && names.insert(name.clone())
+            {
+                self.read(&stored)?;
+                self.arrays.insert(name.clone(), self.arrays[&stored].clone());
+            }
+        }
+        Ok(())
     }
 
     /// Returns the CRC-32 of each variable.
@@ -161,18 +193,18 @@ impl<'a> Source<'a> {
     /// Where devices can read an array, if it lies in the file as they hold it.
     fn offset(&self, name: &str, dtype: DType) -> Option<u64> {
         let Archive::Safetensors(reader) = &self.archive else { return None };
-        let entry = &reader.header.entries[name];
+        let entry = reader.header.entries.get(name)?;
         (entry.dtype() == Some(dtype)).then(|| reader.start + entry.data_offsets[0])
     }
 
     /// The type of an array, as far as it is known, and the same in words.
     fn type_of(&self, name: &str) -> (Type, String) {
         let (dtype, code, shape) = match (&self.archive, self.arrays.get(name)) {
-            (Archive::Safetensors(reader), _) => {
+            (_, Some(array)) => (Some(array.dtype()), "", array.shape()),
+            (Archive::Safetensors(reader), None) => {
                 let entry = &reader.header.entries[name];
                 (entry.dtype(), entry.code.as_str(), &entry.shape[..])
             }
-            (Archive::Npz(_), Some(array)) => (Some(array.dtype()), "", array.shape()),
             (Archive::Npz(_), None) => return ((None, Vec::new()), "an array".into()),
         };
         let code = dtype.map_or(code.escape_debug().to_string(), |dtype| dtype.to_string());

@@ -130,7 +130,7 @@ fn other_dtypes_are_refused_by_name() {
     assert_fails_with(one(&bytes_of("string.npy")), &["\"<U3\"", "strings"]);
     assert_fails_with(one(&bytes_of("complex.npy")), &["\"<c16\"", "complex"]);
     assert_fails_with(one(&bytes_of("structured.npy")), &["structured"]);
-    let get = |file, name| named(&bytes_of(file)).unwrap().get::<f32>(name);
+    let get = |file, name| named(&bytes_of(file)).unwrap().get::<f32>(name).map(drop);
     assert_fails_with(get("with-strings.npz", "names"), &["array \"names\"", "strings"]);
     assert_fails_with(get("with-f8.safetensors", "scale"), &["\"scale\"", "F8_E4M3"]);
 }

@@ -84,6 +84,17 @@ impl Graph {
         value
     }
 
+    /// Notes that the model's file stores the variable `copy` only as `original`.
+    pub fn note_separated(&self, copy: Tensor<'_>, original: Tensor<'_>) {
+        let names = [copy.name(), original.name()];
+        self.state.borrow_mut().separated.push(names);
+    }
+
+    /// The names of each such pair.
+    pub fn separated(&self) -> Vec<[String; 2]> {
+        self.state.borrow().separated.clone()
+    }
+
     /// Gives the imported `values` their types, by trying some lengths for the open axes. It fails
     /// only if nothing is open, for then no call could succeed.
     pub fn forecast(&self, values: &[Tensor<'_>]) -> Result<(), GraphError> {

@@ -55,6 +55,8 @@ struct State {
     model: Model,
     scope: Scope,
     mistake: Option<GraphError>,
+    /// See [`Graph::separated`].
+    separated: Vec<[String; 2]>,
 }
 
 impl Graph {

@@ -75,6 +75,22 @@ fn equal_weights_that_the_exporter_merged_train_apart() {
     assert_trains_as_in_pytorch(&["merged_new"], CLASSIFY);
 }
 
+/// Release 0.1.0 trained the fixture for two steps of AdamW, and then gave that output.
+#[test]
+fn a_checkpoint_of_merged_weights_loads_and_resumes() {
+    let (folder, fixtures) = (folder_with("merged_v1"), Path::new("tests/it/fixtures/training"));
+    fs::create_dir(folder.path("saved")).unwrap();
+    let checkpoint = folder.path("saved/step-00000002.safetensors");
+    fs::copy(fixtures.join("merged_v1.safetensors"), checkpoint).unwrap();
+    folder.hetr("run model.onnx --inputs data.npz --weights saved -o out.npz").unwrap();
+    assert_same(&folder, "out.npz", "output", "merged");
+
+    let train = "train model.onnx --data data.npz --label y --loss cross-entropy --lr 0.1";
+    let remarks = folder.remarks(&format!("{train} --steps 3 --checkpoint saved -o w.npz"));
+    assert!(remarks.contains("resuming after step 2"), "{remarks}");
+    assert_ne!(folder.read("w.npz", "0.weight"), folder.read("w.npz", "2.weight"));
+}
+
 #[test]
 fn a_last_softmax_or_sigmoid_is_not_taken_twice() {
     let names = ["softmax_old", "spelled_out_softmax_old", "sigmoid_old", "soft_labels_old"];
