@@ -9,9 +9,15 @@ use hetr_graph::{Module, Op};
 
 use crate::{Device, Error};
 
-/// The machine's memory and swap, or what a cgroup or `ulimit -v` allows of them. It does not count
-/// what is in use, so the answer is the same on every run. Outside Linux there is no limit.
+/// What one process may take: the [`shared_limit`], or less under `ulimit -v`.
 pub fn limit() -> u64 {
+    let space = rustix::process::getrlimit(rustix::process::Resource::As).current;
+    shared_limit().min(space.unwrap_or(u64::MAX))
+}
+
+/// The machine's memory and swap, or what a cgroup allows of them. It does not count what is in use,
+/// so the answer is the same on every run. Outside Linux there is no limit.
+pub fn shared_limit() -> u64 {
     static LIMIT: OnceLock<u64> = OnceLock::new();
     *LIMIT.get_or_init(|| limit_under(Path::new("/")))
 }
@@ -26,7 +32,7 @@ fn limit_under(root: &Path) -> u64 {
     let kibibytes = |key| field("proc/meminfo", key).map(|count: u64| count << 10);
     let mut memory = kibibytes("MemTotal:").unwrap_or(u64::MAX);
     let mut swap = kibibytes("SwapTotal:").unwrap_or(0);
-    let mut both = field("proc/self/limits", "Max address space").unwrap_or(u64::MAX);
+    let mut both = u64::MAX;
 
     for line in read(&root.join("proc/self/cgroup")).lines() {
         let (mount, group) = match line.splitn(3, ':').collect::<Vec<_>>()[..] {
@@ -48,9 +54,9 @@ fn limit_under(root: &Path) -> u64 {
     memory.saturating_add(swap).min(both)
 }
 
-/// Refuses to run `module` on `devices` if the bytes `needed` for that are over the [`limit`].
-pub fn check(module: &Module, devices: &[Device], needed: u64) -> Result<(), Error> {
-    if needed <= limit() {
+/// Refuses to run `module` on `devices` if the bytes `needed` for that are over `limit`.
+pub fn check(module: &Module, devices: &[Device], needed: u64, limit: u64) -> Result<(), Error> {
+    if needed <= limit {
         return Ok(());
     }
     // Of equals a variable or an input, or else the first, since the others tend to stem from it.
@@ -66,7 +72,7 @@ pub fn check(module: &Module, devices: &[Device], needed: u64) -> Result<(), Err
         let (ty, size) = (&node.ty, ByteSize(node.ty.bytes() as u64));
         format!("{name}, {}{:?} in {size}", ty.dtype, ty.shape())
     });
-    Err(Error::TooLarge { devices: devices.into(), needed, limit: limit(), largest })
+    Err(Error::TooLarge { devices: devices.into(), needed, limit, largest })
 }
 
 #[cfg(test)]
@@ -85,8 +91,7 @@ mod tests {
             }
             limit_under(root.path())
         };
-        assert_eq!(limit(&[("proc/self/limits", "Max address space unlimited unlimited")]), 9216);
-        assert_eq!(limit(&[("proc/self/limits", "Max address space 700 900 bytes")]), 700);
+        assert_eq!(limit(&[]), 9216);
         let version_2 = [
             ("proc/self/cgroup", "0::/job/step\n"),
             ("sys/fs/cgroup/job/memory.max", "3000\n"),

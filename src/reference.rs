@@ -38,7 +38,12 @@ impl Reference {
             let module = function.bind(&binding)?;
             // It keeps every value until the call ends.
             let sizes = module.nodes.iter().map(|node| node.ty.bytes() as u64);
-            crate::memory::check(&module, &[], sizes.fold(0, u64::saturating_add))?;
+            crate::memory::check(
+                &module,
+                &[],
+                sizes.fold(0, u64::saturating_add),
+                crate::memory::limit(),
+            )?;
             self.initialise(&function, &module)?;
             let mut values = run(&module, &feeds, &mut self.variables)?;
             if !module.is_prefix {

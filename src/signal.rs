@@ -17,6 +17,9 @@ use crate::data::files::Draft;
 pub const CAUGHT: [i32; 2] = [SIGINT, SIGTERM];
 /// Tools such as `timeout` send one signal twice: to the process, and to its group.
 const ECHO: Duration = Duration::from_millis(25);
+/// Slurm signals all processes of a job, and `hetr launch` then passes its own signal on. A second
+/// signal to the launcher kills the ranks, so they lose nothing by waiting.
+const LAUNCHERS_ECHO: Duration = Duration::from_secs(2);
 
 /// Whether the handlers themselves do what the signals did before.
 static IS_IDLE: LazyLock<Arc<AtomicBool>> = LazyLock::new(|| Arc::new(true.into()));
@@ -120,7 +123,9 @@ impl State {
     }
 
     fn answer(&mut self, signal: i32) {
-        if std::mem::take(&mut self.is_due) || self.first.is_some_and(|at| at.elapsed() < ECHO) {
+        let is_launched = std::env::var_os(hetr_launcher::world::environment::RANK).is_some();
+        let echo = if is_launched { LAUNCHERS_ECHO } else { ECHO };
+        if std::mem::take(&mut self.is_due) || self.first.is_some_and(|at| at.elapsed() < echo) {
             return;
         }
         if self.catchers > 0 && self.first.is_none() {

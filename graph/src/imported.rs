@@ -33,6 +33,12 @@ pub enum Head {
     Sigmoid,
     /// It only moves or casts elements.
     Rearrange,
+    /// It picks, bounds or averages elements of its first operand, so probabilities stay so.
+    Select,
+    /// It adds up or scales its operands, as an ensemble does with distributions.
+    Mix,
+    /// It reads nothing.
+    Constant,
 }
 
 /// One value of a [`Recipe`].

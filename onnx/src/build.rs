@@ -54,6 +54,9 @@ impl Recipe for Step {
             "Identity" | "Cast" | "Reshape" | "Flatten" | "Squeeze" | "Unsqueeze" | "Transpose" => {
                 Some(Head::Rearrange)
             }
+            "Gather" | "Slice" | "Split" | "Clip" | "ReduceMean" | "Dropout" => Some(Head::Select),
+            "Add" | "Sum" | "Mean" | "Mul" | "Div" => Some(Head::Mix),
+            "Constant" => Some(Head::Constant),
             _ => None,
         }
     }

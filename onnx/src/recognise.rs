@@ -118,13 +118,21 @@ fn rules() -> [Rule; 6] {
     ]
 }
 
-/// Dropout of `x` by a mask of its own: of channels, of whole paths, or alpha dropout.
+/// Dropout of `x` by a mask of its own: of channels, of whole paths, or alpha dropout. A mask that
+/// nothing makes up for may be anything, such as a sample, so it is left alone.
 fn dropout() -> Pattern {
     let draw = || pattern!([(RandomUniformLike) | (RandomUniform)]);
-    let kept = || pattern!([(Less {draw()}) | (Greater {draw()}) | (GreaterOrEqual {draw()})]);
+    let kept = || {
+        pattern! {
+            [(Less {draw()} keep) | (LessOrEqual {draw()} keep)
+                | (Greater {draw()} drop) | (GreaterOrEqual {draw()} drop)]
+        }
+    };
     let mask = || pattern!([(Cast {kept()}) | (CastLike {kept()}) | (Floor (Add {draw()} keep))]);
     pattern! {
-        [(Mul x (Div {mask()})) | (Mul (Div x) {mask()}) | (Div (Mul x {mask()}))
+        [(Mul x (Div {mask()} divisor)) | (Mul (Div x divisor) {mask()})
+            | (Div (Mul x {mask()}) divisor)
+            | (Mul x (Mul {mask()} factor)) | (Mul (Mul x {mask()}) factor)
             | (Add (Mul x (Mul (mask = {mask()}) gain)) (Add (Mul (Add mask one) alpha) shift))]
     }
 }
@@ -165,9 +173,27 @@ impl<'b> Matcher<'b> {
     }
 
     fn only_in_training(&self, pattern: &Pattern, node: &'b Node) -> Option<Node> {
-        let (found, mut node) = (self.find(pattern, node)?, node.clone());
+        let ways = self.matches(pattern, node.outputs.first()?, Found::new());
+        let found = ways.into_iter().map(HashMap::from_iter).find(|way| self.keeps_mean(way))?;
+        let mut node = node.clone();
         node.modes.in_evaluation = Some(found["x"].into());
         Some(node)
+    }
+
+    /// Whether the scale of a dropout makes up for what its mask drops.
+    fn keeps_mean(&self, found: &HashMap<&str, &'b str>) -> bool {
+        let number = |name| {
+            let operand = |&value: &&'b str| {
+                let is_cast = |node: &&Node| matches!(node.operator.name, "Cast" | "CastLike");
+                Some(&**self.maker(value).filter(is_cast)?.inputs.first()?)
+            };
+            self.number(std::iter::successors(found.get(name).copied(), operand).last()?)
+        };
+        let keep = number("keep").or_else(|| Some(1.0 - number("drop")?));
+        let scale = number("factor").or_else(|| Some(1.0 / number("divisor")?));
+        // The numbers may have been rounded to bf16.
+        let is_balanced = |(keep, scale): (f64, f64)| (keep * scale - 1.0).abs() < 0.01;
+        found.contains_key("alpha") || keep.zip(scale).is_some_and(is_balanced)
     }
 
     fn apply(&self, rule: &Rule, node: &'b Node) -> Option<Node> {
@@ -192,6 +218,11 @@ impl<'b> Matcher<'b> {
     /// The one element of a constant that adds no axes to what it is combined with.
     fn number(&self, value: &str) -> Option<f64> {
         let constant = self.maker(value).filter(|node| node.operator.name == "Constant");
+        if let Some(Attribute::Floats(one)) =
+            constant.and_then(|it| it.attributes.get("value_float"))
+        {
+            return one.first().map(|&number| number.into());
+        }
         let data = match constant.and_then(|node| node.attributes.get("value")) {
             Some(Attribute::Tensor(data)) => data,
             _ => self.initializers.get(value)?,

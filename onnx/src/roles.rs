@@ -11,6 +11,10 @@ use crate::pytorch::{Origin, is_generated};
 /// A tensor that is not trained becomes a variable if it is larger, so that plans do not hold it.
 const MAX_CONSTANT_ELEMENTS: usize = 1 << 16;
 
+/// What modules usually call their buffers, which PyTorch's older exporter does not list.
+const BUFFERS: [&str; 8] =
+    ["mean", "std", "running_mean", "running_var", "pe", "inv_freq", "weight_u", "weight_v"];
+
 /// What an initializer becomes.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Role {
@@ -112,7 +116,13 @@ impl<'b> Roles<'b> {
         let is_called_so = ["weight", "bias"].iter().any(|end| name.ends_with(end));
         let seems_so =
             !data.shape.is_empty() && (is_called_so || self.layer_weights.contains(name));
-        self.may_be_weight(name, data) && self.origin.is_parameter(name).unwrap_or(seems_so)
+        self.may_be_weight(name, data) && self.is_parameter(name).unwrap_or(seems_so)
+    }
+
+    /// Whether `name` is a parameter or a buffer, if the file or the name tells.
+    fn is_parameter(&self, name: &str) -> Option<bool> {
+        let is_buffer = name.rsplit('.').next().is_some_and(|last| BUFFERS.contains(&last));
+        self.origin.is_parameter(name).or((self.origin.is_pytorch && is_buffer).then_some(false))
     }
 
     pub fn role(&self, name: &str, data: &Data) -> Role {
@@ -121,12 +131,10 @@ impl<'b> Roles<'b> {
         // PyTorch names only a module's own tensors. Other exporters name epsilons too.
         let is_named = !is_generated(name) && (origin.is_pytorch || data.elements() > 1);
         let seems_weight = !origin.has_list() && is_named && may_vary && !is_statistic;
-        if self.is_surely_weight(name, data) || seems_weight {
+        let is_listed = self.is_parameter(name).is_some();
+        if self.is_surely_weight(name, data) || seems_weight && !is_listed {
             Role::Weight
-        } else if data.elements() > MAX_CONSTANT_ELEMENTS
-            || is_statistic
-            || origin.is_parameter(name).is_some() && may_vary
-        {
+        } else if data.elements() > MAX_CONSTANT_ELEMENTS || is_statistic || is_listed && may_vary {
             Role::Frozen
         } else {
             Role::Constant

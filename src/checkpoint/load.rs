@@ -11,7 +11,7 @@ use super::seal::{self, Metadata};
 use super::{Checkpoints, Mismatch, Variable, by_name};
 use crate::data::convert::{convert, misfit};
 use crate::data::files::{Archive, at, refuse};
-use crate::optim::RESIDUAL;
+use crate::optim::owner_of_residual;
 use crate::session::Session;
 use crate::{DType, Error, Graph, Result, Tensor};
 
@@ -76,13 +76,8 @@ impl<'a> Source<'a> {
         let mut names = IndexSet::from_iter(self.archive.names());
         self.separate(&variables, &mut names)?;
         // Without its residual, a weight is its own master weight.
-        let is_residual = |name: &str| {
-            let scope = name.strip_suffix(RESIDUAL).and_then(|rest| rest.strip_suffix('.'));
-            let mut owners = scope.iter().flat_map(|scope| {
-                scope.match_indices('.').filter_map(|(dot, _)| variables.get(&scope[dot + 1..]))
-            });
-            owners.any(|weight| weight.dtype.is_narrow())
-        };
+        let is_narrow = |name: &str| variables.get(name).is_some_and(|it| it.dtype.is_narrow());
+        let is_residual = |name: &str| owner_of_residual(name, is_narrow).is_some();
         let absent = variables.iter().filter(|(name, variable)| {
             !names.contains(*name) && (variable.tensor.is_counter() || is_residual(name))
         });

@@ -11,8 +11,9 @@ use hetr_launcher::launch::{self, SIGNALLED, Signals};
 
 use super::remark;
 use crate::cluster::{interface, read_hostfile};
+use crate::data::files::Draft;
 use crate::data::files::at;
-use crate::kvstore::{Server, remove_drafts};
+use crate::kvstore::Server;
 use crate::{Error, LaunchError, Result};
 
 #[derive(clap::Args)]
@@ -90,7 +91,8 @@ impl Launch {
         };
         // Here, because other hosts are likelier to share this folder than the system's.
         let create = |here: &Path| {
-            Ok(tempfile::Builder::new().prefix("hetr-snapshots-").tempdir_in(here)?.keep())
+            let folder = tempfile::Builder::new().prefix("hetr-snapshots-").tempdir_in(here)?;
+            Ok(PathBuf::from(folder.keep().file_name().unwrap_or_default()))
         };
         let is_needed = self.restarts > 0 && self.snapshots.is_none();
         let own = is_needed.then(|| at(Path::new("."), create)).transpose()?;
@@ -101,7 +103,7 @@ impl Launch {
 
         // What cannot be removed is in no one's way.
         for (path, _) in (0..count).filter_map(|number| servers.snapshot(number)) {
-            _ = remove_drafts(&path);
+            _ = Draft::sweep(&path);
         }
         let is_done = outcome.is_ok() && signals.first().is_none();
         // Other hosts may have snapshots that this one does not see.
@@ -115,7 +117,7 @@ impl Launch {
             remark(format!(
                 "the servers' snapshots are kept; to resume, run the same command with \
                  `--snapshots {}`",
-                folder.display()
+                shlex::try_quote(&folder.to_string_lossy()).unwrap_or_default()
             ));
         }
         Ok(outcome?)

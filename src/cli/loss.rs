@@ -56,13 +56,17 @@ impl Objective {
         data: &mut Arrays,
     ) -> Result<(Tensor<'g>, Option<Accuracy<'g>>)> {
         let (name, values) = &model.outputs[0];
-        let head = matches!(self.loss, Loss::CrossEntropy).then(|| values.logits()).flatten();
-        let is_sigmoid = head.is_some_and(|(head, _)| head == Head::Sigmoid);
-        let output =
-            Output { name, values: head.map_or(*values, |(_, logits)| logits), is_sigmoid };
+        let head = values.probabilities().filter(|_| matches!(self.loss, Loss::CrossEntropy));
+        let (logits, is_sigmoid) =
+            (head.and_then(|_| values.logits()), head == Some(Head::Sigmoid));
+        let output = Output { name, values: logits.unwrap_or(*values), is_sigmoid };
         let Target { array, class_axis } = self.target(&output, data)?;
 
-        let (x, g, mut axes) = (output.values, values.graph(), output.values.axes());
+        let x = match (head, logits) {
+            (Some(_), None) => logits_of(*values, is_sigmoid || class_axis.is_none()),
+            _ => output.values,
+        };
+        let (g, mut axes) = (values.graph(), x.axes());
         let class = class_axis.map(|at| axes[at]);
         let is_class = array.dtype().kind() == Kind::Int;
         axes.retain(|&axis| !is_class || Some(axis) != class);
@@ -169,4 +173,11 @@ fn fitted(labels: &Array, axes: &[Axis<'_>]) -> Option<Array> {
     shape.resize(axes.len(), 1);
     let fits = |(axis, &len): (&Axis<'_>, &usize)| axis.len().is_none_or(|own| own == len);
     axes.iter().zip(&shape).skip(1).all(fits).then(|| labels.clone().reshaped(shape))?
+}
+
+/// Logits that give these probabilities, each on its own if they `are_binary`.
+fn logits_of(probabilities: Tensor<'_>, are_binary: bool) -> Tensor<'_> {
+    let p = probabilities.cast(probabilities.dtype().widened());
+    let [log, log_of_rest] = [p, 1.0 - p].map(|p| p.maximum(f32::MIN_POSITIVE).log());
+    if are_binary { log - log_of_rest } else { log }
 }

@@ -19,7 +19,8 @@ use std::time::Duration;
 
 use clap::{CommandFactory, Parser};
 
-use crate::{Error, Result, signal};
+use crate::data::Arrays;
+use crate::{DType, Error, Result, signal};
 
 const ABOUT_FILES: &str = "\
 A MODEL is an .onnx file, a graph in hetr's JSON, or OWNER/REPO[@REVISION][/FILE] on Hugging Face.
@@ -168,4 +169,16 @@ fn printable(text: impl Display) -> String {
 fn not_negative(text: &str) -> Result<f64, &'static str> {
     let number = text.trim().parse().ok().filter(|number| (0.0..f64::INFINITY).contains(number));
     number.ok_or("write a number that is not negative, such as 1e-3")
+}
+
+/// Writes the results of a command. NumPy has no bf16, so its files get the same values as f32.
+fn write_arrays(arrays: &Arrays, path: &Path) -> Result<()> {
+    let is_safetensors = path.extension().is_some_and(|it| it.eq_ignore_ascii_case("safetensors"));
+    let mut written = arrays.clone();
+    for (name, array) in arrays.iter().filter(|(_, array)| array.dtype() == DType::BF16) {
+        if !is_safetensors {
+            written.insert(name, array.cast(DType::F32));
+        }
+    }
+    written.write(path)
 }

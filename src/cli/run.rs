@@ -20,6 +20,9 @@ struct Call {
     /// Use the weights in this file, or in the newest checkpoint of this folder
     #[arg(long, value_name = "FILE")]
     weights: Option<PathBuf>,
+    /// Keep dropout on, and normalise by the batch's statistics, as in training
+    #[arg(long)]
+    train_mode: bool,
     #[command(flatten)]
     model: ModelArgs,
 }
@@ -37,7 +40,10 @@ impl Call {
         let model = self.model.read(graph)?;
         let (g, inputs) = (model.outputs[0].1.graph(), model.feed(&self.inputs)?);
         let hetr = self.model.transformer(g)?;
-        let computation = hetr.computation(model.results())?;
+        let computation = match self.train_mode {
+            true => hetr.computation_in(crate::Mode::Train, model.results())?,
+            false => hetr.computation(model.results())?,
+        };
         let binding = computation.function.binding(&Vec::from_iter(inputs.feeds()))?;
         let plan = computation.plan_of(binding)?;
         hetr.shared.session()?.check_room(&plan.compiled)?;
@@ -68,7 +74,7 @@ impl Run {
             outputs.insert(name, results.array(*output)?.clone());
         }
         match self.output {
-            Some(path) => outputs.write(path),
+            Some(path) => super::write_arrays(&outputs, &path),
             None => outputs.iter().try_for_each(|(name, array)| {
                 let elements = with_element!(array.dtype(), T => array.view::<T>().map(|view| view.to_string()));
                 print(format!("{name}: {}{:?}\n{}", array.dtype(), array.shape(), elements.unwrap_or_default()))

@@ -92,6 +92,7 @@ impl Train {
         let mut data = inputs::read(&self.data, &model, &Vec::from_iter(wanted))?;
         let g = model.outputs[0].1.graph();
         let weights = g.variables();
+        let given = format!("{data:?}");
         let (loss, classes) = self.objective.loss(&model, &mut data)?;
         let trained = self.choose_weights(&model, loss)?;
         self.weights.iter().try_for_each(|path| note_unused(path, g))?;
@@ -130,7 +131,7 @@ impl Train {
         });
         let epochs =
             self.log.iter().fold(fit, Fit::log).run(&hetr, &data).map_err(|error| match error {
-                Error::Input(error) => model.expecting(format!("{error}\nThe data is {data:?}")),
+                Error::Input(error) => model.expecting(format!("{error}\nThe data is {given}")),
                 other => other,
             })?;
 
@@ -193,7 +194,7 @@ impl Train {
         let is_wild = |value| matches!(value, Scalar::Float(number) if !number.is_finite());
         let overflowed = arrays.iter().filter(|(_, array)| array.scalars().any(is_wild));
         approve(&Vec::from_iter(overflowed.map(|(name, _)| name.to_owned())))?;
-        arrays.write(&self.output)
+        super::write_arrays(&arrays, &self.output)
     }
 
     /// A model that was exported for one batch size gets only whole batches of it.

@@ -51,21 +51,10 @@ pub fn open(path: &Path, first: &Arrays) -> Result<Option<Saved>> {
             Err(error) => return Err(error),
         };
         path.parent().map(fs::create_dir_all).transpose()?;
-        remove_leftovers(&Draft::of(path)?);
+        Draft::of(path)?;
+        Draft::sweep(path)?;
         Ok(saved)
     })
-}
-
-/// Removes the drafts of servers that were killed as they saved.
-fn remove_leftovers(draft: &Draft) {
-    let destination =
-        |path: &Path| Some(Draft::destination_of(path.file_name()?.to_str()?)?.to_owned());
-    let folder = draft.path().parent().and_then(|folder| fs::read_dir(folder).ok());
-    for path in folder.into_iter().flatten().flatten().map(|entry| entry.path()) {
-        if destination(&path).is_some_and(|it| Some(it) == destination(draft.path())) {
-            _ = fs::remove_file(path);
-        }
-    }
 }
 
 fn not_ours<T>() -> io::Result<T> {
@@ -92,7 +81,13 @@ fn read(mut reader: Reader, first: &Arrays) -> io::Result<Saved> {
         seal::check_tensor(&metadata, &name, crc32fast::hash(array.bytes()))?;
         match name.strip_prefix(STATE_PREFIX) {
             Some(name) => state.insert(name, array),
-            None => model.insert(&name, array),
+            // A model in low precision goes on as its master weights.
+            None => match first.array(&name).map(|own| own.dtype()) {
+                Some(wide) if wide == array.dtype().widened() => {
+                    model.insert(&name, array.cast(wide))
+                }
+                _ => model.insert(&name, array),
+            },
         }
     }
     check(&model, first).or_else(|problem| refuse(format!("it is of another model: {problem}")))?;

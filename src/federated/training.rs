@@ -1,15 +1,16 @@
 //! A client's work as an ordinary computation.
 
+use std::collections::HashMap;
 use std::fmt;
 use std::ops::ControlFlow;
 
-use hetr_graph::{Array, Function, Scalar};
+use hetr_graph::{Array, DType, Element, Function, Scalar};
 
 use super::Trainer;
 use super::protocol::check;
 use super::random::Random;
 use crate::data::{Arrays, Dataset, Loader};
-use crate::optim::Optimizer;
+use crate::optim::{Optimizer, owner_of_residual};
 use crate::results::{variable_site, variable_value};
 use crate::{Computation, Error, Mode, Result, Tensor, Transformer};
 
@@ -51,12 +52,14 @@ impl<'g> Training<'g> {
         Self { proximal: mu, ..self }
     }
 
-    /// The model as `hetr` holds it, or else as it starts.
+    /// The model as `hetr` holds it, or else as it starts. Variables in f16 or bf16 come as f32, so
+    /// that the rounds add up steps that are too small for them.
     pub fn model(&self, hetr: &Transformer) -> Result<Arrays> {
         let mut model = Arrays::new();
         for variable in self.variables()? {
             let held = hetr.shared.session()?.get(&variable.name())?;
-            model.insert(&variable.name(), held.map_or_else(|| first_value(hetr, variable), Ok)?);
+            let value = held.map_or_else(|| first_value(hetr, variable), Ok)?;
+            model.insert(&variable.name(), value.cast(value.dtype().widened()));
         }
         Ok(model)
     }
@@ -66,7 +69,7 @@ impl<'g> Training<'g> {
         let checked = |variable: Tensor<'_>| {
             let absent = || Error::data(format!("there is no {:?} in {model:?}", variable.name()));
             let value = model.array(&variable.name()).ok_or_else(absent)?;
-            Ok((variable.name(), variable_value(variable, value.clone())?))
+            Ok((variable.name(), variable_value(variable, rounded(value, variable.dtype()))?))
         };
         let values = self.variables()?.into_iter().map(checked).collect::<Result<Vec<_>>>()?;
         values.into_iter().try_for_each(|(name, value)| hetr.shared.session()?.set(&name, value))
@@ -92,13 +95,13 @@ impl<'g> Training<'g> {
             return Err(Error::Setting(format!("a client's placement cannot compress: {why}")));
         }
         data.check()?;
-        let (mut gradients, mut anchors) = (Vec::new(), Vec::new());
+        let (mut gradients, mut anchors) = (Vec::new(), HashMap::new());
         for w in self.loss.parameters() {
             let mut gradient = self.loss.gradient(w);
             if mu > 0.0 {
                 g.following(w, || {
                     let anchor = g.state(&format!("fedprox.{}", w.name()), w);
-                    anchors.push((anchor.name(), w.name()));
+                    anchors.insert(w.name(), anchor.name());
                     gradient = gradient + (w - anchor) * mu;
                 });
             }
@@ -115,6 +118,11 @@ impl<'g> Training<'g> {
                 fresh.insert(&variable.name(), first_value(hetr, variable)?);
             }
         }
+        let dtypes = self.variables()?.into_iter().map(|it| (it.name(), it.dtype()));
+        let dtypes = HashMap::<_, _>::from_iter(dtypes);
+        let is_narrow = |name: &str| dtypes.get(name).is_some_and(|dtype| dtype.is_narrow());
+        let owned = |name: &str| Some((owner_of_residual(name, is_narrow)?.into(), name.into()));
+        let residuals = HashMap::<String, String>::from_iter(fresh.names().filter_map(owned));
         let (seed, epochs, loader) = (g.seed(), self.epochs, Loader::new(self.batch).prefetch(0));
         Ok(Trainer::new(move |client, round, model| {
             let misfit =
@@ -122,9 +130,15 @@ impl<'g> Training<'g> {
             check(model, &layout).map_err(misfit)?;
             let mut random = Random::new(b"training", seed, round);
             let mut random = Random::new(b"training", random.bits(), client as u64);
-            let anchors = anchors.iter().filter_map(|(it, of)| Some((&it[..], model.array(of)?)));
-            for (name, value) in model.iter().chain(fresh.iter()).chain(anchors) {
-                hetr.shared.session()?.set(name, value.clone())?;
+            let set = |name: &str, value| hetr.shared.session()?.set(name, value);
+            fresh.iter().try_for_each(|(name, value)| set(name, value.clone()))?;
+            for (name, master) in model.iter() {
+                let value = rounded(master, dtypes[name]);
+                if let Some(residual) = residuals.get(name) {
+                    set(residual, sum(master, -1.0, &value))?;
+                }
+                anchors.get(name).map(|anchor| set(anchor, value.clone())).transpose()?;
+                set(name, value)?;
             }
             let (order, draws) = (loader.clone().shuffle(random.bits()), random.bits());
             if let Some((name, dtype)) = &counter {
@@ -138,10 +152,17 @@ impl<'g> Training<'g> {
                     step(&steps[rows.len() % COMPUTATIONS], &batch).map(ControlFlow::Continue)
                 })?;
             }
-            let mut trained = Arrays::new();
-            for name in model.names() {
+            let get = |name: &str| {
                 let lost = || Error::Internal(format!("{name:?} has lost its value"));
-                trained.insert(name, hetr.shared.session()?.get(name)?.ok_or_else(lost)?);
+                hetr.shared.session()?.get(name)?.ok_or_else(lost)
+            };
+            let mut trained = Arrays::new();
+            for (name, old) in model.iter() {
+                let master = match residuals.get(name) {
+                    Some(residual) => sum(&get(name)?, 1.0, &get(residual)?),
+                    None => get(name)?.cast(old.dtype()),
+                };
+                trained.insert(name, master);
             }
             Ok((trained, own.len() as u64))
         }))
@@ -162,6 +183,17 @@ impl fmt::Debug for Training<'_> {
         fields.field("batch", &self.batch).field("epochs", &self.epochs);
         fields.field("proximal", &self.proximal).finish_non_exhaustive()
     }
+}
+
+/// `value` as `dtype` if it is the master weight of such a variable.
+fn rounded(value: &Array, dtype: DType) -> Array {
+    if value.dtype() == dtype.widened() { value.cast(dtype) } else { value.clone() }
+}
+
+/// `a + factor * b`, as f32.
+fn sum(a: &Array, factor: f64, b: &Array) -> Array {
+    let element = |at: &[usize]| f64::from_scalar(a.get(at)) + factor * f64::from_scalar(b.get(at));
+    Array::from_fn(DType::F32, a.shape().into(), |at| Scalar::Float(element(at)))
 }
 
 fn first_value(hetr: &Transformer, variable: Tensor<'_>) -> Result<Array> {

@@ -43,7 +43,7 @@ pub struct Snapshot<'a> {
     repository: &'a Repository,
     client: Client,
     commit: String,
-    /// It is not worth waiting for what the cache can stand in for.
+    /// False if the cache has the commit, and Hugging Face may not be reachable at all.
     should_retry: bool,
 }
 
@@ -78,7 +78,8 @@ impl Repository {
         }
         let client = Client::new()?;
         let url = client.url(repository, revision, &model.first());
-        let commit = match self.name.is_commit() && cached.is_some() {
+        let is_pinned = self.name.is_commit() && cached.is_some();
+        let commit = match is_pinned {
             true => revision.clone(),
             false => match client.metadata(&url, cached.is_none()) {
                 Ok(metadata) => metadata.commit,
@@ -89,11 +90,15 @@ impl Repository {
                     tracing::info!("{failure}; using the cached {repository}");
                     return Ok(None);
                 }
+                Err(failure) if self.name.may_be_path => {
+                    let error = io::Error::from(failure);
+                    let problem = format!("no file or folder here has that name, and {error}");
+                    return Err(io::Error::new(error.kind(), problem));
+                }
                 Err(failure) => return Err(failure.into()),
             },
         };
-        let should_retry = cached.as_ref() != Some(&commit);
-        Ok(Some(Snapshot { repository: self, client, commit, should_retry }))
+        Ok(Some(Snapshot { repository: self, client, commit, should_retry: !is_pinned }))
     }
 
     fn fill(&self, snapshot: Option<Snapshot<'_>>, model: &impl ModelFiles) -> Result<PathBuf> {

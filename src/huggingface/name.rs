@@ -15,6 +15,8 @@ pub struct Name {
     pub revision: String,
     /// A file or a folder in the repository, or nothing.
     pub path: String,
+    /// Whether it was written without `hf:`.
+    pub may_be_path: bool,
 }
 
 impl Name {
@@ -42,7 +44,9 @@ impl Name {
                     .iter()
                     .any(|file| suffix.eq_ignore_ascii_case(file))
         };
-        Ok(Self::parse(text).filter(|name| !is_local(name)))
+        Ok(Self::parse(text)
+            .filter(|name| !is_local(name))
+            .map(|name| Self { may_be_path: true, ..name }))
     }
 
     fn parse(text: &str) -> Option<Self> {
@@ -65,7 +69,7 @@ impl Name {
         (repository.split('/').all(is_word)
             && descends(&revision)
             && (path.is_empty() || descends(&path)))
-        .then(|| Self { repository: repository.into(), revision, path })
+        .then(|| Self { repository: repository.into(), revision, path, may_be_path: false })
     }
 
     pub fn is_commit(&self) -> bool {

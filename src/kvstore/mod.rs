@@ -47,7 +47,6 @@ mod wire;
 pub use builder::KvStoreBuilder;
 pub use error::StoreError;
 pub use key::{Key, Keys};
-pub(crate) use saver::remove_drafts;
 pub use server::Server;
 pub use store::KvStore;
 pub use trainer::{Steps, Trainer};

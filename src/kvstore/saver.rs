@@ -1,9 +1,9 @@
 //! When a server writes a snapshot, and how that takes over from the log.
 
-use std::path::{Path, PathBuf};
+use std::fs;
+use std::path::PathBuf;
 use std::sync::MutexGuard;
 use std::time::Duration;
-use std::{fs, io};
 
 use hetr_comm::clock::Instant;
 
@@ -36,7 +36,7 @@ impl Saver {
             path.parent().map(fs::create_dir_all).transpose()?;
             Draft::of(path)?;
             let job = path.try_exists()?.then(|| Snapshot::restore(path, table)).transpose()?;
-            remove_drafts(path).map(|()| job)
+            Draft::sweep(path).map(|()| job)
         })?;
         Ok((Self { path, every, last: Instant::now(), saved: None, has_log: false }, job))
     }
@@ -75,19 +75,4 @@ impl Saver {
         (self.last, self.saved, self.has_log) = (Instant::now(), Some(now), wants_log);
         at(&self.path, |path| journal::remove(path, log))
     }
-}
-
-/// Removes what a server that was killed had written of its next snapshot.
-pub fn remove_drafts(snapshot: &Path) -> io::Result<()> {
-    let snapshot = fs::canonicalize(snapshot).or_else(|_| std::path::absolute(snapshot))?;
-    let (Some(folder), Some(own)) = (snapshot.parent(), snapshot.file_name()) else {
-        return Ok(());
-    };
-    for entry in fs::read_dir(folder)? {
-        let name = entry?.file_name();
-        if name.to_str().and_then(Draft::destination_of).is_some_and(|name| own == name) {
-            fs::remove_file(folder.join(name))?;
-        }
-    }
-    Ok(())
 }

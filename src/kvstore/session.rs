@@ -135,14 +135,14 @@ impl State {
         {
             self.cannot_save(&error);
         }
-        match &self.failure {
-            Some(failure) if !matches!(op, Op::Leave) => {
-                let server = self.job.map_or(0, |job| job.server);
-                let problem = format!("cannot use server {server}: {failure}");
-                Err(StoreError::Worker { rank, problem })
-            }
-            _ => progress,
-        }
+        if matches!(op, Op::Leave) { progress } else { self.check(rank).and(progress) }
+    }
+
+    /// Fails once the server cannot go on.
+    fn check(&self, rank: usize) -> Outcome<()> {
+        let Some(failure) = &self.failure else { return Ok(()) };
+        let server = self.job.map_or(0, |job| job.server);
+        Err(StoreError::Worker { rank, problem: format!("cannot use server {server}: {failure}") })
     }
 
     /// How the job has ended, once no worker is here or expected.
@@ -351,20 +351,27 @@ impl Session<'_> {
                     }
                 }
             }
-            self.save_for(&ops);
+            reply.error = reply.error.or(self.save_for(&ops).err());
             self.send(reply)?;
         }
     }
 
     /// The last values are on disk before their workers leave.
-    fn save_for<P>(&self, ops: &[(Op, P)]) {
+    fn save_for<P>(&self, ops: &[(Op, P)]) -> Outcome<()> {
         let has = |is: fn(&Op) -> bool| ops.iter().any(|(op, _)| is(op));
         let is_due = self.shared.is_exact || has(|op| matches!(op, Op::Finish));
         if (is_due || has(|op| matches!(op, Op::Leave)))
             && let Err(error) = self.shared.save(|_, _| is_due)
         {
             hetr_comm::error!("no snapshot was written: {error}");
+            // Elsewhere the log has the pushes, and that is all that was promised.
+            if self.shared.is_exact {
+                let mut state = lock(&self.shared.state);
+                state.cannot_save(&error);
+                return state.check(self.rank);
+            }
         }
+        Ok(())
     }
 
     fn send(&self, Reply { answers, error }: Reply) -> Result<(), net::Error> {

@@ -23,7 +23,7 @@ pub use adam::{Adam, AdamW};
 pub use clip::Clipped;
 pub(crate) use portable::Portable;
 pub use schedule::Schedule;
-pub(crate) use settings::RESIDUAL;
+pub(crate) use settings::owner_of_residual;
 pub use sgd::Sgd;
 
 use crate::Tensor;

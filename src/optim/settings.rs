@@ -35,7 +35,13 @@ impl Multiplier {
 
 /// The state that holds what rounding to f16 or bf16 took from a variable. The two add up to its
 /// master weight. Unlike a copy in f32 this starts at zero, so loading the variable needs no care.
-pub const RESIDUAL: &str = "residual";
+const RESIDUAL: &str = "residual";
+
+/// The weight whose residual the variable `name` is, if it is one.
+pub fn owner_of_residual(name: &str, is_weight: impl Fn(&str) -> bool) -> Option<&str> {
+    let scope = name.strip_suffix(RESIDUAL)?.strip_suffix('.')?;
+    scope.match_indices('.').map(|(dot, _)| &scope[dot + 1..]).find(|name| is_weight(name))
+}
 
 /// One variable's step, in the dtype to compute in.
 pub struct Step<'g, 'a> {

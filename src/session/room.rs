@@ -3,6 +3,7 @@
 
 use hetr_graph::{Hint, Module};
 use hetr_launcher::Method;
+use hetr_launcher::world::World;
 use hetr_passes::Homes;
 
 use super::variables::shards;
@@ -46,7 +47,29 @@ impl Session {
         let results = module.results.iter().map(|&id| copies * module[id].ty.bytes());
         let all = parts.map(|part| part.peak_bytes()).chain(held.map(|(_, slot, _)| slot.bytes));
         let needed = all.chain(results).fold(0, usize::saturating_add);
-        memory::check(module, &here, needed as u64)
+        let is_servers = matches!(self.config.method, Method::Servers(_));
+        let limit = if is_servers { memory::shared_limit() } else { memory::limit() };
+        memory::check(module, &here, needed as u64, limit)?;
+        self.check_ranks_together(compiled, needed as u64)
+    }
+
+    /// Checks that the ranks of this host fit side by side, of which this one needs `own`.
+    fn check_ranks_together(&self, compiled: &Compiled, own: u64) -> Result<()> {
+        let Method::Ranks(ranks) = &self.config.method else { return Ok(()) };
+        let seats = World::join()?.member().seats();
+        let seated = ranks.seat(&compiled.devices)?.into_iter().zip(seats);
+        let here = seated.filter(|(device, seat)| {
+            device.kind() == DeviceKind::Cpu && seat.host == seats[crate::rank()].host
+        });
+        let (here, limit) =
+            (Vec::from_iter(here.map(|(device, _)| device)), memory::shared_limit());
+        // If they do not fit, one has more than its share. Only that one compiles the others' parts.
+        if own.saturating_mul(here.len() as u64) <= limit {
+            return Ok(());
+        }
+        let parts = compiled.all_parts().iter().filter(|part| here.contains(&part.device));
+        let needed = parts.map(|part| part.peak_bytes() as u64).fold(0, u64::saturating_add);
+        memory::check(&compiled.plan.placed.module, &here, needed, limit)
     }
 
     /// Whether all of `devices` share this machine's memory, and `module` as it is needs more.

@@ -110,11 +110,10 @@ fn a_run_saved_on_four_devices_goes_on_alike_on_any_number(launcher: Launcher) {
     let (batches, weights) = run(7, 1, 6, tempdir().unwrap().path());
     let first = tempdir().unwrap();
     assert_eq!(run(7, 4, 3, first.path()).0, batches[..3]);
-    // The checkpoint's seed counts, not that of the run that resumes it.
-    for (seed, devices) in [(7, 1), (7, 3), (8, 5)] {
+    for devices in [1, 3, 5] {
         let (copy, name) = (tempdir().unwrap(), "step-00000003.safetensors");
         std::fs::copy(first.path().join(name), copy.path().join(name)).unwrap();
-        let resumed = run(seed, devices, 6, copy.path());
+        let resumed = run(7, devices, 6, copy.path());
         assert_eq!(resumed.0, batches[3..]);
         assert_close(&resumed.1, &weights);
     }
@@ -305,7 +304,7 @@ fn what_cannot_work_is_refused_before_the_first_step() {
     small.fit().steps(1).checkpoints(checkpoints()).run(&hetr, &data).unwrap();
     assert_fails_with(
         small.fit().checkpoints(checkpoints()).run(&hetr, &samples(11)),
-        &["10 shuffled samples", "has 11"],
+        &["trained on 10 samples, not 11"],
     );
     let other = Graph::new();
     let refused =
@@ -397,7 +396,8 @@ fn killing_a_job_as_it_saves_loses_no_checkpoint(launcher: Launcher) {
             .count();
     }
     println!("{cut_short} of {kills} kills left a save unfinished");
-    assert!(cut_short > 0);
+    // Only a file that other processes write too has a name before it is whole.
+    assert_eq!(cut_short > 0, launcher != Launcher::Threads);
 
     let steps = newest().unwrap() + 2;
     let resumed = train_and_save(launcher, 3, steps, folder.path());

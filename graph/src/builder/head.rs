@@ -1,6 +1,8 @@
 //! Finds the logits of a classifier that ends in probabilities. A loss takes those, because the
 //! logarithm of a probability that has underflowed has no gradient.
 
+use std::collections::HashSet;
+
 use super::Tensor;
 use crate::length::Length;
 use crate::model::{Action, Entry};
@@ -16,8 +18,31 @@ fn head(entry: &Entry) -> Option<Head> {
         Action::Op(Op::Identity(Identity::Copy) | Op::Broadcast(_) | Op::Reshape(_))
         | Action::Op(Op::Elementwise(Elementwise::Cast))
         | Action::Narrow => Some(Head::Rearrange),
+        Action::Op(Op::Constant(_)) => Some(Head::Constant),
         _ => None,
     }
+}
+
+/// The softmax or sigmoid that all of the value `id` stems from.
+fn source(model: &Model, id: SiteId) -> Option<Head> {
+    let (mut open, mut seen) = (vec![id], HashSet::new());
+    let (mut found, mut is_mixed) = (None, false);
+    while let Some(id) = open.pop() {
+        let entry = model.entry(id);
+        match head(entry)? {
+            _ if !seen.insert(id) => {}
+            Head::Rearrange | Head::Select => open.push(*entry.operands.first()?),
+            Head::Mix => {
+                is_mixed = true;
+                open.extend(&entry.operands);
+            }
+            Head::Constant => {}
+            own if *found.get_or_insert(own) == own => {}
+            _ => return None,
+        }
+    }
+    // A scaled sigmoid is a common way to cap logits.
+    found.filter(|&head| head == Head::Softmax || !is_mixed)
 }
 
 /// Adds the op `id` again, with another first operand of the same type.
@@ -39,17 +64,24 @@ fn repeat(model: &mut Model, id: SiteId, first: SiteId) -> Option<SiteId> {
 }
 
 impl Tensor<'_> {
-    /// If it is a softmax or a sigmoid, perhaps rearranged: which, and its operand rearranged alike.
+    /// If it holds the probabilities of a softmax or of a sigmoid: which.
     #[doc(hidden)]
-    pub fn logits(self) -> Option<(Head, Self)> {
+    pub fn probabilities(self) -> Option<Head> {
+        source(&self.graph.state.borrow().model, self.id?)
+    }
+
+    /// If it is a softmax or a sigmoid, perhaps rearranged: its operand, rearranged alike.
+    #[doc(hidden)]
+    pub fn logits(self) -> Option<Self> {
         let model = &mut self.graph.state.borrow_mut().model;
         let (mut id, mut later) = (self.id?, Vec::new());
         while head(model.entry(id))? == Head::Rearrange {
             later.push(id);
             id = *model.entry(id).operands.first()?;
         }
-        let (activation, logits) = (head(model.entry(id))?, *model.entry(id).operands.first()?);
+        head(model.entry(id)).filter(|head| matches!(head, Head::Softmax | Head::Sigmoid))?;
+        let logits = *model.entry(id).operands.first()?;
         let logits = later.iter().try_rfold(logits, |x, &id| repeat(model, id, x))?;
-        Some((activation, Self { id: Some(logits), ..self }))
+        Some(Self { id: Some(logits), ..self })
     }
 }

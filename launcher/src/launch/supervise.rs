@@ -5,23 +5,23 @@ use std::io;
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 use std::process::{self, Command, ExitCode, Stdio};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 use std::{env, thread};
 
-use hetr_comm::lock;
 use hetr_comm::net::read_frame;
 use rustix::process::{Pid, Signal, WaitOptions, kill_process_group, wait};
 use signal_hook::consts::{SIGINT, SIGTERM};
 
 use super::agent::{Control, Order, SIGNALLED};
+use super::signals::Interrupts;
 
 const MAX_ORDER: u64 = 16 << 20;
 /// How long Slurm or systemd may take to signal all processes of a job on one host.
 const BROADCAST: Duration = Duration::from_millis(100);
-/// How long after such a signal the launcher's may come, from another host.
-const RECENT: Duration = Duration::from_secs(2);
+/// How long the program's last processes get to end once they are killed.
+const GRACE: Duration = Duration::from_secs(2);
 
 /// Runs the program that standard input names, and ends as that does.
 pub fn agent() -> Result<ExitCode, String> {
@@ -33,7 +33,8 @@ pub fn agent() -> Result<ExitCode, String> {
     let folder = PathBuf::from(folder);
     env::set_current_dir(&folder)
         .map_err(|error| format!("cannot enter {}: {error}", folder.display()))?;
-    let signalled = note_signals().map_err(|error| error.to_string())?;
+    // It is for the launcher to end the job.
+    Interrupts::catch().map_err(|error| error.to_string())?;
 
     let mut command = Command::new(program);
     command.args(arguments).envs(variables).stdin(Stdio::null()).process_group(0);
@@ -42,7 +43,7 @@ pub fn agent() -> Result<ExitCode, String> {
     let child = command.spawn().map_err(|error| format!("cannot run {program:?}: {error}"))?;
     let (group, is_stopping) = (Pid::from_child(&child), Arc::new(AtomicBool::new(false)));
     let told_to_stop = is_stopping.clone();
-    thread::spawn(move || obey(group, &signalled, &told_to_stop));
+    thread::spawn(move || obey(group, &told_to_stop));
 
     let mut code = None;
     // A script that a signal ends leaves the program that it ran, which may be saving its work.
@@ -63,28 +64,14 @@ pub fn agent() -> Result<ExitCode, String> {
     Ok(ExitCode::from(code.unwrap_or(1) as u8))
 }
 
-/// When the agent itself was last asked to end, which it leaves to the launcher.
-fn note_signals() -> io::Result<Arc<Mutex<Option<Instant>>>> {
-    let mut signals = signal_hook::iterator::Signals::new([SIGINT, SIGTERM])?;
-    let latest = Arc::new(Mutex::new(None));
-    let noted = latest.clone();
-    thread::spawn(move || signals.forever().for_each(|_| *lock(&noted) = Some(Instant::now())));
-    Ok(latest)
-}
-
 /// Carries out what the launcher says, and kills the program when the launcher has gone.
-fn obey(group: Pid, signalled: &Mutex<Option<Instant>>, is_stopping: &AtomicBool) {
+fn obey(group: Pid, is_stopping: &AtomicBool) {
     let send = |signal| _ = kill_process_group(group, signal);
     while let Ok(control) = read_frame(io::stdin(), MAX_ORDER) {
         match control {
             Control::Interrupt(signal) => {
                 is_stopping.store(true, Ordering::SeqCst);
-                thread::sleep(BROADCAST);
-                // Whoever has signalled the agent has signalled the program too, which would take
-                // one more for the order to exit at once.
-                if lock(signalled).is_none_or(|when| when.elapsed() > RECENT) {
-                    send(if signal == SIGINT { Signal::INT } else { Signal::TERM });
-                }
+                send(if signal == SIGINT { Signal::INT } else { Signal::TERM });
                 send(Signal::CONT);
             }
             Control::Suspend => send(Signal::STOP),
@@ -94,7 +81,7 @@ fn obey(group: Pid, signalled: &Mutex<Option<Instant>>, is_stopping: &AtomicBool
     is_stopping.store(false, Ordering::SeqCst);
     send(Signal::KILL);
     // The main thread may be waiting for a process that has left the group.
-    thread::sleep(RECENT);
+    thread::sleep(GRACE);
     process::exit(1)
 }
 
@@ -105,8 +92,6 @@ fn adopt(command: &mut Command) {
     use rustix::process::{getpid, set_child_subreaper, set_parent_process_death_signal};
 
     let _ = set_child_subreaper(Some(getpid()));
-    // Lest `pkill hetr` be taken for a signal to all processes.
-    let _ = rustix::thread::set_name(c"agent");
     // SAFETY: between fork and exec it makes one system call, and neither allocates nor locks.
     unsafe { command.pre_exec(|| Ok(set_parent_process_death_signal(Some(Signal::KILL))?)) };
 }

@@ -9,6 +9,8 @@
 mod cluster;
 mod mpirun;
 mod server;
+#[cfg(unix)]
+mod suspend;
 
 use std::io::BufReader;
 use std::net::{Shutdown, TcpListener, TcpStream};

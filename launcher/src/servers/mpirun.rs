@@ -185,6 +185,8 @@ pub struct Mpirun {
     /// The first lines that it and the servers print.
     complaints: Receiver<String>,
     _hostfile: Option<NamedTempFile>,
+    #[cfg(unix)]
+    _follower: super::suspend::Follower,
 }
 
 impl Mpirun {
@@ -240,7 +242,13 @@ impl Mpirun {
             .stdout(pipe.try_clone().map_err(LaunchError::start)?)
             .stderr(pipe);
         let (process, (sender, complaints)) = (command.spawn().map_err(absent)?, channel());
-        let mpirun = Self { process, complaints, _hostfile: hostfile };
+        let mpirun = Self {
+            #[cfg(unix)]
+            _follower: super::suspend::Follower::new(Pid::from_child(&process)),
+            process,
+            complaints,
+            _hostfile: hostfile,
+        };
         let collect = move || {
             let lines = BufReader::new(printed).split(b'\n').map_while(Result::ok);
             let lines = lines.map(|line| String::from_utf8_lossy(&line).trim().to_owned());

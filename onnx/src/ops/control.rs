@@ -82,7 +82,7 @@ fn repeat<'a>(c: &Call<'a>) -> Result<Values<'a>> {
         }
         ensure!(
             !is_open || rounds.len() < MAX_OPEN_ROUNDS,
-            "it has no end within {MAX_OPEN_ROUNDS} rounds, the most for a loop without a count"
+            "it has no end within {MAX_OPEN_ROUNDS} rounds, the most for a loop that its condition ends"
         );
         let counters = [c.cx.scalar(DType::I64, rounds.len()), c.cx.scalar(DType::Bool, 1)];
         let mut values = c.run(body, &[&counters[..], &state].concat())?;

@@ -46,7 +46,8 @@ pub const TABLE: &[Operator] = &[
     map("Elu", |c, x| elu(x, c.float("alpha", 1.0))),
     map("Selu", |c, x| elu(x, c.float("alpha", 1.673_263_2)) * c.float("gamma", 1.050_701)),
     map("Celu", |c, x| {
-        x.gt(0).select(x, (x.min(0) / c.float("alpha", 1.0)).expm1() * c.float("alpha", 1.0))
+        let (alpha, below) = (c.float("alpha", 1.0), x.gt(0).select(x.like(0), x));
+        x.gt(0).select(x, (below / alpha).expm1() * alpha)
     }),
     map("Sigmoid", |_, x| x.sigmoid()),
     map("HardSigmoid", |c, x| (x * c.float("alpha", 0.2) + c.float("beta", 0.5)).clamp(0, 1)),

@@ -39,8 +39,7 @@ impl Draft {
 
     /// A draft whose [`path`](Self::path) other processes can open too, if it `is_shared`.
     pub fn new(destination: &Path, is_shared: bool) -> io::Result<Self> {
-        // A link keeps pointing at the file, and the file keeps its permissions.
-        let destination = fs::canonicalize(destination).or_else(|_| path::absolute(destination))?;
+        let destination = resolved(destination)?;
         let existing = fs::metadata(&destination).ok();
         let (Some(folder), Some(_), true) = (
             destination.parent(),
@@ -52,7 +51,9 @@ impl Draft {
         if existing.as_ref().is_some_and(|file| file.permissions().readonly()) {
             return refuse("it is read-only");
         }
-        remove_leftovers(folder, &stem(&destination));
+        for draft in drafts_of(&destination).into_iter().filter(|draft| is_abandoned(draft)) {
+            _ = fs::remove_file(draft);
+        }
         let draft = match (!is_shared).then(|| unnamed(folder)).flatten() {
             Some((file, path)) => Self { file, path, is_named: false, destination },
             None => {
@@ -101,6 +102,11 @@ impl Draft {
         Ok(())
     }
 
+    /// Removes every draft of `destination`, for a caller that knows that no one is writing it.
+    pub fn sweep(destination: &Path) -> io::Result<()> {
+        drafts_of(&resolved(destination)?).iter().try_for_each(fs::remove_file)
+    }
+
     /// Removes all drafts of this process, and lets none be made while `exit` ends it.
     pub fn abandon_all(exit: impl FnOnce()) {
         let named = lock(&NAMED);
@@ -136,6 +142,11 @@ fn unnamed(_: &Path) -> Option<(File, PathBuf)> {
     None
 }
 
+/// The file that a link leads to, so that the link keeps pointing at it.
+fn resolved(destination: &Path) -> io::Result<PathBuf> {
+    fs::canonicalize(destination).or_else(|_| path::absolute(destination))
+}
+
 /// Cut, so that a name of the greatest length still leaves room.
 fn stem(destination: &Path) -> String {
     format!("{:.48}", destination.file_name().unwrap_or_default().to_string_lossy())
@@ -163,23 +174,22 @@ fn host_tag() -> String {
     format!("{:08x}", crc32fast::hash(place.as_bytes()))
 }
 
-/// Removes the drafts for `stem` whose writers were killed.
-fn remove_leftovers(folder: &Path, stem: &str) {
-    for entry in fs::read_dir(folder).into_iter().flatten().flatten() {
-        let name = entry.file_name();
-        let Some((_, writer)) = name.to_str().and_then(parts).filter(|(own, _)| *own == stem)
-        else {
-            continue;
-        };
-        let is_left = match writer.split('-').collect::<Vec<_>>()[..] {
-            [host, id, _] if host == host_tag() => (id.parse().ok().and_then(Pid::from_raw))
-                .is_some_and(|id| test_kill_process(id) == Err(Errno::SRCH)),
-            _ => (entry.metadata().and_then(|metadata| metadata.modified()))
-                .is_ok_and(|written| written.elapsed().is_ok_and(|age| age > STALE)),
-        };
-        if is_left {
-            _ = fs::remove_file(entry.path());
-        }
+fn drafts_of(destination: &Path) -> Vec<PathBuf> {
+    let (folder, stem) = (destination.parent().unwrap_or(destination), stem(destination));
+    let entries = fs::read_dir(folder).into_iter().flatten().flatten();
+    let is_own = |name: &str| Draft::destination_of(name) == Some(&stem);
+    entries.filter(|it| it.file_name().to_str().is_some_and(is_own)).map(|it| it.path()).collect()
+}
+
+/// Whether the writer of a draft was killed.
+fn is_abandoned(draft: &Path) -> bool {
+    let name = draft.file_name().and_then(|name| name.to_str());
+    let writer = name.and_then(parts).map_or("", |(_, writer)| writer);
+    match writer.split('-').collect::<Vec<_>>()[..] {
+        [host, id, _] if host == host_tag() => (id.parse().ok().and_then(Pid::from_raw))
+            .is_some_and(|id| test_kill_process(id) == Err(Errno::SRCH)),
+        _ => (draft.metadata().and_then(|metadata| metadata.modified()))
+            .is_ok_and(|written| written.elapsed().is_ok_and(|age| age > STALE)),
     }
 }
 

@@ -16,7 +16,7 @@ fn arrays_of_text_and_objects_matter_only_to_a_model_that_reads_them() {
     }
     let train = "train model.json --data mixed.npz --loss cross-entropy --lr 1 --steps 1 -o w.npz";
     folder.hetr(&format!("{train} --label t")).unwrap();
-    for (label, cause) in [("names", "text"), ("meta", "objects")] {
+    for (label, cause) in [("names", "strings"), ("meta", "objects")] {
         let refused = folder.hetr(&format!("{train} --label {label}"));
         assert_fails_with(refused, &["mixed.npz", label, cause]);
     }

@@ -297,7 +297,7 @@ fn a_shell_in_a_slurm_allocation_is_not_one_of_its_tasks() {
     for (starter, arguments) in [
         (String::new(), "sums"),
         (String::new(), "sums --devices cpu:0,cpu:1,cpu:2 --launcher threads"),
-        (launch("-n 2"), "sums"),
+        (launch("-n 3"), "sums"),
     ] {
         let log = in_shell().start(&starter, arguments).succeeds().log();
         assert!(log.contains("[0] sum [3, 6, 9, 12]"), "{log}");

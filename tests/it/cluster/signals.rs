@@ -61,8 +61,28 @@ fn a_second_signal_does_not_wait_for_the_step() {
 }
 
 #[test]
-fn ctrl_z_stops_all_ranks_and_they_go_on_after_any_time() {
+fn a_signal_to_every_process_counts_once() {
     let job = paused(&launch("-n 2"), TRAIN, 2);
+    for id in [job.id(0), job.id(1), job.starter()] {
+        assert!(signal(id, "TERM"));
+        thread::sleep(Duration::from_millis(100));
+    }
+    fs::write(job.path("go"), "").unwrap();
+    job.fails(PROMPTLY, &["interrupted by SIGTERM after step 3, which is saved"]);
+}
+
+#[test]
+fn ctrl_z_stops_all_ranks_and_they_go_on_after_any_time() {
+    assert_is_suspended(paused(&launch("-n 2"), TRAIN, 2));
+}
+
+#[test]
+#[cfg_attr(not(feature = "mpi"), ignore = "needs --features mpi")]
+fn ctrl_z_stops_servers_too() {
+    assert_is_suspended(paused("", &format!("{TRAIN} --devices cpu:0,cpu:1 --launcher mpi"), 1));
+}
+
+fn assert_is_suspended(job: Job) {
     assert!(signal(job.starter(), "TSTP"));
     let is_stopped = |id| fs::read_to_string(format!("/proc/{id}/stat")).unwrap().contains(") T ");
     let all = [job.starter(), job.id(0), job.id(1)];

@@ -1,6 +1,6 @@
 use hetr::nn::{BatchNorm, Linear};
 use hetr::optim::Sgd;
-use hetr::{Devices, Graph, Init, Launcher, Transformer};
+use hetr::{Devices, Graph, Init, Launcher, Transformer, bf16};
 
 use super::*;
 
@@ -29,6 +29,28 @@ fn fedavg_and_fedprox_follow_their_definitions() {
         assert_eq!(Vec::from_iter(model.names()), ["w"]);
         assert_close(&[elements(&model)[0].into()], &[expected]);
     }
+}
+
+#[test]
+fn rounds_add_up_steps_that_are_too_small_for_bf16() {
+    let (g, hetr) = (Graph::new(), Transformer::new());
+    let (batch, w) = (g.open_axis("batch"), g.variable::<bf16>("w", [], Init::Constant(1.0)));
+    let loss = (g.input::<f32>("x", batch) * w.cast(hetr::DType::F32)).mean(batch);
+    let (training, data) = (Training::new(loss, Sgd::new(0.001)), Arrays::new().with("x", &[1f32]));
+    let clients = || Clients::new(0..2, training.trainer(&hetr, &data, |_| vec![0]));
+
+    // The checkpoint starts out with a model in bf16.
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("server.safetensors");
+    let narrow = Arrays::new().with("w", &hetr::ndarray::arr0(bf16::ONE));
+    let idle = Clients::new(0..2, [Trainer::new(|_, _, model| Ok((model.clone(), 1)))]);
+    Server::new(narrow, 2).rounds(1).checkpoint(&path).simulate(idle).unwrap();
+
+    let server = Server::new(training.model(&hetr).unwrap(), 2).rounds(101).checkpoint(&path);
+    let model = server.simulate(clients()).unwrap();
+    assert!((elements(&model)[0] - 0.9).abs() < 1e-5, "{:?}", elements(&model));
+    training.set_model(&hetr, &model).unwrap();
+    assert_eq!(hetr.get::<bf16>(w).unwrap()[[]], bf16::from_f32(0.9));
 }
 
 /// A network with batch norm and dropout, trained by a process for each of `groups`. With one group

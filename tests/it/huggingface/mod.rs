@@ -99,7 +99,7 @@ fn every_command_takes_a_name_and_the_files_are_downloaded_once() {
         "plan a/b",
         "check hf:a/b --inputs in.npz --devices cpu:0,cpu:1",
         "bench a/b --inputs in.npz",
-        "train a/b --data in.npz --label label --loss mse --batch 1 --output out.npz",
+        "train a/b --data in.npz --label label --loss mse --lr 0 --steps 1 --batch 1 -o out.npz",
     ] {
         outcome(setup.command(line, &[]).output().unwrap()).unwrap();
     }

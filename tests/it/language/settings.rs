@@ -73,7 +73,7 @@ impl Variant {
             if let Some(token) = answer.unknown {
                 assert_fails_with(ids, &[&format!("the token {token},")]);
             } else if let Some(expected) = &answer.ids {
-                assert_eq!(&ids.unwrap(), expected, "{what}");
+                assert_eq!(ids.map_err(|error| error.to_string()).as_ref(), Ok(expected), "{what}");
             } else if let Some(text) = &answer.rendered {
                 assert_eq!(ids.unwrap(), model.clone().raw().tokens(text).unwrap(), "{what}");
             }

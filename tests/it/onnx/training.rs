@@ -95,6 +95,13 @@ fn a_checkpoint_of_merged_weights_loads_and_resumes() {
 fn a_last_softmax_or_sigmoid_is_not_taken_twice() {
     let names = ["softmax_old", "spelled_out_softmax_old", "sigmoid_old", "soft_labels_old"];
     assert_trains_as_in_pytorch(&names, CLASSIFY);
+    let names = ["last_softmax_old", "mean_softmax_new", "positive_class_old"];
+    assert_trains_as_in_pytorch(&names, CLASSIFY);
+}
+
+#[test]
+fn buffers_of_the_usual_names_are_not_trained_although_the_file_lists_none() {
+    assert_trains_as_in_pytorch(&["buffers_old"], CLASSIFY);
 }
 
 #[test]
@@ -118,6 +125,8 @@ fn dropout_of_every_kind_draws_in_training_alone() {
                 trained.push(Vec::from_iter(folder.read("w.npz", "0.weight").mapv(f64::from)));
             }
         }
+        folder.hetr("run model.onnx --inputs data.npz -o drawn.npz --train-mode").unwrap();
+        assert_ne!(folder.read("drawn.npz", "output"), folder.read("out.npz", "output"));
         assert!(!is_close(&trained[0], &trained[1], 1e-3), "{name}: the seed changes nothing");
         (2..trained.len()).for_each(|at| assert_close(&trained[at], &trained[at % 2]));
     }
