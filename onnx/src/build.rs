@@ -44,7 +44,9 @@ impl Recipe for Step {
         let context = Context::new(folder, self.unnamed, mode);
         let names = self.node.reads().map(|name| &**name).chain([call::RANDOM]);
         let scope: Scope<'_> = names.zip(operands.iter().map(|&id| context.value(id))).collect();
-        Ok(call::lower(&context, &self.node, &scope)?.iter().map(|value| value.id).collect())
+        let values = call::lower(&context, &self.node, &scope)?.into_iter();
+        let is_detached = self.node.modes.is_detached && mode == Mode::Train;
+        Ok(values.map(|value| if is_detached { value.detach().id } else { value.id }).collect())
     }
 
     fn head(&self) -> Option<Head> {

@@ -21,6 +21,8 @@ pub struct Modes {
     pub in_evaluation: Option<String>,
     /// The initializers that training assigns to, each with its new value.
     pub updates: Vec<(String, String)>,
+    /// Whether it makes the new value of a buffer, through which no gradient flows.
+    pub is_detached: bool,
     /// Why it cannot be trained as its module would be.
     pub refusal: Option<String>,
 }
@@ -46,6 +48,9 @@ pub fn mark(body: &mut Body, origin: &Origin) {
     let mut marker = Marker { origin, fed: HashSet::new(), buffers, latest: HashMap::new() };
     marker.body(body, false);
     for (buffer, value) in &origin.mutations {
+        let makers =
+            body.nodes.iter_mut().filter(|node| node.outputs == std::slice::from_ref(value));
+        makers.for_each(|node| node.modes.is_detached = true);
         if frozen.contains(buffer) && !marker.latest.contains_key(buffer) {
             store_buffer(body, buffer, value);
         }

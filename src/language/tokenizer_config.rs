@@ -67,6 +67,8 @@ pub struct TokenizerConfig {
     /// The special tokens that have a name, such as `bos_token`.
     pub named: IndexMap<String, AddedToken>,
     pub chat_template: Option<Value>,
+    /// Those among them that only the class has named.
+    of_class: Vec<&'static str>,
     extra: Vec<AddedToken>,
     /// By id. Those of `added_tokens_decoder` are complete, and those of `added_tokens.json` are not.
     added: BTreeMap<u32, AddedToken>,
@@ -127,6 +129,7 @@ impl TokenizerConfig {
         for &(name, text) in class.iter().flat_map(|class| class.special_tokens()) {
             if !keys.is_null(name) {
                 config.named.insert(name.into(), AddedToken::from(text, true));
+                config.of_class.push(name);
             }
         }
         config.take_special_tokens(keys)?;
@@ -149,6 +152,7 @@ impl TokenizerConfig {
         // A model may have names of its own. Flags such as `add_bos_token` are no tokens.
         let own = keys.into_rest().into_iter().filter(|(key, _)| key.ends_with("_token"));
         named.extend(own.filter_map(|(key, value)| Some((key, Token::deserialize(value).ok()?))));
+        self.of_class.retain(|own| named.iter().all(|(name, _)| name != own));
         self.named.extend(named.into_iter().map(|(name, token)| (name, token.into_added(true))));
         self.named
             .sort_by_cached_key(|name, _| NAMED.iter().take_while(|known| known != &name).count());
@@ -185,7 +189,9 @@ impl TokenizerConfig {
         tokenizer.add_tokens(added.into_values())?;
         // A token that is there already keeps its options.
         let known = tokenizer.get_added_vocabulary().get_vocab();
-        let new = self.special().filter(|token| !known.contains_key(&token.content));
+        let holds = |name: &str| class.is_some() || !self.of_class.contains(&name);
+        let named = self.named.iter().filter(|(name, _)| holds(name)).map(|(_, token)| token);
+        let new = named.chain(&self.extra).filter(|token| !known.contains_key(&token.content));
         let new = Vec::from_iter(new.cloned());
         tokenizer.add_tokens(new)?;
         tokenizer.set_encode_special_tokens(self.split_special_tokens);

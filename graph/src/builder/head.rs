@@ -10,8 +10,7 @@ use crate::op::Identity;
 use crate::{Elementwise, Head, Kind, Model, Op, SiteId, Unary};
 
 fn head(entry: &Entry) -> Option<Head> {
-    match &entry.action {
-        _ if entry.dtype.kind() != Kind::Float => None,
+    let head = match &entry.action {
         Action::Imported(imported) => imported.recipe.head(),
         Action::Op(Op::Softmax(_)) => Some(Head::Softmax),
         Action::Op(Op::Elementwise(Elementwise::Unary(Unary::Sigmoid))) => Some(Head::Sigmoid),
@@ -20,7 +19,8 @@ fn head(entry: &Entry) -> Option<Head> {
         | Action::Narrow => Some(Head::Rearrange),
         Action::Op(Op::Constant(_)) => Some(Head::Constant),
         _ => None,
-    }
+    };
+    head.filter(|&head| head == Head::Constant || entry.dtype.kind() == Kind::Float)
 }
 
 /// The softmax or sigmoid that all of the value `id` stems from.

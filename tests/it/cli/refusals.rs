@@ -25,6 +25,21 @@ fn arrays_of_text_and_objects_matter_only_to_a_model_that_reads_them() {
 }
 
 #[test]
+fn weights_in_bf16_go_to_numpy_as_f32_and_come_back() {
+    let (folder, g) = (Folder::new(), Graph::new());
+    let (batch, row) = (g.open_axis("batch"), g.axis("row", 2));
+    let w = g.variable::<hetr::bf16>("w", row, Init::Zeros);
+    (g.input::<hetr::bf16>("x", [batch, row]) * w).named("y");
+    fs::write(folder.path("narrow.json"), g.to_json().unwrap()).unwrap();
+    let x = literal![[1f32, 2.0]];
+    folder.write("data.npz", Arrays::new().with("x", &x).with("t", &x));
+    let recipe = "--label t --loss mse --optimizer sgd --lr 0.5 --steps 1";
+    folder.hetr(&format!("train narrow.json --data data.npz {recipe} -o w.npz")).unwrap();
+    folder.hetr("run narrow.json --inputs data.npz --weights w.npz -o out.npz").unwrap();
+    assert_eq!(folder.read("out.npz", "y"), literal![[0.5, 4.0]].into_dyn());
+}
+
+#[test]
 fn a_value_that_its_dtype_cannot_hold_is_refused() {
     let (folder, g) = (Folder::new(), Graph::new());
     let row = g.axis("row", 2);
