@@ -2,8 +2,8 @@
 
 python resnet.py HETR [FLAG ...]
 
-Both start from the same weights, with the same recipe. Needs torch, onnxscript and Debian's
-dataset-fashion-mnist.
+Both start from the same weights, with the same recipe and order of samples. Needs torch, onnxscript
+and Debian's dataset-fashion-mnist.
 """
 
 import gzip
@@ -19,8 +19,8 @@ from torch import Tensor, nn
 
 DATA = Path("/usr/share/datasets/fashion-mnist")
 EPOCHS, BATCH, RATE = 2, 64, 1e-3
-# The two draw other orders and dropout masks.
-TOLERANCE = 0.015
+# The two draw other dropout masks, which moves the accuracy of one run by about 0.005.
+RUNS, TOLERANCE = 4, 0.005
 
 
 class Block(nn.Module):
@@ -64,7 +64,7 @@ def with_pytorch(x: Tensor, y: Tensor) -> nn.Module:
     model = resnet()
     optimizer = torch.optim.AdamW(model.parameters(), RATE)
     for _ in range(EPOCHS):
-        for rows in torch.randperm(len(x)).split(BATCH):
+        for rows in torch.arange(len(x)).split(BATCH):
             optimizer.zero_grad()
             F.cross_entropy(model(x[rows]), y[rows]).backward()
             optimizer.step()
@@ -84,7 +84,7 @@ def with_hetr(x: Tensor, y: Tensor, test: Tensor, folder: Path) -> tuple[nn.Modu
     )  # fmt: skip
     np.savez(folder / "train.npz", x=x.numpy(), y=y.numpy())
     np.savez(folder / "test.npz", x=test.numpy())
-    recipe = f"--loss cross-entropy --lr {RATE} --batch {BATCH} --epochs {EPOCHS}"
+    recipe = f"--loss cross-entropy --lr {RATE} --batch {BATCH} --epochs {EPOCHS} --no-shuffle"
     hetr(f"train model.onnx --data train.npz --label y {recipe} -o weights.npz")
     hetr("run model.onnx --weights weights.npz --inputs test.npz -o out.npz")
 
@@ -95,16 +95,26 @@ def with_hetr(x: Tensor, y: Tensor, test: Tensor, folder: Path) -> tuple[nn.Modu
     return model, torch.tensor(np.load(folder / "out.npz")["logits"])
 
 
-def main() -> None:
-    (x, y), (test, labels) = read("train"), read("t10k")
+def accuracies(x: Tensor, y: Tensor, test: Tensor, labels: Tensor) -> list[float]:
+    """Of hetr, of its weights in the module, and of PyTorch."""
     with tempfile.TemporaryDirectory() as folder:
         trained, logits = with_hetr(x, y, test, Path(folder))
     modules = [trained, with_pytorch(x, y)]
     with torch.no_grad():
-        loaded, expected = (accuracy(model.eval()(test), labels) for model in modules)
-    own = accuracy(logits, labels)
-    print(f"hetr {own:.4f}, its weights in the module {loaded:.4f}, PyTorch {expected:.4f}")
-    sys.exit(min(own, loaded) < expected - TOLERANCE)
+        outputs = [logits, *(model.eval()(test) for model in modules)]
+    return [accuracy(output, labels) for output in outputs]
+
+
+def main() -> None:
+    (x, y), test, runs = read("train"), read("t10k"), []
+    report = "hetr {:.4f}, its weights in the module {:.4f}, PyTorch {:.4f}"
+    for seed in range(RUNS):
+        order = torch.randperm(len(x), generator=torch.Generator().manual_seed(seed))
+        runs.append(accuracies(x[order], y[order], *test))
+        print(report.format(*runs[-1]), flush=True)
+    own, loaded, expected = np.mean(runs, axis=0)
+    print("mean:", report.format(own, loaded, expected))
+    sys.exit(int(min(own, loaded) < expected - TOLERANCE))
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 //! The connection that each worker and parameter server keeps to `hetr launch`. By it the launcher
 //! finds a process that is stopped or cut off, and a server learns that the job is ending.
 //!
-//! After a [`Hello`], the process sends a heartbeat and the launcher answers with the [`Phase`].
+//! After a `Hello`, the process sends a heartbeat and the launcher answers with the [`Phase`].
 
 use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::sync::mpsc::{Receiver, Sender, channel};

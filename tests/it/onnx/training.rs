@@ -1,4 +1,4 @@
-//! `hetr train` on PyTorch's exports, against PyTorch on the modules. `fixtures/training/write.py`
+//! `hetr train` on PyTorch's exports, against PyTorch on the modules. `fixtures/training/modules.py`
 //! makes both.
 
 use std::fs;
