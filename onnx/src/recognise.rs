@@ -54,7 +54,7 @@ struct Rule {
     like: Option<&'static str>,
 }
 
-fn rules() -> [Rule; 6] {
+fn rules() -> [Rule; 7] {
     let layer_norm = pattern! {
         (Div (centred = (Sub x (ReduceMean x)))
             (Sqrt (Add (ReduceMean [(Pow centred 2.0) | (Mul centred centred)]) (const epsilon))))
@@ -102,6 +102,12 @@ fn rules() -> [Rule; 6] {
             operator: ops::GUARDED_SOFTMAX,
             inputs: &["x"],
             like: Some("weights"),
+        },
+        Rule {
+            pattern: pattern!((Exp (logs = (LogSoftmax x)))),
+            operator: ops::GUARDED_SOFTMAX,
+            inputs: &["x"],
+            like: Some("logs"),
         },
         Rule {
             pattern: quotient,

@@ -76,6 +76,9 @@ impl Checkpoints {
             return Err(Error::Setting(problem.into()));
         }
         at(&self.folder, |folder| {
+            if folder.is_file() {
+                return refuse("it is a file, and checkpoints need a folder");
+            }
             fs::create_dir_all(folder)?;
             let lock = File::options().append(true).create(true).open(folder.join(LOCK))?;
             take(&lock)?;

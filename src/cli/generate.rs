@@ -138,7 +138,10 @@ impl Generate {
 fn why_blank(continuation: &Continuation, model: &LanguageModel, is_raw: bool) -> Option<String> {
     let Continuation { text, tokens, end } = continuation;
     let advice = match (model.is_chat(), is_raw) {
-        (true, _) => "--raw continues the prompt without the model's chat template",
+        (true, _) => {
+            "a prompt that starts with a special token is not put into the chat template, and with \
+             --raw none is"
+        }
         (false, true) => "a chat model may need its template, which --raw leaves out",
         (false, false) => {
             "it has no chat template, so write a prompt that calls for a continuation"

@@ -25,13 +25,17 @@ impl Labels<'_> {
     }
 
     fn check_each(&self, is_valid: impl Fn(f64) -> bool, expected: &str) -> Result<()> {
+        if self.array.elements() > 0 && self.numbers().all(|label| label == IGNORED as f64) {
+            let problem = format!("all the labels {:?} are {IGNORED}, which is ignored", self.name);
+            return Err(Error::data(problem));
+        }
         let Some((element, label)) =
             self.numbers().enumerate().find(|(_, label)| !is_valid(*label))
         else {
             return Ok(());
         };
         // 0.1 as an f32 has many more digits as an f64.
-        let is_short = f64::from(label as f32) == label;
+        let is_short = self.array.dtype().widened() == DType::F32;
         let label = if is_short { (label as f32).to_string() } else { label.to_string() };
         Err(self.refusal(element, format!("has {label}, which is not {expected}")))
     }

@@ -115,7 +115,7 @@ impl Train {
         let fit = self.checkpoint.iter().map(Checkpoints::new).fold(fit, Fit::checkpoints);
         let fit = fit.command(Command {
             model: self.model.model.display().to_string(),
-            data: format!("--data {}", self.data.join(" --data ")),
+            data: format!("--data {} --label {}", self.data.join(" --data "), self.objective.label),
             spare: self.output.with_extension("interrupted"),
         });
         let mut is_new = crate::rank() == 0;
@@ -156,6 +156,14 @@ impl Train {
             }
         }
         let trained = names(loss.parameters());
+        if trained.is_empty() {
+            let cause = match self.freeze.is_empty() {
+                true => "its first output depends on no weight",
+                false => "--freeze leaves no weight",
+            };
+            let model = self.model.model.display();
+            return Err(Error::Setting(format!("there is nothing to train in {model}: {cause}")));
+        }
         remark(format!("training {}", some_of(&trained)));
         if !model.rewritten.is_empty() {
             remark(format!(

@@ -8,7 +8,7 @@ use hetr::train::{Checkpoints, Fit};
 use hetr::{DType, Devices, Element, Feed, Graph, Init, Tensor, Transformer, bf16, f16};
 
 use crate::common::*;
-use crate::onnx::writer::{F16, Onnx, header, list};
+use crate::onnx::writer::{F16, F32, Onnx, header, int, list};
 
 /// One device, and three that divide `axis`.
 fn placements(axis: &str) -> [Devices; 2] {
@@ -94,6 +94,27 @@ fn an_outlier_does_not_overflow_an_imported_norm() {
         let y = g.on(devices, || Import::new(&path).into_graph(&g).unwrap().outputs()[0].1);
         let y = values(&hetr.computation([y]).unwrap().run([Feed::new("x", &x)]).unwrap(), y);
         assert!(y[64] == 8.0 && (y[65] - 0.001).abs() < 1e-6, "{:?}", &y[64..66]);
+    }
+}
+
+#[test]
+fn casts_to_f16_round_the_digits_but_do_not_overflow() {
+    // As PyTorch's newer exporter writes `x.exp().sum().log()`, and then `.half().float()`.
+    let cast = |model: Onnx, node, to| model.node(node, &[int("to", to)]);
+    let model = Onnx::new(18).input("x", F16, "batch 2").nodes("powers = Exp x");
+    let model = cast(model, "wide = Cast powers", 1).nodes("sum = ReduceSum wide");
+    let model = cast(model, "narrow = Cast sum", 10).nodes("log = Log narrow");
+    let model = cast(cast(model, "half = Cast wide", 10), "rounded = Cast half", 1);
+    let folder = tempfile::tempdir().unwrap();
+    let path = model.output("log", F16, "1 1").output("rounded", F32, "batch 2").save(&folder);
+    let x = Array2::from_shape_fn((3, 2), |(_, at)| f16::from_f32([1.0, 40.0][at]));
+    for devices in placements("batch") {
+        let (g, hetr) = (Graph::new(), Transformer::new());
+        let model = g.on(devices, || Import::new(&path).into_graph(&g).unwrap());
+        let [log, rounded] = [0, 1].map(|at| model.outputs()[at].1);
+        let results = hetr.computation([log, rounded]).unwrap().run([Feed::new("x", &x)]).unwrap();
+        assert_eq!(values(&results, log), [f16::from_f64(40.0 + 3f64.ln()).to_f64()]);
+        assert_eq!(values(&results, rounded)[0], 2.71875);
     }
 }
 

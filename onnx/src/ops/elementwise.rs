@@ -92,8 +92,8 @@ pub const TABLE: &[Operator] = &[
     one("GreaterOrEqual", |c| c.inputs().map(|[a, b]| a.ge(b))).settings(&[0, 1]),
     one("Where", |c| c.inputs().map(|[condition, a, b]| condition.select(a, b))),
     one("Identity", |c| c.input(0).map(|x| if c.node.aten.is("detach") { x.detach() } else { x })),
-    one("Cast", |c| Ok(c.input(0)?.rounded_to(crate::data::dtype(c.int("to", 0))?))),
-    one("CastLike", |c| c.inputs().map(|[x, like]| x.rounded_to(like.dtype()))).settings(&[1]),
+    one("Cast", |c| Ok(cast(c.input(0)?, crate::data::dtype(c.int("to", 0))?))),
+    one("CastLike", |c| c.inputs().map(|[x, like]| cast(x, like.dtype()))).settings(&[1]),
     one("BitCast", bit_cast),
     many("Dropout", dropout).formula().known(&[2]).settings(&[1]),
 ];
@@ -103,6 +103,18 @@ pub const SPELLED_OUT_GELU: &Operator = &map("Gelu", |_, x| x.unary(Unary::Gelu)
 fn combine<'a>(c: &Call<'a>, op: Binary) -> Result<Value<'a>> {
     let all = c.all()?;
     Ok(all[1..].iter().fold(all[0], |a, &b| a.binary(op, b)))
+}
+
+/// Exporters put casts around the sums of an f16 model. So a cast to f16 rounds the digits, but
+/// leaves a value outside f16's range as it is for later ops, as an op on f16 does.
+fn cast(x: Value<'_>, dtype: DType) -> Value<'_> {
+    if (x.dtype(), dtype) != (DType::F32, DType::F16) {
+        return x.rounded_to(dtype);
+    }
+    let (fixed, zero) = (x.detach(), x.like(0));
+    let is_normal = fixed.abs().ge(2f64.powi(-14)) & fixed.abs().le(65504.0);
+    let excess = is_normal.select(fixed - fixed.rounded_to(dtype).widened(), zero);
+    (x - excess).cast(dtype)
 }
 
 /// As in PyTorch, two equal operands share the gradient, unless the second is the bound of a clamp.

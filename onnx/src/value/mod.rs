@@ -11,7 +11,7 @@ use std::cell::{Cell, RefCell};
 use std::sync::Arc;
 
 use hetr_graph::op::{Concat, Constant, Iota, Signature};
-use hetr_graph::{Array, AxisId, DType, Dim, Folder, Mode, Node, NodeId, Op, Scalar, Type};
+use hetr_graph::{Array, AxisId, DType, Dim, Folder, Kind, Mode, Node, NodeId, Op, Scalar, Type};
 
 use crate::{Result, ensure};
 pub use math::{Number, contract};
@@ -140,7 +140,10 @@ impl<'a> Context<'a> {
         ensure!(items.iter().all(|item| item.items().is_none()), "sequences cannot nest");
         let emitter = self.folder.emitter;
         let items: Vec<_> = items.iter().map(|item| emitter.val(item.id)).collect();
-        Ok(self.value(emitter.push(Concat { axis: 0 }, &items, Type::unit()).id))
+        // The search for a loss's parameters follows floats alone.
+        let has_floats = items.iter().any(|item| item.dtype().kind() == Kind::Float);
+        let ty = if has_floats { Type::unit().with_dtype(DType::F32) } else { Type::unit() };
+        Ok(self.value(emitter.push(Concat { axis: 0 }, &items, ty).id))
     }
 }
 

@@ -95,8 +95,13 @@ fn a_checkpoint_of_merged_weights_loads_and_resumes() {
 fn a_last_softmax_or_sigmoid_is_not_taken_twice() {
     let names = ["softmax_old", "spelled_out_softmax_old", "sigmoid_old", "soft_labels_old"];
     assert_trains_as_in_pytorch(&names, CLASSIFY);
-    let names = ["last_softmax_old", "mean_softmax_new", "positive_class_old"];
+    let names = ["last_softmax_old", "mean_softmax_new", "positive_class_old", "exp_of_logs_old"];
     assert_trains_as_in_pytorch(&names, CLASSIFY);
+}
+
+#[test]
+fn weights_before_a_sequence_are_trained() {
+    assert_trains_as_in_pytorch(&["split_new"], CLASSIFY);
 }
 
 #[test]
