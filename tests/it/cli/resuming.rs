@@ -26,7 +26,10 @@ fn a_flag_that_disagrees_with_the_checkpoint_is_named_with_both_values() {
         ("--data a.npz --seed 2", "with --seed 1, not --seed 2"),
         ("--data a.npz --seed 1 --no-shuffle", "with --seed 1, not --no-shuffle"),
         ("--data b.npz --seed 1", "in --data a.npz --label t than those in --data b.npz"),
-        ("--data short.npz --seed 1", "5 samples in --data a.npz, not 4 in --data short.npz"),
+        (
+            "--data short.npz --seed 1",
+            "5 samples in --data a.npz --label t, not 4 in --data short.npz",
+        ),
         (
             "--data a.npz --seed 1 --weights second.npz",
             "in --weights first.npz, not those in --weights second.npz",
