@@ -7,6 +7,7 @@ use hetr_graph::{Array, Kind};
 use hetr_launcher::files::Access;
 use indexmap::{IndexMap, IndexSet};
 
+use super::origin;
 use super::seal::{self, Metadata};
 use super::{Checkpoints, Mismatch, Variable, by_name};
 use crate::data::convert::{convert, misfit};
@@ -35,6 +36,33 @@ pub struct Source<'a> {
 }
 
 type Crcs = BTreeMap<String, u32>;
+
+/// Release 0.1.0 took some buffers of ONNX models for weights, and missed some weights. So where
+/// both sides have the same optimizer, its state for a variable may be on one side alone.
+fn leave_out_unshared_state(
+    variables: &mut IndexMap<String, Variable<'_>>,
+    names: &mut IndexSet<String>,
+) {
+    // State is called `OPTIMIZER.VARIABLE.STATE`.
+    let owner = |name: &str| {
+        let (owner, _) = name.split_once('.')?.1.rsplit_once('.')?;
+        variables.contains_key(owner).then(|| owner.to_owned())
+    };
+    if !names.iter().any(|name| variables.contains_key(name) && owner(name).is_some()) {
+        return;
+    }
+    let stored: IndexSet<_> = names.iter().filter_map(|name| owner(name)).collect();
+    let trained: IndexSet<_> = variables.keys().filter_map(|name| owner(name)).collect();
+    let unshared: IndexSet<_> = stored.symmetric_difference(&trained).cloned().collect();
+    let is_unshared = |name: &&String| owner(name).is_some_and(|owner| unshared.contains(&owner));
+    let left_out: HashSet<_> =
+        names.iter().chain(variables.keys()).filter(is_unshared).cloned().collect();
+    if !unshared.is_empty() {
+        hetr_comm::warn!("only one of this run and its checkpoint trains {unshared:?}");
+    }
+    names.retain(|name| !left_out.contains(name));
+    variables.retain(|name, _| !left_out.contains(name));
+}
 
 /// The dtype, if hetr has it, and the shape.
 type Type = (Option<DType>, Vec<usize>);
@@ -75,6 +103,9 @@ impl<'a> Source<'a> {
     ) -> Result<IndexMap<String, Variable<'g>>> {
         let mut names = IndexSet::from_iter(self.archive.names());
         self.separate(&variables, &mut names)?;
+        if matching == Match::Exact && self.metadata.as_ref().is_some_and(origin::is_unrecorded) {
+            leave_out_unshared_state(&mut variables, &mut names);
+        }
         // Without its residual, a weight is its own master weight.
         let is_narrow = |name: &str| variables.get(name).is_some_and(|it| it.dtype.is_narrow());
         let is_residual = |name: &str| owner_of_residual(name, is_narrow).is_some();

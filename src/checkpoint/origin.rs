@@ -166,5 +166,10 @@ impl Origin {
     }
 }
 
+/// Whether a checkpoint says nothing of its origin, as those of release 0.1.0 do.
+pub(super) fn is_unrecorded(metadata: &Metadata) -> bool {
+    !metadata.contains_key(RECORDED)
+}
+
 /// Marks a checkpoint that would name its first weights if it had been given any.
 const RECORDED: &str = "origin";

@@ -48,7 +48,7 @@ fn a_flag_that_disagrees_with_the_checkpoint_is_named_with_both_values() {
     assert!((resumed - folder.read("w.npz", "w")).iter().all(|error| error.abs() < 1e-5));
 
     fs::copy(folder.path("b.npz"), folder.path("moved.npz")).unwrap();
-    assert_fails_with(train(same), &["--data moved.npz has changed"]);
+    assert_fails_with(train(same), &["--data moved.npz --label t has changed"]);
 }
 
 #[test]

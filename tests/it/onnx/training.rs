@@ -91,6 +91,27 @@ fn a_checkpoint_of_merged_weights_loads_and_resumes() {
     assert_ne!(folder.read("w.npz", "0.weight"), folder.read("w.npz", "2.weight"));
 }
 
+/// Release 0.1.0 wrote these after two steps of AdamW. It trained the buffers of the first model, and
+/// not the first layer of the second.
+#[test]
+fn a_checkpoint_that_trained_other_variables_resumes() {
+    for (name, variable, moves) in [("buffers_old", "mean", false), ("split_new", "0.bias", true)] {
+        let folder = folder_with(name);
+        let checkpoint = "saved/step-00000002.safetensors";
+        fs::create_dir(folder.path("saved")).unwrap();
+        let fixture = format!("tests/it/fixtures/training/{name}_v1.safetensors");
+        fs::copy(fixture, folder.path(checkpoint)).unwrap();
+        let before = folder.read(checkpoint, variable);
+        let train = "train model.onnx --data data.npz --label y --loss cross-entropy --lr 0.1";
+        let remarks = folder.remarks(&format!("{train} --steps 3 --checkpoint saved -o w.npz"));
+        assert!(
+            remarks.contains("resuming after step 2") && remarks.contains(variable),
+            "{remarks}"
+        );
+        assert_eq!(folder.read("w.npz", variable) != before, moves, "{name}");
+    }
+}
+
 #[test]
 fn a_last_softmax_or_sigmoid_is_not_taken_twice() {
     let names = ["softmax_old", "spelled_out_softmax_old", "sigmoid_old", "soft_labels_old"];
