@@ -173,14 +173,14 @@ pub fn recognise(body: &mut Body, origin: &Origin) {
 }
 
 impl<'b> Matcher<'b> {
-    fn find(&self, pattern: &Pattern, node: &'b Node) -> Option<HashMap<&'static str, &'b str>> {
-        let ways = self.matches(pattern, node.outputs.first()?, Found::new());
-        ways.into_iter().next().map(HashMap::from_iter)
+    /// Each way in which `node` ends the pattern.
+    fn find(&self, pattern: &Pattern, node: &'b Node) -> Vec<HashMap<&'static str, &'b str>> {
+        let ways = node.outputs.first().map(|value| self.matches(pattern, value, Found::new()));
+        ways.into_iter().flatten().map(HashMap::from_iter).collect()
     }
 
     fn only_in_training(&self, pattern: &Pattern, node: &'b Node) -> Option<Node> {
-        let ways = self.matches(pattern, node.outputs.first()?, Found::new());
-        let found = ways.into_iter().map(HashMap::from_iter).find(|way| self.keeps_mean(way))?;
+        let found = self.find(pattern, node).into_iter().find(|way| self.keeps_mean(way))?;
         let mut node = node.clone();
         node.modes.in_evaluation = Some(found["x"].into());
         Some(node)
@@ -203,7 +203,7 @@ impl<'b> Matcher<'b> {
     }
 
     fn apply(&self, rule: &Rule, node: &'b Node) -> Option<Node> {
-        let found = self.find(&rule.pattern, node)?;
+        let found = self.find(&rule.pattern, node).into_iter().next()?;
         let value = |name: &str| found.get(name).copied();
         let like = rule.like.and_then(|name| self.maker(value(name)?));
         let mut attributes = like.map(|like| like.attributes.clone()).unwrap_or_default();

@@ -172,13 +172,11 @@ fn not_negative(text: &str) -> Result<f64, &'static str> {
 }
 
 /// Writes the results of a command. NumPy has no bf16, so its files get the same values as f32.
-fn write_arrays(arrays: &Arrays, path: &Path) -> Result<()> {
-    let is_safetensors = path.extension().is_some_and(|it| it.eq_ignore_ascii_case("safetensors"));
-    let mut written = arrays.clone();
-    for (name, array) in arrays.iter().filter(|(_, array)| array.dtype() == DType::BF16) {
-        if !is_safetensors {
-            written.insert(name, array.cast(DType::F32));
-        }
+fn write_arrays(mut arrays: Arrays, path: &Path) -> Result<()> {
+    if !path.extension().is_some_and(|suffix| suffix.eq_ignore_ascii_case("safetensors")) {
+        let narrow = arrays.iter().filter(|(_, array)| array.dtype() == DType::BF16);
+        let widened = narrow.map(|(name, array)| (name.to_owned(), array.cast(DType::F32)));
+        Vec::from_iter(widened).into_iter().for_each(|(name, array)| arrays.insert(&name, array));
     }
-    written.write(path)
+    arrays.write(path)
 }

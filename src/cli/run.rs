@@ -74,7 +74,7 @@ impl Run {
             outputs.insert(name, results.array(*output)?.clone());
         }
         match self.output {
-            Some(path) => super::write_arrays(&outputs, &path),
+            Some(path) => super::write_arrays(outputs, &path),
             None => outputs.iter().try_for_each(|(name, array)| {
                 let elements = with_element!(array.dtype(), T => array.view::<T>().map(|view| view.to_string()));
                 print(format!("{name}: {}{:?}\n{}", array.dtype(), array.shape(), elements.unwrap_or_default()))

@@ -202,7 +202,7 @@ impl Train {
         let is_wild = |value| matches!(value, Scalar::Float(number) if !number.is_finite());
         let overflowed = arrays.iter().filter(|(_, array)| array.scalars().any(is_wild));
         approve(&Vec::from_iter(overflowed.map(|(name, _)| name.to_owned())))?;
-        super::write_arrays(&arrays, &self.output)
+        super::write_arrays(arrays, &self.output)
     }
 
     /// A model that was exported for one batch size gets only whole batches of it.
