@@ -192,6 +192,18 @@ impl Member {
                 || hub.is_some_and(|hub| hub != self.rank() && it.has_left(hub))
         });
     }
+
+    /// Leaves a job that has failed, and waits up to `timeout` for the others to. The rank that
+    /// failed may be dead, so it is not waited for.
+    pub fn leave_together(&self, timeout: Duration) {
+        self.shared.report(&Report::Leave);
+        let culprit = self.alarm().failure().and_then(|failure| failure.culprit.as_ref());
+        let is_done = |rank| self.alarm().has_left(rank) || culprit.is_some_and(|c| c.0 == rank);
+        let since = Instant::now();
+        while !(0..self.seats().len()).all(is_done) && since.elapsed() < timeout {
+            thread::sleep(Duration::from_millis(1));
+        }
+    }
 }
 
 impl Drop for Member {

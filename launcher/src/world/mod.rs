@@ -251,12 +251,17 @@ fn watch() {
 
 extern "C" fn leave() {
     let Some(Ok(world)) = WORLD.get() else { return };
-    if world.process == process::id() && world.member.alarm().failure().is_none() {
-        world.member.leave();
-        if let Some(mpi) = &world.mpi {
+    match (world.member.alarm().failure(), &world.mpi) {
+        _ if world.process != process::id() => {}
+        (None, None) => world.member.leave(),
+        (None, Some(mpi)) => {
+            world.member.leave();
             world.is_leaving.store(true, Ordering::SeqCst);
             mpi.leave();
             world.is_leaving.store(false, Ordering::SeqCst);
         }
+        // As in `watch`: the other ranks must report the failure before the first exit kills them.
+        (Some(_), Some(_)) => world.member.leave_together(LAST_WORDS),
+        (Some(_), None) => {}
     }
 }

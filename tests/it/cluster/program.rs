@@ -69,7 +69,7 @@ fn main() {
         None if args.scenario == "unheard" => unheard(),
         None => sums(&args),
     };
-    if args.scenario == "exit-early" {
+    if args.scenario.ends_with("-early") {
         thread::sleep(Duration::from_millis(500));
     }
     process::exit(
@@ -144,7 +144,7 @@ fn sums(args: &Args) -> hetr::Result<()> {
     for step in 1..=args.steps {
         let event = if (rank(), step) == (1, 2) { &*args.scenario } else { "" };
         match event {
-            "panic" => panic!("on purpose"),
+            "panic" | "panic-early" => panic!("on purpose"),
             "error" => return Err(Error::data("on purpose")),
             "exit" | "exit-early" => process::exit(0),
             "kill" => _ = super::signal(process::id() as i32, "KILL"),

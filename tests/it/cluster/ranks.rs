@@ -79,6 +79,9 @@ mod a_rank_that_exits_before_slow_others_can_speak_is_named {
         let job = Job::new().start(&mpirun(3), "exit-early");
         job.await_text("[1] step 1 is done", 1);
         job.fails(PROMPTLY, &["error: rank 1 on ", "] error: cpu:1 on "]);
+
+        let job = Job::new().start(&mpirun(3), "panic-early");
+        job.fails(PROMPTLY, &["[0] error: cpu:1 on ", "[2] error: cpu:1 on "]);
     }
 }
 
