@@ -92,7 +92,7 @@ impl Config {
         let is_sample = targets.len() < devices.len();
         let (mut hash, overlaps) = (None, self.overlaps(&devices)?);
         if let Method::Ranks(ranks) = &self.method {
-            let own = ranks.seat(&devices)?.swap_remove(crate::rank());
+            let own = ranks.assign(&devices)?.swap_remove(crate::rank());
             targets.retain(|(_, device)| *device == own);
             hash = Some(assigned.fingerprint() ^ u64::from(overlaps));
         }

@@ -3,7 +3,7 @@
 //!
 //! This crate is internal to `hetr` and has no stable API.
 
-mod alarm;
+mod abort;
 pub mod clock;
 pub mod codec;
 mod combine;
@@ -23,7 +23,7 @@ pub mod threads;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-pub use alarm::{Alarm, Failure};
+pub use abort::{AbortSignal, Failure};
 pub use combine::{blend, combine_from, scale};
 pub use communicator::{Communicator, Memory};
 pub use gather::all_gather;

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use crate::group::Member;
 use crate::shared::Shared;
-use crate::{Alarm, Error, Failure, Mpi, PIECE, Transport};
+use crate::{AbortSignal, Error, Failure, Mpi, PIECE, Transport};
 
 /// A transport of any kind.
 pub type Link = Box<dyn Transport + Send>;
@@ -13,14 +13,14 @@ pub type Link = Box<dyn Transport + Send>;
 /// one, and otherwise TCP. All ranks make theirs in the same order.
 pub fn link(member: &Member, mpi: Option<&Mpi>) -> Result<Link, Failure> {
     let far: Link = match mpi {
-        Some(mpi) => Box::new(mpi.transport(member.alarm().clone())),
+        Some(mpi) => Box::new(mpi.transport(member.abort_signal().clone())),
         None => Box::new(member.transport()?),
     };
-    let seats = member.seats();
-    let hosts = seats.iter().map(|seat| seats.iter().take_while(|it| it.host != seat.host).count());
+    let infos = member.rank_infos();
+    let hosts = infos.iter().map(|info| infos.iter().take_while(|it| it.host != info.host).count());
     let willing = std::env::var("HETR_SHARED_MEMORY").map_or(true, |value| value.trim() != "0");
-    let routed = Routed::new(far, hosts.collect(), willing, member.alarm().clone());
-    Ok(Box::new(routed.map_err(|error| member.explain(&error))?))
+    let routed = Routed::new(far, hosts.collect(), willing, member.abort_signal().clone());
+    Ok(Box::new(routed.map_err(|error| member.abort_on(&error))?))
 }
 
 /// Takes each message the shortest way. Of a send and a receive that go different ways, the far one
@@ -37,9 +37,9 @@ impl Routed {
         mut far: Link,
         hosts: Vec<usize>,
         willing: bool,
-        alarm: Arc<Alarm>,
+        abort_signal: Arc<AbortSignal>,
     ) -> Result<Self, Error> {
-        Ok(Self { near: Shared::negotiate(&mut far, &hosts, willing, alarm)?, far, hosts })
+        Ok(Self { near: Shared::negotiate(&mut far, &hosts, willing, abort_signal)?, far, hosts })
     }
 
     /// Has `receive` run on the way from `from`, with the send if that goes the same way.
@@ -107,14 +107,23 @@ mod tests {
     use crate::threads::Fabric;
 
     /// The rank `unwilling` shares no memory.
-    fn on_hosts(hosts: &[usize], unwilling: Option<usize>, work: impl Fn(Routed, &Alarm) + Sync) {
-        let (alarm, work) = (&Arc::new(Alarm::default()), &work);
+    fn on_hosts(
+        hosts: &[usize],
+        unwilling: Option<usize>,
+        work: impl Fn(Routed, &AbortSignal) + Sync,
+    ) {
+        let (abort_signal, work) = (&Arc::new(AbortSignal::default()), &work);
         std::thread::scope(|scope| {
             for (rank, end) in Fabric::with_ends(hosts.len()).1.into_iter().enumerate() {
                 let routed = move || {
-                    Routed::new(Box::new(end), hosts.into(), unwilling != Some(rank), alarm.clone())
+                    Routed::new(
+                        Box::new(end),
+                        hosts.into(),
+                        unwilling != Some(rank),
+                        abort_signal.clone(),
+                    )
                 };
-                scope.spawn(move || work(routed().unwrap(), alarm));
+                scope.spawn(move || work(routed().unwrap(), abort_signal));
             }
         });
     }
@@ -149,14 +158,14 @@ mod tests {
     }
 
     #[test]
-    fn a_wrong_size_is_named_and_the_alarm_wakes_a_sleeper() {
-        on_hosts(&[0, 0], None, |mut routed, alarm| {
+    fn a_wrong_size_is_named_and_an_abort_wakes_a_sleeper() {
+        on_hosts(&[0, 0], None, |mut routed, abort_signal| {
             if routed.place().0 == 0 {
                 let outcome = routed.send_receive(Some((1, &[1, 2, 3])), Some((1, &mut [0])));
                 return assert_eq!(outcome, Err(Error::Aborted));
             }
             let outcome = routed.send_receive(None, Some((0, &mut [0])));
-            alarm.raise(Failure { culprit: None, cause: "sizes".into() });
+            abort_signal.raise(Failure { origin: None, cause: "sizes".into() });
             assert_eq!(outcome, Err(Error::Size { from: 0, sent: 3, expected: 1 }));
         });
     }

@@ -12,7 +12,7 @@ use mpi::topology::SimpleCommunicator;
 use mpi::traits::Communicator;
 use mpi::{Threading, ffi};
 
-use crate::{Alarm, Error, Transport, poll};
+use crate::{AbortSignal, Error, Transport, poll};
 
 /// MPI sees a message in parts of at most this size, so its 32-bit counts set no limit.
 const PART: usize = 1 << 20;
@@ -65,10 +65,10 @@ impl Mpi {
     }
 
     /// A new transport. All ranks make theirs in the same order, and none waits for another.
-    pub fn transport(&self, alarm: Arc<Alarm>) -> MpiTransport {
+    pub fn transport(&self, abort_signal: Arc<AbortSignal>) -> MpiTransport {
         let tag = (self.transports.fetch_add(1, Ordering::Relaxed) % TAGS).into();
         let (outgoing, incoming) = (Lane::new(), Lane::new());
-        MpiTransport { place: self.place(), tag, outgoing, incoming, alarm, health: Ok(()) }
+        MpiTransport { place: self.place(), tag, outgoing, incoming, abort_signal, health: Ok(()) }
     }
 
     /// Leaves the job, together with all other ranks. No transport may be used afterwards.
@@ -174,7 +174,7 @@ pub struct MpiTransport {
     tag: c_int,
     outgoing: Lane,
     incoming: Lane,
-    alarm: Arc<Alarm>,
+    abort_signal: Arc<AbortSignal>,
     /// After an error MPI may keep the lanes for good.
     health: Result<(), Error>,
 }
@@ -213,7 +213,7 @@ impl MpiTransport {
         Ok(())
     }
 
-    /// MPI's own waits spin and are deaf to the alarm. Nothing can wake this one, so it naps for a
+    /// MPI's own waits spin and are deaf to the abort signal. Nothing can wake this one, so it naps for a
     /// small share of the time that it has waited.
     fn wait(&mut self) -> Result<(), Error> {
         let mut awaited = || Ok([self.incoming.test()?, self.outgoing.test()?]);
@@ -226,9 +226,10 @@ impl MpiTransport {
         loop {
             match awaited()? {
                 [None, None] => return Ok(()),
-                peers => {
-                    peers.into_iter().flatten().try_for_each(|it| self.alarm.check(it, since))?
-                }
+                peers => peers
+                    .into_iter()
+                    .flatten()
+                    .try_for_each(|it| self.abort_signal.check(it, since))?,
             }
             thread::sleep((since.elapsed() / 16).clamp(NAPS.0, NAPS.1));
         }

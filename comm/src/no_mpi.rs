@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::Alarm;
+use crate::AbortSignal;
 use crate::tcp::TcpTransport;
 
 /// There is no value of this type.
@@ -10,7 +10,7 @@ pub enum Mpi {}
 
 #[allow(missing_docs)]
 impl Mpi {
-    pub fn transport(&self, _: Arc<Alarm>) -> TcpTransport {
+    pub fn transport(&self, _: Arc<AbortSignal>) -> TcpTransport {
         match *self {}
     }
 

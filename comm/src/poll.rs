@@ -7,7 +7,7 @@ use std::{hint, thread};
 /// Polls before the core is offered to others.
 const SPINS: usize = 100;
 /// Peers that are in step arrive within this time, and waking a thread costs more than waiting.
-const PATIENCE: Duration = Duration::from_micros(300);
+const MAX_POLLING: Duration = Duration::from_micros(300);
 
 thread_local! {
     static MAY_POLL: Cell<bool> = const { Cell::new(true) };
@@ -52,6 +52,6 @@ pub fn poll<R>(mut ready: impl FnMut() -> Option<R>) -> Option<R> {
     spun.or_else(|| {
         let since = Instant::now();
         let turns = std::iter::repeat_with(thread::yield_now);
-        turns.take_while(|()| since.elapsed() < PATIENCE).find_map(|()| ready())
+        turns.take_while(|()| since.elapsed() < MAX_POLLING).find_map(|()| ready())
     })
 }

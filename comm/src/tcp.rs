@@ -8,7 +8,7 @@ use std::time::Instant;
 
 use rustix::event::{PollFd, PollFlags, Timespec};
 
-use crate::{Alarm, Error, Transport, poll};
+use crate::{AbortSignal, Error, Transport, poll};
 
 const HEADER: usize = size_of::<u64>();
 
@@ -17,7 +17,7 @@ pub struct TcpTransport {
     rank: usize,
     /// None at its own rank.
     peers: Vec<Option<TcpStream>>,
-    alarm: Arc<Alarm>,
+    abort_signal: Arc<AbortSignal>,
 }
 
 /// A message on its way in or out.
@@ -76,10 +76,10 @@ impl TcpTransport {
     pub(crate) fn new(
         rank: usize,
         peers: Vec<Option<TcpStream>>,
-        alarm: Arc<Alarm>,
+        abort_signal: Arc<AbortSignal>,
     ) -> io::Result<Self> {
         peers.iter().flatten().try_for_each(|stream| stream.set_nonblocking(true))?;
-        Ok(Self { rank, peers, alarm })
+        Ok(Self { rank, peers, abort_signal })
     }
 
     fn passage<B: AsRef<[u8]>>(&self, (peer, body): (usize, B)) -> Passage<'_, B> {
@@ -100,7 +100,7 @@ impl Transport for TcpTransport {
     ) -> Result<(), Error> {
         let (mut outgoing, mut incoming) =
             (send.map(|it| self.passage(it)), receive.map(|it| self.passage(it)));
-        let period = Timespec::try_from(Alarm::PERIOD).expect("the period is short");
+        let period = Timespec::try_from(AbortSignal::PERIOD).expect("the period is short");
         let mut silent_since = None;
         while outgoing.is_some() || incoming.is_some() {
             let mut advance = || {
@@ -123,7 +123,7 @@ impl Transport for TcpTransport {
                 outgoing.iter().map(|it| (it.peer, PollFd::new(it.stream, PollFlags::OUT)));
             let reads = incoming.iter().map(|it| (it.peer, PollFd::new(it.stream, PollFlags::IN)));
             let (peers, mut sockets): (Vec<_>, Vec<_>) = writes.chain(reads).unzip();
-            peers.into_iter().try_for_each(|peer| self.alarm.check(peer, since))?;
+            peers.into_iter().try_for_each(|peer| self.abort_signal.check(peer, since))?;
             // Whatever went wrong shows in the next attempt.
             let _ = rustix::event::poll(&mut sockets, Some(&period));
         }

@@ -60,7 +60,7 @@ impl LaunchError {
     /// `devices` go by rank.
     pub(crate) fn of(failure: Failure, devices: &[Device], op: Option<String>) -> Self {
         match failure {
-            Failure { culprit: Some((rank, host)), cause } if rank < devices.len() => {
+            Failure { origin: Some((rank, host)), cause } if rank < devices.len() => {
                 Self::Failed { device: devices[rank].clone(), host, op, cause }
             }
             failure => Self::Ranks(failure.to_string()),

@@ -11,8 +11,8 @@ mod error;
 pub mod files;
 mod hostfile;
 pub mod launch;
+mod rank_mapping;
 mod ranks;
-mod seating;
 mod servers;
 mod threads;
 pub mod world;
@@ -52,20 +52,21 @@ impl Method {
 
     /// The host of each of `devices`. Servers that a user starts are taken to have one each.
     pub fn hosts(&self, devices: &[Device]) -> Result<Vec<String>, LaunchError> {
-        let seated: Vec<(String, Device)> = match self {
+        let placed: Vec<(String, Device)> = match self {
             Self::Threads => return Ok(vec![String::new(); devices.len()]),
             Self::Servers(cluster) if cluster.attach.is_some() => {
                 return Ok(devices.iter().map(Device::to_string).collect());
             }
             Self::Servers(cluster) => cluster.layout(devices),
             Self::Ranks(ranks) => {
-                let hosts = world::World::join()?.member().seats().iter().map(|it| it.host.clone());
-                hosts.zip(ranks.seat(devices)?).collect()
+                let hosts =
+                    world::World::join()?.member().rank_infos().iter().map(|it| it.host.clone());
+                hosts.zip(ranks.assign(devices)?).collect()
             }
         };
         Ok(devices
             .iter()
-            .filter_map(|it| Some(seated.iter().find(|(_, own)| own == it)?.0.clone()))
+            .filter_map(|it| Some(placed.iter().find(|(_, own)| own == it)?.0.clone()))
             .collect())
     }
 

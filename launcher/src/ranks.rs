@@ -9,9 +9,9 @@ use hetr_graph::Device;
 
 use crate::child::{Cause, Child, Fault};
 use crate::world::World;
-use crate::{Children, LaunchError, Options, Reply, Request, seating};
+use crate::{Children, LaunchError, Options, Reply, Request, rank_mapping};
 
-/// Which rank is which device. Once given, a seat never changes, because a rank compiles only its
+/// Which rank is which device. Once made, an assignment never changes, because a rank compiles only its
 /// own part of each plan.
 #[derive(Debug)]
 pub struct Ranks {
@@ -44,33 +44,34 @@ fn all_gather(world: &World, number: u32, mut own: Vec<u8>) -> Result<Vec<Vec<u8
          their transformers in the same order",
         numbers[rank], numbers[0]
     );
-    Err(world.member().blame(rank, cause))
+    Err(world.member().abort(rank, cause))
 }
 
 impl Ranks {
-    /// Seats `devices` too, and returns the device of each rank. It joins the job if need be.
-    pub fn seat(&self, devices: &[Device]) -> Result<Vec<Device>, LaunchError> {
-        let (seats, mut taken) = (World::join()?.member().seats(), lock(&self.taken));
+    /// Assigns ranks to `devices` too, and returns the device of each rank. It joins the job if need be.
+    pub fn assign(&self, devices: &[Device]) -> Result<Vec<Device>, LaunchError> {
+        let (infos, mut taken) = (World::join()?.member().rank_infos(), lock(&self.taken));
         let mut more = taken.clone();
-        more.resize(seats.len(), None);
-        seating::seat(devices, seats, &mut more).map_err(LaunchError::Start)?;
+        more.resize(infos.len(), None);
+        rank_mapping::assign(devices, infos, &mut more).map_err(LaunchError::Start)?;
         *taken = more;
-        Ok(seating::padded(&taken))
+        Ok(rank_mapping::padded(&taken))
     }
 
     /// What each rank passes to this.
     pub fn all_gather(&self, own: Vec<u8>) -> Result<Vec<Vec<u8>>, LaunchError> {
-        let devices = || seating::padded(&lock(&self.taken));
+        let devices = || rank_mapping::padded(&lock(&self.taken));
         all_gather(World::join()?, self.number, own)
             .map_err(|failure| LaunchError::of(failure, &devices(), None))
     }
 
     pub(crate) fn start(&self, devices: &[Device], options: Options) -> Result<Rank, LaunchError> {
-        let (devices, world) = (self.seat(devices)?, World::join()?);
+        let (devices, world) = (self.assign(devices)?, World::join()?);
         let member = world.member();
-        let setup = seating::setup(member.rank(), &devices, member.seats(), options, false);
+        let setup =
+            rank_mapping::setup(member.rank(), &devices, member.rank_infos(), options, false);
         let open =
-            |link| Child::open(setup, link).map_err(|cause| member.blame(member.rank(), cause));
+            |link| Child::open(setup, link).map_err(|cause| member.abort(member.rank(), cause));
         let child = world
             .link()
             .and_then(open)
@@ -98,17 +99,17 @@ impl Children for Rank {
         let reply = match own.map(|(_, request)| self.child.handle(request)).transpose() {
             Ok(reply) => reply,
             Err(Fault { cause: Cause::Own(cause), op }) => {
-                return Err(failed(member.blame(member.rank(), cause), op));
+                return Err(failed(member.abort(member.rank(), cause), op));
             }
             Err(Fault { cause: Cause::Peer(error), op }) => {
-                return Err(failed(member.explain(&error), op));
+                return Err(failed(member.abort_on(&error), op));
             }
         };
         let said = reply.map(|reply| postcard::to_stdvec(&reply).expect("a reply is plain data"));
         let all = all_gather(self.world, self.number, said.unwrap_or_default())
             .map_err(|it| failed(it, None))?;
         let reply = |rank: usize| {
-            let garbled = |error| member.blame(rank, format!("its reply is malformed: {error}"));
+            let garbled = |error| member.abort(rank, format!("its reply is malformed: {error}"));
             postcard::from_bytes(&all[rank]).map_err(|error| failed(garbled(error), None))
         };
         ranks.into_iter().map(reply).collect()
@@ -118,7 +119,7 @@ impl Children for Rank {
 impl Drop for Rank {
     fn drop(&mut self) {
         if std::thread::panicking() {
-            self.world.member().blame(self.world.member().rank(), "it panicked".into());
+            self.world.member().abort(self.world.member().rank(), "it panicked".into());
         }
     }
 }

@@ -5,13 +5,13 @@ use std::sync::Arc;
 use std::sync::mpsc::{Receiver, SyncSender, TryRecvError, sync_channel};
 use std::thread::{self, JoinHandle};
 
-use hetr_comm::group::Seat;
+use hetr_comm::group::RankInfo;
 use hetr_comm::threads::{Fabric, ThreadTransport};
 use hetr_comm::{net, poll};
 use hetr_graph::Device;
 
 use crate::child::{Cause, Child, Fault, Outcome};
-use crate::{Children, LaunchError, Options, Reply, Request, seating};
+use crate::{Children, LaunchError, Options, Reply, Request, rank_mapping};
 
 /// A child that wakes its peers if it fails.
 struct Member {
@@ -65,12 +65,12 @@ pub struct Threads {
 
 impl Threads {
     pub fn start(devices: Vec<Device>, options: Options) -> Result<Self, LaunchError> {
-        seating::check_all_here(&devices).map_err(LaunchError::Start)?;
-        let (seats, (fabric, ends)) =
-            (vec![Seat::here(); devices.len()], Fabric::with_ends(devices.len()));
+        rank_mapping::check_all_here(&devices).map_err(LaunchError::Start)?;
+        let (infos, (fabric, ends)) =
+            (vec![RankInfo::here(); devices.len()], Fabric::with_ends(devices.len()));
         let failed = |rank: usize, cause| LaunchError::Start(format!("{}: {cause}", devices[rank]));
         let mut members = ends.into_iter().enumerate().map(|(rank, end)| {
-            let setup = seating::setup(rank, &devices, &seats, options, true);
+            let setup = rank_mapping::setup(rank, &devices, &infos, options, true);
             let child = Child::open(setup, end).map_err(|cause| failed(rank, cause))?;
             Ok(Member { child, fabric: fabric.clone() })
         });

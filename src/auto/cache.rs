@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 use std::{fs, io};
 
-use hetr_comm::group::Seat;
+use hetr_comm::group::RankInfo;
 use hetr_passes::auto::Machine;
 
 use crate::data::files::Draft;
@@ -14,7 +14,8 @@ const FRESH_FOR: Duration = Duration::from_secs(24 * 3600);
 const MAX_BYTES: u64 = 1 << 20;
 
 fn path(key: &str) -> Option<PathBuf> {
-    let (mut hasher, Seat { host, cores, affinity, .. }) = (DefaultHasher::new(), Seat::here());
+    let (mut hasher, RankInfo { host, cores, affinity, .. }) =
+        (DefaultHasher::new(), RankInfo::here());
     (env!("CARGO_PKG_VERSION"), key, host, cores, affinity).hash(&mut hasher);
     Some(hetr_backends::cache_folder()?.join(format!("calibration/{:016x}.json", hasher.finish())))
 }

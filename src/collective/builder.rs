@@ -4,8 +4,8 @@ use std::ops::Deref;
 use std::sync::{Arc, OnceLock};
 use std::{panic, thread};
 
-use hetr_comm::engine::{Engine, Fate, Layout, serve};
-use hetr_comm::group::{Hub, Member};
+use hetr_comm::engine::{Engine, FailureHandler, Layout, serve};
+use hetr_comm::group::{Coordinator, Member};
 use hetr_comm::net::Secret;
 use hetr_comm::threads::Fabric;
 use hetr_comm::{Failure, Link};
@@ -60,8 +60,8 @@ impl GroupBuilder {
     pub fn init(self) -> Result<Option<Group>> {
         keep_transformers_local();
         if place()?.is_none() {
-            let (links, fate) = Threads::ranks(1).remove(0);
-            return self.start(links, fate, &[""]);
+            let (links, failures) = Threads::ranks(1).remove(0);
+            return self.start(links, failures, &[""]);
         }
         let world = World::join()?;
         let links = [world.link().map_err(failed)?, world.link().map_err(failed)?];
@@ -82,8 +82,8 @@ impl GroupBuilder {
         }
         let secret = self.secret.clone();
         let secret = secret.unwrap_or_else(|| Secret::from_environment().map_err(setting))?;
-        let (member, _hub) = meet_at(address, &secret, (rank, size))?;
-        let meeting = Arc::new(Meeting { member, _hub });
+        let (member, _coordinator) = meet_at(address, &secret, (rank, size))?;
+        let meeting = Arc::new(Meeting { member, _coordinator });
         let link = || hetr_comm::link(&meeting, None).map_err(failed);
         self.start([link()?, link()?], meeting.clone(), &hosts(&meeting))
     }
@@ -102,12 +102,15 @@ impl GroupBuilder {
         let (builder, work, hosts) = (&self, &work, &vec![""; size]);
         thread::scope(|scope| {
             let mut threads = Vec::new();
-            for (links, fate) in Threads::ranks(size) {
-                let own = fate.clone();
+            for (links, failures) in Threads::ranks(size) {
+                let own = failures.clone();
                 let run = move || Ok(builder.clone().start(links, own, hosts)?.as_ref().map(work));
                 let thread = thread::Builder::new().spawn_scoped(scope, run);
-                threads
-                    .push(thread.map_err(setting).inspect_err(|it| fate.abandon(&it.to_string()))?);
+                threads.push(
+                    thread
+                        .map_err(setting)
+                        .inspect_err(|it| failures.abort_own(&it.to_string()))?,
+                );
             }
             let outcomes =
                 threads.into_iter().map(|it| it.join()).collect::<thread::Result<Vec<_>>>();
@@ -116,14 +119,19 @@ impl GroupBuilder {
         })
     }
 
-    fn start(self, links: [Link; 2], fate: Arc<dyn Fate>, hosts: &[&str]) -> Result<Option<Group>> {
+    fn start(
+        self,
+        links: [Link; 2],
+        failures: Arc<dyn FailureHandler>,
+        hosts: &[&str],
+    ) -> Result<Option<Group>> {
         let (rank, workers) = (links[0].place().0, hosts.len().saturating_sub(self.layout.servers));
         if rank >= workers {
-            return Ok(serve(links, self.layout, fate)
+            return Ok(serve(links, self.layout, failures)
                 .map(|()| None)
                 .map_err(LaunchError::Ranks)?);
         }
-        let engine = Engine::start(links, self.layout, fate).map_err(LaunchError::Ranks)?;
+        let engine = Engine::start(links, self.layout, failures).map_err(LaunchError::Ranks)?;
         let here = |end: usize| hosts[..end].iter().filter(|&&host| host == hosts[rank]).count();
         let local_place = (here(rank), here(workers));
         Ok(Some(Group { engine, place: (rank, workers), local_place, settings: self.into() }))
@@ -139,13 +147,13 @@ fn failed(failure: Failure) -> Error {
 }
 
 fn hosts(member: &Member) -> Vec<&str> {
-    member.seats().iter().map(|seat| seat.host.as_str()).collect()
+    member.rank_infos().iter().map(|info| info.host.as_str()).collect()
 }
 
 /// A rank of a group that has no launcher.
 struct Meeting {
     member: Member,
-    _hub: Option<Hub>,
+    _coordinator: Option<Coordinator>,
 }
 
 impl Deref for Meeting {
@@ -164,24 +172,24 @@ struct Threads {
 }
 
 impl Threads {
-    fn ranks(size: usize) -> Vec<([Link; 2], Arc<dyn Fate>)> {
+    fn ranks(size: usize) -> Vec<([Link; 2], Arc<dyn FailureHandler>)> {
         let [(first, controls), (second, data)] = [(); 2].map(|()| Fabric::with_ends(size));
         let (fabrics, failure) = ([first, second], Arc::new(OnceLock::new()));
-        let rank = |(rank, (control, data))| -> ([Link; 2], Arc<dyn Fate>) {
-            let fate = Self { rank, fabrics: fabrics.clone(), failure: failure.clone() };
-            ([Box::new(control), Box::new(data)], Arc::new(fate))
+        let rank = |(rank, (control, data))| -> ([Link; 2], Arc<dyn FailureHandler>) {
+            let failures = Self { rank, fabrics: fabrics.clone(), failure: failure.clone() };
+            ([Box::new(control), Box::new(data)], Arc::new(failures))
         };
         controls.into_iter().zip(data).enumerate().map(rank).collect()
     }
 }
 
-impl Fate for Threads {
-    fn explain(&self, error: &hetr_comm::Error) -> String {
-        self.abandon(&error.to_string());
+impl FailureHandler for Threads {
+    fn abort_on(&self, error: &hetr_comm::Error) -> String {
+        self.abort_own(&error.to_string());
         self.failure.wait().clone()
     }
 
-    fn abandon(&self, cause: &str) {
+    fn abort_own(&self, cause: &str) {
         self.failure.get_or_init(|| format!("rank {} failed: {cause}", self.rank));
         self.fabrics.iter().for_each(|fabric| fabric.abort());
     }

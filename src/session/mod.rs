@@ -139,9 +139,9 @@ impl Session {
         let devices: BTreeSet<_> = self.devices.iter().cloned().chain(extra).collect();
         let devices = Vec::from_iter(devices);
         // A spare rank may bear the name of a device that has since been given to another.
-        let seats = self.seats(&devices)?;
+        let mapping = self.rank_mapping(&devices)?;
         let is_in = |job: &Job, device| {
-            job.rank(device).is_some_and(|rank| seats.get(rank).is_none_or(|it| it == device))
+            job.rank(device).is_some_and(|rank| mapping.get(rank).is_none_or(|it| it == device))
         };
         if self.job.as_ref().is_some_and(|job| devices.iter().all(|device| is_in(job, device))) {
             return Ok(());
@@ -151,7 +151,7 @@ impl Session {
         {
             return Err(Error::Setting("servers that you started cannot take on another device; compile all computations before the first call".into()));
         }
-        self.agree(|| format!("starting {}", Devices::new(seats)))?;
+        self.agree(|| format!("starting {}", Devices::new(mapping)))?;
         let names: Vec<_> = self.resident.iter().cloned().collect();
         let values = names.iter().map(|name| self.read(name)).collect::<Result<Vec<_>>>()?;
         self.waiting.extend(names.into_iter().zip(values));

@@ -25,10 +25,10 @@ impl Session {
         matches!(self.config.method, Method::Ranks(_))
     }
 
-    /// The device of each rank, once `devices` have their seats. Empty under the other launchers.
-    pub(super) fn seats(&self, devices: &[Device]) -> Result<Vec<Device>> {
+    /// The device of each rank, once `devices` have their ranks. Empty under the other launchers.
+    pub(super) fn rank_mapping(&self, devices: &[Device]) -> Result<Vec<Device>> {
         let Method::Ranks(ranks) = &self.config.method else { return Ok(Vec::new()) };
-        Ok(ranks.seat(devices)?)
+        Ok(ranks.assign(devices)?)
     }
 
     /// Checks that all ranks are `doing` the same.
@@ -110,7 +110,7 @@ impl Session {
                 Said::Doing(doing, told) => doings.push((doing, told)),
                 Said::Refused(cause) => {
                     self.has_refused = true;
-                    let host = World::join()?.member().seats()[rank].host.clone();
+                    let host = World::join()?.member().rank_infos()[rank].host.clone();
                     return Err(Error::Rank { rank, host, cause });
                 }
             }

@@ -17,7 +17,7 @@ impl Session {
     fn here(&self, devices: &[Device]) -> Result<Vec<Device>> {
         let mut here = match &self.config.method {
             Method::Threads => devices.into(),
-            Method::Ranks(ranks) => vec![ranks.seat(devices)?.swap_remove(crate::rank())],
+            Method::Ranks(ranks) => vec![ranks.assign(devices)?.swap_remove(crate::rank())],
             Method::Servers(cluster) if cluster.attach.is_some() => Vec::new(),
             Method::Servers(cluster) => {
                 let own = ["localhost".into(), hetr_comm::net::host_name()];
@@ -56,10 +56,10 @@ impl Session {
     /// Checks that the ranks of this host fit side by side, of which this one needs `own`.
     fn check_ranks_together(&self, compiled: &Compiled, own: u64) -> Result<()> {
         let Method::Ranks(ranks) = &self.config.method else { return Ok(()) };
-        let seats = World::join()?.member().seats();
-        let seated = ranks.seat(&compiled.devices)?.into_iter().zip(seats);
-        let here = seated.filter(|(device, seat)| {
-            device.kind() == DeviceKind::Cpu && seat.host == seats[crate::rank()].host
+        let infos = World::join()?.member().rank_infos();
+        let placed = ranks.assign(&compiled.devices)?.into_iter().zip(infos);
+        let here = placed.filter(|(device, info)| {
+            device.kind() == DeviceKind::Cpu && info.host == infos[crate::rank()].host
         });
         let (here, limit) =
             (Vec::from_iter(here.map(|(device, _)| device)), memory::shared_limit());

@@ -7,9 +7,9 @@
 
 mod block;
 pub(crate) mod compressed;
-mod team;
 #[cfg(test)]
 pub mod tests;
+mod topology;
 
 use std::ops::Range;
 
@@ -18,7 +18,7 @@ use hetr_graph::program::{Collective, CollectiveKind};
 
 pub use self::block::Memory;
 use self::block::{Block, Runs};
-use self::team::{Team, rounds};
+use self::topology::{Topology, rounds};
 use crate::combine::combine_from;
 use crate::{Error, PIECE, Transport};
 
@@ -31,7 +31,7 @@ pub struct Communicator<T> {
     /// Room for four pieces, aligned for every dtype.
     scratch: Vec<u64>,
     /// The groups that it has been in.
-    teams: Vec<Team>,
+    topologies: Vec<Topology>,
     encoders: compressed::Encoders,
 }
 
@@ -41,7 +41,7 @@ impl<T: Transport> Communicator<T> {
         Self {
             transport,
             scratch: vec![0; 4 * PIECE / size_of::<u64>()],
-            teams: Vec::new(),
+            topologies: Vec::new(),
             encoders: Default::default(),
         }
     }
@@ -95,7 +95,7 @@ impl<T: Transport> Communicator<T> {
         if let Some(how) = collective.compression {
             return self.compressed(collective, how, ranks, input, output);
         }
-        let Self { transport, scratch, teams, .. } = self;
+        let Self { transport, scratch, topologies, .. } = self;
         let (rooms, _) = bytemuck::cast_slice_mut::<_, u8>(scratch).as_chunks_mut::<PIECE>();
         let [packed, arrived, partial, spare] = rooms else { unreachable!("it has four pieces") };
         // A sum of two terms has the same bits in either order.
@@ -111,17 +111,19 @@ impl<T: Transport> Communicator<T> {
                 add,
             );
         }
-        let known = teams.iter().position(|team| team.ranks == ranks).unwrap_or_else(|| {
-            teams.push(Team::new(ranks, transport));
-            teams.len() - 1
-        });
-        let team = &teams[known];
+        let known =
+            topologies.iter().position(|topology| topology.ranks == ranks).unwrap_or_else(|| {
+                topologies.push(Topology::new(ranks, transport));
+                topologies.len() - 1
+            });
+        let topology = &topologies[known];
         let largest =
             (0..ranks.len()).map(|member| collective.shard_bytes(member)).fold(0, usize::max);
-        let mut pass = Pass { transport, collective, team, offset: 0, packed, arrived, partial };
-        for offset in (0..largest).step_by(team.piece) {
+        let mut pass =
+            Pass { transport, collective, topology, offset: 0, packed, arrived, partial };
+        for offset in (0..largest).step_by(topology.piece) {
             pass.offset = offset;
-            let own = pass.block(team.own);
+            let own = pass.block(topology.own);
             let dense = own.as_ref().map_or(0..0, |own| own.dense.clone());
             match collective.kind {
                 CollectiveKind::AllGather => {
@@ -164,7 +166,7 @@ impl<T: Transport> Communicator<T> {
 struct Pass<'a, T> {
     transport: &'a mut T,
     collective: &'a Collective,
-    team: &'a Team,
+    topology: &'a Topology,
     offset: usize,
     packed: &'a mut [u8],
     arrived: &'a mut [u8],
@@ -174,14 +176,14 @@ struct Pass<'a, T> {
 
 impl<T: Transport> Pass<'_, T> {
     fn block(&self, member: usize) -> Option<Block> {
-        Runs::columns(self.collective, member).block(self.offset, self.team.piece)
+        Runs::columns(self.collective, member).block(self.offset, self.topology.piece)
     }
 
     /// Combines everyone's terms of this member's block into `total`: first those of its host, and
     /// then one for each other host.
     fn reduce(&mut self, by: Reduction, input: &[u8], total: &mut [u8]) -> Result<(), Error> {
-        let Self { collective, team, offset, .. } = *self;
-        let Team { ranks, neighbours, seat, turns, piece, .. } = team;
+        let Self { collective, topology, offset, .. } = *self;
+        let Topology { ranks, neighbours, local_rank, steps, piece, .. } = topology;
         let Self { transport, packed, arrived, partial, .. } = self;
         let mut add = |send: Option<(usize, &[u8])>,
                        from: Option<usize>,
@@ -196,11 +198,11 @@ impl<T: Transport> Pass<'_, T> {
                 None => transport.send_receive(send, None),
             }
         };
-        for (turn, is_home) in turns.iter().zip((0..).map(|at| at == 0)) {
-            let block = |seat: usize| {
-                Runs::columns(collective, *turn.owners.get(seat)?).block(offset, *piece)
+        for (step, is_home) in steps.iter().zip((0..).map(|at| at == 0)) {
+            let block = |local_rank: usize| {
+                Runs::columns(collective, *step.owners.get(local_rank)?).block(offset, *piece)
             };
-            let served = block(*seat);
+            let served = block(*local_rank);
             let sum = if is_home {
                 &mut *total
             } else {
@@ -213,13 +215,14 @@ impl<T: Transport> Pass<'_, T> {
             if let (Some(served), None) = (&served, first) {
                 served.pack(input, sum);
             }
-            for (to, from) in rounds(*seat, neighbours.len()) {
+            for (to, from) in rounds(*local_rank, neighbours.len()) {
                 let send = block(to).map(|block| (neighbours[to], block.read(input, packed)));
                 add(send, Some(neighbours[from]), sum, first.take())?;
             }
             if !is_home {
-                let send = served.map(|block| (ranks[turn.owners[*seat]], &partial[..block.len()]));
-                add(send, turn.deputy, total, None)?;
+                let send =
+                    served.map(|block| (ranks[step.owners[*local_rank]], &partial[..block.len()]));
+                add(send, step.leader, total, None)?;
             }
         }
         Ok(())
@@ -227,17 +230,17 @@ impl<T: Transport> Pass<'_, T> {
 
     /// Spreads each member's block of `whole` to all.
     fn gather(&mut self, whole: &mut [u8]) -> Result<(), Error> {
-        let Team { ranks, own, neighbours, seat, turns, .. } = self.team;
-        for turn in turns {
-            let owner = |seat: usize| turn.owners.get(seat).copied();
-            let abroad = owner(*seat).filter(|owner| owner != own);
+        let Topology { ranks, own, neighbours, local_rank, steps, .. } = self.topology;
+        for step in steps {
+            let owner = |local_rank: usize| step.owners.get(local_rank).copied();
+            let abroad = owner(*local_rank).filter(|owner| owner != own);
             self.swap(
                 whole,
-                turn.deputy.zip(Some(*own)),
+                step.leader.zip(Some(*own)),
                 abroad.map(|owner| (ranks[owner], owner)),
             )?;
-            for (to, from) in rounds(*seat, neighbours.len()) {
-                let [send, receive] = [(to, *seat), (from, from)]
+            for (to, from) in rounds(*local_rank, neighbours.len()) {
+                let [send, receive] = [(to, *local_rank), (from, from)]
                     .map(|(peer, of)| Some((neighbours[peer], owner(of)?)));
                 self.swap(whole, send, receive)?;
             }

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::moves::Mover;
 use super::table::{News, State, Table, Task};
-use super::{Call, Done, Fate, Fault, Kind};
+use super::{Call, Done, FailureHandler, Fault, Kind};
 use crate::codec::Codec;
 use crate::{Error, Link, all_gather};
 
@@ -32,7 +32,7 @@ pub struct Core {
     pub has_closed: bool,
     control: Link,
     mover: Mover,
-    fate: Arc<dyn Fate>,
+    failures: Arc<dyn FailureHandler>,
     partition: usize,
     /// The tensors of this rank's open calls.
     held: HashMap<u64, Array>,
@@ -44,9 +44,9 @@ impl Core {
     pub fn new(
         [mut control, data]: [Link; 2],
         layout: Layout,
-        fate: Arc<dyn Fate>,
+        failures: Arc<dyn FailureHandler>,
     ) -> Result<Self, String> {
-        let all = tell(&mut control, &layout).map_err(|error| fate.explain(&error))?;
+        let all = tell(&mut control, &layout).map_err(|error| failures.abort_on(&error))?;
         let Layout { servers, partition } = layout;
         if let Some(rank) = all.iter().position(|it| *it != all[0]) {
             let show =
@@ -66,7 +66,7 @@ impl Core {
             has_closed: false,
             control,
             mover: Mover::new(data, servers),
-            fate,
+            failures,
             partition,
             held: HashMap::new(),
             fused: Vec::new(),
@@ -88,7 +88,7 @@ impl Core {
         let mut news = match tell(&mut self.control, &own) {
             // That the others have gone first is no failure of the job.
             Err(error) if state == State::Leaving => return Err(error.to_string()),
-            outcome => outcome.map_err(|error| self.fate.explain(&error))?,
+            outcome => outcome.map_err(|error| self.failures.abort_on(&error))?,
         };
         news.truncate(self.mover.workers);
         if let Some(rank) = news.iter().position(|(state, _)| *state == State::Leaving) {
@@ -107,7 +107,7 @@ impl Core {
         while moved < self.partition
             && let Some(task) = self.table.ready.pop_front()
         {
-            moved += self.advance(task, lent).map_err(|error| self.fate.explain(&error))?;
+            moved += self.advance(task, lent).map_err(|error| self.failures.abort_on(&error))?;
         }
         self.pushed = self.mover.pushed;
         Ok(has_news || has_work)

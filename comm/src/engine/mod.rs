@@ -50,21 +50,21 @@ pub struct Done {
 }
 
 /// How the ranks of a group hear of failures.
-pub trait Fate: Send + Sync {
+pub trait FailureHandler: Send + Sync {
     /// The first cause of a transport's error.
-    fn explain(&self, error: &crate::Error) -> String;
+    fn abort_on(&self, error: &crate::Error) -> String;
 
     /// Ends all waits on all ranks because of this one.
-    fn abandon(&self, cause: &str);
+    fn abort_own(&self, cause: &str);
 }
 
-impl<M: std::ops::Deref<Target = Member> + Send + Sync> Fate for M {
-    fn explain(&self, error: &crate::Error) -> String {
-        Member::explain(self, error).to_string()
+impl<M: std::ops::Deref<Target = Member> + Send + Sync> FailureHandler for M {
+    fn abort_on(&self, error: &crate::Error) -> String {
+        Member::abort_on(self, error).to_string()
     }
 
-    fn abandon(&self, cause: &str) {
-        self.blame(self.rank(), cause.into());
+    fn abort_own(&self, cause: &str) {
+        self.abort(self.rank(), cause.into());
     }
 }
 
@@ -75,7 +75,7 @@ impl<M: std::ops::Deref<Target = Member> + Send + Sync> Fate for M {
 pub struct Engine {
     shared: Arc<Shared>,
     thread: Option<JoinHandle<()>>,
-    fate: Arc<dyn Fate>,
+    failures: Arc<dyn FailureHandler>,
     tickets: Cell<u64>,
 }
 
@@ -99,8 +99,12 @@ struct Desk {
 }
 
 /// Sums for the workers until they leave. `links` carry the calls and the tensors.
-pub fn serve(links: [Link; 2], layout: Layout, fate: Arc<dyn Fate>) -> Result<(), String> {
-    let mut core = Core::new(links, layout, fate)?;
+pub fn serve(
+    links: [Link; 2],
+    layout: Layout,
+    failures: Arc<dyn FailureHandler>,
+) -> Result<(), String> {
+    let mut core = Core::new(links, layout, failures)?;
     loop {
         match core.cycle(Vec::new(), State::Joined, &mut None) {
             Err(cause) => return if core.has_closed { Ok(()) } else { Err(cause) },
@@ -111,13 +115,18 @@ pub fn serve(links: [Link; 2], layout: Layout, fate: Arc<dyn Fate>) -> Result<()
 
 impl Engine {
     /// Meets the other ranks. `links` carry the calls and the tensors.
-    pub fn start(links: [Link; 2], layout: Layout, fate: Arc<dyn Fate>) -> Result<Self, String> {
-        let core = Mutex::new(Core::new(links, layout, fate.clone())?);
+    pub fn start(
+        links: [Link; 2],
+        layout: Layout,
+        failures: Arc<dyn FailureHandler>,
+    ) -> Result<Self, String> {
+        let core = Mutex::new(Core::new(links, layout, failures.clone())?);
         let shared = Arc::new(Shared { core, desk: Mutex::default(), wake: Condvar::new() });
         let own = shared.clone();
         let thread = thread::Builder::new().name("hetr collective".into()).spawn(move || own.run());
-        let thread = thread.map_err(|it| it.to_string()).inspect_err(|it| fate.abandon(it))?;
-        Ok(Self { shared, thread: Some(thread), fate, tickets: Cell::new(0) })
+        let thread =
+            thread.map_err(|it| it.to_string()).inspect_err(|it| failures.abort_own(it))?;
+        Ok(Self { shared, thread: Some(thread), failures, tickets: Cell::new(0) })
     }
 
     /// Opens a call, and returns its ticket. It moves after [`wake`](Self::wake) or during a wait.
@@ -222,7 +231,7 @@ impl Engine {
 impl Drop for Engine {
     fn drop(&mut self) {
         if thread::panicking() {
-            self.fate.abandon("it panicked");
+            self.failures.abort_own("it panicked");
         } else {
             self.driving(|core| {
                 self.flush(core);

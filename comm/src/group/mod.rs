@@ -1,11 +1,11 @@
 //! The processes of one job: who they are, and whether they are still there.
 //!
-//! Each [`Member`] has a connection to one [`Hub`], on which both send heartbeats from threads that
-//! do nothing else, so that slow is not taken for dead. The hub decides which failure was the first
+//! Each [`Member`] has a connection to one [`Coordinator`], on which both send heartbeats from threads that
+//! do nothing else, so that slow is not taken for dead. The coordinator decides which failure was the first
 //! and tells all. A member that waits long for another also tests the way to it, which finds a link
 //! that is cut between just those two.
 
-mod hub;
+mod coordinator;
 mod member;
 #[cfg(test)]
 mod tests;
@@ -13,7 +13,7 @@ mod tests;
 use std::net::SocketAddr;
 use std::time::Duration;
 
-pub use hub::Hub;
+pub use coordinator::Coordinator;
 pub use member::Member;
 use serde::{Deserialize, Serialize};
 
@@ -22,10 +22,10 @@ use crate::net::{self, Credentials, Error, Secret};
 
 /// What all processes of a job must agree on. The suffix counts changes within a release.
 const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), "+7");
-/// The longest frame, which is the roster of a large job.
+/// The longest frame, which is the list of ranks of a large job.
 const MAX_FRAME: u64 = 1 << 24;
-/// How the hub introduces itself when it calls a member, in place of a transport and a rank.
-const FROM_HUB: (u64, usize) = (0, 0);
+/// How the coordinator introduces itself when it calls a member, in place of a transport and a rank.
+const FROM_COORDINATOR: (u64, usize) = (0, 0);
 const BEAT: Duration = Duration::from_millis(250);
 const DEFAULT_SILENCE: Duration = Duration::from_secs(5);
 
@@ -52,7 +52,7 @@ pub fn heartbeat_timeout() -> Result<Duration, Error> {
 
 /// Where a rank is.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Seat {
+pub struct RankInfo {
     /// The name of its host.
     pub host: String,
     /// Where it listens for the other members.
@@ -63,7 +63,7 @@ pub struct Seat {
     pub affinity: Vec<u16>,
 }
 
-impl Seat {
+impl RankInfo {
     /// That of this process, but for the address.
     pub fn here() -> Self {
         #[cfg(not(target_os = "linux"))]
@@ -93,22 +93,22 @@ impl Seat {
 struct Hello {
     rank: usize,
     size: usize,
-    seat: Seat,
+    info: RankInfo,
 }
 
-/// The hub's first answer.
+/// The coordinator's first answer.
 #[derive(Serialize, Deserialize)]
-struct Terms {
+struct Settings {
     /// After this long without a heartbeat, a process counts as dead.
     silence: Duration,
-    /// The rank in whose process the hub runs, if it runs in one.
+    /// The rank in whose process the coordinator runs, if it runs in one.
     host_rank: Option<usize>,
 }
 
 #[derive(Serialize, Deserialize)]
 enum Report {
     Beat,
-    Blame {
+    Abort {
         rank: usize,
         cause: String,
     },
@@ -121,7 +121,7 @@ enum Report {
 enum News {
     Beat,
     /// All have come.
-    Roster(Vec<Seat>),
+    Ready(Vec<RankInfo>),
     Left(usize),
     Failed(Failure),
 }

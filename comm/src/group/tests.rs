@@ -7,19 +7,27 @@ use crate::net::{self, write_frame};
 
 const LONG: Duration = Duration::from_secs(20);
 
-fn hub(size: usize, silence: Duration) -> (Hub, Secret) {
+fn coordinator(size: usize, silence: Duration) -> (Coordinator, Secret) {
     let (socket, secret) = (TcpListener::bind("127.0.0.1:0").unwrap(), Secret::random());
-    (Hub::with_terms(socket, &secret, size, Terms { silence, host_rank: None }).unwrap(), secret)
+    (
+        Coordinator::with_settings(socket, &secret, size, Settings { silence, host_rank: None })
+            .unwrap(),
+        secret,
+    )
 }
 
-fn join((hub, secret): &(Hub, Secret), rank: usize, size: usize) -> Result<Member, Failure> {
-    Member::join(&hub.address().to_string(), secret, (rank, size), LONG, LONG)
+fn join(
+    (coordinator, secret): &(Coordinator, Secret),
+    rank: usize,
+    size: usize,
+) -> Result<Member, Failure> {
+    Member::join(&coordinator.address().to_string(), secret, (rank, size), LONG, LONG)
 }
 
 fn on_each<R: Send>(size: usize, work: impl Fn(Member) -> R + Sync) -> Vec<R> {
-    let (hub, work) = (&hub(size, LONG), &work);
+    let (coordinator, work) = (&coordinator(size, LONG), &work);
     thread::scope(|scope| {
-        let start = |rank| scope.spawn(move || work(join(hub, rank, size).unwrap()));
+        let start = |rank| scope.spawn(move || work(join(coordinator, rank, size).unwrap()));
         let threads: Vec<_> = (0..size).map(start).collect();
         threads.into_iter().map(|thread| thread.join().unwrap()).collect()
     })
@@ -47,40 +55,41 @@ fn all_agree_on_the_first_failure() {
         let failures = on_each(3, |member| {
             let mut transport = member.transport().unwrap();
             if member.rank() == 1 {
-                return (!leaves).then(|| member.blame(1, cause.into()));
+                return (!leaves).then(|| member.abort(1, cause.into()));
             }
             // Rank 0 waits for 2, which waits for 1.
             let error = transport.send_receive(None, Some(((member.rank() + 2) % 3, &mut [0])));
-            Some(member.explain(&error.unwrap_err()))
+            Some(member.abort_on(&error.unwrap_err()))
         });
-        let first = Failure { culprit: Some((1, net::host_name())), cause: cause.into() };
+        let first = Failure { origin: Some((1, net::host_name())), cause: cause.into() };
         assert!(failures.iter().flatten().all(|failure| *failure == first), "{failures:?}");
     }
 }
 
 #[test]
 fn a_member_without_heartbeats_is_named() {
-    let job = hub(3, 4 * BEAT);
+    let job = coordinator(3, 4 * BEAT);
     let mute = net::connect(job.0.address(), &credentials(&job.1, "hub"), LONG).unwrap();
-    let seat = Seat { host: "far".into(), ..Seat::here() };
-    write_frame(&mute, &Hello { rank: 2, size: 3, seat }).unwrap();
+    let info = RankInfo { host: "far".into(), ..RankInfo::here() };
+    write_frame(&mute, &Hello { rank: 2, size: 3, info }).unwrap();
     let failure = join(&job, 0, 3).err().unwrap().to_string();
     assert!(failure.starts_with("rank 2 on far failed: no heartbeat for 1s"), "{failure}");
 }
 
 #[test]
 fn the_ranks_that_do_not_come_are_named() {
-    let (hub, secret) = hub(3, LONG);
-    let failure = Member::join(&hub.address().to_string(), &secret, (1, 3), LONG, BEAT).err();
+    let (coordinator, secret) = coordinator(3, LONG);
+    let failure =
+        Member::join(&coordinator.address().to_string(), &secret, (1, 3), LONG, BEAT).err();
     assert_eq!(failure.unwrap().to_string(), "of 3 ranks, [0, 2] did not come within 250ms");
 }
 
 #[test]
 fn a_job_of_another_size_or_version_is_named() {
-    let failure = join(&hub(2, LONG), 0, 1).err().unwrap();
+    let failure = join(&coordinator(2, LONG), 0, 1).err().unwrap();
     assert!(failure.cause.contains("sees a job of 1 ranks, not 2"), "{failure}");
 
-    let job = hub(2, LONG);
+    let job = coordinator(2, LONG);
     let old = net::Credentials::new(&job.1, "hetr 0.0.1+1 hub");
     net::connect(job.0.address(), &old, LONG).unwrap_err();
     let failure = join(&job, 0, 2).err().unwrap();

@@ -13,7 +13,7 @@ use super::{Credentials, Error, RETRY};
 use crate::lock;
 
 /// How long a caller may stay silent during the handshake.
-const PATIENCE: Duration = Duration::from_secs(10);
+const TIMEOUT: Duration = Duration::from_secs(10);
 /// How many handshakes may be under way. The oldest make way.
 const MAX_UNPROVEN: usize = 128;
 /// How many arrivals may wait to be accepted. Further refusals go unreported.
@@ -116,7 +116,7 @@ where
 
     fn prove(&self, stream: TcpStream) -> Result<S, Error> {
         stream.set_nodelay(true)?;
-        stream.set_read_timeout(Some(PATIENCE))?;
+        stream.set_read_timeout(Some(TIMEOUT))?;
         let mut stream = (self.wrap)(stream)?;
         self.credentials.demand(&mut stream).map(|()| stream)
     }

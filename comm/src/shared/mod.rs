@@ -11,7 +11,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use self::ring::{Ring, Shape};
-use crate::{Alarm, Error, Transport, all_gather, poll};
+use crate::{AbortSignal, Error, Transport, all_gather, poll};
 
 struct Neighbour {
     outgoing: Ring,
@@ -23,7 +23,7 @@ pub struct Shared {
     /// By rank.
     neighbours: Vec<Option<Neighbour>>,
     slot: usize,
-    alarm: Arc<Alarm>,
+    abort_signal: Arc<AbortSignal>,
     rank: usize,
 }
 
@@ -34,7 +34,7 @@ impl Shared {
         transport: &mut impl Transport,
         hosts: &[usize],
         willing: bool,
-        alarm: Arc<Alarm>,
+        abort_signal: Arc<AbortSignal>,
     ) -> Result<Self, Error> {
         let (rank, size) = transport.place();
         let here = Vec::from_iter((0..size).filter(|&it| hosts[it] == hosts[rank]));
@@ -54,18 +54,18 @@ impl Shared {
         let reached = tell(transport, &Vec::from_iter(segments.iter().map(|it| it.0)))?;
         let mut neighbours = Vec::from_iter((0..size).map(|_| None));
         if let Some((_, own)) = segments.iter().find(|it| it.0 == rank) {
-            let seat =
+            let ring =
                 |sender, owner| here.iter().filter(|&&it| it < sender && it != owner).count();
             for (peer, segment) in
                 segments.iter().filter(|it| it.0 != rank && reached[it.0] == reached[rank])
             {
                 neighbours[*peer] = Some(Neighbour {
-                    outgoing: Ring::new(segment.clone(), shape, seat(rank, *peer)),
-                    incoming: Ring::new(own.clone(), shape, seat(*peer, rank)),
+                    outgoing: Ring::new(segment.clone(), shape, ring(rank, *peer)),
+                    incoming: Ring::new(own.clone(), shape, ring(*peer, rank)),
                 });
             }
         }
-        Ok(Self { neighbours, slot: shape.slot, alarm, rank })
+        Ok(Self { neighbours, slot: shape.slot, abort_signal, rank })
     }
 
     pub fn reaches(&self, rank: usize) -> bool {
@@ -123,15 +123,16 @@ impl Shared {
         let since = Instant::now();
         loop {
             // With the fence in `wake`, either this sees the change, or the peer sees the sleeper.
-            self.neighbour(peer).incoming.bell().store(1, Ordering::Relaxed);
+            self.neighbour(peer).incoming.waker().store(1, Ordering::Relaxed);
             fence(Ordering::SeqCst);
-            let outcome = advance(self).or_else(|| self.alarm.check(peer, since).err().map(Err));
-            let bell = self.neighbour(peer).incoming.bell();
+            let outcome =
+                advance(self).or_else(|| self.abort_signal.check(peer, since).err().map(Err));
+            let waker = self.neighbour(peer).incoming.waker();
             if let Some(outcome) = outcome {
-                bell.store(0, Ordering::Relaxed);
+                waker.store(0, Ordering::Relaxed);
                 return outcome;
             }
-            segment::sleep(bell, Alarm::PERIOD);
+            segment::sleep(waker, AbortSignal::PERIOD);
         }
     }
 }
@@ -139,9 +140,9 @@ impl Shared {
 impl Neighbour {
     fn wake(&self) {
         fence(Ordering::SeqCst);
-        let bell = self.outgoing.bell();
-        if bell.load(Ordering::Relaxed) == 1 && bell.swap(0, Ordering::Relaxed) == 1 {
-            segment::wake(bell);
+        let waker = self.outgoing.waker();
+        if waker.load(Ordering::Relaxed) == 1 && waker.swap(0, Ordering::Relaxed) == 1 {
+            segment::wake(waker);
         }
     }
 }

@@ -60,7 +60,7 @@ impl Ring {
     }
 
     /// It is 1 while the reader sleeps, for the sake of any ring.
-    pub fn bell(&self) -> &AtomicU32 {
+    pub fn waker(&self) -> &AtomicU32 {
         // SAFETY: a mapping is aligned, and this word is only ever used atomically.
         unsafe { AtomicU32::from_ptr(self.segment.as_mut_ptr().cast()) }
     }

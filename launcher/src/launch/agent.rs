@@ -17,7 +17,7 @@ use rustix::process::{Pid, Signal, kill_process_group};
 use serde::{Deserialize, Serialize};
 
 use super::{GRACE, REMOTE_SHELL, SSH_OPTIONS, forwarded};
-use crate::seating::without_user;
+use crate::rank_mapping::without_user;
 
 /// All that the remote shell sees.
 const BOOTSTRAP: &str = r#"sh -c 'IFS= read -r hetr && exec "$hetr" agent'"#;

@@ -1,4 +1,4 @@
-//! What `hetr launch` does: starts the ranks of a program, is their hub, and ends or restarts them
+//! What `hetr launch` does: starts the ranks of a program, is their coordinator, and ends or restarts them
 //! all when one fails.
 
 mod agent;
@@ -16,14 +16,14 @@ use agent::Agent;
 pub use agent::SIGNALLED;
 use hetr_comm::Failure;
 use hetr_comm::clock::Instant;
-use hetr_comm::group::{DIED, Hub, LEFT_EARLY};
+use hetr_comm::group::{Coordinator, DIED, LEFT_EARLY};
 use hetr_comm::net::{self, Secret};
 pub use signals::{Interrupts, Signals};
 #[cfg(unix)]
 pub use supervise::agent;
 
-use crate::seating::without_user;
-use crate::world::environment::{HUB, RANK, SIZE};
+use crate::rank_mapping::without_user;
+use crate::world::environment::{COORDINATOR, RANK, SIZE};
 use crate::{Hostfile, LaunchError};
 
 /// The variable that names a program to use in place of `ssh`.
@@ -73,13 +73,13 @@ impl Launch {
         let (hosts, secret) = (self.hosts.deal(self.size), Secret::random());
         let socket =
             net::bind_towards(hosts.iter().copied().map(without_user), self.interface.as_deref());
-        let hub = socket.and_then(|it| Hub::start(it, &secret, self.size, None));
-        let hub = hub.map_err(LaunchError::start)?;
+        let coordinator = socket.and_then(|it| Coordinator::start(it, &secret, self.size, None));
+        let coordinator = coordinator.map_err(LaunchError::start)?;
         let spawn = |(rank, host): (usize, &&str)| {
             let variables = [
                 (RANK, rank.to_string()),
                 (SIZE, self.size.to_string()),
-                (HUB, hub.address().to_string()),
+                (COORDINATOR, coordinator.address().to_string()),
                 (Secret::VARIABLE, secret.expose().into()),
                 ("HETR_RESTARTS", attempt.to_string()),
             ];
@@ -97,13 +97,13 @@ impl Launch {
                 let Some(outcome) = agent.outcome() else { return true };
                 match outcome {
                     Err(cause) if !is_stopping => {
-                        hub.fail(Some(*rank), endings[*rank].insert(cause).clone());
+                        coordinator.fail(Some(*rank), endings[*rank].insert(cause).clone());
                     }
-                    _ => hub.note_exit(*rank),
+                    _ => coordinator.note_exit(*rank),
                 }
                 false
             });
-            failed_at = failed_at.or(hub.failure().map(|_| Instant::now()));
+            failed_at = failed_at.or(coordinator.failure().map(|_| Instant::now()));
             if !is_stopping && failed_at.is_some_and(|since| since.elapsed() > GRACE) {
                 break;
             }
@@ -111,19 +111,19 @@ impl Launch {
         if signals.first().is_some() {
             return Ok(Ok(()));
         }
-        let Some(Failure { culprit, mut cause }) = hub.failure() else { return Ok(Ok(())) };
-        // The hub sees a death sooner, but not how it came.
-        if let Some(ending) = culprit
+        let Some(Failure { origin, mut cause }) = coordinator.failure() else { return Ok(Ok(())) };
+        // The coordinator sees a death sooner, but not how it came.
+        if let Some(ending) = origin
             .as_ref()
             .and_then(|(rank, _)| endings.get(*rank)?.as_ref())
             .filter(|_| [DIED, LEFT_EARLY].contains(&&*cause))
         {
             cause = format!("{cause} ({ending})");
         }
-        let culprit = culprit.map(|(rank, host)| match hub.seats().get(rank) {
+        let origin = origin.map(|(rank, host)| match coordinator.rank_infos().get(rank) {
             Some(None) => (rank, hosts[rank].into()),
             _ => (rank, host),
         });
-        Ok(Err(Failure { culprit, cause }))
+        Ok(Err(Failure { origin, cause }))
     }
 }

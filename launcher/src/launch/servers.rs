@@ -1,6 +1,6 @@
 //! Jobs of workers and parameter servers, in which a process that dies starts again alone.
 //!
-//! There is no hub, since the servers know which workers are there.
+//! There is no coordinator, since the servers know which workers are there.
 
 use std::ffi::OsString;
 use std::path::PathBuf;
@@ -14,7 +14,7 @@ use hetr_comm::net::{self, Secret};
 use super::heartbeats::{ANYWHERE, Event, LISTEN, Monitor, Phase};
 use super::{Agent, GRACE, Launch, POLL, Signals};
 use crate::LaunchError;
-use crate::seating::without_user;
+use crate::rank_mapping::without_user;
 use crate::world::environment::{RANK, SIZE, start_timeout, variable};
 
 /// The variable that lists a worker's servers.

@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use hetr_graph::Device;
 
 use crate::Hostfile;
-use crate::seating::is_same_host;
+use crate::rank_mapping::is_same_host;
 
 /// The settings of the MPI launcher.
 #[derive(Clone, Debug, Default)]

@@ -1,6 +1,6 @@
 //! Children as `hetr server` processes under `mpirun`.
 //!
-//! The driver links no MPI. It is the hub of the job, and has one more connection to each server,
+//! The driver links no MPI. It is the coordinator of the job, and has one more connection to each server,
 //! for requests. A server exits when it loses either, so none outlives its driver.
 //!
 //! On that connection the driver sends a `Setup` and then `Option<Request>`s, of which `None` ends
@@ -20,26 +20,26 @@ use std::time::Duration;
 
 pub use cluster::Cluster;
 use hetr_comm::clock::Instant;
-use hetr_comm::group::{DIED, Hub, Seat};
+use hetr_comm::group::{Coordinator, DIED, RankInfo};
 use hetr_comm::net::{self, Secret, read_frame, write_frame};
-use hetr_comm::{Alarm, poll};
+use hetr_comm::{AbortSignal, poll};
 use hetr_graph::Device;
 use mpirun::Mpirun;
 pub use server::serve;
 
 use crate::child::{Cause, Fault, Outcome};
-use crate::{Children, LaunchError, Options, Reply, Request, seating, world};
+use crate::{Children, LaunchError, Options, Reply, Request, rank_mapping, world};
 
 /// The longest request or reply.
 const MAX_FRAME: u64 = 1 << 36;
 /// How long a server lasts after the job has failed, to say what it was doing.
-const LAST_WORDS: Duration = Duration::from_millis(300);
+const REPORT_GRACE: Duration = Duration::from_millis(300);
 
 pub struct Servers {
     devices: Vec<Device>,
     connections: Vec<TcpStream>,
     outcomes: Receiver<(usize, Result<Outcome, net::Error>)>,
-    hub: Hub,
+    coordinator: Coordinator,
     /// None if the user started the servers.
     mpirun: Option<Mpirun>,
 }
@@ -50,48 +50,52 @@ impl Servers {
         devices: &[Device],
         options: Options,
     ) -> Result<Self, LaunchError> {
-        let (mut layout, patience) = (cluster.layout(devices), world::start_timeout()?);
+        let (mut layout, timeout) = (cluster.layout(devices), world::start_timeout()?);
         // Open MPI may give this host the first ranks, wherever it is listed.
-        layout.sort_by_cached_key(|(host, _)| !net::is_this_host(seating::without_user(host)));
-        let (hub, mut mpirun) = match &cluster.attach {
+        layout.sort_by_cached_key(|(host, _)| !net::is_this_host(rank_mapping::without_user(host)));
+        let (coordinator, mut mpirun) = match &cluster.attach {
             Some(address) => {
                 let secret = Secret::from_environment().map_err(LaunchError::start)?;
                 let address = world::meeting_point(address, cluster.interface.clone())?;
                 let socket = TcpListener::bind(&address).map_err(|error| {
                     LaunchError::Start(format!("cannot listen at {address}: {error}"))
                 })?;
-                (Hub::start(socket, &secret, layout.len(), None).map_err(LaunchError::start)?, None)
+                (
+                    Coordinator::start(socket, &secret, layout.len(), None)
+                        .map_err(LaunchError::start)?,
+                    None,
+                )
             }
             None => {
                 let hosts: Vec<_> = layout.iter().map(|(host, _)| host.as_str()).collect();
                 let (secret, names) =
-                    (Secret::random(), hosts.iter().copied().map(seating::without_user));
+                    (Secret::random(), hosts.iter().copied().map(rank_mapping::without_user));
                 let socket = net::bind_towards(names, cluster.interface.as_deref());
-                let hub = socket
-                    .and_then(|it| Hub::start(it, &secret, hosts.len(), None))
+                let coordinator = socket
+                    .and_then(|it| Coordinator::start(it, &secret, hosts.len(), None))
                     .map_err(LaunchError::start)?;
-                let mpirun = Mpirun::spawn(cluster, &hosts, hub.address(), &secret)?;
-                (hub, Some(mpirun))
+                let mpirun = Mpirun::spawn(cluster, &hosts, coordinator.address(), &secret)?;
+                (coordinator, Some(mpirun))
             }
         };
-        tracing::info!(servers = layout.len(), address = %hub.address(), "waiting for servers");
-        let seats = gather(&hub, mpirun.as_mut(), &layout, patience).map_err(|cause| {
-            let cause = hub.fail(None, cause).to_string();
+        tracing::info!(servers = layout.len(), address = %coordinator.address(), "waiting for servers");
+        let infos = gather(&coordinator, mpirun.as_mut(), &layout, timeout).map_err(|cause| {
+            let cause = coordinator.fail(None, cause).to_string();
             LaunchError::Start(mpirun.iter_mut().fold(cause, |cause, mpirun| mpirun.explain(cause)))
         })?;
         let devices = match mpirun {
             Some(_) => layout.into_iter().map(|(_, device)| device).collect(),
             None => {
-                let mut taken = vec![None; seats.len()];
-                seating::seat(devices, &seats, &mut taken).map_err(LaunchError::Start)?;
-                seating::padded(&taken)
+                let mut taken = vec![None; infos.len()];
+                rank_mapping::assign(devices, &infos, &mut taken).map_err(LaunchError::Start)?;
+                rank_mapping::padded(&taken)
             }
         };
 
         let (sender, outcomes) = channel();
-        let mut servers = Self { devices, connections: Vec::new(), outcomes, hub, mpirun };
-        for rank in 0..seats.len() {
-            let connected = servers.hub.call(rank).and_then(|stream| {
+        let mut servers = Self { devices, connections: Vec::new(), outcomes, coordinator, mpirun };
+        for rank in 0..infos.len() {
+            let connected = servers.coordinator.call(rank).and_then(|stream| {
                 let (mut incoming, sender) = (BufReader::new(stream.try_clone()?), sender.clone());
                 thread::Builder::new().spawn(move || {
                     loop {
@@ -116,8 +120,9 @@ impl Servers {
             }
         }
         drop(sender);
-        let setup = |rank| (rank, seating::setup(rank, &servers.devices, &seats, options, false));
-        servers.ask((0..seats.len()).map(setup).collect())?;
+        let setup =
+            |rank| (rank, rank_mapping::setup(rank, &servers.devices, &infos, options, false));
+        servers.ask((0..infos.len()).map(setup).collect())?;
         tracing::info!("the job has started");
         Ok(servers)
     }
@@ -135,7 +140,7 @@ impl Servers {
         let mut awaited = messages.len();
         while awaited > 0 {
             let arrived = poll(|| self.outcomes.try_recv().ok())
-                .or_else(|| self.outcomes.recv_timeout(Alarm::PERIOD).ok());
+                .or_else(|| self.outcomes.recv_timeout(AbortSignal::PERIOD).ok());
             let (rank, cause, op) = match arrived {
                 Some((rank, Ok(Ok(reply)))) => {
                     (replies[rank], awaited) = (Some(reply), awaited - 1);
@@ -147,7 +152,7 @@ impl Servers {
                 }
                 Some((rank, Err(net::Error::Closed))) => (rank, DIED.into(), None),
                 Some((rank, Err(error))) => (rank, format!("its connection failed: {error}"), None),
-                None if self.hub.failure().is_some() => (0, String::new(), None),
+                None if self.coordinator.failure().is_some() => (0, String::new(), None),
                 None => continue,
             };
             return Err(self.fail(rank, cause, op));
@@ -157,9 +162,10 @@ impl Servers {
 
     /// Ends the job. An earlier failure wins over this one.
     fn fail(&mut self, rank: usize, cause: String, op: Option<String>) -> LaunchError {
-        let mut failure = self.hub.fail(Some(rank), cause);
-        let mut last_words = std::iter::from_fn(|| self.outcomes.recv_timeout(LAST_WORDS).ok());
-        let op = op.or_else(|| last_words.find_map(|(_, outcome)| outcome.ok()?.err()?.op));
+        let mut failure = self.coordinator.fail(Some(rank), cause);
+        let mut late_outcomes =
+            std::iter::from_fn(|| self.outcomes.recv_timeout(REPORT_GRACE).ok());
+        let op = op.or_else(|| late_outcomes.find_map(|(_, outcome)| outcome.ok()?.err()?.op));
         // Of any other failure, mpirun knows only that servers have then exited.
         if let Some(mut mpirun) = self.mpirun.take().filter(|_| failure.cause == DIED) {
             failure.cause = mpirun.explain(failure.cause);
@@ -170,29 +176,29 @@ impl Servers {
 
 /// Waits for all servers, but not after a failure or after `mpirun` has ended.
 fn gather(
-    hub: &Hub,
+    coordinator: &Coordinator,
     mut mpirun: Option<&mut Mpirun>,
     layout: &[(String, Device)],
-    patience: Duration,
-) -> Result<Vec<Seat>, String> {
+    timeout: Duration,
+) -> Result<Vec<RankInfo>, String> {
     let since = Instant::now();
     loop {
-        let seats = hub.seats();
-        if let Some(failure) = hub.failure() {
+        let infos = coordinator.rank_infos();
+        if let Some(failure) = coordinator.failure() {
             return Err(failure.cause);
-        } else if seats.iter().all(Option::is_some) {
-            return Ok(seats.into_iter().flatten().collect());
+        } else if infos.iter().all(Option::is_some) {
+            return Ok(infos.into_iter().flatten().collect());
         }
         mpirun.as_mut().map_or(Ok(()), |mpirun| mpirun.check_alive())?;
-        if since.elapsed() > patience {
-            let absent = layout.iter().zip(&seats).filter(|(_, seat)| seat.is_none());
+        if since.elapsed() > timeout {
+            let absent = layout.iter().zip(&infos).filter(|(_, info)| info.is_none());
             let mut hosts: Vec<_> = absent.map(|((host, _), _)| host).collect();
-            let (count, address) = (hosts.len(), hub.address());
+            let (count, address) = (hosts.len(), coordinator.address());
             hosts.dedup();
             let from = if mpirun.is_some() { format!(" from {hosts:?}") } else { String::new() };
             return Err(format!(
-                "{count} of {} servers did not connect{from} to {address} within {patience:?}",
-                seats.len()
+                "{count} of {} servers did not connect{from} to {address} within {timeout:?}",
+                infos.len()
             ));
         }
         thread::sleep(Duration::from_millis(2));
@@ -216,7 +222,7 @@ impl Drop for Servers {
             .for_each(|connection| _ = write_frame(connection, &None::<Request>));
         drop(self.mpirun.take());
         // mpirun does not wait for the ranks that it kills, so this waits for their connections.
-        while self.outcomes.recv_timeout(2 * LAST_WORDS).is_ok() {}
+        while self.outcomes.recv_timeout(2 * REPORT_GRACE).is_ok() {}
         self.connections.iter().for_each(|connection| _ = connection.shutdown(Shutdown::Both));
     }
 }

@@ -19,7 +19,7 @@ use tempfile::NamedTempFile;
 use super::Cluster;
 use crate::LaunchError;
 use crate::launch::{REMOTE_SHELL, SSH_OPTIONS, forwarded};
-use crate::seating::without_user;
+use crate::rank_mapping::without_user;
 use crate::world::environment::PAIRS;
 
 /// How long `mpirun` gets to end by itself.

@@ -12,8 +12,9 @@ use crate::{LaunchError, MAX_DEVICES};
 pub const RANK: &str = "HETR_RANK";
 /// See [`RANK`].
 pub const SIZE: &str = "HETR_SIZE";
-/// Where `hetr launch` listens.
-pub const HUB: &str = "HETR_HUB";
+/// Where `hetr launch` listens. The name is the same in every release, so that a program of another
+/// gets as far as the handshake, which names both versions.
+pub const COORDINATOR: &str = "HETR_HUB";
 /// Where rank 0 is to listen, when no launcher does.
 pub const ROOT: &str = "HETR_ROOT";
 /// The network interface between hosts.

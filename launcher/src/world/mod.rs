@@ -1,7 +1,7 @@
 //! This process as one rank of a program that was started many times.
 //!
-//! Under `hetr launch` the launcher is the job's hub, and tensors travel by TCP. Under `mpirun` or
-//! `srun` rank 0 is the hub, and they travel by MPI. A process joins once, and leaves as it exits.
+//! Under `hetr launch` the launcher is the job's coordinator, and tensors travel by TCP. Under `mpirun` or
+//! `srun` rank 0 is the coordinator, and they travel by MPI. A process joins once, and leaves as it exits.
 
 pub mod environment;
 mod exit;
@@ -14,11 +14,11 @@ use std::sync::{Mutex, OnceLock};
 use std::time::Duration;
 use std::{process, thread};
 
-use environment::{HUB, ROOT, variable};
+use environment::{COORDINATOR, ROOT, variable};
 pub use environment::{place, start_timeout};
-use hetr_comm::group::{Hub, Member};
+use hetr_comm::group::{Coordinator, Member};
 use hetr_comm::net::Secret;
-use hetr_comm::{Alarm, Failure, Link, Mpi, all_gather, lock};
+use hetr_comm::{AbortSignal, Failure, Link, Mpi, all_gather, lock};
 
 use crate::LaunchError;
 
@@ -27,7 +27,7 @@ pub(crate) const WITHOUT_MPI: &str = "was built without MPI; build it with `--fe
     needs Open MPI or MPICH, and libclang (on Debian: apt install libopenmpi-dev libclang-dev)";
 
 /// How long a rank that must be ended lasts, so that it or the others can report the error.
-const LAST_WORDS: Duration = Duration::from_secs(2);
+const REPORT_GRACE: Duration = Duration::from_secs(2);
 
 static WORLD: OnceLock<Result<World, LaunchError>> = OnceLock::new();
 static IS_BY_HAND: AtomicBool = AtomicBool::new(false);
@@ -39,7 +39,7 @@ pub struct World {
     control: Mutex<Link>,
     process: u32,
     is_leaving: AtomicBool,
-    _hub: Option<Hub>,
+    _coordinator: Option<Coordinator>,
 }
 
 /// Notes that the program does its own communicating, so that a transformer that is not told
@@ -78,20 +78,20 @@ impl World {
             )
         })?;
         let secret = || Secret::from_environment().map_err(LaunchError::start);
-        let join = |address: &str, secret: &Secret, patience| {
-            Member::join(address, secret, place, Duration::ZERO, patience)
+        let join = |address: &str, secret: &Secret, timeout| {
+            Member::join(address, secret, place, Duration::ZERO, timeout)
                 .map_err(LaunchError::start)
         };
-        let (member, mpi, hub) = match (variable(HUB), variable(ROOT)) {
+        let (member, mpi, coordinator) = match (variable(COORDINATOR), variable(ROOT)) {
             // The launcher knows whether a late rank is still alive.
             (Some(address), _) => (join(&address, &secret()?, Duration::MAX)?, None, None),
             (None, Some(address)) => {
-                let (member, hub) = meet_at(&address, &secret()?, place)?;
-                (member, None, hub)
+                let (member, coordinator) = meet_at(&address, &secret()?, place)?;
+                (member, None, coordinator)
             }
             (None, None) => {
-                let (mpi, hub, address, secret) = meet_by_mpi(place.1)?;
-                (join(&address, &secret, start_timeout()?)?, Some(mpi), hub)
+                let (mpi, coordinator, address, secret) = meet_by_mpi(place.1)?;
+                (join(&address, &secret, start_timeout()?)?, Some(mpi), coordinator)
             }
         };
         warn_if_bound(&member);
@@ -104,7 +104,7 @@ impl World {
             control,
             process: process::id(),
             is_leaving: false.into(),
-            _hub: hub,
+            _coordinator: coordinator,
         })
     }
 
@@ -120,23 +120,24 @@ impl World {
 
     /// What each rank passes to this.
     pub fn all_gather(&self, own: Vec<u8>) -> Result<Vec<Vec<u8>>, Failure> {
-        self.member.alarm().failure().cloned().map_or(Ok(()), Err)?;
-        all_gather(&mut *lock(&self.control), own).map_err(|error| self.member.explain(&error))
+        self.member.abort_signal().failure().cloned().map_or(Ok(()), Err)?;
+        all_gather(&mut *lock(&self.control), own).map_err(|error| self.member.abort_on(&error))
     }
 }
 
-/// Forms a job without a launcher. Rank 0 listens at `address`, and gets the hub.
+/// Forms a job without a launcher. Rank 0 listens at `address`, and gets the coordinator.
 pub fn meet_at(
     address: &str,
     secret: &Secret,
     (rank, size): (usize, usize),
-) -> Result<(Member, Option<Hub>), LaunchError> {
-    let (patience, address) = (start_timeout()?, meeting_point(address, None)?);
-    let listen = || Hub::start(TcpListener::bind(&address)?, secret, size, Some(0));
-    let hub = (rank == 0).then(listen).transpose();
-    let hub = hub.map_err(|it| LaunchError::Start(format!("cannot listen at {address}: {it}")))?;
-    let member = Member::join(&address, secret, (rank, size), patience, patience);
-    Ok((member.map_err(LaunchError::start)?, hub))
+) -> Result<(Member, Option<Coordinator>), LaunchError> {
+    let (timeout, address) = (start_timeout()?, meeting_point(address, None)?);
+    let listen = || Coordinator::start(TcpListener::bind(&address)?, secret, size, Some(0));
+    let coordinator = (rank == 0).then(listen).transpose();
+    let coordinator = coordinator
+        .map_err(|it| LaunchError::Start(format!("cannot listen at {address}: {it}")))?;
+    let member = Member::join(&address, secret, (rank, size), timeout, timeout);
+    Ok((member.map_err(LaunchError::start)?, coordinator))
 }
 
 /// Where to listen or to call when a user names `address` as the place to meet.
@@ -146,25 +147,25 @@ pub fn meeting_point(address: &str, interface: Option<String>) -> Result<String,
 }
 
 #[cfg(not(feature = "mpi"))]
-fn meet_by_mpi(size: usize) -> Result<(Mpi, Option<Hub>, String, Secret), LaunchError> {
+fn meet_by_mpi(size: usize) -> Result<(Mpi, Option<Coordinator>, String, Secret), LaunchError> {
     Err(LaunchError::Start(format!(
         "this program is one of {size} ranks, but its hetr {WITHOUT_MPI}. `hetr launch` needs no MPI"
     )))
 }
 
-/// Has rank 0 open a hub, and tell the others its address and secret.
+/// Has rank 0 open a coordinator, and tell the others its address and secret.
 #[cfg(feature = "mpi")]
-fn meet_by_mpi(size: usize) -> Result<(Mpi, Option<Hub>, String, Secret), LaunchError> {
+fn meet_by_mpi(size: usize) -> Result<(Mpi, Option<Coordinator>, String, Secret), LaunchError> {
     use std::sync::mpsc::{RecvTimeoutError, channel};
 
     use hetr_comm::net;
 
     // MPI waits for ever for a rank that has ended without coming, and cannot be interrupted.
-    let (patience, (_is_meeting, has_met)) = (start_timeout()?, channel::<()>());
+    let (timeout, (_is_meeting, has_met)) = (start_timeout()?, channel::<()>());
     let give_up = move || {
-        if has_met.recv_timeout(patience) == Err(RecvTimeoutError::Timeout) {
+        if has_met.recv_timeout(timeout) == Err(RecvTimeoutError::Timeout) {
             eprintln!(
-                "error: not all {size} ranks joined MPI within {patience:?}; one has ended without \
+                "error: not all {size} ranks joined MPI within {timeout:?}; one has ended without \
                  using hetr, or needs a longer HETR_START_TIMEOUT"
             );
             exit::abandon()
@@ -182,17 +183,23 @@ fn meet_by_mpi(size: usize) -> Result<(Mpi, Option<Hub>, String, Secret), Launch
     let open = || {
         let interface = variable(environment::INTERFACE);
         let socket = net::bind_towards(hosts.iter().map(String::as_str), interface.as_deref())?;
-        Hub::start(socket, &secret, size, Some(0))
+        Coordinator::start(socket, &secret, size, Some(0))
     };
-    let hub = (mpi.place().0 == 0).then(open).transpose();
-    let said = share(match &hub {
-        Ok(hub) => {
-            hub.iter().map(|hub| format!("{}\n{}", hub.address(), secret.expose())).collect()
-        }
+    let coordinator = (mpi.place().0 == 0).then(open).transpose();
+    let said = share(match &coordinator {
+        Ok(coordinator) => coordinator
+            .iter()
+            .map(|coordinator| format!("{}\n{}", coordinator.address(), secret.expose()))
+            .collect(),
         Err(error) => format!("rank 0 cannot listen: {error}"),
     })?;
     let (address, secret) = said[0].split_once('\n').ok_or_else(|| LaunchError::start(&said[0]))?;
-    Ok((mpi, hub.ok().flatten(), address.into(), Secret::new(secret).map_err(LaunchError::start)?))
+    Ok((
+        mpi,
+        coordinator.ok().flatten(),
+        address.into(),
+        Secret::new(secret).map_err(LaunchError::start)?,
+    ))
 }
 
 /// Initialises MPI. Under a launcher of another MPI, each process would make a job of its own.
@@ -234,24 +241,24 @@ pub(crate) fn warn_if_bound(member: &Member) {
 fn watch() {
     let Ok(world) = WORLD.wait() else { return };
     loop {
-        match world.member.alarm().failure() {
+        match world.member.abort_signal().failure() {
             // The program has ended, so no call is left to return this.
             Some(failure) if world.is_leaving.load(Ordering::SeqCst) => {
                 _ = writeln!(io::stderr(), "error: {failure}");
                 break;
             }
-            Some(Failure { culprit: None, .. }) => break,
-            _ => thread::sleep(4 * Alarm::PERIOD),
+            Some(Failure { origin: None, .. }) => break,
+            _ => thread::sleep(4 * AbortSignal::PERIOD),
         }
     }
     // MPICH answers the first exit by killing the other ranks, and need not say why.
-    thread::sleep(LAST_WORDS);
+    thread::sleep(REPORT_GRACE);
     exit::abandon()
 }
 
 extern "C" fn leave() {
     let Some(Ok(world)) = WORLD.get() else { return };
-    match (world.member.alarm().failure(), &world.mpi) {
+    match (world.member.abort_signal().failure(), &world.mpi) {
         _ if world.process != process::id() => {}
         (None, None) => world.member.leave(),
         (None, Some(mpi)) => {
@@ -261,7 +268,7 @@ extern "C" fn leave() {
             world.is_leaving.store(false, Ordering::SeqCst);
         }
         // As in `watch`: the other ranks must report the failure before the first exit kills them.
-        (Some(_), Some(_)) => world.member.leave_together(LAST_WORDS),
+        (Some(_), Some(_)) => world.member.leave_together(REPORT_GRACE),
         (Some(_), None) => {}
     }
 }

@@ -64,11 +64,11 @@ fn scenarios_hold_under_mpirun() {
 
 #[test]
 fn a_dead_worker_is_named_with_the_call_that_missed_it() {
-    for fate in ["panic", "error", "exit", "kill"] {
-        let job = Job::new().start(&launch("-n 3"), &format!("collective:{fate}"));
+    for failure in ["panic", "error", "exit", "kill"] {
+        let job = Job::new().start(&launch("-n 3"), &format!("collective:{failure}"));
         job.await_text("step 0 gives [3]", 1);
         let log = job.fails(PROMPTLY, &[]).log();
-        assert_eq!(log.matches("error: collective \"x\": rank 1 ").count(), 2, "{fate}:\n{log}");
+        assert_eq!(log.matches("error: collective \"x\": rank 1 ").count(), 2, "{failure}:\n{log}");
     }
 }
 

@@ -16,23 +16,23 @@ use crate::kvstore::scenarios::{SCENARIOS, prepared};
 /// Two keys on two servers, after five steps of two workers.
 const UNBROKEN: &str = "ends at [-45] and [-45]";
 
-/// Runs a scenario of that name, or else five steps of which the third meets this `fate`.
-pub fn program(fate: &str) -> hetr::Result<()> {
+/// Runs a scenario of that name, or else five steps of which the third meets this `failure`.
+pub fn program(failure: &str) -> hetr::Result<()> {
     if let Some(server) = Server::from_environment()? {
         fs::write("parameter-server", std::process::id().to_string()).unwrap();
-        return prepared(server, fate).run();
+        return prepared(server, failure).run();
     }
     // A transformer that is made before the store stays inside its worker too.
     let (hetr, is_first) =
         (Transformer::new(), env::var("HETR_RESTARTS").is_ok_and(|it| it == "0"));
-    let scenario = SCENARIOS.iter().find(|(name, ..)| *name == fate);
+    let scenario = SCENARIOS.iter().find(|(name, ..)| *name == failure);
     let mut store = KvStore::create(scenario.map_or("dist_sync", |it| it.1))?;
     let (rank, id) = (store.rank(), std::process::id() as i32);
     if let Some((.., scenario)) = scenario {
         return scenario(&mut store).map(|()| println!("worker {rank} is done"));
     }
     let is_doomed = |step| step == 3 && rank == 1 && is_first;
-    if fate == "fit" {
+    if failure == "fit" {
         let g = Graph::new();
         let (x, w) =
             (g.input::<f32>("x", g.open_axis("batch")), g.variable::<f32>("w", [], Init::Zeros));
@@ -54,13 +54,13 @@ pub fn program(fate: &str) -> hetr::Result<()> {
     for step in store.resume([0, 1])? + 1..=5 {
         let gradient = Array1::from_elem(1, (step * (rank as u64 + 1)) as f32);
         store.push(0, &gradient)?;
-        match fate {
+        match failure {
             "pause" if step == 3 => {
                 println!("has paused");
                 within(EVENTUALLY, || fs::exists("go").unwrap().then_some(()));
             }
             "KILL" | "STOP" if is_doomed(step) => {
-                signal(id, fate);
+                signal(id, failure);
                 // Another thread may take the signal, and this one run on for a moment.
                 thread::sleep(EVENTUALLY);
             }
@@ -90,22 +90,22 @@ fn scenarios_hold_with_one_to_four_workers() {
 
 #[test]
 fn a_dead_worker_is_named_with_the_call_that_missed_it() {
-    for (fate, how) in
+    for (failure, how) in
         [("KILL", "is gone"), ("STOP", "no answer in time"), ("error", "without `finish`")]
     {
         let job = Job::new().with("HETR_HEARTBEAT_TIMEOUT", "2");
-        let job = job.start(&launch("-n 2 --servers 2"), &format!("kvstore:{fate}"));
+        let job = job.start(&launch("-n 2 --servers 2"), &format!("kvstore:{failure}"));
         job.fails(2 * PROMPTLY, &["[0] error: rank 1 on", how, "the pull of key 1 after push 3"]);
     }
 }
 
 #[test]
 fn a_worker_rejoins_alone_and_its_repeated_pushes_count_once() {
-    for fate in ["KILL", "STOP", "error", "fit"] {
-        let ending = if fate == "fit" { "ends at -46.5" } else { UNBROKEN };
+    for failure in ["KILL", "STOP", "error", "fit"] {
+        let ending = if failure == "fit" { "ends at -46.5" } else { UNBROKEN };
         let starter = launch("-n 2 --servers 2 --restarts 1");
         let job = Job::new().with("HETR_HEARTBEAT_TIMEOUT", "3");
-        let job = job.start(&starter, &format!("kvstore:{fate}")).succeeds();
+        let job = job.start(&starter, &format!("kvstore:{failure}")).succeeds();
         let log = job.log();
         assert!(log.contains("rank 1 on localhost failed"), "{log}");
         assert_eq!(log.matches(ending).count(), 2, "{log}");

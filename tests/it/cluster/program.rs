@@ -219,10 +219,10 @@ fn astray() -> hetr::Result<()> {
         });
         hetr.computation([sum])?.run([])?.scalar::<f32>(sum)
     };
-    // The plan that is refused has taken the seat of the spare `cpu:1`.
+    // The plan that is refused has taken the rank of the spare `cpu:1`.
     total_on(0, 2)?;
     assert!(matches!(total_on(7, 1 << 20), Err(Error::OverBudget { .. })));
-    tell("reseated", total_on(1, 5));
+    tell("remapped", total_on(1, 5));
 
     let (row, hetr) = (g.axis("row", 3), Transformer::new());
     let (w, sum) = g.on(Devices::cpu(0..3).parallel(row), || {

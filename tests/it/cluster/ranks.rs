@@ -140,7 +140,7 @@ fn a_call_that_one_rank_cannot_make_is_refused_on_all_and_the_job_goes_on() {
 fn no_call_leaves_a_rank_astray() {
     let log = Job::new().start(&launch("-n 3"), "astray").fails(EVENTUALLY, &[]).log();
     for (text, count) in [
-        ("reseated: Ok(5.0)", 3),
+        ("remapped: Ok(5.0)", 3),
         ("set: Err(rank 1 on ", 4),
         ("get: Err(rank 1 on ", 2),
         ("save: Err(rank 1 on ", 2),

@@ -1,6 +1,6 @@
 //! Which process is which device, and how many cores it gets.
 
-use hetr_comm::group::Seat;
+use hetr_comm::group::RankInfo;
 use hetr_comm::net::is_this_host;
 use hetr_graph::{Device, DeviceKind, apportion};
 
@@ -21,25 +21,25 @@ pub fn without_user(host: &str) -> &str {
 }
 
 /// Gives each of `devices` that is not yet in `taken` a rank there. `cpu:N` prefers rank N.
-pub fn seat(
+pub fn assign(
     devices: &[Device],
-    seats: &[Seat],
+    infos: &[RankInfo],
     taken: &mut [Option<Device>],
 ) -> Result<(), String> {
     let mut new: Vec<_> = devices.iter().filter(|&it| !taken.contains(&Some(it.clone()))).collect();
     new.sort_by_key(|device| device.host().is_none());
     for device in new {
         let suits = |&rank: &usize| {
-            let is_there = |host| is_same_host(host, &seats[rank].host) || seats[rank].is_at(host);
+            let is_there = |host| is_same_host(host, &infos[rank].host) || infos[rank].is_at(host);
             matches!(taken.get(rank), Some(None)) && device.host().is_none_or(is_there)
         };
-        let Some(rank) = [device.id() as usize].into_iter().chain(0..seats.len()).find(suits)
+        let Some(rank) = [device.id() as usize].into_iter().chain(0..infos.len()).find(suits)
         else {
-            let mut hosts: Vec<_> = seats.iter().map(|seat| &seat.host).collect();
+            let mut hosts: Vec<_> = infos.iter().map(|info| &info.host).collect();
             hosts.dedup();
             return Err(format!(
                 "no process is left for {device}; the job has {}, on {hosts:?}",
-                seats.len()
+                infos.len()
             ));
         };
         taken[rank] = Some(device.clone());
@@ -68,39 +68,39 @@ pub fn check_all_here(devices: &[Device]) -> Result<(), String> {
     }
 }
 
-/// What the child of `rank` needs to know, when the ranks sit in `seats`.
+/// What the child of `rank` needs to know, given the `infos` of all.
 pub fn setup(
     rank: usize,
     devices: &[Device],
-    seats: &[Seat],
+    infos: &[RankInfo],
     options: Options,
     shares_process: bool,
 ) -> Setup {
-    let (own, device) = (&seats[rank], &devices[rank]);
-    let count = |ranks: std::ops::Range<usize>, kind, is_near: fn(&Seat, &Seat) -> bool| {
-        ranks.filter(|&it| devices[it].kind() == kind && is_near(&seats[it], own)).count()
+    let (own, device) = (&infos[rank], &devices[rank]);
+    let count = |ranks: std::ops::Range<usize>, kind, is_near: fn(&RankInfo, &RankInfo) -> bool| {
+        ranks.filter(|&it| devices[it].kind() == kind && is_near(&infos[it], own)).count()
     };
     // A GPU's child keeps one core busy, and the CPU devices that share cores divide the rest.
     let [cpus, gpus] = [DeviceKind::Cpu, DeviceKind::Gpu]
-        .map(|kind| count(0..seats.len(), kind, Seat::shares_cores));
+        .map(|kind| count(0..infos.len(), kind, RankInfo::shares_cores));
     let bounds = apportion(own.cores.saturating_sub(gpus), &vec![1; cpus.max(1)]);
-    let share = match (device.kind(), count(0..rank, DeviceKind::Cpu, Seat::shares_cores)) {
+    let share = match (device.kind(), count(0..rank, DeviceKind::Cpu, RankInfo::shares_cores)) {
         (DeviceKind::Cpu, at) => bounds[at + 1] - bounds[at],
         _ => 1,
     };
     // Across hosts, `gpu:5` is the job's sixth GPU, and not its host's.
-    let is_spread = device.host().is_none() && seats.iter().any(|seat| seat.host != own.host);
+    let is_spread = device.host().is_none() && infos.iter().any(|info| info.host != own.host);
     let is_pinned_here = |&ordinal: &u32| {
         let pins = devices
             .iter()
-            .zip(seats)
-            .filter(|(it, seat)| it.host().is_some() && seat.host == own.host);
+            .zip(infos)
+            .filter(|(it, info)| it.host().is_some() && info.host == own.host);
         pins.into_iter().any(|(it, _)| it.kind() == DeviceKind::Gpu && it.id() == ordinal)
     };
     let before = (0..rank).filter(|&it| {
         devices[it].kind() == DeviceKind::Gpu
             && devices[it].host().is_none()
-            && seats[it].host == own.host
+            && infos[it].host == own.host
     });
     let gpu =
         is_spread.then(|| (0..).filter(|it| !is_pinned_here(it)).nth(before.count())).flatten();
@@ -112,10 +112,13 @@ pub fn setup(
 mod tests {
     use super::*;
 
-    fn seats(hosts: &[(&str, usize)]) -> Vec<Seat> {
-        let seat =
-            |&(host, cores): &(&str, usize)| Seat { host: host.into(), cores, ..Seat::here() };
-        hosts.iter().map(seat).collect()
+    fn infos(hosts: &[(&str, usize)]) -> Vec<RankInfo> {
+        let info = |&(host, cores): &(&str, usize)| RankInfo {
+            host: host.into(),
+            cores,
+            ..RankInfo::here()
+        };
+        hosts.iter().map(info).collect()
     }
 
     fn devices(list: &str) -> Vec<Device> {
@@ -123,24 +126,24 @@ mod tests {
     }
 
     #[test]
-    fn pinned_devices_choose_first_and_seats_never_change() {
-        let (seats, mut taken) =
-            (seats(&[("a.lab", 1), ("a.lab", 1), ("b", 1), ("b", 1)]), vec![None; 4]);
-        seat(&devices("cpu:2 gpu:0@b"), &seats, &mut taken).unwrap();
+    fn pinned_devices_choose_first_and_ranks_never_change() {
+        let (infos, mut taken) =
+            (infos(&[("a.lab", 1), ("a.lab", 1), ("b", 1), ("b", 1)]), vec![None; 4]);
+        assign(&devices("cpu:2 gpu:0@b"), &infos, &mut taken).unwrap();
         assert_eq!(padded(&taken), devices("cpu:2 cpu:1 gpu:0@b cpu:3"));
-        seat(&devices("cpu:0@a cpu:2 cpu:3"), &seats, &mut taken).unwrap();
+        assign(&devices("cpu:0@a cpu:2 cpu:3"), &infos, &mut taken).unwrap();
         assert_eq!(padded(&taken), devices("cpu:2 cpu:0@a gpu:0@b cpu:3"));
         assert!(
-            seat(&devices("cpu:9"), &seats, &mut taken).unwrap_err().contains("left for cpu:9")
+            assign(&devices("cpu:9"), &infos, &mut taken).unwrap_err().contains("left for cpu:9")
         );
     }
 
     #[test]
     fn each_host_divides_its_own_cores_and_numbers_its_own_gpus() {
-        let seats = seats(&[("a", 8), ("a", 8), ("a", 8), ("b", 4), ("b", 4), ("b", 4)]);
+        let infos = infos(&[("a", 8), ("a", 8), ("a", 8), ("b", 4), ("b", 4), ("b", 4)]);
         let devices = devices("cpu:0 cpu:1 gpu:0 cpu:2 gpu:0@b gpu:1");
         let setups =
-            [0, 1, 2, 3, 4, 5].map(|rank| setup(rank, &devices, &seats, Options::default(), false));
+            [0, 1, 2, 3, 4, 5].map(|rank| setup(rank, &devices, &infos, Options::default(), false));
         assert_eq!(setups.each_ref().map(|it| it.threads), [4, 3, 1, 2, 1, 1]);
         assert_eq!([2, 4, 5].map(|rank| setups[rank].gpu), [Some(0), None, Some(1)]);
     }

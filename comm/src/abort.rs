@@ -18,14 +18,14 @@ const SUSPICIOUS: Duration = Duration::from_secs(2);
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Failure {
     /// The rank that failed, and its host. None if it was the job as a whole.
-    pub culprit: Option<(usize, String)>,
+    pub origin: Option<(usize, String)>,
     /// Why.
     pub cause: String,
 }
 
 impl fmt::Display for Failure {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match &self.culprit {
+        match &self.origin {
             Some((rank, host)) => write!(f, "rank {rank} on {host} failed: {}", self.cause),
             None => f.write_str(&self.cause),
         }
@@ -35,13 +35,13 @@ impl fmt::Display for Failure {
 /// What a rank knows of the fate of the others. A transport that waits must [`check`](Self::check)
 /// it at least every [`Self::PERIOD`].
 #[derive(Debug, Default)]
-pub struct Alarm {
+pub struct AbortSignal {
     failure: OnceLock<Failure>,
     left: Mutex<BTreeMap<usize, clock::Instant>>,
     awaited: Mutex<BTreeSet<usize>>,
 }
 
-impl Alarm {
+impl AbortSignal {
     /// The longest that a transport sleeps at a time.
     pub const PERIOD: Duration = Duration::from_millis(50);
 

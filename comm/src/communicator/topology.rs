@@ -1,35 +1,35 @@
 //! Who does what for whom in a collective, so that each byte crosses between two hosts only once.
 //!
-//! Each member owns some columns, and has a *deputy* for them on every host: at home, itself. A
-//! deputy combines its host's terms of those columns for the owner, and hands the owner's total to
+//! Each member owns some columns, and has a *local leader* for them on every host: at home, itself. A
+//! leader combines its host's terms of those columns for the owner, and hands the owner's total to
 //! its neighbours.
 
 use crate::Transport;
 
 /// A group, as one member sees it.
-pub struct Team {
+pub struct Topology {
     /// The rank of each member.
     pub ranks: Vec<usize>,
     /// This member.
     pub own: usize,
     /// The ranks of the members on its host, and its position among them.
     pub neighbours: Vec<usize>,
-    pub seat: usize,
+    pub local_rank: usize,
     /// The first is for the owners on this host.
-    pub turns: Vec<Turn>,
+    pub steps: Vec<Step>,
     /// The most bytes in a message.
     pub piece: usize,
 }
 
 /// A step that all members take together.
-pub struct Turn {
+pub struct Step {
     /// The members for whom the neighbours act, in their order. Some may act for no one.
     pub owners: Vec<usize>,
     /// The rank on another host that acts for this member.
-    pub deputy: Option<usize>,
+    pub leader: Option<usize>,
 }
 
-impl Team {
+impl Topology {
     pub fn new(ranks: &[usize], transport: &impl Transport) -> Self {
         let rank = transport.place().0;
         let mut hosts: Vec<Vec<usize>> = Vec::new();
@@ -43,29 +43,29 @@ impl Team {
         let find = |(host, there): (usize, &Vec<usize>)| {
             Some((host, there.iter().position(|&member| ranks[member] == rank)?))
         };
-        let (host, seat) =
+        let (host, local_rank) =
             hosts.iter().enumerate().find_map(find).expect("a rank is in its own groups");
         let here = &hosts[host];
-        let mut turns = vec![Turn { owners: here.clone(), deputy: None }];
+        let mut steps = vec![Step { owners: here.clone(), leader: None }];
         for (to, from) in rounds(host, hosts.len()) {
-            // A smaller host takes several turns to act for all of a larger one.
+            // A smaller host takes several steps to act for all of a larger one.
             let (served, serving) = (&hosts[to], &hosts[from]);
-            for turn in 0..served.len().div_ceil(here.len()).max(here.len().div_ceil(serving.len()))
+            for step in 0..served.len().div_ceil(here.len()).max(here.len().div_ceil(serving.len()))
             {
-                turns.push(Turn {
-                    owners: served.chunks(here.len()).nth(turn).unwrap_or_default().into(),
-                    deputy: (seat / serving.len() == turn)
-                        .then(|| ranks[serving[seat % serving.len()]]),
+                steps.push(Step {
+                    owners: served.chunks(here.len()).nth(step).unwrap_or_default().into(),
+                    leader: (local_rank / serving.len() == step)
+                        .then(|| ranks[serving[local_rank % serving.len()]]),
                 });
             }
         }
         let pieces = ranks.iter().map(|&peer| transport.piece(peer));
         Self {
             ranks: ranks.into(),
-            own: here[seat],
+            own: here[local_rank],
             neighbours: here.iter().map(|&member| ranks[member]).collect(),
-            seat,
-            turns,
+            local_rank,
+            steps,
             piece: pieces.fold(0, usize::max),
         }
     }
