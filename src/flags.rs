@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use bytesize::ByteSize;
 
-use crate::{Builder, Codec, Device, Devices, Launcher, Split, Transformer};
+use crate::{Builder, Codec, Device, Devices, Launcher, Split};
 
 /// Command-line flags for placement. Add them to a clap parser with `#[command(flatten)]`.
 /// Your own flags need other names than these, and must not start with `--hetr-`.
@@ -120,8 +120,9 @@ impl Flags {
 
     /// The settings that the flags ask for.
     pub fn builder(&self) -> Builder {
-        let mut builder = Transformer::builder().mpirun_args(&self.mpirun_arg);
-        (builder.fills_job, builder.fallback) = (self.placement.is_none(), self.fallback.clone());
+        let builder =
+            hetr_runtime::internal::builder(self.placement.is_none(), self.fallback.clone())
+                .mpirun_args(&self.mpirun_arg);
         let builder = self.cluster.iter().fold(builder.recompute(self.recompute), Builder::cluster);
         let builder = self.launcher.into_iter().fold(builder, Builder::launcher);
         let builder = self.hostfile.iter().fold(builder, Builder::hostfile);

@@ -39,65 +39,30 @@
 //! The manual is the repository's `docs` folder. Unoptimised kernels are very slow, so build with
 //! `--release`, or set `opt-level = 3` under `[profile.dev.package."*"]` in your `Cargo.toml`.
 
-mod auto;
-mod check;
-mod checkpoint;
 #[doc(hidden)]
 pub mod cli;
-mod cluster;
-pub mod collective;
-mod compile;
-mod computation;
-mod config;
-pub mod data;
-mod error;
-pub mod federated;
 mod flags;
-mod huggingface;
-pub mod kvstore;
 pub mod language;
 mod log;
-mod memory;
-pub mod nn;
-mod number;
 pub mod onnx;
-pub mod optim;
-pub mod passes;
-mod plan;
-mod profile;
-mod reference;
-mod results;
-mod session;
-mod signal;
-mod trace;
-pub mod train;
-mod transformer;
 
-pub use auto::report::{DeviceTime, Prediction};
-pub use check::Difference;
-pub use checkpoint::Mismatch;
-pub use cluster::{Launcher, rank, ranks};
-pub use computation::Computation;
-pub use config::Builder;
-pub use error::{Error, Result};
 pub use flags::Flags;
 #[doc(no_inline)]
 pub use half::{bf16, f16};
-pub use hetr_comm::codec::{Codec, CodecError};
-pub use hetr_graph::{
-    Axes, Axis, DType, Device, DeviceError, DeviceKind, Devices, Element, Feed, Graph, GraphError,
-    Init, InputError, Mode, Operand, Shard, Tensor, Window,
+#[doc(inline)]
+pub use hetr_distributed::{collective, federated, kvstore};
+#[doc(inline)]
+pub use hetr_runtime::{
+    Assignment, Axes, Axis, Builder, Codec, CodecError, Computation, DType, Device, DeviceCost,
+    DeviceError, DeviceKind, DeviceTime, Devices, Difference, Element, Error, Feed, Graph,
+    GraphError, Init, InputError, KernelTime, LaunchError, Launcher, Mismatch, Mode, Number,
+    Operand, PlacementError, Plan, Prediction, Profile, Reference, Result, Results, Shard, Split,
+    StrategyError, Tensor, TransferCost, Transformer, Window, passes, rank, ranks,
 };
-pub use hetr_launcher::LaunchError;
-pub use hetr_passes::{DeviceCost, PlacementError, Split, StrategyError, TransferCost};
+#[doc(inline)]
+pub use hetr_train::{data, nn, optim, train};
 pub use log::init_logging;
 pub use ndarray;
-pub use number::Number;
-pub use plan::{Assignment, Plan};
-pub use profile::{KernelTime, Profile};
-pub use reference::Reference;
-pub use results::Results;
-pub use transformer::Transformer;
 
 /// The code in the manual is compiled and run with the other doc tests.
 #[cfg(doctest)]

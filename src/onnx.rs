@@ -17,7 +17,9 @@
 
 use std::path::PathBuf;
 
-use crate::{Error, Graph, Result, Tensor};
+use hetr_runtime::internal::errors;
+
+use crate::{Graph, Result, Tensor};
 
 /// An ONNX file to read, and how.
 #[derive(Clone, Debug)]
@@ -47,7 +49,7 @@ impl Import {
     pub fn into_graph(self, graph: &Graph) -> Result<Model<'_>> {
         graph.check()?;
         let imported = hetr_onnx::import(&self.path, self.allows_outside_data, graph);
-        imported.map(Model).map_err(|problem| Error::File { path: self.path, problem })
+        imported.map(Model).map_err(|problem| errors::file(self.path, problem))
     }
 }
 

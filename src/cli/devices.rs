@@ -4,9 +4,10 @@ use std::process::Command;
 
 use bytesize::ByteSize;
 use hetr_backends::{GpuInfo, Peak, Probe};
+use hetr_runtime::internal::errors;
 
 use super::print;
-use crate::{Device, Error, Result};
+use crate::{Device, Result};
 
 #[derive(clap::Args)]
 pub struct Devices {
@@ -22,9 +23,8 @@ impl Devices {
             return Ok(());
         }
         let Peak { flops, bandwidth } =
-            hetr_backends::measure_peak(hetr_backends::probe().cores).map_err(|error| {
-                Error::Backend { device: Device::default(), problem: error.to_string() }
-            })?;
+            hetr_backends::measure_peak(hetr_backends::probe().cores)
+                .map_err(|error| errors::backend(Device::default(), error.to_string()))?;
         print(format!(
             "peak   {:.1} GFLOP/s in f32, {:.1} GB/s from memory",
             flops / 1e9,

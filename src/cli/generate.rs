@@ -5,12 +5,13 @@ use std::ops::ControlFlow;
 use std::path::PathBuf;
 
 use bytesize::ByteSize;
+use hetr_runtime::internal::errors;
 use serde_json::json;
 
 use super::{not_negative, print, printable, remark};
 use crate::language::{Continuation, End, Generation, LanguageModel, Sampling};
 use crate::nn::Quantize;
-use crate::{DeviceCost, Error, Flags, Result};
+use crate::{DeviceCost, Flags, Result};
 
 #[derive(clap::Args)]
 pub struct Generate {
@@ -84,10 +85,7 @@ impl Generate {
         let (model, sampling) = (if self.raw { model.raw() } else { model }, self.sampling());
         let lengths = self.prompt.iter().map(|prompt| Ok(model.tokens(prompt)?.len()));
         let lengths = lengths.collect::<Result<Vec<_>>>()?;
-        let longest = lengths.iter().copied().fold(0, usize::max);
-        let context = model.limit(longest, &sampling)?.max(longest + 1).min(model.max_context());
-        let model = model.batch(lengths.len()).context(context);
-        model.check_prompt(longest)?;
+        let (model, context) = hetr_language::internal::sized_for(model, &lengths, &sampling)?;
         let mut generator =
             model.start(self.placement.or_sharing("pipeline".parse()?).builder())?;
 
@@ -112,7 +110,7 @@ impl Generate {
             if let Err(error) = written.and_then(|()| write(&rest))
                 && error.kind() != io::ErrorKind::BrokenPipe
             {
-                return Err(Error::File { path: "stdout".into(), problem: error.to_string() });
+                return Err(errors::file("stdout".into(), error.to_string()));
             }
         }
         if crate::rank() == 0 {
@@ -136,7 +134,7 @@ impl Generate {
 
 /// Why a continuation has nothing to see, if so.
 fn why_blank(continuation: &Continuation, model: &LanguageModel, is_raw: bool) -> Option<String> {
-    let Continuation { text, tokens, end } = continuation;
+    let Continuation { text, tokens, end, .. } = continuation;
     let advice = match (model.is_chat(), is_raw) {
         (true, _) => {
             "a prompt that starts with a special token is not put into the chat template, and with \
@@ -202,7 +200,7 @@ fn to_json(generation: &Generation, devices: &[DeviceCost]) -> serde_json::Value
             End::Text => "text",
             End::MaxTokens => "max_tokens",
             End::Context => "context",
-            End::Stopped => "stopped",
+            _ => "stopped",
         };
         json!({ "text": it.text, "tokens": it.tokens, "end": end })
     });

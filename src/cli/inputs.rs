@@ -3,11 +3,13 @@
 use std::path::Path;
 
 use hetr_graph::Function;
+use hetr_io::convert::convert;
+use hetr_io::{Archive, refuse};
+use hetr_runtime::internal::at;
+use hetr_train::internal::ArraysExt;
 
 use super::model::Model;
 use crate::data::Arrays;
-use crate::data::convert::convert;
-use crate::data::files::{self, Archive, refuse};
 use crate::{Error, Result, Tensor};
 
 /// Reads the `wanted` arrays of each `FILE` or `NAME=FILE`, with floats and integers at the width of
@@ -27,7 +29,7 @@ pub fn read(sources: &[String], model: &Model<'_>, wanted: &[&str]) -> Result<Ar
         };
         match name {
             Some(name) => present.push(name.to_owned()),
-            None => present.extend(files::at(path, Archive::open)?.names()),
+            None => present.extend(at(path, Archive::open)?.names()),
         }
         files.push((name, path));
     }
@@ -49,7 +51,7 @@ pub fn read(sources: &[String], model: &Model<'_>, wanted: &[&str]) -> Result<Ar
                 }
                 let dtype = model.input(&name).map(Tensor::dtype);
                 if let Some(dtype) = dtype.filter(|dtype| dtype.kind() == array.dtype().kind()) {
-                    array = files::at(path, |_| convert(&name, array, dtype).or_else(refuse))?;
+                    array = at(path, |_| convert(&name, array, dtype).or_else(refuse))?;
                 }
             }
             all.insert(&name, array);

@@ -5,16 +5,18 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use hetr_io::AtomicFile;
 use hetr_launcher::MAX_DEVICES;
 use hetr_launcher::launch::servers::Servers;
 use hetr_launcher::launch::{self, SIGNALLED, Signals};
+use hetr_runtime::internal::{at, interface, read_hostfile};
 
 use super::remark;
-use crate::cluster::{interface, read_hostfile};
-use crate::data::files::Draft;
-use crate::data::files::at;
 use crate::kvstore::Server;
 use crate::{Error, LaunchError, Result};
+
+/// The seconds between snapshots, unless a flag says otherwise.
+const SNAPSHOT_EVERY: &str = "30";
 
 #[derive(clap::Args)]
 pub struct Launch {
@@ -42,7 +44,7 @@ pub struct Launch {
     #[arg(long, value_name = "DIR", requires = "servers")]
     snapshots: Option<PathBuf>,
     /// The time between snapshots; a log holds the pushes since the last
-    #[arg(long, value_name = "SECONDS", requires = "servers", default_value = Server::SNAPSHOT_EVERY, value_parser = seconds)]
+    #[arg(long, value_name = "SECONDS", requires = "servers", default_value = SNAPSHOT_EVERY, value_parser = seconds)]
     snapshot_every: Duration,
     /// The program and its arguments
     #[arg(value_name = "PROGRAM", required = true, trailing_var_arg = true, value_hint = clap::ValueHint::CommandWithArguments)]
@@ -103,7 +105,7 @@ impl Launch {
 
         // What cannot be removed is in no one's way.
         for (path, _) in (0..count).filter_map(|number| servers.snapshot(number)) {
-            _ = Draft::sweep(&path);
+            _ = AtomicFile::sweep(&path);
         }
         let is_done = outcome.is_ok() && signals.first().is_none();
         // Other hosts may have snapshots that this one does not see.
@@ -133,7 +135,7 @@ pub struct ParameterServer {
     #[arg(long, value_name = "FILE", requires = "listen")]
     snapshot: Option<PathBuf>,
     /// The time between snapshots; a log holds the pushes since the last
-    #[arg(long, value_name = "SECONDS", requires = "snapshot", default_value = Server::SNAPSHOT_EVERY, value_parser = seconds)]
+    #[arg(long, value_name = "SECONDS", requires = "snapshot", default_value = SNAPSHOT_EVERY, value_parser = seconds)]
     snapshot_every: Duration,
 }
 
@@ -144,7 +146,7 @@ impl ParameterServer {
                 || Error::Setting("say where to listen, as in --listen node1:7000".into());
             return Server::from_environment()?.ok_or_else(unplaced)?.run();
         };
-        let server = Server::bind(&address)?.owning_process();
+        let server = hetr_distributed::internal::owning_process(Server::bind(&address)?);
         remark(format!("listening at {}", server.address()));
         self.snapshot
             .into_iter()

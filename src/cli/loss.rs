@@ -1,6 +1,7 @@
 //! The loss that `hetr train` adds to a model.
 
 use hetr_graph::{Array, Head, Kind};
+use hetr_train::internal::ArraysExt;
 
 use super::labels::{IGNORED, Labels};
 use super::model::{Model, position};

@@ -18,9 +18,11 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use clap::{CommandFactory, Parser};
+use hetr_runtime::internal::{errors, signal};
+use hetr_train::internal::ArraysExt;
 
 use crate::data::Arrays;
-use crate::{DType, Error, Result, signal};
+use crate::{DType, Error, Result};
 
 const ABOUT_FILES: &str = "\
 A MODEL is an .onnx file, a graph in hetr's JSON, or OWNER/REPO[@REVISION][/FILE] on Hugging Face.
@@ -150,7 +152,7 @@ fn print(text: impl Display) -> Result<()> {
     }
     match writeln!(io::stdout(), "{}", printable(text)) {
         Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
-            Err(Error::File { path: "stdout".into(), problem: error.to_string() })
+            Err(errors::file("stdout".into(), error.to_string()))
         }
         _ => Ok(()),
     }

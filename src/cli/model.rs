@@ -2,10 +2,11 @@
 
 use std::path::{Path, PathBuf};
 
+use hetr_io::{Archive, huggingface};
+use hetr_runtime::internal::checkpoint::Source;
+use hetr_runtime::internal::{at, errors};
+
 use super::remark;
-use crate::checkpoint::Source;
-use crate::data::files::{self, Archive};
-use crate::huggingface;
 use crate::onnx::Import;
 use crate::{Axis, Error, Flags, Graph, Result, Split, Tensor, Transformer};
 
@@ -45,7 +46,7 @@ pub struct Model<'g> {
 impl ModelArgs {
     /// Reads the model into `graph`, which must be empty.
     pub fn read<'g>(&self, graph: &'g mut Graph) -> Result<Model<'g>> {
-        let path = huggingface::find_onnx(&self.model)?;
+        let path = huggingface::find_onnx(&self.model, hetr_onnx::data_files)?;
         let is_json = path.extension().is_some_and(|suffix| suffix.eq_ignore_ascii_case("json"));
         if is_json {
             *graph = read_json(&path)?;
@@ -100,8 +101,8 @@ impl ModelArgs {
 }
 
 fn read_json(path: &Path) -> Result<Graph> {
-    let text = crate::data::files::read_text(path, "a graph in JSON", MAX_JSON_BYTES)?;
-    files::at(path, |_| Graph::from_json(&text).map_err(std::io::Error::other))
+    let text = hetr_io::read_text(path, "a graph in JSON", MAX_JSON_BYTES)?;
+    at(path, |_| Graph::from_json(&text).map_err(std::io::Error::other))
 }
 
 /// `axis` is a name, or a position that counts from the end if it is negative.
@@ -111,10 +112,7 @@ pub fn position(tensor: Tensor<'_>, name: &str, axis: &str) -> Result<usize> {
         |at: isize| if at < 0 { axes.len().checked_add_signed(at) } else { Some(at as usize) };
     let named = axes.iter().position(|it: &Axis<'_>| it.name() == axis);
     named.or_else(|| numbered(axis.parse().ok()?)).filter(|&at| at < axes.len()).ok_or_else(|| {
-        Error::Tensor {
-            name: name.into(),
-            problem: format!("is {tensor}, which has no axis {axis}"),
-        }
+        errors::tensor(name.into(), format!("is {tensor}, which has no axis {axis}"))
     })
 }
 
@@ -160,7 +158,7 @@ pub fn note_unused(path: &Path, g: &Graph) -> Result<()> {
     if path.is_dir() {
         return Ok(());
     }
-    let (source, mut unused) = (Source::open(path)?, files::at(path, Archive::open)?.names());
+    let (source, mut unused) = (Source::open(path)?, at(path, Archive::open)?.names());
     unused.retain(|name| !g.tensor(name).is_some_and(Tensor::is_variable));
     if source.metadata.is_none() && !unused.is_empty() {
         remark(format!(

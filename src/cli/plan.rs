@@ -4,12 +4,13 @@ use std::io::Write;
 use std::path::{Path, PathBuf};
 
 use hetr_graph::{Binding, Function};
+use hetr_io::AtomicFile;
+use hetr_runtime::internal::{ComputationExt, PlanExt, at};
 use serde_json::{Value, json};
 
 use super::model::{Model, ModelArgs};
 use super::{print, remark};
-use crate::data::files::{self, Draft};
-use crate::passes::{AxesUpdate, Bound, Communication, DeviceAssign, Distributed};
+use crate::passes::{AxesUpdate, Communication, DeviceAssign, Distributed};
 use crate::{DeviceCost, Graph, Result, TransferCost};
 
 #[derive(Clone, Copy, clap::ValueEnum)]
@@ -74,7 +75,7 @@ impl Plan {
                 if self.dot.is_some() { stage.to_dot() } else { stage.to_string() }
             }};
         }
-        let bound = || Bound::of(&hetr, function.clone(), &binding);
+        let bound = || hetr_runtime::internal::bound(&hetr, function.clone(), &binding);
         let connected = || bound().map(|bound| Communication.run(&DeviceAssign.run(&bound)));
         let plan = || hetr.computation(model.results())?.plan_of(binding.clone());
         let text = match self.after {
@@ -137,8 +138,8 @@ impl Plan {
 }
 
 pub fn write(path: &Path, text: &str) -> Result<()> {
-    files::at(path, |path| {
-        let draft = Draft::of(path)?;
+    at(path, |path| {
+        let draft = AtomicFile::of(path)?;
         draft.file().write_all(text.as_bytes())?;
         draft.publish()
     })
@@ -162,6 +163,6 @@ fn to_json(plan: &crate::Plan) -> Value {
         "devices": plan.devices().into_iter().map(device).collect::<Value>(),
         "transfers": plan.transfers().into_iter().map(transfer).collect::<Value>(),
         "barriers": plan.barriers(),
-        "complete": !plan.compiled.plan.placed.module.is_prefix,
+        "complete": !plan.compiled().plan.placed.module.is_prefix,
     })
 }

@@ -4,11 +4,13 @@ use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use hetr_graph::with_element;
+use hetr_runtime::internal::{ComputationExt, PlanExt, ResultsExt, TransformerExt};
+use hetr_train::internal::ArraysExt;
 use serde_json::json;
 
 use super::model::{Model, ModelArgs, note_unused};
 use super::{not_negative, print, remark};
-use crate::data::{Arrays, files};
+use crate::data::Arrays;
 use crate::{Computation, Error, Graph, KernelTime, Result, Transformer};
 
 /// A model with its inputs.
@@ -44,11 +46,11 @@ impl Call {
             true => hetr.computation_in(crate::Mode::Train, model.results())?,
             false => hetr.computation(model.results())?,
         };
-        let binding = computation.function.binding(&Vec::from_iter(inputs.feeds()))?;
+        let binding = computation.function().binding(&Vec::from_iter(inputs.feeds()))?;
         let plan = computation.plan_of(binding)?;
-        hetr.shared.session()?.check_room(&plan.compiled)?;
+        hetr.session()?.check_room(&plan.compiled())?;
         if let Some(path) = &self.weights {
-            hetr.load(computation.function.read_among(g.variables()), path)?;
+            hetr.load(computation.function().read_among(g.variables()), path)?;
             note_unused(path, g)?;
         }
         Ok(Ready { model, inputs, computation, hetr })
@@ -66,7 +68,7 @@ pub struct Run {
 
 impl Run {
     pub fn carry_out(self) -> Result<()> {
-        self.output.iter().try_for_each(|path| files::check_writable(path))?;
+        self.output.iter().try_for_each(|path| hetr_io::check_writable(path))?;
         let mut graph = Graph::new();
         let ready = self.call.prepare(&mut graph)?;
         let (results, mut outputs) = (ready.computation.run(ready.inputs.feeds())?, Arrays::new());
@@ -141,7 +143,7 @@ impl Bench {
         while match self.calls {
             Some(calls) => times.len() < calls as usize,
             // Each rank has its own clock.
-            None => ready.computation.shared.session()?.on_first_rank("timing calls", || {
+            None => ready.computation.session()?.on_first_rank("timing calls", || {
                 Ok(times.len() < Self::LEAST_CALLS || since.elapsed() < Self::PATIENCE)
             })?,
         } {
@@ -155,7 +157,7 @@ impl Bench {
                 ready.computation.profile(ready.inputs.feeds(), calls.min(Self::MOST_PROFILED))
             })
             .transpose()?;
-        let kernel = |KernelTime { device, kernel, count, time, flops, bytes }: &KernelTime| json!({ "device": device, "kernel": kernel, "count": count, "ms": time.as_secs_f64() * 1e3, "flops": flops, "bytes": bytes });
+        let kernel = |KernelTime { device, kernel, count, time, flops, bytes, .. }: &KernelTime| json!({ "device": device, "kernel": kernel, "count": count, "ms": time.as_secs_f64() * 1e3, "flops": flops, "bytes": bytes });
         profile
             .iter()
             .filter(|_| !self.json)

@@ -3,17 +3,18 @@
 use std::path::PathBuf;
 
 use hetr_graph::{Scalar, with_element};
+use hetr_runtime::internal::signal::Catcher;
+use hetr_runtime::internal::{TransformerExt, checkpoint};
+use hetr_train::internal::{ArraysExt, Command};
 use wildmatch::WildMatch;
 
 use super::inputs;
 use super::loss::Objective;
 use super::model::{Model, ModelArgs, note_unused, some_of};
 use super::{not_negative, print, remark};
-use crate::checkpoint;
-use crate::data::{Arrays, Dataset, Loader, files};
+use crate::data::{Arrays, Dataset, Loader};
 use crate::optim::{AdamW, Optimizer, Sgd};
-use crate::signal::Catcher;
-use crate::train::{Checkpoints, Command, Fit};
+use crate::train::{Checkpoints, Fit};
 use crate::{Error, Graph, Result, Tensor, Transformer};
 
 #[derive(Clone, Copy, clap::ValueEnum)]
@@ -79,7 +80,7 @@ pub struct Train {
 
 impl Train {
     pub fn carry_out(self) -> Result<()> {
-        files::check_writable(&self.output)?;
+        hetr_io::check_writable(&self.output)?;
         let suffix = self.output.extension().unwrap_or_default().to_ascii_lowercase();
         if suffix == "npy" {
             return Err(Error::Setting(
@@ -113,15 +114,22 @@ impl Train {
         let fit = self.steps.into_iter().fold(fit, Fit::steps);
         let fit = self.weights.iter().fold(fit, Fit::weights);
         let fit = self.checkpoint.iter().map(Checkpoints::new).fold(fit, Fit::checkpoints);
-        let fit = fit.command(Command {
-            model: self.model.model.display().to_string(),
-            data: format!("--data {} --label {}", self.data.join(" --data "), self.objective.label),
-            spare: self.output.with_extension("interrupted"),
-        });
+        let fit = hetr_train::internal::with_command(
+            fit,
+            Command {
+                model: self.model.model.display().to_string(),
+                data: format!(
+                    "--data {} --label {}",
+                    self.data.join(" --data "),
+                    self.objective.label
+                ),
+                spare: self.output.with_extension("interrupted"),
+            },
+        );
         let mut is_new = crate::rank() == 0;
         let fit = fit.on_step(|_| {
             if std::mem::take(&mut is_new) {
-                let config = &hetr.shared.session()?.config;
+                let config = &hetr.session()?.config;
                 if !config.trials.is_empty() {
                     remark(format!("placement: {}", config.strategy()));
                 }
@@ -189,7 +197,7 @@ impl Train {
         };
         if !is_npz {
             return checkpoint::save(
-                &mut *hetr.shared.session()?,
+                &mut *hetr.session()?,
                 weights,
                 &self.output,
                 Default::default(),

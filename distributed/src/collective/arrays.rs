@@ -1,0 +1,194 @@
+//! The collectives, on ndarray's arrays and views of any strides.
+
+use std::marker::PhantomData;
+
+use hetr_comm::engine::Kind;
+use hetr_runtime::internal::errors;
+use hetr_runtime::{Number, Result};
+use ndarray::{Array, ArrayView, ArrayViewMut, AsArray, Dimension};
+
+use super::{Group, error};
+
+/// How the workers' tensors become one. Terms are added in order of rank, so the bits repeat.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Reduce {
+    /// Over the workers that have not joined. Integers are rounded towards zero, and neither they
+    /// nor 16-bit floats overflow on the way.
+    #[default]
+    Mean,
+    /// Integers wrap, and 16-bit floats are rounded once.
+    Sum,
+}
+
+/// A push-pull under way. If it is dropped, the call still takes place.
+#[must_use = "the result comes from `wait`"]
+pub struct Handle<'a, T, D> {
+    group: &'a Group,
+    name: String,
+    ticket: u64,
+    result: PhantomData<Array<T, D>>,
+}
+
+impl Group {
+    /// The mean or sum of all workers' tensors called `name`. The first push-pull of a name fixes its
+    /// dtype and shape.
+    pub fn push_pull<'a, T: Number, D: Dimension>(
+        &self,
+        name: &str,
+        tensor: impl AsArray<'a, T, D>,
+        reduce: Reduce,
+    ) -> Result<Array<T, D>> {
+        let mut result = tensor.into().as_standard_layout().into_owned();
+        self.push_pull_in_place(name, &mut result, reduce).map(|()| result)
+    }
+
+    /// The same into `tensor`. Only a failure of the group can leave it half changed.
+    pub fn push_pull_in_place<'a, T: Number, D: Dimension>(
+        &self,
+        name: &str,
+        tensor: impl Into<ArrayViewMut<'a, T, D>>,
+        reduce: Reduce,
+    ) -> Result<()> {
+        self.in_place(name, self.summing(name, reduce), tensor.into())
+    }
+
+    /// Starts a [`push_pull`](Self::push_pull) of a copy of `tensor`, and returns at once.
+    pub fn start_push_pull<'a, T: Number, D: Dimension>(
+        &self,
+        name: &str,
+        tensor: impl AsArray<'a, T, D>,
+        reduce: Reduce,
+    ) -> Handle<'_, T, D> {
+        let ticket = self.submit(name, self.summing(name, reduce), untyped(tensor.into()));
+        self.engine.wake();
+        Handle { group: self, name: name.into(), ticket, result: PhantomData }
+    }
+
+    /// The tensor of worker `root`. The others pass one of the same shape, whose values do not matter.
+    pub fn broadcast<'a, T: Number, D: Dimension>(
+        &self,
+        name: &str,
+        tensor: impl AsArray<'a, T, D>,
+        root: usize,
+    ) -> Result<Array<T, D>> {
+        let mut result = tensor.into().as_standard_layout().into_owned();
+        self.broadcast_in_place(name, &mut result, root).map(|()| result)
+    }
+
+    /// The same into `tensor`.
+    pub fn broadcast_in_place<'a, T: Number, D: Dimension>(
+        &self,
+        name: &str,
+        tensor: impl Into<ArrayViewMut<'a, T, D>>,
+        root: usize,
+    ) -> Result<()> {
+        self.in_place(name, Kind::Broadcast { root }, tensor.into())
+    }
+
+    /// All workers' tensors, joined along the first axis, in which they may differ.
+    pub fn all_gather<'a, T: Number, D: Dimension>(
+        &self,
+        name: &str,
+        tensor: impl AsArray<'a, T, D>,
+    ) -> Result<Array<T, D>> {
+        Ok(typed(&self.run(name, Kind::AllGather, untyped(tensor.into()))?.array).to_owned())
+    }
+
+    /// This worker's rows of the mean or sum. The first axis is divided evenly, and the first workers
+    /// get one more of what is left.
+    pub fn reduce_scatter<'a, T: Number, D: Dimension>(
+        &self,
+        name: &str,
+        tensor: impl AsArray<'a, T, D>,
+        reduce: Reduce,
+    ) -> Result<Array<T, D>> {
+        let kind = Kind::ReduceScatter { is_mean: reduce == Reduce::Mean };
+        Ok(typed(&self.run(name, kind, untyped(tensor.into()))?.array).to_owned())
+    }
+
+    /// Sends the first `rows[0]` rows to worker 0, the next `rows[1]` to worker 1, and so on. Returns
+    /// the rows that came, in order of rank, and how many came from each worker.
+    pub fn all_to_all<'a, T: Number, D: Dimension>(
+        &self,
+        name: &str,
+        tensor: impl AsArray<'a, T, D>,
+        rows: &[usize],
+    ) -> Result<(Array<T, D>, Vec<usize>)> {
+        let done = self.run(name, Kind::AllToAll { rows: rows.into() }, untyped(tensor.into()))?;
+        Ok((typed(&done.array).to_owned(), done.rows))
+    }
+
+    pub(super) fn summing(&self, name: &str, reduce: Reduce) -> Kind {
+        Kind::PushPull { is_mean: reduce == Reduce::Mean, codec: self.declared(name).1 }
+    }
+
+    fn in_place<T: Number, D: Dimension>(
+        &self,
+        name: &str,
+        kind: Kind,
+        mut tensor: ArrayViewMut<'_, T, D>,
+    ) -> Result<()> {
+        let call = self.call(name, kind, T::DTYPE, tensor.shape());
+        let run = |memory: &mut [u8]| {
+            self.engine.in_place(call, memory).map_err(|fault| error(name, fault))
+        };
+        if let Some(dense) = tensor.as_slice_mut() {
+            return run(bytemuck::cast_slice_mut(dense));
+        }
+        let mut dense = untyped(tensor.view());
+        run(dense.bytes_mut())?;
+        tensor.assign(&typed::<T, D>(&dense));
+        Ok(())
+    }
+}
+
+impl<T: Number, D: Dimension> Handle<'_, T, D> {
+    /// Whether waiting would return at once.
+    pub fn is_done(&self) -> bool {
+        self.group.engine.is_done(self.ticket)
+    }
+
+    /// Waits for the result.
+    pub fn wait(self) -> Result<Array<T, D>> {
+        Ok(typed(&self.result()?).to_owned())
+    }
+
+    /// Waits for the result and writes it into `tensor`, which may be the one that was pushed.
+    pub fn wait_into<'a>(self, tensor: impl Into<ArrayViewMut<'a, T, D>>) -> Result<()> {
+        let (result, mut tensor) = (self.result()?, tensor.into());
+        if result.shape() != tensor.shape() {
+            let problem = format!("is {:?}, and does not fit {:?}", result.shape(), tensor.shape());
+            return Err(errors::tensor(self.name.clone(), problem));
+        }
+        tensor.assign(&typed::<T, D>(&result));
+        Ok(())
+    }
+
+    fn result(&self) -> Result<hetr_graph::Array> {
+        Ok(self.group.engine.wait(self.ticket).map_err(|fault| error(&self.name, fault))?.array)
+    }
+}
+
+impl<T, D> Drop for Handle<'_, T, D> {
+    fn drop(&mut self) {
+        self.group.engine.forget(self.ticket);
+    }
+}
+
+impl<T, D> std::fmt::Debug for Handle<'_, T, D> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Handle").field("name", &self.name).finish_non_exhaustive()
+    }
+}
+
+fn untyped<T: Number, D: Dimension>(tensor: ArrayView<'_, T, D>) -> hetr_graph::Array {
+    let Some(dense) = tensor.as_slice() else { return hetr_graph::Array::from_view(tensor) };
+    let bytes = bytemuck::cast_slice(dense).to_vec();
+    hetr_graph::Array::from_buffer(T::DTYPE, tensor.shape().into(), bytes)
+}
+
+fn typed<T: Number, D: Dimension>(array: &hetr_graph::Array) -> ArrayView<'_, T, D> {
+    let view = array.view().and_then(|it| it.into_dimensionality().ok());
+    view.expect("a collective keeps the dtype and the number of axes")
+}

@@ -1,0 +1,196 @@
+//! The ways in which a group comes together.
+
+use std::ops::Deref;
+use std::sync::{Arc, OnceLock};
+use std::{panic, thread};
+
+use hetr_comm::engine::{Engine, FailureHandler, Layout, serve};
+use hetr_comm::group::{Coordinator, Member};
+use hetr_comm::net::Secret;
+use hetr_comm::threads::Fabric;
+use hetr_comm::{Failure, Link};
+use hetr_launcher::MAX_DEVICES;
+use hetr_launcher::world::{World, keep_transformers_local, meet_at, place};
+use hetr_runtime::{Error, LaunchError, Result};
+
+use super::{Declared, Group};
+
+/// The settings of a group, from [`Group::builder`]. They must be the same on all its ranks.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct GroupBuilder {
+    layout: Layout,
+    secret: Option<Result<Secret>>,
+    /// Where the group that was suspended had met.
+    address: Option<String>,
+    pub(super) declared: Declared,
+}
+
+impl Group {
+    /// The settings with which to form a group in other ways than [`init`](Self::init). By default
+    /// the workers sum among themselves, in partitions of 1 MiB.
+    pub fn builder() -> GroupBuilder {
+        let layout = Layout { servers: 0, partition: 1 << 20 };
+        GroupBuilder { layout, secret: None, address: None, declared: Declared::new() }
+    }
+}
+
+impl GroupBuilder {
+    /// Makes the last `count` ranks summation servers. A worker then sends and receives each tensor
+    /// once, rather than nearly twice.
+    pub fn servers(mut self, count: usize) -> Self {
+        self.layout.servers = count;
+        self
+    }
+
+    /// Divides larger tensors into partitions of this many bytes, and fuses smaller ones up to it. A
+    /// call of higher priority waits for at most two partitions.
+    pub fn partition_bytes(mut self, bytes: usize) -> Self {
+        self.layout.partition = bytes.max(1);
+        self
+    }
+
+    /// The secret for [`resume`](Self::resume), of at least 16 characters. The default is the one in
+    /// `HETR_JOB_SECRET`, which `hetr launch` sets.
+    pub fn secret(self, secret: &str) -> Self {
+        Self { secret: Some(Secret::new(secret).map_err(setting)), ..self }
+    }
+
+    /// Like [`Group::init`]. A server sums until the workers leave, and then gets `None`.
+    pub fn init(self) -> Result<Option<Group>> {
+        keep_transformers_local();
+        if place()?.is_none() {
+            let (links, failures) = Threads::ranks(1).remove(0);
+            return self.start(links, failures, &[""]);
+        }
+        let world = World::join()?;
+        let links = [world.link().map_err(failed)?, world.link().map_err(failed)?];
+        self.start(links, Arc::new(world.member()), &hosts(world.member()))
+    }
+
+    /// Forms a group of `size` ranks, servers included, by TCP and without a launcher. Rank 0 listens
+    /// at `address`, a `HOST:PORT` other than that of the group before. Workers that have
+    /// [suspended](Group::suspend) and new ones call it alike, each with its new `rank`.
+    pub fn resume(mut self, address: &str, rank: usize, size: usize) -> Result<Option<Group>> {
+        keep_transformers_local();
+        if rank >= size || size > MAX_DEVICES {
+            return Err(setting(format!("{rank} of {size} is no rank of at most {MAX_DEVICES}")));
+        } else if self.address.replace(address.into()).is_some_and(|last| last == address) {
+            return Err(setting(format!(
+                "the last group may still be at {address}; use another port"
+            )));
+        }
+        let secret = self.secret.clone();
+        let secret = secret.unwrap_or_else(|| Secret::from_environment().map_err(setting))?;
+        let (member, _coordinator) = meet_at(address, &secret, (rank, size))?;
+        let meeting = Arc::new(Meeting { member, _coordinator });
+        let link = || hetr_comm::link(&meeting, None).map_err(failed);
+        self.start([link()?, link()?], meeting.clone(), &hosts(&meeting))
+    }
+
+    /// Runs `work` on as many threads as there are `workers`, with further threads for the servers,
+    /// and returns what each returned. A panic ends the others' calls, and goes on in the caller.
+    pub fn on_threads<R: Send>(
+        self,
+        workers: usize,
+        work: impl Fn(&Group) -> R + Sync,
+    ) -> Result<Vec<R>> {
+        let size = workers.saturating_add(self.layout.servers);
+        if workers == 0 || size > MAX_DEVICES {
+            return Err(setting(format!("a group has a worker, and at most {MAX_DEVICES} ranks")));
+        }
+        let (builder, work, hosts) = (&self, &work, &vec![""; size]);
+        thread::scope(|scope| {
+            let mut threads = Vec::new();
+            for (links, failures) in Threads::ranks(size) {
+                let own = failures.clone();
+                let run = move || Ok(builder.clone().start(links, own, hosts)?.as_ref().map(work));
+                let thread = thread::Builder::new().spawn_scoped(scope, run);
+                threads.push(
+                    thread
+                        .map_err(setting)
+                        .inspect_err(|it| failures.abort_own(&it.to_string()))?,
+                );
+            }
+            let outcomes =
+                threads.into_iter().map(|it| it.join()).collect::<thread::Result<Vec<_>>>();
+            let outcomes = outcomes.unwrap_or_else(|payload| panic::resume_unwind(payload));
+            outcomes.into_iter().filter_map(Result::transpose).collect()
+        })
+    }
+
+    fn start(
+        self,
+        links: [Link; 2],
+        failures: Arc<dyn FailureHandler>,
+        hosts: &[&str],
+    ) -> Result<Option<Group>> {
+        let (rank, workers) = (links[0].place().0, hosts.len().saturating_sub(self.layout.servers));
+        if rank >= workers {
+            return Ok(serve(links, self.layout, failures)
+                .map(|()| None)
+                .map_err(LaunchError::Ranks)?);
+        }
+        let engine = Engine::start(links, self.layout, failures).map_err(LaunchError::Ranks)?;
+        let here = |end: usize| hosts[..end].iter().filter(|&&host| host == hosts[rank]).count();
+        let local_place = (here(rank), here(workers));
+        Ok(Some(Group { engine, place: (rank, workers), local_place, settings: self.into() }))
+    }
+}
+
+fn setting(problem: impl ToString) -> Error {
+    Error::Setting(problem.to_string())
+}
+
+fn failed(failure: Failure) -> Error {
+    LaunchError::Start(failure.to_string()).into()
+}
+
+fn hosts(member: &Member) -> Vec<&str> {
+    member.rank_infos().iter().map(|info| info.host.as_str()).collect()
+}
+
+/// A rank of a group that has no launcher.
+struct Meeting {
+    member: Member,
+    _coordinator: Option<Coordinator>,
+}
+
+impl Deref for Meeting {
+    type Target = Member;
+
+    fn deref(&self) -> &Member {
+        &self.member
+    }
+}
+
+/// A rank of a group of threads.
+struct Threads {
+    rank: usize,
+    fabrics: [Arc<Fabric>; 2],
+    failure: Arc<OnceLock<String>>,
+}
+
+impl Threads {
+    fn ranks(size: usize) -> Vec<([Link; 2], Arc<dyn FailureHandler>)> {
+        let [(first, controls), (second, data)] = [(); 2].map(|()| Fabric::with_ends(size));
+        let (fabrics, failure) = ([first, second], Arc::new(OnceLock::new()));
+        let rank = |(rank, (control, data))| -> ([Link; 2], Arc<dyn FailureHandler>) {
+            let failures = Self { rank, fabrics: fabrics.clone(), failure: failure.clone() };
+            ([Box::new(control), Box::new(data)], Arc::new(failures))
+        };
+        controls.into_iter().zip(data).enumerate().map(rank).collect()
+    }
+}
+
+impl FailureHandler for Threads {
+    fn abort_on(&self, error: &hetr_comm::Error) -> String {
+        self.abort_own(&error.to_string());
+        self.failure.wait().clone()
+    }
+
+    fn abort_own(&self, cause: &str) {
+        self.failure.get_or_init(|| format!("rank {} failed: {cause}", self.rank));
+        self.fabrics.iter().for_each(|fabric| fabric.abort());
+    }
+}

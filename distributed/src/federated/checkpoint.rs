@@ -1,0 +1,98 @@
+//! The server's checkpoint: one of hetr's ordinary ones, with the model under its own names, the
+//! aggregator's state under a prefix, and the round in its metadata.
+
+use std::fs;
+use std::io;
+use std::path::Path;
+
+use hetr_io::checksums::{self, Metadata};
+use hetr_io::safetensors::{Header, Reader};
+use hetr_io::{Archive, AtomicFile, refuse};
+use hetr_runtime::Result;
+use hetr_runtime::internal::at;
+use hetr_train::data::Arrays;
+use hetr_train::internal::ArraysExt;
+
+use super::protocol::check;
+
+const VERSION: u64 = 1;
+const VERSION_KEY: &str = "federated.version";
+const ROUND_KEY: &str = "federated.round";
+pub const STATE_PREFIX: &str = "aggregator/";
+
+pub struct Saved {
+    /// The last that has ended.
+    pub round: u64,
+    pub model: Arrays,
+    pub state: Arrays,
+}
+
+pub fn save(path: &Path, round: u64, model: &Arrays, state: Option<&Arrays>) -> Result<()> {
+    let state = state.iter().flat_map(|it| it.iter());
+    let state = state.map(|(name, array)| (format!("{STATE_PREFIX}{name}"), array));
+    let all = Vec::from_iter(model.iter().map(|(name, it)| (name.to_owned(), it)).chain(state));
+    let metadata = [(VERSION_KEY, VERSION), (ROUND_KEY, round)];
+    let metadata = metadata.map(|(key, value)| (key.into(), value.to_string())).into();
+    at(path, |path| {
+        let types = all.iter().map(|(name, it)| (name.as_str(), it.dtype(), it.shape().to_vec()));
+        let mut header = Header::of(types)?;
+        checksums::seal(&mut header, metadata, all.iter().map(|it| crc32fast::hash(it.1.bytes())));
+        let draft = AtomicFile::of(path)?;
+        header.write(draft.file(), all.iter().map(|it| it.1))?;
+        draft.publish()
+    })
+}
+
+/// The checkpoint at `path`, if there is one, which must be of a model like `first`. It also makes
+/// sure that the next can be saved.
+pub fn open(path: &Path, first: &Arrays) -> Result<Option<Saved>> {
+    at(path, |path| {
+        let saved = match Archive::open(path) {
+            Ok(Archive::Safetensors(reader)) => Some(read(reader, first)?),
+            Ok(Archive::Npz(_)) => return not_ours(),
+            Err(error) if error.kind() == io::ErrorKind::NotFound => None,
+            Err(error) => return Err(error),
+        };
+        path.parent().map(fs::create_dir_all).transpose()?;
+        AtomicFile::of(path)?;
+        AtomicFile::sweep(path)?;
+        Ok(saved)
+    })
+}
+
+fn not_ours<T>() -> io::Result<T> {
+    refuse("it is not the checkpoint of a federated server")
+}
+
+fn read(mut reader: Reader, first: &Arrays) -> io::Result<Saved> {
+    let number = |metadata: &Metadata, key| metadata.get(key)?.parse::<u64>().ok();
+    let version = reader.header.metadata.as_ref().and_then(|it| number(it, VERSION_KEY));
+    if let Some(version) = version.filter(|&it| it > VERSION) {
+        return refuse(format!(
+            "it is a federated checkpoint of version {version}, and this hetr reads only version \
+             {VERSION}"
+        ));
+    }
+    let Some(metadata) = checksums::check(&reader.header)? else { return not_ours() };
+    let Some(round) = version.and(number(&metadata, ROUND_KEY)) else { return not_ours() };
+    let (mut model, mut state) = (first.clone(), Arrays::new());
+    if let Some(name) = first.names().find(|it| !reader.header.entries.contains_key(*it)) {
+        return refuse(format!("it is of another model: it lacks {name:?}"));
+    }
+    for name in Vec::from_iter(reader.header.entries.keys().cloned()) {
+        let array = reader.read(&name)?;
+        checksums::check_tensor(&metadata, &name, crc32fast::hash(array.bytes()))?;
+        match name.strip_prefix(STATE_PREFIX) {
+            Some(name) => state.insert(name, array),
+            // A model in low precision goes on as its master weights.
+            None => match first.array(&name).map(|own| own.dtype()) {
+                Some(wide) if wide == array.dtype().widened() => {
+                    model.insert(&name, array.cast(wide))
+                }
+                _ => model.insert(&name, array),
+            },
+        }
+    }
+    check(&model, first).or_else(|problem| refuse(format!("it is of another model: {problem}")))?;
+    Ok(Saved { round, model, state })
+}

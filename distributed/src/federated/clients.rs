@@ -1,0 +1,246 @@
+//! The clients of one process.
+
+use std::collections::HashMap;
+use std::fmt;
+use std::ops::Range;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
+use std::sync::mpsc::{Receiver, Sender, channel, sync_channel};
+use std::sync::{Arc, Mutex};
+use std::thread;
+
+use hetr_comm::clock::Instant;
+use hetr_comm::lock;
+use hetr_runtime::{Error, Result};
+use hetr_train::data::Arrays;
+use hetr_train::internal::ArraysExt;
+
+use super::ledger::{News, Pool};
+use super::protocol::{Feedback, Task, Upload};
+use super::remote::{Order, Upstream};
+use super::{Network, until};
+
+type Train<'a> = dyn FnMut(usize, u64, &Arrays) -> Result<(Arrays, u64)> + Send + 'a;
+
+/// Trains one client after another. [`Training`](super::Training) makes the usual one.
+pub struct Trainer<'a>(Box<Train<'a>>);
+
+impl<'a> Trainer<'a> {
+    /// `train` gets the number of a client, the round and the model. It returns that client's
+    /// model, and the number of its samples.
+    pub fn new(
+        train: impl FnMut(usize, u64, &Arrays) -> Result<(Arrays, u64)> + Send + 'a,
+    ) -> Self {
+        Self(Box::new(train))
+    }
+}
+
+impl fmt::Debug for Trainer<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Trainer(..)")
+    }
+}
+
+/// The clients of this process.
+#[derive(Debug)]
+pub struct Clients<'a> {
+    numbers: Range<usize>,
+    trainers: Vec<Trainer<'a>>,
+}
+
+/// What a client keeps between rounds.
+#[derive(Default)]
+struct Memory {
+    local: Arrays,
+    feedback: Feedback,
+}
+
+enum Desk {
+    Idle(Memory),
+    /// With the latest job that has come since.
+    Busy(Option<Job>),
+}
+
+struct Job {
+    client: usize,
+    task: Arc<Task>,
+    model: Arc<Arrays>,
+    due: Instant,
+    /// It is void once the queue is in a later one.
+    era: u64,
+}
+
+/// Jobs for the trainers' threads. Dropping it ends them, after the jobs that they have begun.
+struct Queue<'a> {
+    jobs: Sender<Job>,
+    era: &'a AtomicU64,
+}
+
+impl<'a> Clients<'a> {
+    /// The clients with these numbers. Each of `trainers` gets a thread and takes whichever client
+    /// is next, so they must all train alike.
+    pub fn new(numbers: Range<usize>, trainers: impl IntoIterator<Item = Trainer<'a>>) -> Self {
+        Self { numbers, trainers: trainers.into_iter().collect() }
+    }
+
+    /// Trains for the server of `network` until it says that training is over. If the connection
+    /// breaks, it calls again for as long as the network's timeout. An error of a trainer is
+    /// returned, and the federation goes on without these clients.
+    pub fn join(self, network: &Network) -> Result<()> {
+        self.check()?;
+        let (server, failure) = (Upstream::join(network, self.numbers.clone())?, Mutex::new(None));
+        let deliver = |outcome: Result<(Upload, Arrays)>| {
+            let sent = outcome.and_then(|(upload, content)| server.upload(&upload, &content));
+            _ = sent.map_err(|error| *lock(&failure) = Some(error));
+        };
+        self.run(deliver, |queue| {
+            loop {
+                lock(&failure).take().map_or(Ok(()), Err)?;
+                match server.next()? {
+                    Order::Train(task, model) => queue.push(&task, &model),
+                    Order::Forget => queue.forget(),
+                    Order::Wait => {}
+                    Order::Exit => return Ok(()),
+                }
+            }
+        })
+    }
+
+    /// Lends them to a server in this process that has `count` clients.
+    pub(super) fn lend<T>(
+        self,
+        count: usize,
+        serve: impl FnOnce(&mut dyn Pool) -> Result<T>,
+    ) -> Result<T> {
+        self.check()?;
+        let numbers = self.numbers.clone();
+        if numbers.end > count {
+            return Err(Error::Setting(format!("clients {numbers:?} are not among 0..{count}")));
+        }
+        let (sender, uploads) = sync_channel(1);
+        self.run(|it| _ = sender.send(it), |queue| serve(&mut Local { numbers, queue, uploads }))
+    }
+
+    fn check(&self) -> Result<()> {
+        match self.numbers.is_empty() || self.trainers.is_empty() {
+            true => Err(Error::Setting("a process needs a client and a trainer".into())),
+            false => Ok(()),
+        }
+    }
+
+    /// Runs the trainers while `direct` gives them jobs.
+    fn run<T>(
+        self,
+        deliver: impl Fn(Result<(Upload, Arrays)>) + Sync,
+        direct: impl FnOnce(Queue<'_>) -> Result<T>,
+    ) -> Result<T> {
+        let ((sender, jobs), era) = (channel::<Job>(), AtomicU64::new(0));
+        let (jobs, desks) = (Mutex::new(jobs), Mutex::new(HashMap::<usize, Desk>::new()));
+        let work = |mut trainer: Trainer<'_>| {
+            let next = || lock(&jobs).recv().ok();
+            for mut job in std::iter::from_fn(next) {
+                // A client that is still at an earlier round finishes that first, and holds up no
+                // other trainer meanwhile.
+                let (client, mut all) = (job.client, lock(&desks));
+                let mut memory = match all.insert(client, Desk::Busy(None)) {
+                    Some(Desk::Busy(_)) => {
+                        all.insert(client, Desk::Busy(Some(job)));
+                        continue;
+                    }
+                    Some(Desk::Idle(memory)) => memory,
+                    None => Memory::default(),
+                };
+                loop {
+                    drop(all);
+                    if job.era == era.load(SeqCst) && !until(job.due).is_zero() {
+                        deliver(job.run(&mut trainer, &mut memory));
+                    }
+                    all = lock(&desks);
+                    let Some(Desk::Busy(Some(waiting))) = all.insert(client, Desk::Busy(None))
+                    else {
+                        break;
+                    };
+                    job = waiting;
+                }
+                all.insert(client, Desk::Idle(memory));
+            }
+        };
+        thread::scope(|scope| {
+            let queue = Queue { jobs: sender, era: &era };
+            for trainer in self.trainers {
+                let thread = thread::Builder::new().name("hetr trainer".into());
+                let spawned = thread.spawn_scoped(scope, || work(trainer));
+                spawned.map_err(|error| Error::Setting(format!("no thread to train: {error}")))?;
+            }
+            direct(queue)
+        })
+    }
+}
+
+impl Job {
+    fn run(&self, trainer: &mut Trainer<'_>, memory: &mut Memory) -> Result<(Upload, Arrays)> {
+        let (client, Task { round, form, .. }) = (self.client, &*self.task);
+        let mut own = None;
+        for (name, array) in memory.local.iter().filter(|it| form.is_local(it.0)) {
+            own.get_or_insert_with(|| Arrays::clone(&self.model)).insert(name, array.clone());
+        }
+        let train =
+            AssertUnwindSafe(|| trainer.0(client, *round, own.as_ref().unwrap_or(&self.model)));
+        let panicked = |_| Error::data(format!("the trainer of client {client} panicked"));
+        let (trained, samples) = catch_unwind(train).map_err(panicked)??;
+        if !form.local.is_empty() && super::protocol::check(&trained, &self.model).is_ok() {
+            let local = trained.iter().filter(|it| form.is_local(it.0));
+            local.for_each(|(name, array)| memory.local.insert(name, array.clone()));
+        }
+        let content = form.pack(&self.model, trained, client, &mut memory.feedback);
+        Ok((Upload { round: *round, clients: vec![client], missing: Vec::new(), samples }, content))
+    }
+}
+
+impl Queue<'_> {
+    fn push(&self, task: &Task, model: &Arc<Arrays>) {
+        let (shared, due, era) = (Arc::new(task.clone()), task.due(), self.era.load(SeqCst));
+        for &client in &task.clients {
+            _ = self.jobs.send(Job {
+                client,
+                task: shared.clone(),
+                model: model.clone(),
+                due,
+                era,
+            });
+        }
+    }
+
+    fn forget(&self) {
+        self.era.fetch_add(1, SeqCst);
+    }
+}
+
+impl Drop for Queue<'_> {
+    fn drop(&mut self) {
+        self.forget();
+    }
+}
+
+/// Clients in the server's own process.
+struct Local<'a> {
+    numbers: Range<usize>,
+    queue: Queue<'a>,
+    uploads: Receiver<Result<(Upload, Arrays)>>,
+}
+
+impl Pool for Local<'_> {
+    fn present(&self) -> Vec<Range<usize>> {
+        vec![self.numbers.clone()]
+    }
+
+    fn assign(&mut self, task: &Task, model: &Arc<Arrays>) -> Result<()> {
+        self.queue.push(task, model);
+        Ok(())
+    }
+
+    fn next(&mut self, deadline: Instant) -> Result<Option<News>> {
+        let upload = self.uploads.recv_timeout(until(deadline)).ok().transpose()?;
+        Ok(upload.map(|(upload, content)| News::Upload(upload, content)))
+    }
+}

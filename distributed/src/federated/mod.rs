@@ -1,0 +1,58 @@
+//! Federated learning: clients train on their own data, and a server merges their models.
+//!
+//! ```
+//! use hetr::data::Arrays;
+//! use hetr::federated::{Clients, Server, Trainer};
+//! use hetr::ndarray::array;
+//!
+//! // Client 0 has one sample, and client 1 has three.
+//! let trainer = Trainer::new(|client, _round, _model| {
+//!     let (w, samples) = [(array![1f32, 2.], 1), (array![3., 6.], 3)][client].clone();
+//!     Ok((Arrays::new().with("w", &w), samples))
+//! });
+//! let first = Arrays::new().with("w", &array![0f32, 0.]);
+//! let model = Server::new(first, 2).simulate(Clients::new(0..2, [trainer]))?;
+//! assert_eq!(model, Arrays::new().with("w", &array![2.5f32, 5.]));
+//! # Ok::<(), hetr::Error>(())
+//! ```
+//!
+//! - A [`Server`] runs rounds over [`Clients`], in one process or across a [`Network`], perhaps
+//!   through a [`relay`] for each group.
+//! - [`Training`] makes a [`Trainer`] of a loss and an optimizer.
+//! - An [`Aggregator`], such as [`FedAvg`] or [`Mixing`], merges the updates.
+//! - A [`Partition`] divides a data set among simulated clients.
+
+mod aggregate;
+mod checkpoint;
+mod clients;
+mod ledger;
+mod network;
+mod partition;
+mod protocol;
+mod random;
+mod remote;
+mod server;
+mod tier;
+mod training;
+
+use std::time::Duration;
+
+pub use aggregate::{Aggregator, FedAvg, Mixing, Staleness, Update};
+pub use clients::{Clients, Trainer};
+use hetr_comm::clock::Instant;
+pub use hetr_runtime::FederationError;
+pub use ledger::Round;
+pub use network::{Network, NetworkBuilder, Package, Volume};
+pub use partition::Partition;
+pub use server::Server;
+pub use tier::relay;
+pub use training::Training;
+
+/// When `wait` ends. No clock can count to `Duration::MAX`, so ten years stand for more.
+fn after(wait: Duration) -> Instant {
+    Instant::now() + wait.min(Duration::from_secs(10 * 365 * 24 * 3600))
+}
+
+fn until(moment: Instant) -> Duration {
+    moment.saturating_duration_since(Instant::now())
+}

@@ -1,0 +1,88 @@
+//! The tier that is a client to the server above it, and the server of its group.
+
+use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::mpsc::channel;
+use std::thread;
+
+use hetr_runtime::internal::errors;
+use hetr_runtime::{Error, Result};
+use hetr_train::data::Arrays;
+
+use super::ledger::Ledger;
+use super::protocol::{Feedback, Task, Upload};
+use super::remote::{Order, Remote, Upstream};
+use super::{Aggregator, Network};
+
+/// The part of a round's deadline that a relay gives its group. The rest is for its own upload.
+const GROUP_SHARE: f64 = 0.8;
+
+/// Runs a middle tier until training is over. To the server of `upstream` it is one process with
+/// these `clients`, and to the processes that have them it is the server of `group`.
+///
+/// It passes each task on, merges what comes back within four fifths of the deadline, and uploads
+/// one update.
+pub fn relay(
+    upstream: &Network,
+    group: &Network,
+    clients: Range<usize>,
+    mut aggregator: impl Aggregator,
+) -> Result<()> {
+    let mut remote = Remote::new(group, clients.clone())?;
+    let (mut ledger, mut feedback) = (Ledger::new(&mut remote), Feedback::new());
+    if ledger.muster(clients.len(), group.timeout())? == 0 {
+        return Err(errors::federation_too_few(0, 1).into());
+    }
+    let server = Upstream::join(upstream, clients.clone())?;
+    let mut pass_on = |mut task: Task, model: Arc<Arrays>| {
+        if ledger.muster(1, group.timeout())? == 0 {
+            return Err(errors::federation_too_few(0, 1).into());
+        }
+        let (round, form, idle) = (task.round, task.form.clone(), ledger.idle(clients.end));
+        let mut missing = task.clients.clone();
+        task.clients.retain(|&client| idle[client]);
+        task.deadline = task.deadline.mul_f64(GROUP_SHARE);
+        aggregator.begin(&model)?;
+        ledger.assign(task, &model)?;
+        let report = ledger.collect((round, &model), &mut aggregator, None)?.unwrap_or_default();
+        let merged = if report.accepted.is_empty() { None } else { aggregator.finish()? };
+        let accepted = if merged.is_some() { report.accepted } else { Vec::new() };
+        missing.retain(|client| accepted.binary_search(client).is_err());
+        let content = merged.map(|it| form.pack(&model, it, !clients.start, &mut feedback));
+        let upload = Upload { round, clients: accepted, missing, samples: report.samples };
+        server.upload(&upload, &content.unwrap_or_default())
+    };
+    // A server that starts again must be joined at once, and not only after the group's round.
+    let ((sender, orders), is_over) = (channel(), AtomicBool::new(false));
+    let listen = || {
+        let mut goes_on = true;
+        while goes_on && !is_over.load(SeqCst) {
+            let order = server.next();
+            goes_on = !matches!(order, Err(_) | Ok(Order::Exit));
+            _ = sender.send(order);
+        }
+    };
+    thread::scope(|scope| {
+        let listener = thread::Builder::new().name("hetr relay".into()).spawn_scoped(scope, listen);
+        listener.map_err(|error| Error::Setting(format!("no thread to listen: {error}")))?;
+        let _ending = Ending(&is_over);
+        loop {
+            match orders.recv().expect("the sender lives on")? {
+                Order::Train(task, model) => pass_on(task, model)?,
+                Order::Exit => return Ok::<_, Error>(()),
+                Order::Forget | Order::Wait => {}
+            }
+        }
+    })?;
+    remote.dismiss()
+}
+
+/// Sets a flag when it is dropped, also by a panic.
+struct Ending<'a>(&'a AtomicBool);
+
+impl Drop for Ending<'_> {
+    fn drop(&mut self) {
+        self.0.store(true, SeqCst);
+    }
+}

@@ -1,0 +1,149 @@
+//! Making a store.
+
+use std::hash::{BuildHasher, RandomState};
+use std::time::Duration;
+
+use hetr_comm::group::{heartbeat_timeout, seconds};
+use hetr_comm::net::{Secret, host_name};
+use hetr_launcher::MAX_DEVICES;
+use hetr_launcher::launch::heartbeats::report_as_worker;
+use hetr_launcher::launch::servers::{REJOIN, SERVERS};
+use hetr_launcher::world::environment::variable;
+use hetr_launcher::world::{keep_transformers_local, meeting_point, place, start_timeout};
+use hetr_runtime::{Error, Result};
+
+use super::KvStore;
+use super::kind::Kind;
+use super::link::Links;
+use super::protocol::{Hello, Job, Patience, Standing, credentials};
+use super::store::Backing;
+use super::table::Table;
+
+/// A few heartbeats.
+const LEAST_SILENCE: Duration = Duration::from_secs(1);
+
+/// The settings of a store, from [`KvStore::builder`]. What it is not told comes from the
+/// environment, where `hetr launch` puts it.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct KvStoreBuilder {
+    kind: String,
+    servers: Option<Vec<String>>,
+    place: Option<(usize, usize)>,
+    secret: Option<Result<Secret>>,
+    silence: Option<Duration>,
+    start: Option<Duration>,
+    rejoin: Option<Duration>,
+    staleness: Option<u64>,
+}
+
+pub(super) fn setting(problem: impl ToString) -> Error {
+    Error::Setting(problem.to_string())
+}
+
+pub(super) fn secret(given: Option<Result<Secret>>) -> Result<Secret> {
+    given.unwrap_or_else(|| Secret::from_environment().map_err(setting))
+}
+
+impl KvStore {
+    /// Like [`create`](Self::create), with other settings.
+    pub fn builder(kind: &str) -> KvStoreBuilder {
+        let (servers, place, secret, silence, start, rejoin, staleness) = Default::default();
+        let kind = kind.into();
+        KvStoreBuilder { kind, servers, place, secret, silence, start, rejoin, staleness }
+    }
+}
+
+impl KvStoreBuilder {
+    /// The servers, each as `HOST:PORT`, in the same order on all workers.
+    pub fn servers(self, addresses: impl IntoIterator<Item = impl ToString>) -> Self {
+        Self { servers: Some(addresses.into_iter().map(|it| it.to_string()).collect()), ..self }
+    }
+
+    /// This worker's rank, and the number of workers.
+    pub fn rank(self, rank: usize, workers: usize) -> Self {
+        Self { place: Some((rank, workers)), ..self }
+    }
+
+    /// What the servers know too. It has at least 16 characters.
+    pub fn secret(self, secret: &str) -> Self {
+        Self { secret: Some(Secret::new(secret).map_err(setting)), ..self }
+    }
+
+    /// How long a peer may send no heartbeat before it counts as dead. It is at least a second.
+    pub fn heartbeat_timeout(self, timeout: Duration) -> Self {
+        Self { silence: Some(timeout), ..self }
+    }
+
+    /// How long to wait for the servers to listen, and for the other workers to come.
+    pub fn start_timeout(self, timeout: Duration) -> Self {
+        Self { start: Some(timeout), ..self }
+    }
+
+    /// How long to wait for a worker or a server that has died to come back.
+    pub fn rejoin_timeout(self, timeout: Duration) -> Self {
+        Self { rejoin: Some(timeout), ..self }
+    }
+
+    /// In an asynchronous store, makes a pull wait until no other worker is more than this many
+    /// pushes of the key behind this one.
+    pub fn staleness(self, pushes: u64) -> Self {
+        Self { staleness: Some(pushes), ..self }
+    }
+
+    /// Makes the store, and for a distributed one connects to its servers.
+    pub fn build(self) -> Result<KvStore> {
+        let (name, kind) = Kind::named(&self.kind)?;
+        if self.staleness.is_some() && kind != Kind::Asynchronous {
+            return Err(setting(format!("a staleness bound needs dist_async, not {name}")));
+        } else if !kind.is_distributed() {
+            let mut table = Box::<Table>::default();
+            table.begin(1, false);
+            return Ok(KvStore::new((name, kind), [0, 1, 1], None, Backing::Table(table)));
+        }
+        let listed = || {
+            let list = variable(SERVERS).unwrap_or_default();
+            list.split([',', ' ']).filter(|it| !it.is_empty()).map(String::from).collect()
+        };
+        let servers: Vec<_> = self.servers.unwrap_or_else(listed);
+        let (false, Some((rank, workers))) = (servers.is_empty(), self.place.or(place()?)) else {
+            return Err(setting(format!(
+                "a {name} store needs servers and a rank; start the program with `hetr launch -n N \
+                 --servers M`, or set {SERVERS}, HETR_RANK and HETR_SIZE"
+            )));
+        };
+        let has_port =
+            |it: &&String| it.rsplit_once(':').is_some_and(|it| it.1.parse::<u16>().is_ok());
+        if let Some(address) = servers.iter().find(|it| !has_port(it)) {
+            return Err(setting(format!("the server {address:?} is not HOST:PORT")));
+        } else if rank >= workers || workers > MAX_DEVICES {
+            return Err(setting(format!(
+                "{rank} of {workers} is no rank of at most {MAX_DEVICES}"
+            )));
+        }
+        let silence = self.silence.unwrap_or(heartbeat_timeout().map_err(setting)?);
+        let patience = Patience {
+            silence: silence.max(LEAST_SILENCE),
+            start: self.start.map_or_else(start_timeout, Ok)?,
+            rejoin: self.rejoin.or(seconds(REJOIN).map_err(setting)?).unwrap_or_default(),
+        };
+        let is_async = kind == Kind::Asynchronous;
+        let job = Job { workers, servers: servers.len(), server: 0, is_async };
+        let (session, standing) = (RandomState::new().hash_one(()), Standing::default());
+        let hello = Hello {
+            job,
+            rank,
+            host: host_name(),
+            session,
+            patience,
+            standing,
+            pushes: Default::default(),
+        };
+        keep_transformers_local();
+        report_as_worker(patience.silence)?;
+        let servers = servers.iter().map(|it| meeting_point(it, None)).collect::<Result<_, _>>()?;
+        let links = Links::open(servers, credentials(&secret(self.secret)?), hello)?;
+        let place = [rank, workers, job.servers];
+        Ok(KvStore::new((name, kind), place, self.staleness, Backing::Servers(links)))
+    }
+}

@@ -1,0 +1,180 @@
+//! A parameter server.
+
+use std::net::{SocketAddr, TcpListener};
+use std::path::PathBuf;
+use std::thread;
+use std::time::Duration;
+
+use hetr_comm::clock::Instant;
+use hetr_comm::lock;
+use hetr_comm::net::{Listener, Secret};
+use hetr_launcher::launch::Interrupts;
+use hetr_launcher::launch::heartbeats::{Duty, Phase, report_as_server};
+use hetr_launcher::launch::servers::{SNAPSHOT, SNAPSHOT_EVERY};
+use hetr_launcher::world::environment::variable;
+use hetr_launcher::world::{meeting_point, start_timeout};
+use hetr_runtime::{Number, Result};
+use ndarray::{ArrayViewD, ArrayViewMutD};
+
+use super::Key;
+use super::builder::{secret, setting};
+use super::part::Updater;
+use super::protocol::credentials;
+use super::saver::Saver;
+use super::session::{Shared, State};
+
+const POLL: Duration = Duration::from_millis(20);
+/// How long to wait for the first worker, unless `HETR_START_TIMEOUT` is longer.
+const UNUSED: Duration = Duration::from_secs(600);
+/// After a signal, how long the launcher may take to say that the whole job has got it.
+const LAUNCHER_DELAY: Duration = Duration::from_secs(2);
+
+/// Holds keys for the workers of one job, and learns from the first of them what job that is.
+///
+/// `hetr parameter-server` runs one. Run one from your own program to give it an
+/// [`updater`](Self::updater).
+#[must_use]
+pub struct Server {
+    socket: TcpListener,
+    address: SocketAddr,
+    secret: Option<Result<Secret>>,
+    snapshot: Option<(PathBuf, Duration)>,
+    updater: Option<Updater>,
+    duty: Option<Duty>,
+    /// Whether it is all that its process does, and so may catch signals.
+    owns_process: bool,
+}
+
+/// Has `server` write a snapshot on SIGINT or SIGTERM, and only then end the process.
+pub fn owning_process(server: Server) -> Server {
+    Server { owns_process: true, ..server }
+}
+
+impl Server {
+    /// Listens at `address`, which is `HOST:PORT`. Port 0 takes any that is free.
+    pub fn bind(address: &str) -> Result<Self> {
+        let socket = TcpListener::bind(meeting_point(address, None)?);
+        Self::on(socket.map_err(|error| setting(format!("cannot listen at {address}: {error}")))?)
+    }
+
+    /// The server that `hetr launch` has started this process to be, or `None` in a worker.
+    pub fn from_environment() -> Result<Option<Self>> {
+        let Some((socket, duty)) = report_as_server()? else { return Ok(None) };
+        let every =
+            variable(SNAPSHOT_EVERY).and_then(|it| it.parse().ok()).map(Duration::from_millis);
+        let snapshot = variable(SNAPSHOT).map(PathBuf::from).zip(every);
+        Ok(Some(owning_process(Self { snapshot, duty: Some(duty), ..Self::on(socket)? })))
+    }
+
+    fn on(socket: TcpListener) -> Result<Self> {
+        let address = socket.local_addr().map_err(setting)?;
+        let (secret, snapshot, updater, duty) = Default::default();
+        Ok(Self { socket, address, secret, snapshot, updater, duty, owns_process: false })
+    }
+
+    /// Where it listens.
+    pub fn address(&self) -> SocketAddr {
+        self.address
+    }
+
+    /// What workers must know, in place of `HETR_JOB_SECRET`. It has at least 16 characters.
+    pub fn secret(self, secret: &str) -> Self {
+        Self { secret: Some(Secret::new(secret).map_err(setting)), ..self }
+    }
+
+    /// Starts from this file if it exists, and replaces it this often and at the end. A push
+    /// returns only when it is in a log beside the file, so a server that is killed loses none.
+    /// With no time between snapshots, it is then on the disk too.
+    pub fn snapshot(self, path: impl Into<PathBuf>, every: Duration) -> Self {
+        Self { snapshot: Some((path.into(), every)), ..self }
+    }
+
+    /// As [`KvStore::set_updater`](super::KvStore::set_updater). It sees this server's rows of a
+    /// key that is spread over several.
+    pub fn updater<T: Number>(
+        self,
+        updater: impl FnMut(&Key, ArrayViewD<'_, T>, ArrayViewMutD<'_, T>) + Send + 'static,
+    ) -> Self {
+        Self { updater: Some(Updater::new(updater)), ..self }
+    }
+
+    /// Serves until all workers have left. It fails if one has died and not come back, if none has
+    /// come in ten minutes, or if the last snapshot cannot be written.
+    pub fn run(self) -> Result<()> {
+        let (secret, mut state) = (secret(self.secret)?, State::default());
+        state.table.tools.updater = self.updater;
+        let open = |(path, every)| Saver::open(path, every, &mut state.table);
+        let (saver, job) = self.snapshot.map(open).transpose()?.unzip();
+        state.job = job.flatten();
+        if self.duty.as_ref().is_some_and(|duty| !duty.is_restart) {
+            // Those were the workers of an earlier job.
+            state.table.workers.clear();
+        }
+        let interrupts = self.owns_process.then(Interrupts::catch).transpose()?;
+        let (shared, unused) = (&Shared::new(state, saver), start_timeout()?.max(UNUSED));
+        let listener = Listener::open(self.socket, credentials(&secret)).map_err(setting)?;
+
+        let ending = thread::scope(|scope| {
+            // It has a thread of its own, so that a long update or snapshot keeps no worker waiting.
+            let keeper = scope.spawn(|| keep(shared, self.duty, interrupts, unused));
+            while !keeper.is_finished() {
+                let Some(arrival) = listener.accept(POLL) else { continue };
+                let serve = move || {
+                    if let Err(error) = arrival.stream.and_then(|stream| shared.serve(stream)) {
+                        hetr_comm::warn!("refused a caller from {}: {error}", arrival.from);
+                    }
+                };
+                // Without a thread the connection closes, which its worker reports.
+                let _ =
+                    thread::Builder::new().name("hetr worker".into()).spawn_scoped(scope, serve);
+            }
+            keeper.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+        });
+        let save = |saver| Saver::save(&mut lock(saver), lock(&shared.state), true);
+        shared.saver.as_ref().map_or(Ok(()), save).and(ending)
+    }
+}
+
+/// Writes the periodic snapshots, and returns how the job ends.
+fn keep(
+    shared: &Shared,
+    duty: Option<Duty>,
+    interrupts: Option<Interrupts>,
+    unused: Duration,
+) -> Result<()> {
+    let (since, mut interrupt) = (Instant::now(), None);
+    loop {
+        thread::sleep(POLL);
+        let phase = duty.as_ref().map_or(Phase::Running, Duty::phase);
+        interrupt = interrupt.or_else(|| Some((interrupts.as_ref()?.take()?, Instant::now())));
+        // If the whole job has got the signal, its workers need the server for their checkpoints.
+        let fatal = interrupt.filter(|(_, when)| {
+            phase == Phase::Running && (duty.is_none() || when.elapsed() > LAUNCHER_DELAY)
+        });
+        if let Err(error) = shared.save(|saver, state| fatal.is_some() || saver.is_due(state)) {
+            hetr_comm::error!("no snapshot was written: {error}");
+        }
+        if let Some((signal, _)) = fatal {
+            let _no_draft_is_started = shared.saver.as_ref().map(lock);
+            let _ = signal_hook::low_level::emulate_default_handler(signal);
+        }
+
+        let mut state = lock(&shared.state);
+        state.is_ending = phase != Phase::Running;
+        match state.ending() {
+            // The launcher says why it has ended the job.
+            _ if phase == Phase::Over => return Ok(()),
+            Some(ending) => return if state.is_ending { Ok(()) } else { ending },
+            None if !state.has_opened() && since.elapsed() > unused => {
+                return Err(setting(format!("no worker has come within {unused:?}")));
+            }
+            None => {}
+        }
+    }
+}
+
+impl std::fmt::Debug for Server {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Server").field("address", &self.address).finish_non_exhaustive()
+    }
+}

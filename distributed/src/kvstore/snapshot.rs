@@ -1,0 +1,177 @@
+//! A server's table as a safetensors file. The metadata has the format, its version, a checksum,
+//! and as JSON all but the tensors, which it names by their position.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io;
+use std::path::Path;
+use std::sync::Arc;
+
+use hetr_graph::Array;
+use hetr_io::safetensors::{Header, Reader};
+use hetr_io::{AtomicFile, refuse};
+use serde::{Deserialize, Serialize};
+
+use super::Key;
+use super::form::Form;
+use super::journal;
+use super::part::{Part, Round, check_term};
+use super::protocol::{Job, Standing};
+use super::table::Table;
+use super::term::Term;
+
+const FORMAT: &str = "hetr-kvstore";
+const VERSION: u64 = 1;
+
+#[derive(Serialize, Deserialize)]
+struct Contents {
+    job: Job,
+    /// By rank. There are none if the workers had all left.
+    standings: Vec<Standing>,
+    forms: Vec<(Key, Form)>,
+    parts: Vec<Stored>,
+    /// The id of the log of later changes.
+    #[serde(default)]
+    log: Option<u64>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Stored {
+    key: Key,
+    value: usize,
+    states: BTreeMap<String, usize>,
+    pushes: Vec<u64>,
+    rounds: BTreeMap<u64, Round<usize>>,
+    #[serde(default)]
+    is_new: bool,
+}
+
+/// A table at one moment. It shares the tensors, so the table can go on while this is written.
+pub struct Snapshot {
+    contents: Contents,
+    arrays: Vec<Arc<Array>>,
+}
+
+fn convert<A, B>(
+    rounds: &BTreeMap<u64, Round<A>>,
+    mut to: impl FnMut(&Term<A>) -> io::Result<B>,
+) -> io::Result<BTreeMap<u64, Round<B>>> {
+    let mut converted = BTreeMap::<_, Round<B>>::new();
+    for (&number, round) in rounds {
+        for (&rank, (term, action)) in round {
+            let term = Term { values: to(term)?, rows: term.rows.clone(), weight: term.weight };
+            converted.entry(number).or_default().insert(rank, (term, action.clone()));
+        }
+    }
+    Ok(converted)
+}
+
+fn checksum(contents: &str, arrays: &[Arc<Array>]) -> String {
+    let mut hasher = crc32fast::Hasher::new();
+    hasher.update(contents.as_bytes());
+    for array in arrays {
+        hasher.update(format!("{}{:?}", array.dtype(), array.shape()).as_bytes());
+        hasher.update(array.bytes());
+    }
+    format!("{:08x}", hasher.finalize())
+}
+
+impl Snapshot {
+    pub fn of(table: &Table, job: Job, is_over: bool) -> io::Result<Self> {
+        let (mut arrays, mut parts) = (Vec::new(), Vec::new());
+        // The next job then counts its own pushes.
+        let is_complete = is_over && table.active(|_, _| true).is_empty();
+        let mut keep = |array: &Arc<Array>| {
+            arrays.push(array.clone());
+            arrays.len() - 1
+        };
+        for (key, part) in &table.parts {
+            if part.damage.is_some() {
+                return refuse(format!(
+                    "it is kept as it was, since an update of key {key} failed"
+                ));
+            }
+            parts.push(Stored {
+                key: key.clone(),
+                value: keep(&part.value),
+                states: part.states.iter().map(|(name, it)| (name.clone(), keep(it))).collect(),
+                pushes: if is_complete { vec![0; job.workers] } else { part.pushes.clone() },
+                rounds: convert(&part.rounds, |term| Ok(keep(&term.values)))?,
+                is_new: part.is_new,
+            });
+        }
+        let standings = table.workers.iter().filter(|_| !is_over).map(|it| it.standing.clone());
+        let forms = table.forms.clone().into_iter().collect();
+        Ok(Self {
+            contents: Contents { job, standings: standings.collect(), forms, parts, log: None },
+            arrays,
+        })
+    }
+
+    /// Replaces the file in one step.
+    pub fn write(mut self, path: &Path, log: Option<u64>) -> io::Result<()> {
+        self.contents.log = log;
+        let names = Vec::from_iter((0..self.arrays.len()).map(|at| at.to_string()));
+        let types = names.iter().zip(&self.arrays);
+        let mut header =
+            Header::of(types.map(|(name, it)| (&**name, it.dtype(), it.shape().into())))?;
+        let contents = serde_json::to_string(&self.contents)?;
+        header.metadata = Some(BTreeMap::from([
+            ("format".into(), FORMAT.into()),
+            ("version".into(), VERSION.to_string()),
+            ("crc32".into(), checksum(&contents, &self.arrays)),
+            ("contents".into(), contents),
+        ]));
+        let draft = AtomicFile::of(path)?;
+        header.write(draft.file(), self.arrays.iter().map(|it| &**it))?;
+        draft.publish()
+    }
+
+    /// Fills an empty `table`, from the log too. It has no workers afterwards if their job was over.
+    pub fn restore(path: &Path, table: &mut Table) -> io::Result<Job> {
+        let mut reader = Reader::new(File::open(path)?)?;
+        let metadata = reader.header.metadata.take().unwrap_or_default();
+        let field = |name: &str| metadata.get(name).map_or("", String::as_str);
+        if field("format") != FORMAT {
+            return refuse("it is not the snapshot of a parameter server");
+        } else if field("version") != VERSION.to_string() {
+            return refuse(format!(
+                "it is a snapshot of version {}, and this hetr reads only version {VERSION}",
+                field("version")
+            ));
+        }
+        let damaged = || io::Error::other("it is damaged: it does not match its checksum");
+        let mut arrays = Vec::new();
+        for name in (0..reader.header.entries.len()).map(|at| at.to_string()) {
+            reader.header.entries.get(&name).ok_or_else(damaged)?;
+            arrays.push(Arc::new(reader.read(&name)?));
+        }
+        if field("crc32") != checksum(field("contents"), &arrays) {
+            return Err(damaged());
+        }
+        let Contents { job, standings, forms, parts, log } =
+            serde_json::from_str(field("contents"))?;
+        let array = |at: usize| arrays.get(at).cloned().ok_or_else(damaged);
+
+        table.begin(standings.len(), job.is_async);
+        table.workers.iter_mut().zip(standings).for_each(|(worker, it)| worker.standing = it);
+        table.forms = forms.into_iter().collect();
+        for Stored { key, value, states, pushes, rounds, is_new } in parts {
+            let mut part = Part::new(array(value)?, 0);
+            part.is_new = is_new;
+            let (form, is_whole) = (Form::of(&part.value), pushes.len() == job.workers);
+            part.rounds = convert(&rounds, |term| {
+                let values = array(term.values)?;
+                check_term(&form, term.rows.as_deref(), &values).or_else(refuse).map(|()| values)
+            })?;
+            let states = states.into_iter().map(|(name, at)| Ok((name, array(at)?)));
+            (part.states, part.pushes) = (states.collect::<io::Result<_>>()?, pushes);
+            table.parts.insert(key, is_whole.then_some(part).ok_or_else(damaged)?);
+        }
+        log.map_or(Ok(()), |log| journal::replay(path, log, table))?;
+        // Any optimizer that a worker brings prevails over these, be it of this job or of a later one.
+        let rules = table.workers.iter_mut().flat_map(|worker| &mut worker.standing.rule);
+        rules.for_each(|rule| rule.revision = 0);
+        Ok(job)
+    }
+}

@@ -1,0 +1,155 @@
+//! Tensor files, checksums, atomic writes and Hugging Face. A file's format is told by its content, and memory is taken only for elements
+//! that are really there.
+
+#![allow(missing_docs)]
+
+mod atomic;
+pub mod checksums;
+pub mod convert;
+mod elements;
+mod format;
+pub mod huggingface;
+mod idx;
+pub mod memory;
+mod npy;
+mod npz;
+pub mod safetensors;
+mod text;
+
+use std::fs::File;
+use std::io::{self, BufReader, Read, Seek};
+use std::path::{Path, PathBuf};
+
+pub use atomic::AtomicFile;
+use flate2::bufread::MultiGzDecoder;
+use format::Format;
+use hetr_graph::Array;
+pub use text::read_text;
+
+/// A file that cannot be read or written. It is hidden so that the manual of `hetr::Error` does not
+/// show its conversion.
+#[doc(hidden)]
+#[derive(Debug, thiserror::Error)]
+#[error("{}: {problem}", path.display())]
+pub struct FileError {
+    pub path: PathBuf,
+    pub problem: String,
+}
+
+type Result<T, E = FileError> = std::result::Result<T, E>;
+
+/// Arrays with their names.
+pub type Named<'a> = [(&'a str, &'a Array)];
+
+/// Runs `work` on `path`, and names the file in its error.
+pub fn at<T>(path: &Path, work: impl FnOnce(&Path) -> io::Result<T>) -> Result<T> {
+    work(path).map_err(|error| FileError { path: path.into(), problem: explain(&error) })
+}
+
+fn explain(error: &io::Error) -> String {
+    match error.kind() {
+        io::ErrorKind::UnexpectedEof => "the file is cut short".into(),
+        _ => error.to_string(),
+    }
+}
+
+pub fn refuse<T>(problem: impl Into<String>) -> io::Result<T> {
+    Err(io::Error::other(problem.into()))
+}
+
+/// Refuses an array that is sound, but of a dtype that hetr does not have.
+fn unsupported<T>(problem: impl Into<String>) -> io::Result<T> {
+    Err(io::Error::new(io::ErrorKind::Unsupported, problem.into()))
+}
+
+pub fn is_unsupported(error: &io::Error) -> bool {
+    error.kind() == io::ErrorKind::Unsupported
+}
+
+/// Names the array in an error about it.
+fn in_array(name: &str) -> impl Fn(io::Error) -> io::Error {
+    move |error| {
+        let kind = if is_unsupported(&error) { error.kind() } else { io::ErrorKind::Other };
+        io::Error::new(kind, format!("array {name:?}: {}", explain(&error)))
+    }
+}
+
+/// Reads a file of one array.
+pub fn read_one(path: &Path) -> io::Result<Array> {
+    fn parse(format: Format, reader: impl Read, present: u64) -> io::Result<Array> {
+        match format {
+            Format::Npy => npy::read(reader, present),
+            Format::Idx => idx::read(reader, present),
+            other => other.refuse("a .npy or IDX file"),
+        }
+    }
+    let file = File::open(path)?;
+    let len = file.metadata()?.len();
+    match Format::of(BufReader::new(file))? {
+        (Format::Gzip, packed) => {
+            let (format, unpacked) = Format::of(MultiGzDecoder::new(BufReader::new(packed)))?;
+            parse(format, unpacked, len)
+        }
+        (format, reader) => parse(format, reader, len),
+    }
+}
+
+/// A file of named arrays, which are read one by one.
+pub enum Archive {
+    Npz(npz::Reader),
+    Safetensors(safetensors::Reader),
+}
+
+impl Archive {
+    pub fn open(path: &Path) -> io::Result<Self> {
+        let mut file = File::open(path)?;
+        let (format, _) = Format::of(&file)?;
+        file.rewind()?;
+        match format {
+            Format::Zip => npz::Reader::new(file).map(Self::Npz),
+            Format::Safetensors => safetensors::Reader::new(file).map(Self::Safetensors),
+            other => other.refuse("a .npz or safetensors file"),
+        }
+    }
+
+    pub fn names(&self) -> Vec<String> {
+        match self {
+            Self::Npz(reader) => reader.names().cloned().collect(),
+            Self::Safetensors(reader) => reader.header.entries.keys().cloned().collect(),
+        }
+    }
+
+    /// `name` must be one of [`Self::names`].
+    pub fn read(&mut self, name: &str) -> io::Result<Array> {
+        match self {
+            Self::Npz(reader) => reader.read(name),
+            Self::Safetensors(reader) => reader.read(name),
+        }
+        .map_err(in_array(name))
+    }
+}
+
+/// Writes the format that the suffix names.
+pub fn write(path: &Path, arrays: &Named<'_>) -> io::Result<()> {
+    let (write, draft) = (writer(path)?, AtomicFile::of(path)?);
+    write(draft.file(), arrays)?;
+    draft.publish()
+}
+
+/// Reports now what would keep [`write`] from starting, rather than after long work.
+pub fn check_writable(path: &Path) -> Result<()> {
+    at(path, |path| writer(path).and_then(|_| AtomicFile::of(path))).map(drop)
+}
+
+fn writer(path: &Path) -> io::Result<fn(&File, &Named<'_>) -> io::Result<()>> {
+    let suffix = path.extension().unwrap_or_default().to_ascii_lowercase();
+    Ok(match suffix.to_str() {
+        Some("npz") => npz::write,
+        Some("safetensors") => safetensors::write,
+        Some("npy") => |file, arrays| match *arrays {
+            [(name, array)] => npy::write(file, array).map_err(in_array(name)),
+            _ => refuse(format!("a .npy file holds one array, not {}; write a .npz", arrays.len())),
+        },
+        _ => return refuse("its name must end in .npz, .safetensors or .npy"),
+    })
+}

@@ -1,0 +1,166 @@
+//! Choosing the next token, by the caller's settings and the model's together.
+
+use std::path::PathBuf;
+
+use hetr_graph::random::{threefry, uniform_f64};
+use hetr_runtime::internal::errors;
+use hetr_runtime::{Error, Result};
+
+use super::Sampling;
+use super::distribution::{Distribution, Truncation};
+use super::generation_config::GenerationConfig;
+use super::penalties::{Penalties, Sequence};
+
+const USUAL_MAX_TOKENS: usize = 128;
+
+pub struct Decoding {
+    pub ends: Vec<u32>,
+    pub stop_strings: Vec<String>,
+    /// The file that the model's settings come from.
+    path: PathBuf,
+    max_new_tokens: Option<usize>,
+    max_length: Option<usize>,
+    temperature: f64,
+    truncation: Truncation,
+    penalties: Penalties,
+    seed: u64,
+}
+
+impl Decoding {
+    pub fn new(sampling: &Sampling, model: &GenerationConfig) -> Result<Self> {
+        let check =
+            |name: &str, value: Option<f64>, range: &str, is_valid: fn(f64) -> bool| match value
+                .filter(|&value| !(value.is_finite() && is_valid(value)))
+            {
+                Some(value) => Err(Error::Setting(format!("{name} must be {range}, not {value}"))),
+                None => Ok(value),
+            };
+        let temperature =
+            check("the temperature", sampling.temperature, "0 or more", |t| t >= 0.0)?;
+        let top_p =
+            check("top-p", sampling.top_p, "above 0 and at most 1", |p| p > 0.0 && p <= 1.0)?;
+        let repetition =
+            check("the repetition penalty", sampling.repetition_penalty, "above 0", |r| r > 0.0)?;
+
+        let model = if sampling.ignores_generation_config { model.bare() } else { model.clone() };
+        if let Some(obstacle) = model.obstacle {
+            let problem = format!(
+                "{obstacle}; to generate without the model's settings, use \
+                 --ignore-generation-config or Sampling::ignore_generation_config"
+            );
+            return Err(errors::file(model.path, problem));
+        }
+        Ok(Self {
+            ends: model.ends,
+            stop_strings: model.stop_strings,
+            path: model.path,
+            max_new_tokens: sampling.max_tokens.or(model.max_new_tokens),
+            max_length: model.max_length,
+            temperature: temperature.unwrap_or(model.temperature),
+            truncation: Truncation {
+                top_k: sampling.top_k.unwrap_or(model.truncation.top_k),
+                top_p: top_p.unwrap_or(model.truncation.top_p),
+                ..model.truncation
+            },
+            penalties: Penalties {
+                repetition: repetition.map_or(model.penalties.repetition, |penalty| penalty as f32),
+                ..model.penalties
+            },
+            seed: sampling.seed,
+        })
+    }
+
+    /// The most tokens that a prompt of `len` tokens may grow to.
+    pub fn limit(&self, len: usize) -> Result<usize> {
+        match (self.max_new_tokens, self.max_length) {
+            (None, Some(most)) if len < most => Ok(most),
+            (None, Some(most)) => Err(errors::file(
+                self.path.clone(),
+                format!(
+                    "max_length = {most} leaves no room after a prompt of {len} tokens; \
+                     ask for a number of tokens with --max-tokens or Sampling::new"
+                ),
+            )),
+            (new, _) => Ok(len.saturating_add(new.unwrap_or(USUAL_MAX_TOKENS))),
+        }
+    }
+
+    /// The token that follows `sequence`, which is that of the prompt with this `number`.
+    pub fn choose(
+        &self,
+        mut logits: Vec<f32>,
+        sequence: Sequence<'_>,
+        number: usize,
+    ) -> Result<u32> {
+        let position = sequence.tokens.len();
+        let is_damaged = logits
+            .iter()
+            .fold(false, |any, &logit| any | logit.is_nan() | (logit == f32::INFINITY));
+        if is_damaged || !logits.iter().any(|logit| logit.is_finite()) {
+            return Err(Error::Data(format!(
+                "the logits for position {position} are not finite; the weights may be damaged"
+            )));
+        }
+        self.penalties.apply(&mut logits, sequence, &self.ends);
+        let (mut likeliest, mut top) = (0, f32::NEG_INFINITY);
+        for (token, &logit) in (0..).zip(&logits) {
+            if logit > top {
+                (likeliest, top) = (token, logit);
+            }
+        }
+        if top == f32::NEG_INFINITY {
+            let problem = format!("its settings rule out every token at position {position}");
+            return Err(errors::file(self.path.clone(), problem));
+        } else if self.temperature == 0.0 || top == f32::INFINITY {
+            return Ok(likeliest);
+        }
+        let mut distribution = Distribution::softmax(&logits, top, self.temperature);
+        distribution.truncate(&self.truncation);
+        let uniform = uniform_f64(threefry(self.seed, number as u64) as i64, position as i64);
+        Ok(distribution.quantile(1.0 - uniform))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn choose(sampling: Sampling, logits: &[f32], number: usize) -> Result<u32> {
+        let sequence = Sequence { tokens: &[0], prompt: 1, limit: 9 };
+        Decoding::new(&sampling, &GenerationConfig::default())?.choose(
+            logits.into(),
+            sequence,
+            number,
+        )
+    }
+
+    #[test]
+    fn draws_have_the_distribution_that_is_asked_for() {
+        let logits = [0.1f32, 0.5, 0.0, 0.15, 0.25].map(f32::ln);
+        let warm = Sampling::new(1).temperature(1.0);
+        for (sampling, weights) in [
+            (Sampling::new(1).top_p(0.9), [0.0, 1.0, 0.0, 0.0, 0.0]),
+            (warm, [0.1, 0.5, 0.0, 0.15, 0.25]),
+            (warm.temperature(0.5), [0.01, 0.25, 0.0, 0.0225, 0.0625]),
+            (warm.top_p(0.8), [0.0, 0.5, 0.0, 0.15, 0.25]),
+            (warm.top_p(0.7), [0.0, 0.5, 0.0, 0.0, 0.25]),
+            (warm.top_p(1e-9), [0.0, 1.0, 0.0, 0.0, 0.0]),
+            (warm.top_k(2), [0.0, 0.5, 0.0, 0.0, 0.25]),
+            (warm.top_k(9), [0.1, 0.5, 0.0, 0.15, 0.25]),
+            (warm.repetition_penalty(2.0), [0.01, 0.5, 0.0, 0.15, 0.25]),
+        ] {
+            let mut counts = [0.0; 5];
+            (0..20_000)
+                .for_each(|at| counts[choose(sampling, &logits, at).unwrap() as usize] += 1.0);
+            for (count, weight) in counts.into_iter().zip(weights) {
+                let share = weight / weights.iter().sum::<f64>();
+                assert!(
+                    (count / 20_000.0 - share).abs()
+                        <= 0.1 * share.min(0.15) + 0.003 * share.ceil(),
+                    "{sampling:?}: {counts:?}"
+                );
+            }
+        }
+        assert!(choose(warm, &[0.0, f32::NAN], 0).is_err());
+    }
+}

@@ -1,0 +1,304 @@
+//! A folder of numbered checkpoints that one job at a time writes to.
+
+use std::fs::{self, File, TryLockError};
+use std::io;
+use std::path::{self, Path, PathBuf};
+use std::str::FromStr;
+
+use hetr_io::checksums::Metadata;
+use hetr_io::{AtomicFile, refuse};
+
+use super::origin::Origin;
+use super::{Match, Source, check_finite, save};
+use crate::error::at;
+use crate::internal::CheckpointsExt;
+use crate::session::Session;
+use crate::{Error, Result, Tensor, Transformer};
+
+const LOCK: &str = ".lock";
+
+/// Where and how often training saves its state, and so where it resumes from.
+///
+/// The files have names like `step-00000120.safetensors`, and [`Transformer::load`] reads them too.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Checkpoints {
+    folder: PathBuf,
+    keep: usize,
+    every: Option<u64>,
+}
+
+impl Checkpoints {
+    /// Saves in `folder` at the end of each epoch, and keeps the last three.
+    pub fn new(folder: impl Into<PathBuf>) -> Self {
+        Self { folder: folder.into(), keep: 3, every: None }
+    }
+
+    /// Keeps the last `count`, which must be at least 1.
+    pub fn keep(self, count: usize) -> Self {
+        Self { keep: count, ..self }
+    }
+
+    /// Also saves after every `steps` steps, which must be at least 1.
+    pub fn every(self, steps: u64) -> Self {
+        Self { every: Some(steps), ..self }
+    }
+
+    /// The checkpoint of the highest step, if the folder exists and has one.
+    pub fn latest(&self) -> Result<Option<PathBuf>> {
+        Ok(steps_in(&self.folder)?.first().map(|&step| self.folder.join(file_name(step))))
+    }
+
+    fn store(&self, lock: Option<File>) -> io::Result<Store> {
+        let (given, folder) = (self.folder.clone(), path::absolute(&self.folder)?);
+        Ok(Store { folder, given, keep: self.keep, origin: Metadata::new(), lock })
+    }
+
+    /// Takes the folder for this job, and removes what killed jobs left half written.
+    fn open(&self) -> Result<Store> {
+        if self.keep == 0 || self.every == Some(0) {
+            let problem = "`keep` and `every` of checkpoints must be at least 1";
+            return Err(Error::Setting(problem.into()));
+        }
+        at(&self.folder, |folder| {
+            if folder.is_file() {
+                return refuse("it is a file, and checkpoints need a folder");
+            }
+            fs::create_dir_all(folder)?;
+            let lock = File::options().append(true).create(true).open(folder.join(LOCK))?;
+            take(&lock)?;
+            let store = self.store(Some(lock))?;
+            for name in names_in(folder)? {
+                if AtomicFile::destination_of(&name).and_then(step_of).is_some() {
+                    fs::remove_file(folder.join(name))?;
+                }
+            }
+            Ok(store)
+        })
+    }
+}
+
+impl CheckpointsExt for Checkpoints {
+    fn of_rank(self, rank: usize) -> Self {
+        Self { folder: self.folder.join(format!("rank-{rank}")), ..self }
+    }
+
+    fn interval(&self) -> Option<u64> {
+        self.every
+    }
+
+    fn open_for(&self, hetr: &Transformer) -> Result<Store> {
+        let mut held = None;
+        hetr.shared
+            .session()?
+            .on_first_rank("opening checkpoints", || self.open().map(|it| held = Some(it)))?;
+        held.map_or_else(|| at(&self.folder, |_| self.store(None)), Ok)
+    }
+}
+
+/// How far training has come.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Position {
+    pub step: u64,
+    pub epoch: u64,
+    /// The samples of this epoch that have been used.
+    pub row: usize,
+    /// The samples in the data set.
+    pub rows: usize,
+    /// The graph's seed.
+    pub seed: u64,
+    /// The loader's seed.
+    pub shuffle: Option<u64>,
+}
+
+impl Position {
+    fn to_metadata(self) -> Metadata {
+        let Self { step, epoch, row, rows, seed, shuffle } = self;
+        let (row, rows) = (row as u64, rows as u64);
+        [("step", step), ("epoch", epoch), ("row", row), ("rows", rows), ("seed", seed)]
+            .into_iter()
+            .chain(shuffle.map(|seed| ("shuffle", seed)))
+            .map(|(key, number)| (key.into(), number.to_string()))
+            .collect()
+    }
+
+    fn from_metadata(metadata: &Metadata) -> Option<Self> {
+        fn number<T: FromStr>(metadata: &Metadata, key: &str) -> Option<T> {
+            metadata.get(key)?.parse().ok()
+        }
+        Some(Self {
+            step: number(metadata, "step")?,
+            epoch: number(metadata, "epoch")?,
+            row: number(metadata, "row")?,
+            rows: number(metadata, "rows")?,
+            seed: number(metadata, "seed")?,
+            shuffle: number(metadata, "shuffle"),
+        })
+    }
+}
+
+/// A folder of checkpoints that this job holds.
+#[derive(Debug)]
+pub struct Store {
+    /// Absolute, so that the working folder may change.
+    folder: PathBuf,
+    given: PathBuf,
+    keep: usize,
+    /// What each checkpoint says of the start of its run.
+    origin: Metadata,
+    /// Of several ranks, only the first has it.
+    lock: Option<File>,
+}
+
+/// The step of the newest checkpoint in a folder, and those of the others.
+pub struct Newest {
+    step: u64,
+    older: Vec<u64>,
+}
+
+impl Store {
+    /// Publishes a checkpoint unless one of the `trained` variables is not finite, and only then
+    /// removes old ones.
+    pub fn save(
+        &self,
+        hetr: &Transformer,
+        variables: &[Tensor<'_>],
+        trained: &[Tensor<'_>],
+        position: &Position,
+    ) -> Result<PathBuf> {
+        let path = self.path(position.step);
+        let trained = Vec::from_iter(trained.iter().map(|it| it.name()));
+        let approve = |overflowed: &[String]| {
+            check_finite(&trained, overflowed, &format!("step {} was not saved", position.step))
+        };
+        let metadata = self.origin.clone().into_iter().chain(position.to_metadata()).collect();
+        save(&mut *hetr.shared.session()?, variables, &path, metadata, approve)?;
+        if self.lock.is_none() {
+            return Ok(path);
+        }
+
+        let steps = steps_in(&self.folder)?.into_iter().filter(|&step| step <= position.step);
+        let is_sound = |path: &PathBuf| open(path).is_ok();
+        for old in steps.map(|step| self.path(step)).filter(is_sound).skip(self.keep) {
+            // One checkpoint too many is no reason to stop training.
+            _ = fs::remove_file(old);
+        }
+        Ok(path)
+    }
+
+    /// Has all later checkpoints record that their run began with `origin`.
+    pub fn start_from(&mut self, origin: &Origin) {
+        self.origin = origin.record(&Metadata::new());
+    }
+
+    /// The newest checkpoint, if there is one.
+    pub fn newest(&self, hetr: &Transformer) -> Result<Option<Newest>> {
+        let mut session = hetr.shared.session()?;
+        let steps = session.on_first_rank("looking for a checkpoint", || steps_in(&self.folder))?;
+        Ok(steps.split_first().map(|(&step, older)| Newest { step, older: older.into() }))
+    }
+
+    /// Loads the newest checkpoint, which must hold exactly these variables, and be of a run that was
+    /// `given` the same. It never falls back to an older one by itself, because that would lose work
+    /// without a word.
+    pub fn resume(
+        &mut self,
+        hetr: &Transformer,
+        variables: &[Tensor<'_>],
+        Newest { step, older }: &Newest,
+        given: Option<(&Origin, &Position)>,
+    ) -> Result<Position> {
+        let (path, shown) = (self.path(*step), self.shown(*step));
+        let load = |session: &mut Session| {
+            let (source, position) = open(&path)?;
+            if let (Some((origin, start)), Some(metadata)) = (given, &source.metadata) {
+                let differences = origin.differences(start, &position, metadata);
+                if !differences.is_empty() {
+                    return Err(Error::OtherRun { path: shown, differences });
+                }
+                self.origin = origin.record(metadata);
+            }
+            source.load(session, variables, Match::Exact)?;
+            Ok(position)
+        };
+        hetr.shared.session()?.together("resuming", load).map_err(|error| match error {
+            Error::File { path, problem } => {
+                let instead = match Vec::from_iter(older.iter().copied().map(file_name))[..] {
+                    [] => "start afresh; there is no older checkpoint".into(),
+                    ref names => format!("fall back on the older {}", names.join(", ")),
+                };
+                Error::File { path, problem: format!("{problem}. Move it away to {instead}") }
+            }
+            Error::OtherModel { path, mismatches, .. } => {
+                Error::OtherModel { path, mismatches, is_resuming: true }
+            }
+            other => other,
+        })
+    }
+
+    /// The checkpoint of `step`, in the folder as the user wrote it.
+    pub fn shown(&self, step: u64) -> PathBuf {
+        self.given.join(file_name(step))
+    }
+
+    fn path(&self, step: u64) -> PathBuf {
+        self.folder.join(file_name(step))
+    }
+}
+
+impl Drop for Store {
+    fn drop(&mut self) {
+        // Closing is not enough while a process that another thread is starting shares the file.
+        self.lock.iter().for_each(|lock| _ = lock.unlock());
+    }
+}
+
+/// Without the lock, two jobs could write to one folder and remove each other's checkpoints.
+fn take(lock: &File) -> io::Result<()> {
+    match lock.try_lock() {
+        Ok(()) => Ok(()),
+        Err(TryLockError::WouldBlock) => {
+            refuse("another job is using this folder for its checkpoints")
+        }
+        Err(TryLockError::Error(error)) => refuse(format!(
+            "it cannot be locked against other jobs: {error}. Keep checkpoints on a file system that \
+             has locks; Lustre needs the mount option `flock`"
+        )),
+    }
+}
+
+fn open(path: &Path) -> Result<(Source<'_>, Position)> {
+    let source = Source::open(path)?;
+    match source.metadata.as_ref().and_then(Position::from_metadata) {
+        Some(position) => Ok((source, position)),
+        None => at(path, |_| refuse("it holds no position in training to resume from")),
+    }
+}
+
+fn file_name(step: u64) -> String {
+    format!("step-{step:08}.safetensors")
+}
+
+fn step_of(name: &str) -> Option<u64> {
+    let step = name.strip_prefix("step-")?.strip_suffix(".safetensors")?.parse().ok()?;
+    (file_name(step) == name).then_some(step)
+}
+
+fn names_in(folder: &Path) -> io::Result<Vec<String>> {
+    let name = |entry: fs::DirEntry| entry.file_name().to_string_lossy().into_owned();
+    fs::read_dir(folder)?.map(|entry| entry.map(name)).collect()
+}
+
+/// The steps that have a checkpoint, the newest first.
+fn steps_in(folder: &Path) -> Result<Vec<u64>> {
+    let names = at(folder, |folder| match names_in(folder) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(Vec::new()),
+        names => names,
+    })?;
+    let mut steps: Vec<_> = names.iter().filter_map(|name| step_of(name)).collect();
+    steps.sort_by(|a, b| b.cmp(a));
+    Ok(steps)
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,79 @@
+//! What the other crates of hetr need, and its users must not see.
+
+use std::sync::{Arc, MutexGuard};
+
+use hetr_graph::{Array, Binding, Function};
+
+pub use crate::cluster::{interface, read_hostfile};
+use crate::compile::Compiled;
+pub use crate::error::{at, constructors as errors};
+pub use crate::key::Batch;
+use crate::passes::Bound;
+pub use crate::results::{variable_site, variable_value};
+use crate::session::Session;
+use crate::{Builder, Devices, Plan, Result, Tensor, Transformer};
+
+pub mod checkpoint {
+    pub use crate::checkpoint::{
+        Position, RESIDUAL, Source, Store, check_finite, origin, owner_of_residual, save,
+    };
+}
+
+pub mod signal {
+    pub use crate::signal::*;
+}
+
+pub trait TransformerExt {
+    /// The session, if it can still be used.
+    fn session(&self) -> Result<MutexGuard<'_, Session>>;
+    /// The session, even if it has ended.
+    fn lock(&self) -> Result<MutexGuard<'_, Session>>;
+    /// The whole value of `variable`, of any dtype.
+    fn array(&self, variable: Tensor<'_>) -> Result<Array>;
+}
+
+pub trait ComputationExt {
+    fn function(&self) -> &Arc<Function>;
+    /// The session of its transformer, if that can still be used.
+    fn session(&self) -> Result<MutexGuard<'_, Session>>;
+    fn plan_of(&self, binding: Binding) -> Result<Plan>;
+}
+
+pub trait ResultsExt {
+    /// The value of an `output` of any dtype that has no axes.
+    fn number(&self, output: Tensor<'_>) -> Result<f64>;
+    /// By [`Function::result_position`].
+    fn arrays(&self) -> &[Array];
+    fn array(&self, output: Tensor<'_>) -> Result<&Array>;
+}
+
+pub trait CheckpointsExt {
+    /// The same in a folder inside this one, for a rank that runs at its own pace.
+    fn of_rank(self, rank: usize) -> Self;
+    fn interval(&self) -> Option<u64>;
+    /// Opens the folder for all ranks of the job.
+    fn open_for(&self, hetr: &Transformer) -> Result<checkpoint::Store>;
+}
+
+pub trait PlanExt {
+    fn compiled(&self) -> &Arc<Compiled>;
+}
+
+impl PlanExt for Plan {
+    fn compiled(&self) -> &Arc<Compiled> {
+        &self.compiled
+    }
+}
+
+/// Settings that, without a list of devices, use every rank or server if they `fill_job`, and
+/// otherwise the `fallback`.
+pub fn builder(fill_job: bool, fallback: Option<Devices>) -> Builder {
+    let mut builder = Builder::default();
+    (builder.fills_job, builder.fallback) = (fill_job, fallback);
+    builder
+}
+
+/// [`Bound::new`] for a `binding` that may hold values too.
+pub fn bound(transformer: &Transformer, function: Function, binding: &Binding) -> Result<Bound> {
+    Bound::of(transformer, function, binding)
+}

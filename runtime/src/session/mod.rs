@@ -1,0 +1,343 @@
+//! The state behind a transformer: its job, its loaded programs, and where each variable's value
+//! is.
+//!
+//! A job has a fixed set of devices. It starts with the first call, and if a later plan needs
+//! another device, the variables are fetched and a larger job takes its place.
+
+mod budget;
+mod files;
+mod ranks;
+mod replicas;
+mod restart;
+mod room;
+mod stored;
+mod variables;
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::ops::Range;
+use std::sync::{Arc, Weak};
+use std::time::SystemTime;
+
+use hetr_graph::{Array, Function, Type};
+use hetr_launcher::{Job, Method, Refusal, Reply, Request, Timings};
+use hetr_passes::Homes;
+
+use crate::checkpoint::origin::Values;
+use crate::compile::{Compiled, check_variable};
+use crate::config::Config;
+use crate::results::Spare;
+use crate::trace::Trace;
+use crate::{Device, Devices, Error, Feed, LaunchError, Result};
+
+pub struct Session {
+    pub config: Config,
+    /// The devices that some plan uses.
+    pub devices: BTreeSet<Device>,
+    /// Fixed by the first plan that uses the variable.
+    pub homes: Homes,
+    /// The most memory besides variables that any plan needs on each device.
+    working: BTreeMap<Device, usize>,
+    /// The variables whose values are on the devices.
+    resident: BTreeSet<String>,
+    /// Values that wait here until their variable has a home in a running job.
+    waiting: HashMap<String, Array>,
+    /// What has been loaded from files since training last started.
+    pub loaded: Values,
+    job: Option<Job>,
+    /// The plans whose programs each child holds. The variables of such a plan are resident.
+    programs: HashMap<Device, HashMap<u64, Weak<Compiled>>>,
+    /// Buffers for inputs and results, kept from call to call.
+    buffers: Vec<Vec<u8>>,
+    /// The arrays of the results that were dropped last.
+    pub spare: Spare,
+    /// Why nothing more can be done.
+    ended: Option<Error>,
+    /// Whether the ranks have last told each other of an error.
+    has_refused: bool,
+    /// Those of the inputs of the request that is being made, which ranks compare.
+    checksums: Vec<replicas::Checksum>,
+    /// How often it has been restarted. Plans of an earlier generation are void.
+    pub generation: u32,
+}
+
+impl Session {
+    pub fn new(config: Config) -> Self {
+        let (devices, homes, working, resident, waiting, programs) = Default::default();
+        Self {
+            config,
+            devices,
+            homes,
+            working,
+            resident,
+            waiting,
+            loaded: Values::default(),
+            job: None,
+            programs,
+            buffers: Vec::new(),
+            spare: Spare::default(),
+            ended: None,
+            has_refused: false,
+            checksums: Vec::new(),
+            generation: 0,
+        }
+    }
+
+    pub fn check_open(&self) -> Result<()> {
+        self.ended.clone().map_or(Ok(()), Err)
+    }
+
+    /// Stops the children. Every later call fails with `reason`, or with an earlier one.
+    pub fn end(&mut self, reason: Error) {
+        self.ended.get_or_insert(reason);
+        self.job = None;
+    }
+
+    /// Refuses a plan that is over the budget, and otherwise fixes the homes of its variables.
+    pub fn register(&mut self, compiled: &Compiled, function: &Function) -> Result<()> {
+        for (name, home) in &compiled.homes {
+            if let Some(value) = self.waiting.get(name) {
+                check_variable(
+                    name,
+                    (value.dtype(), value.shape()),
+                    (home.ty.dtype, &home.ty.shape()),
+                )?;
+            }
+        }
+        let mut devices = self.devices.clone();
+        devices.extend(compiled.devices.iter().cloned());
+        Job::check_size(devices.len())?;
+        self.admit(compiled, function)?;
+        self.devices = devices;
+        self.homes.extend(compiled.homes.clone());
+        Ok(())
+    }
+
+    /// Runs a plan of `function` on feeds that have been checked.
+    pub fn run(
+        &mut self,
+        compiled: &Arc<Compiled>,
+        function: &Function,
+        feeds: &[Feed<'_>],
+    ) -> Result<Vec<Array>> {
+        if !self.is_loaded(compiled) {
+            self.check_room(compiled)?;
+            self.agree(|| format!("starting {}", compiled.name()))?;
+            self.start(compiled.devices.iter().cloned())?;
+            self.settle(&compiled.homes, function)?;
+        }
+        self.execute(compiled, feeds)
+    }
+
+    fn is_loaded(&self, compiled: &Compiled) -> bool {
+        let holds =
+            |device| self.programs.get(device).is_some_and(|held| held.contains_key(&compiled.id));
+        compiled.devices.iter().all(holds)
+    }
+
+    /// Makes sure that a job has every registered device and those of `extra`.
+    fn start(&mut self, extra: impl IntoIterator<Item = Device>) -> Result<()> {
+        let devices: BTreeSet<_> = self.devices.iter().cloned().chain(extra).collect();
+        let devices = Vec::from_iter(devices);
+        // A spare rank may bear the name of a device that has since been given to another.
+        let mapping = self.rank_mapping(&devices)?;
+        let is_in = |job: &Job, device| {
+            job.rank(device).is_some_and(|rank| mapping.get(rank).is_none_or(|it| it == device))
+        };
+        if self.job.as_ref().is_some_and(|job| devices.iter().all(|device| is_in(job, device))) {
+            return Ok(());
+        }
+        if matches!(&self.config.method, Method::Servers(it) if it.attach.is_some())
+            && self.job.is_some()
+        {
+            return Err(Error::Setting("servers that you started cannot take on another device; compile all computations before the first call".into()));
+        }
+        self.agree(|| format!("starting {}", Devices::new(mapping)))?;
+        let names: Vec<_> = self.resident.iter().cloned().collect();
+        let values = names.iter().map(|name| self.read(name)).collect::<Result<Vec<_>>>()?;
+        self.waiting.extend(names.into_iter().zip(values));
+        (self.job, self.resident, self.programs) = Default::default();
+        self.job = Some(Job::start(&self.config.method, devices, self.config.options)?);
+        Ok(())
+    }
+
+    /// Runs a plan that has run before, and returns each device's times in place of the results.
+    pub fn profile(
+        &mut self,
+        compiled: &Arc<Compiled>,
+        feeds: &[Feed<'_>],
+    ) -> Result<Vec<Timings>> {
+        Ok(self.timed(compiled, feeds)?.1)
+    }
+
+    /// Each device's results and times. Those go into the trace, if there is one.
+    fn timed(
+        &mut self,
+        compiled: &Arc<Compiled>,
+        feeds: &[Feed<'_>],
+    ) -> Result<(Vec<Vec<u8>>, Vec<Timings>)> {
+        self.config.trace.iter_mut().try_for_each(Trace::open)?;
+        let before = SystemTime::now();
+        let mut replies = self
+            .feed(compiled, feeds, |id, inputs| Request::Profile { id, inputs: inputs.into() })?;
+        let call = before..SystemTime::now();
+        let timings: Vec<_> = replies.iter_mut().map(Timings::take).collect();
+        if let Some(trace) = &mut self.config.trace {
+            trace.record(compiled, call, &timings);
+        }
+        Ok((replies, timings))
+    }
+
+    /// Sends each device a `request` with its inputs, and returns the replies.
+    fn feed(
+        &mut self,
+        compiled: &Arc<Compiled>,
+        feeds: &[Feed<'_>],
+        request: fn(u64, Vec<u8>) -> Request,
+    ) -> Result<Vec<Vec<u8>>> {
+        let id = compiled.id;
+        if !self.is_loaded(compiled) {
+            self.load(compiled)?;
+        }
+        let (is_spmd, mut checksums) = (self.is_spmd(), Vec::new());
+        let requests = compiled.devices.iter().map(|device| {
+            // The reply comes back in the same buffer, and may become a result.
+            let mut inputs = match sole_result(compiled) {
+                Some(ty) => {
+                    self.spare.take(ty.bytes()).unwrap_or_else(|| Vec::with_capacity(ty.bytes()))
+                }
+                None => self.buffers.pop().unwrap_or_default(),
+            };
+            inputs.clear();
+            for (name, region) in compiled.part(device).iter().flat_map(|part| &part.inputs) {
+                let start = inputs.len();
+                feeds
+                    .iter()
+                    .filter(|feed| feed.name() == name)
+                    .try_for_each(|feed| feed.append(region, &mut inputs))?;
+                if is_spmd {
+                    let bytes = &inputs[start..];
+                    checksums.extend(replicas::checksums(compiled, device, (name, region), bytes));
+                }
+            }
+            Ok((device, request(id, inputs)))
+        });
+        let requests = requests.collect::<Result<_>>()?;
+        self.checksums = checksums;
+        self.call(requests, Some(compiled))
+    }
+
+    fn execute(&mut self, compiled: &Arc<Compiled>, feeds: &[Feed<'_>]) -> Result<Vec<Array>> {
+        let replies = match self.config.trace {
+            Some(_) => self.timed(compiled, feeds)?.0,
+            None => {
+                self.feed(compiled, feeds, |id, inputs| Request::Run { id, inputs: inputs.into() })?
+            }
+        };
+        let (plan, module) = (&compiled.plan, &compiled.plan.placed.module);
+        let array = |ty: &Type, buffer| Array::from_buffer(ty.dtype, ty.shape(), buffer);
+        if let Some(ty) = sole_result(compiled) {
+            return Ok(replies.into_iter().map(|reply| array(ty, reply)).collect());
+        }
+        let room = |ty: &Type| {
+            array(ty, self.spare.take(ty.bytes()).unwrap_or_else(|| vec![0; ty.bytes()]))
+        };
+        let mut results: Vec<_> = module.results.iter().map(|&id| room(&module[id].ty)).collect();
+        for (device, reply) in compiled.devices.iter().zip(replies) {
+            let mut rest = &reply[..];
+            for (result, region) in plan.placed.results_on(device) {
+                let (result, bytes) = (&mut results[result], rest);
+                let len = region.iter().map(Range::len).product::<usize>() * result.dtype().size();
+                result.write_region(&region, &bytes[..len]);
+                rest = &bytes[len..];
+            }
+            self.buffers.push(reply);
+        }
+        Ok(results)
+    }
+
+    /// Sends each child its own program, and tells it which of those it holds are no longer wanted.
+    fn load(&mut self, compiled: &Arc<Compiled>) -> Result<()> {
+        self.check_room(compiled)?;
+        let requests = compiled.devices.iter().map(|device| {
+            let held = self.programs.entry(device.clone()).or_default();
+            let stale =
+                held.extract_if(|_, plan| plan.strong_count() == 0).map(|(id, _)| id).collect();
+            let program =
+                compiled.part(device).map(|part| part.program.clone()).unwrap_or_default();
+            (device, Request::Load { id: compiled.id, program, stale })
+        });
+        let requests = requests.collect();
+        self.call(requests, Some(compiled))?;
+        for device in &compiled.devices {
+            self.programs
+                .entry(device.clone())
+                .or_default()
+                .insert(compiled.id, Arc::downgrade(compiled));
+        }
+        Ok(())
+    }
+
+    /// What each device answers. A failure ends the session; a refusal does not.
+    fn replies(
+        &mut self,
+        requests: Vec<(&Device, Request)>,
+        plan: Option<&Compiled>,
+    ) -> Result<Vec<Reply>> {
+        let doing = || match (plan, requests.first()) {
+            (Some(plan), Some((_, Request::Load { .. }))) => format!("loading {}", plan.name()),
+            (Some(plan), _) => format!("running {}", plan.name()),
+            (None, _) => ranks::describe(&requests),
+        };
+        let checksums = std::mem::take(&mut self.checksums);
+        self.agree_on_inputs(doing, checksums)?;
+        let job = self.job.as_mut().ok_or(Error::Closed)?;
+        let by_rank = requests.into_iter().map(|(device, request)| {
+            (job.rank(device).expect("the job has every device"), request)
+        });
+        let by_rank = by_rank.collect();
+        job.call(by_rank).map_err(|mut error| {
+            if let LaunchError::Failed { op: op @ None, .. } = &mut error {
+                *op = plan.map(Compiled::purpose);
+            }
+            self.end(error.clone().into());
+            error.into()
+        })
+    }
+
+    /// The same, with any refusal as an error. `running` explains a bad index.
+    fn call(
+        &mut self,
+        requests: Vec<(&Device, Request)>,
+        running: Option<&Compiled>,
+    ) -> Result<Vec<Vec<u8>>> {
+        let devices: Vec<_> = requests.iter().map(|(device, _)| *device).collect();
+        let replies = self.replies(requests, running)?;
+        let mut answers = Vec::with_capacity(replies.len());
+        for (device, reply) in devices.into_iter().zip(replies) {
+            match reply {
+                Ok(bytes) => answers.push(bytes.into_vec()),
+                // The device that stopped it says why.
+                Err(Refusal::Stopped) => {}
+                Err(Refusal::Backend(problem) | Refusal::File(problem)) => {
+                    return Err(Error::Backend { device: device.clone(), problem });
+                }
+                Err(Refusal::BadIndex(bad)) => {
+                    let error = running.and_then(|compiled| compiled.plan.explain(bad));
+                    return Err(error
+                        .map_or(Error::Internal(format!("unknown check {bad:?}")), Error::from));
+                }
+            }
+        }
+        Ok(answers)
+    }
+}
+
+/// The type of a plan's one result, if that is the whole reply of its one device and no smaller than
+/// the inputs.
+fn sole_result(compiled: &Compiled) -> Option<&Type> {
+    let plan = Some(&compiled.plan).filter(|_| compiled.devices.len() == 1)?;
+    let (module, [part]) = (&plan.placed.module, &plan.parts[..]) else { return None };
+    let [result] = module.results[..] else { return None };
+    let inputs: usize = part.program.inputs.iter().map(|range| range.len()).sum();
+    Some(&module[result].ty).filter(|ty| ty.bytes() >= inputs)
+}

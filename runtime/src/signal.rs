@@ -1,0 +1,155 @@
+//! Ctrl-C and SIGTERM. While training runs, the first asks it to stop and the second ends the process.
+//!
+//! A handler of `signal-hook` cannot be taken back, so between runs it does what the signal did before.
+
+use std::io::{self, IsTerminal, Write};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
+use std::sync::{Arc, LazyLock, Mutex};
+use std::time::{Duration, Instant};
+
+use hetr_comm::lock;
+use hetr_io::AtomicFile;
+use signal_hook::consts::{SIGINT, SIGTERM};
+use signal_hook::iterator::Signals;
+use signal_hook::{flag, low_level};
+
+pub const CAUGHT: [i32; 2] = [SIGINT, SIGTERM];
+/// Tools such as `timeout` send one signal twice: to the process, and to its group.
+const ECHO: Duration = Duration::from_millis(25);
+/// Slurm signals all processes of a job, and `hetr launch` then passes its own signal on. A second
+/// signal to the launcher kills the ranks, so they lose nothing by waiting.
+const LAUNCHERS_ECHO: Duration = Duration::from_secs(2);
+
+/// Whether the handlers themselves do what the signals did before.
+static IS_IDLE: LazyLock<Arc<AtomicBool>> = LazyLock::new(|| Arc::new(true.into()));
+/// The signal that has come since catching began, or 0.
+static RECEIVED: LazyLock<Arc<AtomicUsize>> = LazyLock::new(Arc::default);
+static STATE: Mutex<State> =
+    Mutex::new(State { fatal: None, catchers: 0, first: None, is_due: false, is_command: false });
+
+struct State {
+    /// Once the handlers are in place, the signals that ended the process before that.
+    fatal: Option<Vec<i32>>,
+    catchers: usize,
+    /// When the watching thread saw the first signal.
+    first: Option<Instant>,
+    /// Whether that thread has yet to see a signal that has already been dealt with.
+    is_due: bool,
+    is_command: bool,
+}
+
+/// While one exists, a first signal is only noted.
+pub struct Catcher(());
+
+impl Catcher {
+    pub fn new() -> Self {
+        let mut state = lock(&STATE);
+        if state.catchers == 0 {
+            RECEIVED.store(0, SeqCst);
+            state.first = None;
+        }
+        state.catchers += 1;
+        state.install();
+        Self(())
+    }
+
+    pub fn received(&self) -> Option<i32> {
+        Some(RECEIVED.load(SeqCst) as i32).filter(|&signal| signal != 0)
+    }
+}
+
+impl Drop for Catcher {
+    fn drop(&mut self) {
+        let mut state = lock(&STATE);
+        state.catchers -= 1;
+        if state.catchers == 0 {
+            IS_IDLE.store(!state.is_command, SeqCst);
+            state.is_due = self.received().is_some() && state.first.is_none();
+        }
+    }
+}
+
+/// From now on, a signal that ends the process first removes the files that are half written.
+pub fn clean_up_before_ending() {
+    let mut state = lock(&STATE);
+    state.is_command = true;
+    state.install();
+}
+
+/// Whether the program has a handler of its own for `signal`.
+pub fn is_handled(signal: i32) -> bool {
+    lock(&STATE).fatal.as_ref().is_some_and(|fatal| !fatal.contains(&signal))
+}
+
+/// Such as `SIGINT`.
+pub fn name(signal: i32) -> &'static str {
+    low_level::signal_name(signal).unwrap_or("a signal")
+}
+
+/// What a shell reports for a process that `signal` has ended.
+pub fn exit_status(signal: i32) -> u8 {
+    128 + signal as u8
+}
+
+impl State {
+    fn install(&mut self) {
+        IS_IDLE.store(false, SeqCst);
+        if self.fatal.is_some() {
+            return;
+        }
+        // One that is ignored, as in a shell's background job, stays so.
+        let heeded =
+            Vec::from_iter(CAUGHT.into_iter().filter(|&signal| handler(signal) != libc::SIG_IGN));
+        let fatal = heeded.iter().copied().filter(|&signal| handler(signal) == libc::SIG_DFL);
+        let fatal = self.fatal.insert(fatal.collect());
+        let install = || {
+            let mut signals = Signals::new([0; 0])?;
+            let handle = signals.handle();
+            let watch = move || signals.forever().for_each(|signal| lock(&STATE).answer(signal));
+            std::thread::Builder::new().name("hetr-signals".into()).spawn(watch)?;
+            for signal in heeded {
+                if fatal.contains(&signal) {
+                    flag::register_conditional_default(signal, IS_IDLE.clone())?;
+                }
+                flag::register_usize(signal, RECEIVED.clone(), signal as usize)?;
+                handle.add_signal(signal)?;
+            }
+            io::Result::Ok(())
+        };
+        if let Err(error) = install() {
+            hetr_comm::warn!("Ctrl-C and SIGTERM will end training without a checkpoint: {error}");
+        }
+    }
+
+    fn answer(&mut self, signal: i32) {
+        let is_launched = std::env::var_os(hetr_launcher::world::environment::RANK).is_some();
+        let echo = if is_launched { LAUNCHERS_ECHO } else { ECHO };
+        if std::mem::take(&mut self.is_due) || self.first.is_some_and(|at| at.elapsed() < echo) {
+            return;
+        }
+        if self.catchers > 0 && self.first.is_none() {
+            self.first = Some(Instant::now());
+            if io::stderr().is_terminal() {
+                let _ = writeln!(
+                    io::stderr(),
+                    "\nstopping after this step; Ctrl-C again exits at once"
+                );
+            }
+        } else if self.catchers > 0 {
+            AtomicFile::abandon_all(|| low_level::exit(exit_status(signal).into()));
+        } else if self.fatal.iter().flatten().any(|&fatal| fatal == signal) {
+            AtomicFile::abandon_all(|| _ = low_level::emulate_default_handler(signal));
+        }
+    }
+}
+
+/// What `signal` does now. Neither `signal-hook` nor the standard library can ask.
+#[allow(unsafe_code)]
+fn handler(signal: i32) -> libc::sighandler_t {
+    // SAFETY: all zeros are a valid `sigaction`, and without a new action the call only fills it.
+    unsafe {
+        let mut action: libc::sigaction = std::mem::zeroed();
+        libc::sigaction(signal, std::ptr::null(), &mut action);
+        action.sa_sigaction
+    }
+}

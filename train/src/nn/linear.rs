@@ -1,0 +1,220 @@
+//! The layers that are linear in their input.
+
+use hetr_runtime::{Axes, Axis, DType, Init, Tensor, Window};
+
+use super::{Matrix, Sides, Variables, converted, variable_options};
+
+variable_options!(Linear, Convolution, Embedding);
+
+/// Uniform within one over the root of the number of inputs, as in PyTorch.
+fn scaled_to(inputs: &[Axis<'_>]) -> Init {
+    let count: f64 = inputs.iter().map(|axis| axis.len().unwrap_or(1) as f64).product();
+    Init::Uniform(1.0 / count.max(1.0).sqrt())
+}
+
+/// `x` and its axis `from`, which gets the suffix `_in` if one of `to` has its name.
+fn set_apart<'g>(x: Tensor<'g>, from: Axis<'g>, to: &[Axis<'g>]) -> (Tensor<'g>, Axis<'g>) {
+    if to.iter().all(|axis| axis.name() != from.name()) {
+        return (x, from);
+    }
+    let renamed = from.renamed(&format!("{from}_in"));
+    (x.rename(from, renamed), renamed)
+}
+
+/// `x` times the factors of a quantised weight, if there are any.
+fn scaled<'g>(x: Tensor<'g>, factors: Option<Tensor<'g>>) -> Tensor<'g> {
+    factors.map_or(x, |factors| x * converted(factors, x.dtype()))
+}
+
+impl<'g> Matrix<'g> {
+    fn times(self, x: Tensor<'g>, inputs: &[Axis<'g>]) -> Tensor<'g> {
+        let (x, weight) = (scaled(x, self.input_factors), converted(self.weight, x.dtype()));
+        scaled(x.contract(weight, inputs), self.output_factors)
+    }
+}
+
+/// Which variables a product has.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Form {
+    pub biased: bool,
+    pub outputs_first: bool,
+}
+
+impl Form {
+    pub const USUAL: Self = Self { biased: true, outputs_first: false };
+}
+
+/// `x` times a `weight`, plus any `bias`.
+pub(super) fn project<'g>(
+    variables: &Variables<'g>,
+    mut x: Tensor<'g>,
+    [from, to]: [&[Axis<'g>]; 2],
+    Form { biased, outputs_first }: Form,
+) -> Tensor<'g> {
+    let has = |x: Tensor<'g>, axis: &Axis<'g>| x.axes().iter().any(|own| own.name() == axis.name());
+    if let Some(absent) = from.iter().find(|axis| !has(x, axis)) {
+        return x.graph().refuse("apply", format!("{x} has no axis \"{absent}\""));
+    }
+    let mut inputs = from.to_vec();
+    inputs.iter_mut().for_each(|axis| (x, *axis) = set_apart(x, *axis, to));
+    if let Some(twin) = to.iter().find(|axis| has(x, axis)) {
+        return x.graph().refuse("apply", format!("{x} already has an axis \"{twin}\""));
+    }
+    let sides = Sides { inputs: &inputs, outputs: to, outputs_first, is_table: false };
+    let product = variables.matrix(x.graph(), sides, scaled_to(from), x.dtype()).times(x, &inputs);
+    if biased { product + variables.read("bias", to, Init::Zeros, x) } else { product }
+}
+
+/// `x · weight + bias`, with a `weight` of the axes `from` and then `to`.
+#[derive(Debug)]
+#[must_use]
+pub struct Linear<'g> {
+    variables: Variables<'g>,
+    from: Vec<Axis<'g>>,
+    to: Vec<Axis<'g>>,
+    form: Form,
+}
+
+impl<'g> Linear<'g> {
+    /// A layer that turns the axes `from` into the axes `to`, which may be the same. Only the names
+    /// of `from` count: the weight takes their lengths from the input.
+    pub fn new(name: &str, from: impl Axes<'g>, to: impl Axes<'g>) -> Self {
+        Self {
+            variables: Variables::new(name),
+            from: from.into_vec(),
+            to: to.into_vec(),
+            form: Form::USUAL,
+        }
+    }
+
+    /// Leaves out the bias.
+    pub fn no_bias(self) -> Self {
+        Self { form: Form { biased: false, ..self.form }, ..self }
+    }
+
+    /// Gives the weight the axes `to` and then `from`, as PyTorch does.
+    pub fn outputs_first(self) -> Self {
+        Self { form: Form { outputs_first: true, ..self.form }, ..self }
+    }
+
+    /// The result has the other axes of `x`, and then `to`.
+    #[track_caller]
+    pub fn apply(&self, x: Tensor<'g>) -> Tensor<'g> {
+        let Self { variables, from, to, form } = self;
+        x.graph().layer(&variables.layer, || {
+            let from: Vec<_> = from.iter().map(|axis| axis.as_in(x)).collect();
+            project(variables, x, [&from, to], *form)
+        })
+    }
+}
+
+/// A [convolution](Tensor::convolve) plus a `bias`. Its `weight` has the window's axes, then the
+/// input channels of one group, then the output channels.
+#[derive(Debug)]
+#[must_use]
+pub struct Convolution<'g> {
+    variables: Variables<'g>,
+    window: Window<'g>,
+    from: Axis<'g>,
+    to: Axis<'g>,
+    groups: usize,
+    biased: bool,
+}
+
+impl<'g> Convolution<'g> {
+    /// A layer that turns the channels `from` into the channels `to`, which may be the same.
+    pub fn new(name: &str, window: &Window<'g>, from: Axis<'g>, to: Axis<'g>) -> Self {
+        Self {
+            variables: Variables::new(name),
+            window: window.clone(),
+            from,
+            to,
+            groups: 1,
+            biased: true,
+        }
+    }
+
+    /// Divides the channels into independent groups. One group per channel is a depthwise layer.
+    pub fn groups(self, groups: usize) -> Self {
+        Self { groups, ..self }
+    }
+
+    /// Leaves out the bias.
+    pub fn no_bias(self) -> Self {
+        Self { biased: false, ..self }
+    }
+
+    /// The result has the axes of `x`, with `to` in the place of `from`.
+    #[track_caller]
+    pub fn apply(&self, x: Tensor<'g>) -> Tensor<'g> {
+        let (&Self { ref variables, ref window, from, to, groups, biased }, g) = (self, x.graph());
+        g.layer(&variables.layer, || {
+            let (x, from) = set_apart(x, from.as_in(x), &[to]);
+            let Some(channels) = from.len().filter(|len| groups > 0 && len.is_multiple_of(groups))
+            else {
+                return g.refuse("apply", format!("{from:?} does not divide into {groups} groups"));
+            };
+            let inputs = [window.axes(), vec![g.axis(&from.name(), channels / groups)]].concat();
+            let weight =
+                variables.read("weight", &[&inputs[..], &[to]].concat(), scaled_to(&inputs), x);
+            let y = x.convolve(weight, window, from);
+            if biased { y + variables.read("bias", &[to], Init::Zeros, x) } else { y }
+        })
+    }
+}
+
+/// A table of vectors to look up by index. Its `weight` starts standard normal, and is f32.
+#[derive(Debug)]
+#[must_use]
+pub struct Embedding<'g> {
+    variables: Variables<'g>,
+    entry: Axis<'g>,
+    to: Vec<Axis<'g>>,
+}
+
+impl<'g> Embedding<'g> {
+    /// A table with a vector of the axes `to` for each position along `entry`.
+    pub fn new(name: &str, entry: Axis<'g>, to: impl Axes<'g>) -> Self {
+        Self { variables: Variables::new(name), entry, to: to.into_vec() }
+    }
+
+    #[track_caller]
+    fn table(&self) -> Matrix<'g> {
+        let sides =
+            Sides { inputs: &self.to, outputs: &[self.entry], outputs_first: true, is_table: true };
+        let g = self.entry.graph();
+        g.layer(&self.variables.layer, || {
+            self.variables.matrix(g, sides, Init::Normal(1.0), DType::F32)
+        })
+    }
+
+    /// The vectors that `pick` takes from the table. Pretrained ones that are narrow become f32.
+    #[track_caller]
+    fn vectors(&self, pick: impl Fn(Tensor<'g>) -> Tensor<'g>) -> Tensor<'g> {
+        let Matrix { weight, output_factors, input_factors } = self.table();
+        let is_widened = self.variables.weights.is_some() && weight.dtype().is_narrow();
+        weight.graph().layer(&self.variables.layer, || {
+            let vectors = if is_widened { pick(weight).cast(DType::F32) } else { pick(weight) };
+            scaled(scaled(vectors, output_factors.map(&pick)), input_factors)
+        })
+    }
+
+    /// The table.
+    #[track_caller]
+    pub fn weight(&self) -> Tensor<'g> {
+        self.vectors(|table| table)
+    }
+
+    /// The result has the axes of `indices`, and then `to`. An index out of range fails the call.
+    #[track_caller]
+    pub fn apply(&self, indices: Tensor<'g>) -> Tensor<'g> {
+        self.vectors(|table| table.gather(self.entry, indices))
+    }
+
+    /// The product of `x` with each entry: an output layer that is tied to the table.
+    #[track_caller]
+    pub fn scores(&self, x: Tensor<'g>) -> Tensor<'g> {
+        let table = self.table();
+        x.graph().layer(&self.variables.layer, || table.times(x, &self.to))
+    }
+}

@@ -1,0 +1,74 @@
+//! Optimizers, as updates in the graph. Each update and its state go wherever their variable does.
+//!
+//! ```
+//! use hetr::optim::{AdamW, Optimizer, Schedule};
+//!
+//! let optimizer = AdamW::new(Schedule::cosine(3e-4, 3e-5, 10_000).warm_up(500))
+//!     .weight_decay(0.1)
+//!     .scale_decay("*.bias", 0.0)
+//!     .clip_norm(1.0);
+//! ```
+//!
+//! The rules are PyTorch's. For an f16 or bf16 variable, the state and the arithmetic are f32,
+//! and steps add up in an f32 master weight.
+
+mod adam;
+mod clip;
+#[allow(missing_docs)]
+pub(crate) mod portable;
+mod schedule;
+mod settings;
+mod sgd;
+
+pub use adam::{Adam, AdamW};
+pub use clip::Clipped;
+pub use schedule::Schedule;
+pub use sgd::Sgd;
+
+use hetr_runtime::Tensor;
+use portable::Portable;
+
+/// A rule that moves variables against their gradients.
+pub trait Optimizer {
+    /// The update of each variable from the gradient paired with it.
+    #[track_caller]
+    fn updates<'g>(&self, gradients: &[(Tensor<'g>, Tensor<'g>)]) -> Vec<Tensor<'g>>;
+
+    /// One step on all the [parameters](Tensor::parameters) of `loss`, as one update.
+    #[track_caller]
+    fn minimize<'g>(&self, loss: Tensor<'g>) -> Tensor<'g> {
+        let mut gradients = Vec::new();
+        for variable in loss.parameters() {
+            gradients.push((variable, loss.gradient(variable)));
+        }
+        if gradients.is_empty() {
+            let problem = "there is no variable to update: no gradient of the loss reaches one";
+            return loss.graph().refuse("minimize", problem.into());
+        }
+        loss.graph().group(self.updates(&gradients))
+    }
+
+    /// First scales all gradients alike, so that their joint Euclidean norm is at most `limit`.
+    fn clip_norm(self, limit: f64) -> Clipped<Self>
+    where
+        Self: Sized,
+    {
+        Clipped { inner: self, limit }
+    }
+
+    /// The optimizer as data, if it treats each element by itself and reads nothing from a graph.
+    #[doc(hidden)]
+    fn portable(&self) -> Option<Portable> {
+        None
+    }
+}
+
+impl<O: Optimizer + ?Sized> Optimizer for Box<O> {
+    fn updates<'g>(&self, gradients: &[(Tensor<'g>, Tensor<'g>)]) -> Vec<Tensor<'g>> {
+        (**self).updates(gradients)
+    }
+
+    fn portable(&self) -> Option<Portable> {
+        (**self).portable()
+    }
+}

@@ -1,0 +1,102 @@
+//! Learning rates that change from step to step.
+
+use std::f64::consts::PI;
+
+use hetr_runtime::{DType, Tensor};
+
+/// A learning rate for each step, counted from 0. The graph works it out from a count that is part
+/// of the optimizer's state, so it needs no recompiling and resumes from a checkpoint.
+///
+/// A number converts into the schedule that stays at it.
+#[derive(Clone, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
+#[must_use]
+pub struct Schedule {
+    peak: f64,
+    decay: Decay,
+    warm_up: u64,
+    /// The name of an input or variable.
+    factor: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
+enum Decay {
+    None,
+    Steps { factor: f64, at: Vec<u64> },
+    Cosine { floor: f64, end: u64 },
+}
+
+impl From<f64> for Schedule {
+    fn from(rate: f64) -> Self {
+        Self { peak: rate, decay: Decay::None, warm_up: 0, factor: None }
+    }
+}
+
+impl Schedule {
+    /// Starts at `rate`, and is multiplied by `factor` from each of the steps `at` on.
+    pub fn steps(rate: f64, factor: f64, at: impl IntoIterator<Item = u64>) -> Self {
+        Self { decay: Decay::Steps { factor, at: at.into_iter().collect() }, ..rate.into() }
+    }
+
+    /// Falls from `rate` along half a cosine, reaches `floor` at step `end`, and stays there.
+    pub fn cosine(rate: f64, floor: f64, end: u64) -> Self {
+        Self { decay: Decay::Cosine { floor, end }, ..rate.into() }
+    }
+
+    /// Rises linearly first: step `i` of these `steps` has `(i + 1) / steps` of its rate. A cosine
+    /// starts to fall afterwards.
+    pub fn warm_up(self, steps: u64) -> Self {
+        Self { warm_up: steps, ..self }
+    }
+
+    /// Multiplies the rate by a scalar input, or by a scalar variable that you
+    /// [`set`](hetr_runtime::Transformer::set) as training goes.
+    pub fn scaled_by(self, factor: Tensor<'_>) -> Self {
+        Self { factor: Some(factor.name()), ..self }
+    }
+
+    /// Whether it reads nothing from a graph.
+    pub(super) fn is_self_contained(&self) -> bool {
+        self.factor.is_none()
+    }
+
+    /// Its rates and factors.
+    pub(super) fn numbers(&self) -> impl Iterator<Item = f64> {
+        let other = match self.decay {
+            Decay::None => None,
+            Decay::Steps { factor: number, .. } | Decay::Cosine { floor: number, .. } => {
+                Some(number)
+            }
+        };
+        [self.peak].into_iter().chain(other)
+    }
+
+    pub(super) fn constant(&self) -> Option<f64> {
+        (self.decay == Decay::None && self.warm_up <= 1 && self.factor.is_none())
+            .then_some(self.peak)
+    }
+
+    /// The rate at `step`. Both are f64.
+    pub(super) fn rate<'g>(&self, step: Tensor<'g>) -> Tensor<'g> {
+        let (g, warm_up) = (step.graph(), self.warm_up as f64);
+        let mut rate = g.scalar(self.peak);
+        match &self.decay {
+            Decay::None => {}
+            Decay::Steps { factor, at } => {
+                at.iter().for_each(|&at| rate = step.ge(at).select(rate * *factor, rate))
+            }
+            Decay::Cosine { floor, end } => {
+                let progress =
+                    ((step - warm_up) / (*end as f64 - warm_up).max(1.0)).clamp(0.0, 1.0);
+                rate = ((progress * PI).cos() + 1.0) * (0.5 * (self.peak - floor)) + *floor;
+            }
+        }
+        if self.warm_up > 1 {
+            rate = rate * ((step + 1.0) / warm_up).minimum(1.0);
+        }
+        match self.factor.as_ref().map(|name| (name, g.tensor(name))) {
+            None => rate,
+            Some((_, Some(factor))) if factor.axes().is_empty() => rate * factor.cast(DType::F64),
+            Some((name, _)) => g.refuse("schedule", format!("the graph has no scalar {name:?}")),
+        }
+    }
+}

@@ -1,0 +1,111 @@
+//! One rank's samples: those that its device uses, or a part of its own.
+
+use std::ops::Range;
+
+use hetr_graph::Array;
+use hetr_runtime::internal::{ComputationExt, PlanExt};
+use hetr_runtime::{Computation, Error, Result};
+
+use super::evaluate::feeds;
+use crate::data::{Arrays, Dataset};
+use crate::internal::ArraysExt;
+
+/// A data set whose whole batches are zeros outside a span of rows.
+pub(super) struct Share<'a> {
+    data: &'a dyn Dataset,
+    batch: usize,
+    span: Option<Range<usize>>,
+}
+
+/// `data`, as far as this process needs it for batches of this size.
+pub(super) fn share<'a>(
+    computation: &Computation,
+    data: &'a dyn Dataset,
+    batch: usize,
+) -> Result<Share<'a>> {
+    let whole = Share { data, batch, span: None };
+    // A second open axis could have another length in each rank's samples.
+    if !computation.session()?.is_spmd()
+        || computation.function().open_axes().len() > 1
+        || !(1..=data.len()).contains(&batch)
+    {
+        return Ok(whole);
+    }
+    let sample = data.batch(&Vec::from_iter(0..batch))?;
+    let binding = computation.function().binding(&feeds(computation, &sample))?;
+    let has_rows = sample.iter().all(|(_, array)| array.shape().first() == Some(&batch));
+    let (reads_values, compiled) =
+        (binding.has_values(), computation.plan_of(binding)?.compiled().clone());
+    if !has_rows || reads_values || compiled.plan.placed.module.is_prefix {
+        return Ok(whole);
+    }
+    let inputs = compiled.plan.parts.iter().flat_map(|part| &part.inputs);
+    let spans = inputs.map(|(_, region)| region[0].clone()).filter(|rows| !rows.is_empty());
+    // A rank that needs no sample still needs the shapes.
+    let span = spans.reduce(|a, b| a.start.min(b.start)..a.end.max(b.end)).unwrap_or(0..1);
+    Ok(Share { span: Some(span), ..whole })
+}
+
+impl Dataset for Share<'_> {
+    fn len(&self) -> usize {
+        self.data.len()
+    }
+
+    fn batch(&self, rows: &[usize]) -> Result<Arrays> {
+        let Some(span) = self.span.clone().filter(|_| rows.len() == self.batch) else {
+            return self.data.batch(rows);
+        };
+        let mut batch = Arrays::new();
+        for (name, part) in self.data.batch(&rows[span.clone()])?.into_arrays() {
+            let Some(inner) = part.shape().strip_prefix(&[span.len()]) else {
+                return self.data.batch(rows);
+            };
+            // The zeros cost nothing: their pages are never touched.
+            let mut whole = Array::zeros(part.dtype(), [&[self.batch], inner].concat());
+            whole.write_region(
+                &[std::slice::from_ref(&span), &part.whole()[1..]].concat(),
+                part.bytes(),
+            );
+            batch.insert(&name, whole);
+        }
+        Ok(batch)
+    }
+
+    fn check(&self) -> Result<()> {
+        self.data.check()
+    }
+}
+
+/// Every `size`th sample of `data` from number `rank` on: one rank's part, for ranks that train on
+/// data of their own. The parts differ in length by at most one, and no sample is repeated.
+pub fn share_of(data: &dyn Dataset, rank: usize, size: usize) -> impl Dataset + '_ {
+    Every { data, rank, size }
+}
+
+struct Every<'a> {
+    data: &'a dyn Dataset,
+    rank: usize,
+    size: usize,
+}
+
+impl Dataset for Every<'_> {
+    fn len(&self) -> usize {
+        self.data.len().saturating_sub(self.rank).div_ceil(self.size.max(1))
+    }
+
+    fn batch(&self, rows: &[usize]) -> Result<Arrays> {
+        let row = |row: &usize| row.saturating_mul(self.size).saturating_add(self.rank);
+        self.data.batch(&Vec::from_iter(rows.iter().map(row)))
+    }
+
+    fn checksum(&self, name: &str) -> Option<u64> {
+        self.data.checksum(name)
+    }
+
+    fn check(&self) -> Result<()> {
+        match self.rank < self.size {
+            true => self.data.check(),
+            false => Err(Error::data(format!("there is no share {} of {}", self.rank, self.size))),
+        }
+    }
+}
