@@ -5,7 +5,7 @@ use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 
 use crate::op::Meaning;
-use crate::{Array, Emitter, Kind, NodeId, Op, ensure, reference};
+use crate::{Array, Kind, Module, NodeId, Op, ensure, reference};
 
 /// The most work, in elements and arithmetic operations, for all the values of one module.
 const MAX_WORK: u64 = 1 << 26;
@@ -14,47 +14,45 @@ const MAX_DEMAND: u64 = 1 << 22;
 /// The most prefixes that one call may run.
 const MAX_PREFIXES: usize = 256;
 
-/// Evaluates nodes of an emitter on demand, with the reference interpreter.
-pub struct Folder<'e> {
-    /// Whose nodes.
-    pub emitter: &'e Emitter,
+/// Evaluates nodes of one growing module on demand, with the reference interpreter.
+#[derive(Default)]
+pub(crate) struct Folder {
     /// Whether the module will be thrown away, so that only its types matter.
     pub is_probe: bool,
     values: RefCell<HashMap<NodeId, Arc<Array>>>,
     /// For each node so far, whether it depends on a variable or on an input that was not given.
     varies: RefCell<Vec<bool>>,
-    spent: Cell<u64>,
+    work_done: Cell<u64>,
     /// What prefixes have computed, in the order in which it is demanded.
-    computed: &'e [Arc<Array>],
+    computed: Vec<Arc<Array>>,
     demanded: Cell<usize>,
     wanted: Cell<Option<NodeId>>,
 }
 
-impl<'e> Folder<'e> {
-    pub(crate) fn new(emitter: &'e Emitter, computed: &'e [Arc<Array>], is_probe: bool) -> Self {
-        let (values, varies, spent, demanded, wanted) = Default::default();
-        Self { emitter, is_probe, values, varies, spent, computed, demanded, wanted }
+impl Folder {
+    pub fn new(computed: &[Arc<Array>], is_probe: bool) -> Self {
+        Self { is_probe, computed: computed.into(), ..Self::default() }
     }
 
     /// Gives the value of a node.
-    pub(crate) fn give(&self, id: NodeId, value: Arc<Array>) {
+    pub fn give(&self, id: NodeId, value: Arc<Array>) {
         self.values.borrow_mut().insert(id, value);
         self.varies.borrow_mut().truncate(id.index());
     }
 
     /// The node whose value was demanded in vain, if one was.
-    pub(crate) fn wanted(&self) -> Option<NodeId> {
+    pub fn wanted(&self) -> Option<NodeId> {
         self.wanted.get()
     }
 
     /// The value of `id`, without which emitting cannot go on. If only devices can compute it, the
     /// error ends this attempt, and the module so far becomes a prefix of the call.
-    pub fn demand(&self, id: NodeId) -> Result<Arc<Array>, String> {
-        if let Some(value) = self.value(id, MAX_DEMAND) {
+    pub fn demand(&self, module: &Module, id: NodeId) -> Result<Arc<Array>, String> {
+        if let Some(value) = self.value(module, id, MAX_DEMAND) {
             return Ok(value);
         }
         // Many shapes tend to stem from one number, which then costs one prefix.
-        let source = std::iter::successors(Some(id), |&id| self.only_source(id)).last();
+        let source = std::iter::successors(Some(id), |&id| self.only_source(module, id)).last();
         let source = source.filter(|source| !self.values.borrow().contains_key(source));
         let source = source.unwrap_or(id);
         let Some(value) = self.computed.get(self.demanded.replace(self.demanded.get() + 1)) else {
@@ -69,13 +67,13 @@ impl<'e> Folder<'e> {
         if value.dtype().kind() != Kind::Float {
             self.give(source, value.clone());
         }
-        if source == id { Ok(value.clone()) } else { self.demand(id) }
+        if source == id { Ok(value.clone()) } else { self.demand(module, id) }
     }
 
     /// The one operand of `id` that varies, if it is no float and no larger.
-    fn only_source(&self, id: NodeId) -> Option<NodeId> {
-        let module = self.emitter.module();
-        let mut varying = module[id].inputs.iter().copied().filter(|&input| self.varies(input));
+    fn only_source(&self, module: &Module, id: NodeId) -> Option<NodeId> {
+        let mut varying =
+            module[id].inputs.iter().copied().filter(|&input| self.varies(module, input));
         let only = varying.next().filter(|&first| varying.all(|other| other == first))?;
         let ty = &module[only].ty;
         (ty.dtype.kind() != Kind::Float && ty.elements() <= module[id].ty.elements())
@@ -83,8 +81,8 @@ impl<'e> Folder<'e> {
     }
 
     /// Whether the value of `id` can differ between calls of one module.
-    fn varies(&self, id: NodeId) -> bool {
-        let (module, mut varies) = (self.emitter.module(), self.varies.borrow_mut());
+    fn varies(&self, module: &Module, id: NodeId) -> bool {
+        let mut varies = self.varies.borrow_mut();
         for index in varies.len()..=id.index() {
             let node = &module.nodes[index];
             let differs = match node.op.rules().meaning() {
@@ -98,11 +96,11 @@ impl<'e> Folder<'e> {
     }
 
     /// The value of `id`, unless it varies or takes more than `budget` work.
-    pub fn value(&self, id: NodeId, budget: u64) -> Option<Arc<Array>> {
-        if self.varies(id) {
+    pub fn value(&self, module: &Module, id: NodeId, budget: u64) -> Option<Arc<Array>> {
+        if self.varies(module, id) {
             return None;
         }
-        let (module, mut values) = (self.emitter.module(), self.values.borrow_mut());
+        let mut values = self.values.borrow_mut();
         let (mut missing, mut waiting, mut work) = (BTreeSet::new(), vec![id], 0u64);
         while let Some(id) = waiting.pop() {
             let node = &module[id];
@@ -116,16 +114,16 @@ impl<'e> Folder<'e> {
                     Op::Scatter(_) | Op::ScatterAdd(_) => elements.saturating_mul(flops.max(1)),
                     _ => elements.max(flops).max(1),
                 });
-                if work > budget.min(MAX_WORK - self.spent.get()) {
+                if work > budget.min(MAX_WORK - self.work_done.get()) {
                     return None;
                 }
                 waiting.extend(&node.inputs);
             }
         }
-        self.spent.set(self.spent.get() + work);
+        self.work_done.set(self.work_done.get() + work);
         for id in missing {
             let operands: Vec<_> = module[id].inputs.iter().map(|input| &*values[input]).collect();
-            let value = reference::evaluate(&module, &module[id], &operands);
+            let value = reference::evaluate(module, &module[id], &operands);
             values.insert(id, Arc::new(value));
         }
         values.get(&id).cloned()

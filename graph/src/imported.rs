@@ -8,17 +8,17 @@ use std::sync::Arc;
 
 use crate::length::{AxisDef, Length};
 use crate::model::Action;
-use crate::{AxisId, DType, Folder, Mode, Model, NodeId, SiteId, UNNAMED};
+use crate::{AxisId, DType, Emitter, Mode, Model, SiteId, UNNAMED, Val};
 
-/// Turns one imported op into nodes, once its operands have integer shapes.
-pub trait Recipe: fmt::Display + Send + Sync {
-    /// Appends checked nodes to the folder's emitter, and returns one for each of its values.
-    fn emit(
-        &self,
-        folder: &Folder<'_>,
-        operands: &[NodeId],
+/// An op of a front end. It is lowered once per binding, when its operands have integer shapes.
+pub trait ImportedOp: fmt::Display + Send + Sync {
+    /// Its results, in terms of the graph's own ops.
+    fn lower<'e>(
+        &'e self,
+        emitter: &'e Emitter,
+        operands: &[Val<'e>],
         mode: Mode,
-    ) -> Result<Vec<NodeId>, String>;
+    ) -> Result<Vec<Val<'e>>, String>;
 
     /// What it does to its first operand, if it can be part of a classifier's head.
     fn head(&self) -> Option<Head>;
@@ -41,10 +41,12 @@ pub enum Head {
     Constant,
 }
 
-/// One value of a [`Recipe`].
+/// One value of an [`ImportedOp`].
 #[derive(Clone)]
 pub(crate) struct Imported {
-    pub recipe: Arc<dyn Recipe>,
+    pub op: Arc<dyn ImportedOp>,
+    /// The label of the axes that it makes.
+    pub unnamed: AxisId,
     /// Which of its values.
     pub position: usize,
     /// What the file calls the value.
@@ -59,7 +61,7 @@ pub(crate) struct Imported {
 
 impl fmt::Debug for Imported {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} {:?}", self.recipe, self.name)
+        write!(f, "{} {:?}", self.op, self.name)
     }
 }
 
@@ -88,6 +90,8 @@ impl Model {
 
     /// Whether any of it was imported.
     pub fn has_imports(&self) -> bool {
-        self.entries.iter().any(|it| matches!(it.action, Action::Imported(_) | Action::Stored(_)))
+        self.entries
+            .iter()
+            .any(|entry| matches!(entry.action, Action::Imported(_) | Action::Stored(_)))
     }
 }

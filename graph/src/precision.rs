@@ -20,7 +20,7 @@ impl Emitter {
         ) = (&op, inputs.last_mut())
         {
             let is_short = indices.dtype().widened() == DType::I32;
-            *indices = indices.cast(if is_short { DType::I32 } else { DType::I64 });
+            *indices = indices.converted(if is_short { DType::I32 } else { DType::I64 });
         }
         if !op.takes_narrow() {
             return self.push_widened(op, &inputs, &ty).narrowed(ty.dtype);
@@ -35,7 +35,7 @@ impl Emitter {
                 self.push(if is_same { Identity::Copy.into() } else { op }, &[unrounded], ty)
             }
             Op::Assign(_) | Op::Scatter(_) => {
-                let stored = |x: Val<'e>| x.unrounded().map_or(x, |wide| wide.cast(x.dtype()));
+                let stored = |x: Val<'e>| x.unrounded().map_or(x, |wide| wide.converted(x.dtype()));
                 self.push(op, &Vec::from_iter(inputs.into_iter().map(stored)), ty)
             }
             _ => {
@@ -46,18 +46,27 @@ impl Emitter {
     }
 
     fn push_widened<'e>(&'e self, op: Op, inputs: &[Val<'e>], ty: &Type) -> Val<'e> {
-        let widened = |x: &Val<'e>| x.unrounded().unwrap_or_else(|| x.cast(x.dtype().widened()));
+        let widened =
+            |x: &Val<'e>| x.unrounded().unwrap_or_else(|| x.converted(x.dtype().widened()));
         let inputs: Vec<_> = inputs.iter().map(widened).collect();
         self.push(op, &inputs, ty.with_dtype(ty.dtype.widened()))
     }
 }
 
 impl Val<'_> {
+    /// A cast of this very node, which is neither checked nor folded.
+    fn converted(self, dtype: DType) -> Self {
+        match self.dtype() == dtype {
+            true => self,
+            false => self.emitter.compute(Elementwise::Cast, &[self], self.ty().with_dtype(dtype)),
+        }
+    }
+
     /// A cast of a result to the dtype of its op. Later ops may read the result itself instead.
     pub fn narrowed(self, dtype: DType) -> Self {
         match (self.dtype(), dtype) {
-            (DType::F32, DType::F16) => self.cast(dtype).rounding(self),
-            _ => self.cast(dtype),
+            (DType::F32, DType::F16) => self.converted(dtype).rounding(self),
+            _ => self.converted(dtype),
         }
     }
 

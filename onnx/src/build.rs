@@ -5,7 +5,7 @@ use std::fmt;
 use std::path::Path;
 use std::sync::Arc;
 
-use hetr_graph::{Axis, AxisId, DType, Folder, Graph, Head, Mode, NodeId, Recipe, Tensor, UNNAMED};
+use hetr_graph::{Axis, DType, Emitter, Graph, Head, ImportedOp, Mode, Tensor, Val};
 
 use crate::call::{self, Scope};
 use crate::data::{Content, Data, Files, dtype};
@@ -13,7 +13,6 @@ use crate::program::{self, Node};
 use crate::pytorch::Origin;
 use crate::recognise::recognise;
 use crate::roles::{Role, Roles};
-use crate::value::Context;
 use crate::{Result, copies, ensure, modes, proto};
 
 /// What a model has added to a graph.
@@ -29,28 +28,28 @@ pub struct Imported<'g> {
     pub rewritten: Vec<String>,
 }
 
-/// One node of the main graph. Its operands are the values that it reads, and then a random number
+/// The operands of a node of the main graph are the values that it reads, and then a random number
 /// if it draws any.
-struct Step {
-    node: Node,
-    unnamed: AxisId,
-}
-
-impl Recipe for Step {
-    fn emit(&self, folder: &Folder<'_>, operands: &[NodeId], mode: Mode) -> Result<Vec<NodeId>> {
-        if mode == Mode::Eval && self.node.modes.in_evaluation.is_some() {
+impl ImportedOp for Node {
+    fn lower<'e>(
+        &'e self,
+        emitter: &'e Emitter,
+        operands: &[Val<'e>],
+        mode: Mode,
+    ) -> Result<Vec<Val<'e>>> {
+        let trains = mode == Mode::Train;
+        if !trains && self.modes.in_evaluation.is_some() {
             return Ok(operands.into());
         }
-        let context = Context::new(folder, self.unnamed, mode);
-        let names = self.node.reads().map(|name| &**name).chain([call::RANDOM]);
-        let scope: Scope<'_> = names.zip(operands.iter().map(|&id| context.value(id))).collect();
-        let values = call::lower(&context, &self.node, &scope)?.into_iter();
-        let is_detached = self.node.modes.is_detached && mode == Mode::Train;
-        Ok(values.map(|value| if is_detached { value.detach().id } else { value.id }).collect())
+        let names = self.reads().map(|name| &**name).chain([call::RANDOM]);
+        let scope: Scope<'_> = names.zip(operands.iter().copied()).collect();
+        let values = call::lower(emitter, self, &scope, trains)?;
+        let is_detached = self.modes.is_detached && trains;
+        Ok(if is_detached { values.into_iter().map(Val::detach).collect() } else { values })
     }
 
     fn head(&self) -> Option<Head> {
-        match self.node.operator.name {
+        match self.operator.name {
             "Softmax" => Some(Head::Softmax),
             "Sigmoid" => Some(Head::Sigmoid),
             "Identity" | "Cast" | "Reshape" | "Flatten" | "Squeeze" | "Unsqueeze" | "Transpose" => {
@@ -64,9 +63,9 @@ impl Recipe for Step {
     }
 }
 
-impl fmt::Display for Step {
+impl fmt::Display for Node {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(self.node.operator.name)
+        f.write_str(self.operator.name)
     }
 }
 
@@ -191,7 +190,6 @@ impl<'g, 'b> Builder<'g, 'b> {
 
     fn nodes(&mut self, nodes: &'b [Node]) -> Vec<Tensor<'g>> {
         let (g, mut made) = (self.graph, Vec::new());
-        let unnamed = g.axis(UNNAMED, 1).label();
         for node in nodes {
             let mut operands: Vec<_> = node.reads().map(|name| self.values[&**name]).collect();
             let in_both_modes = match node.modes.in_evaluation {
@@ -207,10 +205,10 @@ impl<'g, 'b> Builder<'g, 'b> {
                 operands.push(g.following(buffer, || g.scope(&node.name, || buffer.assign(value))));
             }
             let operands = operands.split_at(in_both_modes).into();
-            let recipe: Arc<dyn Recipe> = Arc::new(Step { node: node.clone(), unnamed });
+            let op: Arc<dyn ImportedOp> = Arc::new(node.clone());
             for (position, name) in node.outputs.iter().enumerate().filter(|(_, it)| !it.is_empty())
             {
-                made.push(g.imported(&node.name, &recipe, operands, (position, name)));
+                made.push(g.imported(&node.name, &op, operands, (position, name)));
                 self.values.insert(name, made[made.len() - 1]);
             }
         }

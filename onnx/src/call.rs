@@ -1,17 +1,17 @@
 //! One node at the moment it is lowered: its operands and its attributes.
 //!
-//! An attribute of the wrong type is noted in the [`Context`] and reads as its default.
+//! An attribute of the wrong type is noted in the [`Emitter`] and reads as its default.
 
 use std::collections::HashMap;
 use std::ops::RangeBounds;
 use std::sync::Arc;
 
-use hetr_graph::{Array, DType, Element, Kind, MAX_ELEMENTS};
+use hetr_graph::{Array, DType, Element, Emitter, Kind, MAX_ELEMENTS, Val};
 
 use crate::data::dtype;
 use crate::ops::Lowering;
 use crate::program::{Attribute, Body, Node};
-use crate::value::{Context, Value};
+use crate::sequence::{self, is_sequence};
 use crate::{Result, ensure};
 
 /// The name in a scope of the number from which a node's random draws stem. No value can have it.
@@ -20,12 +20,14 @@ pub const RANDOM: &str = "";
 const MAX_COUNT: i64 = 1 << 19;
 
 /// Values by name.
-pub type Scope<'a> = HashMap<&'a str, Value<'a>>;
+pub type Scope<'a> = HashMap<&'a str, Val<'a>>;
 
 pub struct Call<'a> {
-    pub cx: &'a Context<'a>,
+    pub emitter: &'a Emitter,
     pub node: &'a Node,
-    pub operands: Vec<Option<Value<'a>>>,
+    /// Whether the computation is in training mode.
+    pub trains: bool,
+    pub operands: Vec<Option<Val<'a>>>,
     /// What its subgraphs read from outside.
     captured: Scope<'a>,
 }
@@ -37,8 +39,13 @@ pub fn draws(node: &Node) -> bool {
 }
 
 /// The values of `node`, whose operands are in `scope`.
-pub fn lower<'a>(cx: &'a Context<'a>, node: &'a Node, scope: &Scope<'a>) -> Result<Vec<Value<'a>>> {
-    if let Some(problem) = node.modes.refusal.as_ref().filter(|_| cx.trains) {
+pub fn lower<'a>(
+    emitter: &'a Emitter,
+    node: &'a Node,
+    scope: &Scope<'a>,
+    trains: bool,
+) -> Result<Vec<Val<'a>>> {
+    if let Some(problem) = node.modes.refusal.as_ref().filter(|_| trains) {
         return Err(format!("it cannot be trained: {problem}"));
     }
     let find = |name: &'a str| scope.get(name).map(|&value| (name, value));
@@ -46,13 +53,13 @@ pub fn lower<'a>(cx: &'a Context<'a>, node: &'a Node, scope: &Scope<'a>) -> Resu
     let operands: Vec<_> = node.inputs.iter().map(operand).collect();
     let captured =
         node.captures.iter().map(|name| &**name).chain([RANDOM]).filter_map(find).collect();
-    let (mut call, operator) = (Call { cx, node, operands, captured }, node.operator);
-    let has_sequence = call.operands.iter().flatten().any(|value| value.items().is_some());
+    let (mut call, operator) = (Call { emitter, node, trains, operands, captured }, node.operator);
+    let has_sequence = call.operands.iter().flatten().any(is_sequence);
     ensure!(!has_sequence || operator.takes_sequences(), "{} takes no sequence", operator.name);
 
     // A formula rounds once, like any single op.
     let is_half = |dtype: &DType| dtype.kind() == Kind::Float && dtype.is_narrow();
-    let narrow = call.optional(0).map(Value::dtype).filter(|it| operator.is_formula && is_half(it));
+    let narrow = call.optional(0).map(Val::dtype).filter(|it| operator.is_formula && is_half(it));
     for operand in call.operands.iter_mut().flatten().filter(|_| narrow.is_some()) {
         *operand = if is_half(&operand.dtype()) { operand.widened() } else { *operand };
     }
@@ -61,12 +68,12 @@ pub fn lower<'a>(cx: &'a Context<'a>, node: &'a Node, scope: &Scope<'a>) -> Resu
         Lowering::One(lower) => lower(&call).map(|value| vec![value]),
         Lowering::Many(lower) => lower(&call),
     };
-    let rounded = |value: Value<'a>| match narrow {
+    let rounded = |value: Val<'a>| match narrow {
         Some(narrow) if value.dtype() == DType::F32 => value.cast(narrow),
         _ => value,
     };
     let values = values.map(|values| values.into_iter().map(rounded).collect());
-    cx.check().and(values).map_err(|problem| format!("{}: {problem}", operator.name))
+    emitter.check().and(values).map_err(|problem| format!("{}: {problem}", operator.name))
 }
 
 /// The position that `axis` stands for, which may count from the end.
@@ -104,7 +111,7 @@ impl<'a> Call<'a> {
 
     /// Whether evaluation overrides the training mode that the file gives it.
     pub fn is_evaluated(&self) -> bool {
-        self.node.modes.follows_mode && !self.cx.trains
+        self.node.modes.follows_mode && !self.trains
     }
 
     /// Whether the output at `position` has a name.
@@ -112,27 +119,27 @@ impl<'a> Call<'a> {
         self.node.outputs.get(position).is_some_and(|name| !name.is_empty())
     }
 
-    pub fn optional(&self, position: usize) -> Option<Value<'a>> {
+    pub fn optional(&self, position: usize) -> Option<Val<'a>> {
         self.operands.get(position).copied().flatten()
     }
 
-    pub fn input(&self, position: usize) -> Result<Value<'a>> {
+    pub fn input(&self, position: usize) -> Result<Val<'a>> {
         self.optional(position).ok_or_else(|| format!("it lacks input {position}"))
     }
 
     /// The first `N` inputs.
-    pub fn inputs<const N: usize>(&self) -> Result<[Value<'a>; N]> {
+    pub fn inputs<const N: usize>(&self) -> Result<[Val<'a>; N]> {
         let inputs = (0..N).map(|position| self.input(position)).collect::<Result<Vec<_>>>()?;
         Ok(std::array::from_fn(|position| inputs[position]))
     }
 
     /// All its inputs; at least one.
-    pub fn all(&self) -> Result<Vec<Value<'a>>> {
+    pub fn all(&self) -> Result<Vec<Val<'a>>> {
         (0..self.operands.len().max(1)).map(|position| self.input(position)).collect()
     }
 
     /// An input whose number of axes is among `ranks`.
-    pub fn ranked(&self, position: usize, ranks: impl RangeBounds<usize>) -> Result<Value<'a>> {
+    pub fn ranked(&self, position: usize, ranks: impl RangeBounds<usize>) -> Result<Val<'a>> {
         let x = self.input(position)?;
         ensure!(
             ranks.contains(&x.rank()),
@@ -145,7 +152,7 @@ impl<'a> Call<'a> {
     /// The value of an input that decides a shape.
     pub fn known(&self, position: usize) -> Result<Arc<Array>> {
         debug_assert!(self.node.operator.known.contains(&position), "the table does not list it");
-        self.input(position)?.known()
+        sequence::known(self.input(position)?)
     }
 
     pub fn known_as<T: Element>(&self, position: usize) -> Result<Vec<T>> {
@@ -168,7 +175,7 @@ impl<'a> Call<'a> {
 
     fn attribute<T>(&self, name: &str, read: fn(&'a Attribute) -> Option<T>) -> Option<T> {
         let value = read(self.node.attributes.get(name)?);
-        value.or_else(|| self.cx.fail(format!("attribute {name} has the wrong type"), None))
+        value.or_else(|| self.emitter.fail(format!("attribute {name} has the wrong type"), None))
     }
 
     pub fn ints(&self, name: &str) -> Option<&'a [i64]> {
@@ -246,28 +253,28 @@ impl<'a> Call<'a> {
     }
 
     /// A number drawn anew in each call, from `[0, 1)`.
-    pub fn random(&self) -> Result<Value<'a>> {
+    pub fn random(&self) -> Result<Val<'a>> {
         let drawn = self.captured.get(RANDOM).copied();
         drawn.ok_or_else(|| "random draws in a subgraph are not supported".into())
     }
 
     /// The outputs of a subgraph.
-    pub fn run(&self, body: &'a Body, inputs: &[Value<'a>]) -> Result<Vec<Value<'a>>> {
+    pub fn run(&self, body: &'a Body, inputs: &[Val<'a>]) -> Result<Vec<Val<'a>>> {
         let (takes, given) = (body.inputs.len(), inputs.len());
         ensure!(takes == given, "its subgraph takes {takes} inputs, not {given}");
-        self.cx.spend(self.captured.len() + body.nodes.len() + 1)?;
+        self.emitter.count_unrolled(self.captured.len() + body.nodes.len() + 1)?;
         let mut scope = self.captured.clone();
-        let define = |scope: &mut Scope<'a>, names: &'a [String], values: &[Value<'a>]| {
+        let define = |scope: &mut Scope<'a>, names: &'a [String], values: &[Val<'a>]| {
             let named = names.iter().map(|name| &**name).zip(values.iter().copied());
             scope.extend(named.filter(|(name, _)| !name.is_empty()));
         };
         define(&mut scope, &body.inputs, inputs);
         for (name, data) in &body.initializers {
-            define(&mut scope, std::slice::from_ref(name), &[self.cx.constant(data.read()?)]);
+            define(&mut scope, std::slice::from_ref(name), &[self.emitter.constant(data.read()?)]);
         }
         for node in &body.nodes {
-            let values =
-                lower(self.cx, node, &scope).map_err(|it| format!("{}: {it}", node.name))?;
+            let values = lower(self.emitter, node, &scope, self.trains)
+                .map_err(|it| format!("{}: {it}", node.name))?;
             define(&mut scope, &node.outputs, &values);
         }
         let output =

@@ -1,8 +1,8 @@
 //! Reads an ONNX model into a graph of hetr.
 //!
-//! Importing checks the file, makes its inputs and weights, and adds each node as a
-//! [recipe](hetr_graph::Recipe). A recipe is followed once per binding, when its operands have
-//! integer shapes, and lowers the node to the graph's own ops.
+//! Importing checks the file, makes its inputs and weights, and adds each node as an
+//! [`ImportedOp`](hetr_graph::ImportedOp). That is lowered to the graph's own ops once per binding,
+//! when its operands have integer shapes.
 //!
 //! This crate is internal to `hetr` and has no stable API.
 
@@ -17,7 +17,7 @@ mod proto;
 mod pytorch;
 mod recognise;
 mod roles;
-mod value;
+mod sequence;
 
 pub use build::{Imported, import};
 pub use data::data_files;

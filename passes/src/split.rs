@@ -164,7 +164,7 @@ impl<'e> Wiring<'e> {
         for (id, term) in members.iter().zip(terms) {
             let end = start + term.ty().elements();
             values[id.index()] =
-                total.map(|total| total.slice(0, start..end).reshape(&term.ty().dims));
+                total.map(|total| total.slice(0, start..end).reshape_to(&term.ty().dims));
             start = end;
         }
     }

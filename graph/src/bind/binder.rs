@@ -8,15 +8,14 @@ use crate::length::Length;
 use crate::model::Action;
 use crate::op::{Assign, Broadcast, CheckIndex, Constant, Identity, Signature, Variable};
 use crate::{
-    Binding, Dim, Emitter, Folder, GraphError, Mode, Model, NodeId, Op, Origin, Phase, Scalar,
-    SiteId, Type, Val, autodiff,
+    Binding, Dim, Emitter, GraphError, Mode, Model, NodeId, Op, Origin, Phase, Scalar, SiteId,
+    Type, Val, autodiff,
 };
 
 pub(super) struct Binder<'a> {
     model: &'a Model,
     mode: Mode,
     emitter: &'a Emitter,
-    pub folder: Folder<'a>,
     binding: &'a Binding,
     lengths: Vec<usize>,
     /// Whether variables stand for their first values.
@@ -24,22 +23,20 @@ pub(super) struct Binder<'a> {
     pub values: HashMap<SiteId, Val<'a>>,
     /// By loss and target.
     gradients: HashMap<(SiteId, SiteId), Val<'a>>,
-    /// The values of each recipe that was followed, by the recipe and its operands.
-    emitted: HashMap<(*const (), Vec<NodeId>), Vec<NodeId>>,
+    /// The values of each imported op that was lowered, by the op and its operands.
+    emitted: HashMap<(*const (), Vec<NodeId>), Vec<Val<'a>>>,
     /// The entries whose types the builder's ops rely on.
     relied_on: HashSet<SiteId>,
 }
 
 impl<'a> Binder<'a> {
     pub fn new(model: &'a Model, mode: Mode, emitter: &'a Emitter, binding: &'a Binding) -> Self {
-        let (folder, lengths) =
-            (Folder::new(emitter, &binding.computed, false), model.resolve(binding));
+        let lengths = model.resolve(binding);
         let (first_values, values, gradients, emitted, relied_on) = Default::default();
         Self {
             model,
             mode,
             emitter,
-            folder,
             binding,
             lengths,
             first_values,
@@ -47,14 +44,6 @@ impl<'a> Binder<'a> {
             gradients,
             emitted,
             relied_on,
-        }
-    }
-
-    /// One whose nodes only serve to find their types.
-    pub fn probe(model: &'a Model, emitter: &'a Emitter, binding: &'a Binding) -> Self {
-        Self {
-            folder: Folder::new(emitter, &[], true),
-            ..Self::new(model, Mode::Eval, emitter, binding)
         }
     }
 
@@ -103,18 +92,17 @@ impl<'a> Binder<'a> {
     fn import(
         &mut self,
         id: SiteId,
-        imported: &Imported,
+        imported: &'a Imported,
         operands: &[Val<'a>],
     ) -> Result<Val<'a>, String> {
-        let operands: Vec<_> = operands.iter().map(|operand| operand.id).collect();
-        let key = (Arc::as_ptr(&imported.recipe).cast(), operands);
+        let key = (Arc::as_ptr(&imported.op).cast(), operands.iter().map(|x| x.id).collect());
         if !self.emitted.contains_key(&key) {
-            let mode = imported.mode.unwrap_or(self.mode);
-            self.emitted.insert(key.clone(), imported.recipe.emit(&self.folder, &key.1, mode)?);
+            let (emitter, mode) = (self.emitter, imported.mode.unwrap_or(self.mode));
+            let lower = || imported.op.lower(emitter, operands, mode);
+            self.emitted.insert(key.clone(), emitter.importing(imported.unnamed, lower)?);
         }
         let value = self.emitted[&key].get(imported.position);
-        let value =
-            self.emitter.val(*value.ok_or(format!("it has no output {:?}", imported.name))?);
+        let value = *value.ok_or_else(|| format!("it has no output {:?}", imported.name))?;
         if !imported.is_pinned && !self.relied_on.contains(&id) {
             return Ok(value);
         }
@@ -177,7 +165,7 @@ impl<'a> Binder<'a> {
                 ty.check_size()?;
                 let input = emitter.push(op.clone(), &[], ty);
                 if let Some(value) = self.binding.values.get(&id) {
-                    self.folder.give(input.id, value.clone());
+                    emitter.folder.give(input.id, value.clone());
                 }
                 input
             }

@@ -3,6 +3,7 @@
 use std::collections::HashSet;
 
 use super::Binder;
+use crate::fold::Folder;
 use crate::length::Length;
 use crate::{AxisId, Binding, Emitter, GraphError, Mode, Model, SiteId, Type};
 
@@ -38,15 +39,15 @@ pub(crate) fn forecast(model: &mut Model, values: &[SiteId]) -> Result<(), Graph
         let lengths: Vec<_> = open.iter().enumerate().map(length).collect();
         let names = open.iter().map(|axis| model.axis_names[axis.index()].clone());
         let binding: Binding = names.zip(lengths.clone()).collect();
-        let emitter = Emitter::new(model.blank());
-        let mut binder = Binder::probe(model, &emitter, &binding);
+        let emitter = Emitter::with_folder(model.blank(), Folder::new(&[], true));
+        let mut binder = Binder::new(model, Mode::Eval, &emitter, &binding);
         for &id in &entries {
             let operands = model.entry(id).operands_in(Mode::Eval);
             if operands.iter().all(|operand| binder.values.contains_key(operand))
                 || model.entry(id).is_variable()
             {
                 let outcome = binder.step(id, &entries);
-                if is_certain && binder.folder.wanted().is_none() {
+                if is_certain && emitter.folder.wanted().is_none() {
                     outcome?;
                 }
             }

@@ -7,6 +7,7 @@ mod spread;
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 
+use crate::fold::Folder;
 use crate::follow::link_updates;
 use crate::length::Length;
 use crate::model::Action;
@@ -141,9 +142,10 @@ impl Function {
 
     /// The module for this binding, which may be only a [prefix](Module::is_prefix).
     pub fn bind(&self, binding: &Binding) -> Result<Module, GraphError> {
-        let emitter = Emitter::new(self.blank.clone());
+        let emitter =
+            Emitter::with_folder(self.blank.clone(), Folder::new(&binding.computed, false));
         let mut binder = Binder::new(&self.model, self.mode, &emitter, binding);
-        let (outcome, wanted) = (binder.run(&self.live), binder.folder.wanted());
+        let (outcome, wanted) = (binder.run(&self.live), emitter.folder.wanted());
         let mut module = if let Some(wanted) = wanted {
             // It changes no variable, so the rest of the call sees the same weights and draws.
             let prefix = Module { is_prefix: true, ..emitter.finish(vec![wanted]) };
@@ -156,7 +158,7 @@ impl Function {
             emitter.finish(results)
         };
         if self.model.has_imports() {
-            // Recipes leave much behind that they looked through or worked out.
+            // Imported ops leave much behind that they looked through or worked out.
             module = module.pruned();
             module.check()?;
         }

@@ -11,7 +11,7 @@ use crate::{Elementwise, Head, Kind, Model, Op, SiteId, Unary};
 
 fn head(entry: &Entry) -> Option<Head> {
     let head = match &entry.action {
-        Action::Imported(imported) => imported.recipe.head(),
+        Action::Imported(imported) => imported.op.head(),
         Action::Op(Op::Softmax(_)) => Some(Head::Softmax),
         Action::Op(Op::Elementwise(Elementwise::Unary(Unary::Sigmoid))) => Some(Head::Sigmoid),
         Action::Op(Op::Identity(Identity::Copy) | Op::Broadcast(_) | Op::Reshape(_))

@@ -7,7 +7,7 @@ use crate::imported::Imported;
 use crate::length::Length;
 use crate::model::Action;
 use crate::op::{Constant, Input};
-use crate::{Array, AxisId, DType, Devices, GraphError, Mode, Recipe, SiteId, Stored, bind};
+use crate::{Array, DType, Devices, GraphError, ImportedOp, Mode, SiteId, Stored, UNNAMED, bind};
 
 #[doc(hidden)]
 impl Graph {
@@ -55,13 +55,13 @@ impl Graph {
     /// The value at `position`, called `value`, of the op called `name`. It has no axes until
     /// [`forecast`](Self::forecast) or [`Tensor::declare`] gives it some.
     ///
-    /// Only [`Mode::Train`] needs the `training` operands, which the recipe gets last. Updates among
+    /// Only [`Mode::Train`] needs the `training` operands, which the op gets last. Updates among
     /// them are applied instead. Of several such updates of one variable, the last counts.
     #[track_caller]
     pub fn imported<'g>(
         &'g self,
         name: &str,
-        recipe: &Arc<dyn Recipe>,
+        op: &Arc<dyn ImportedOp>,
         [operands, training]: [&[Tensor<'g>]; 2],
         (position, value): (usize, &str),
     ) -> Tensor<'g> {
@@ -69,7 +69,8 @@ impl Graph {
         let mode = self.state.borrow().scope.mode;
         let training = if mode == Some(Mode::Eval) { &[] } else { training };
         let imported = Imported {
-            recipe: recipe.clone(),
+            op: op.clone(),
+            unnamed: self.axis(UNNAMED, 1).id,
             position,
             name: value,
             is_pinned: false,
@@ -138,12 +139,5 @@ impl<'g> Tensor<'g> {
             imported.is_pinned = true;
         }
         self
-    }
-}
-
-impl Axis<'_> {
-    #[doc(hidden)]
-    pub fn label(self) -> AxisId {
-        self.id
     }
 }

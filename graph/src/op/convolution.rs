@@ -165,7 +165,7 @@ impl Composite for Convolution {
         };
         let reordered = |x: Val<'e>, from: &[Letter], to: &[Letter]| {
             let axes = from.iter().filter_map(|letter| to.iter().position(|other| other == letter));
-            x.broadcast(axes.collect(), &dims(to))
+            x.broadcast(&Vec::from_iter(axes), &dims(to))
         };
 
         let [mut first, second] = operands;

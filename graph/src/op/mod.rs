@@ -333,6 +333,6 @@ fn are_distinct(axes: &[usize], rank: usize) -> bool {
 }
 
 /// The elements of `index` at `positions`.
-fn pick(index: &[usize], positions: &[usize]) -> Vec<usize> {
+pub(crate) fn pick<T: Copy>(index: &[T], positions: &[usize]) -> Vec<T> {
     positions.iter().map(|&position| index[position]).collect()
 }

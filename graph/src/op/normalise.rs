@@ -80,10 +80,15 @@ pub struct LayerNorm {
 }
 
 impl LayerNorm {
+    /// Without the axis.
+    fn mean<'e>(&self, x: Val<'e>) -> Val<'e> {
+        x.reduce(Reduction::Sum, &[self.axis]) / x.len(self.axis)
+    }
+
     /// `x` less its mean, and the factor that gives it unit variance.
     fn centred<'e>(&self, x: Val<'e>) -> (Val<'e>, Val<'e>) {
-        let centred = x - x.mean(self.axis).spread(&[self.axis], x);
-        let variance = (centred * centred).mean(self.axis);
+        let centred = x - self.mean(x).spread(&[self.axis], x);
+        let variance = self.mean(centred * centred);
         (centred, (1.0 / (variance + self.epsilon.0).unary(Unary::Sqrt)).spread(&[self.axis], x))
     }
 }
@@ -103,7 +108,7 @@ impl Rules for LayerNorm {
     fn gradient<'e>(&self, applied: &Applied<'_, 'e>, _: usize) -> Option<Val<'e>> {
         let (centred, scale) = self.centred(applied.operands[0]);
         let (y, grad) = (centred * scale, applied.grad);
-        let mean = |x: Val<'e>| x.mean(self.axis).spread(&[self.axis], x);
+        let mean = |x: Val<'e>| self.mean(x).spread(&[self.axis], x);
         Some((grad - mean(grad) - y * mean(grad * y)) * scale)
     }
 

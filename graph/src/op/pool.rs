@@ -61,7 +61,7 @@ impl Pool {
             indices.compare(Compare::Lt, indices.fill(x.ty().dims[axis].len as f64)),
         );
         let padding = x.emitter.full(&ty, self.reduction.identity(ty.dtype));
-        inside.broadcast(vec![axis, axis + 1], &ty.dims).select(windows, padding)
+        inside.broadcast(&[axis, axis + 1], &ty.dims).select(windows, padding)
     }
 }
 

@@ -79,7 +79,7 @@ impl Rules for Broadcast {
         let mut back: Vec<_> = (0..self.axes.len()).collect();
         back.sort_by_key(|&axis| self.axes[axis]);
         let summed = applied.grad.reduce(Reduction::Sum, &new);
-        Some(summed.broadcast(back, &applied.operands[0].ty().dims))
+        Some(summed.broadcast(&back, &applied.operands[0].ty().dims))
     }
 
     fn meaning(&self) -> Meaning<'_> {
@@ -199,7 +199,7 @@ impl Rules for Slice {
         let (whole, grad) = (applied.operands[0].ty(), applied.grad);
         let after = whole.dims[self.axis].len - self.start - grad.ty().dims[self.axis].len;
         let padded = grad.pad(self.axis, [self.start, after], Scalar::Int(0));
-        Some(padded.broadcast((0..whole.rank()).collect(), &whole.dims))
+        Some(padded.broadcast(&Vec::from_iter(0..whole.rank()), &whole.dims))
     }
 
     fn meaning(&self) -> Meaning<'_> {

@@ -57,7 +57,7 @@ impl Slide {
         let [window, element] = [0, 1].map(|axis| number(0).positions(axis));
         let indices = window * number(self.stride) + element * number(self.dilation)
             - number(self.padding[0]);
-        indices.broadcast(vec![leading.len(), leading.len() + 1], &[leading, &parts].concat())
+        indices.broadcast(&[leading.len(), leading.len() + 1], &[leading, &parts].concat())
     }
 
     /// `x` with `axis` replaced by `parts`: the windows and their elements. Padding reads as zero.
@@ -65,7 +65,7 @@ impl Slide {
         let Type { dtype, dims } = x.ty();
         let unfolded = [&dims[..axis], &parts, &dims[axis + 1..]].concat();
         if self.tiles(dims[axis].len, parts) {
-            return x.slice(axis, 0..parts[0].len * parts[1].len).reshape(&unfolded);
+            return x.slice(axis, 0..parts[0].len * parts[1].len).reshape_to(&unfolded);
         }
         let indices = self.indices(x, &dims[..axis], parts);
         x.apply(Gather { batch: axis, start: 0 }, &[indices], Type { dtype, dims: unfolded })
@@ -78,7 +78,7 @@ impl Slide {
         let folded = Type { dtype, dims: [&dims[..axis], &[whole], &dims[axis + 2..]].concat() };
         if self.tiles(whole.len, parts) {
             let covered = parts[0].len * parts[1].len;
-            let joined = x.reshape(&folded.with_len(axis, covered).dims);
+            let joined = x.reshape_to(&folded.with_len(axis, covered).dims);
             return joined.pad(axis, [0, whole.len - covered], Scalar::Int(0));
         }
         x.apply(

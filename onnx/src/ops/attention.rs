@@ -1,13 +1,12 @@
 //! Attention, as ONNX's ops and as exporters spell it out, and rotary embeddings.
 
 use hetr_graph::op::{Attention, Real};
-use hetr_graph::{DType, Element, Reduction, for_each_index};
+use hetr_graph::{DType, Element, Reduction, Val, for_each_index};
 
 use super::normalise::over_classes;
 use super::shape::repeated;
 use super::{Operator, Values, many, one};
 use crate::call::Call;
-use crate::value::Value;
 use crate::{Result, ensure};
 
 pub const TABLE: &[Operator] = &[
@@ -38,9 +37,9 @@ enum Mask {
     Other,
 }
 
-fn classify(mask: Value<'_>) -> Mask {
-    let ((core, axes), rank) = (mask.core(), mask.rank());
-    let known = (!mask.cx.folder.is_probe).then(|| core.known_within(MASK_WORK)).flatten();
+fn classify(mask: Val<'_>) -> Mask {
+    let (axes, rank) = (mask.base().1, mask.rank());
+    let known = mask.known_base(MASK_WORK);
     let Some(known) = known.filter(|known| known.elements() as u64 <= MASK_WORK) else {
         return Mask::Other;
     };
@@ -65,14 +64,14 @@ fn classify(mask: Value<'_>) -> Mask {
 /// The graph's own attention of `q[.., query, depth]`, `k[.., key, depth]` and `v[.., key, value]`,
 /// if it can express `mask`. A query that sees no key gets `if_blind`.
 fn composite<'a>(
-    [mut q, mut k, v]: [Value<'a>; 3],
-    mask: Option<Value<'a>>,
+    [mut q, mut k, v]: [Val<'a>; 3],
+    mask: Option<Val<'a>>,
     scale: f64,
     mut causal: bool,
     if_blind: f64,
-) -> Option<Value<'a>> {
+) -> Option<Val<'a>> {
     let batch = q.rank().checked_sub(2)?;
-    let fits = |x: Value<'a>| {
+    let fits = |x: Val<'a>| {
         x.rank() == q.rank() && x.shape()[..batch] == q.shape()[..batch] && x.elements() > 0
     };
     if ![q, k, v].into_iter().all(fits) || !scale.is_finite() {
@@ -88,17 +87,17 @@ fn composite<'a>(
             return None;
         }
         let mask = mask.expand(&scores);
-        let (core, axes) = mask.core();
+        let (base, axes) = mask.base();
         let is_per_key =
-            axes.iter().zip(core.shape()).all(|(&axis, len)| axis != batch || len == 1);
+            axes.iter().zip(base.shape()).all(|(&axis, len)| axis != batch || len == 1);
         match classify(mask) {
             Mask::Nothing => {}
             Mask::Causal => causal = true,
             // A mask of padding is one more element of each key, which each query takes once.
             Mask::Other if is_per_key && !causal && scale >= 1e-4 => {
                 let term = mask.at(batch, 0).unsqueeze(batch + 1);
-                sees = Some(term.reduce(Reduction::Max, &[batch]).ne(f64::NEG_INFINITY));
-                k = k.cx.concat(&[k, term.max(FAR_BELOW) / scale], batch + 1);
+                sees = Some(term.reduce_keepdims(Reduction::Max, &[batch]).ne(f64::NEG_INFINITY));
+                k = k.emitter.concat(&[k, term.max(FAR_BELOW) / scale], batch + 1);
                 q = q.pad(batch + 1, [0, 1], 1);
             }
             Mask::Other => return None,
@@ -106,14 +105,14 @@ fn composite<'a>(
     }
     let mut dims = q.dims();
     dims[batch + 1] = v.dims()[batch + 1];
-    let y = q.apply(Attention { scale: Real(scale), causal }, &[k, v], &dims);
+    let y = q.apply(Attention { scale: Real(scale), causal }, &[k, v], q.ty_with(&dims));
     Some(sees.map_or(y, |sees| sees.select(y, if_blind)))
 }
 
-fn spelled_out<'a>(c: &Call<'a>) -> Result<Value<'a>> {
+fn spelled_out<'a>(c: &Call<'a>) -> Result<Val<'a>> {
     let (q, k, v, mask) = (c.ranked(0, 1..)?, c.ranked(1, 1..)?, c.ranked(2, 1..)?, c.optional(3));
     let number = |position| {
-        c.optional(position).map_or(Some(1.0), Value::number).ok_or("a scale is not a number")
+        c.optional(position).map_or(Some(1.0), Val::number).ok_or("a scale is not a number")
     };
     let scale = number(5)? * number(6)? * number(7)? / number(4)?;
     let zero_nans = c.flag("zero_nans", false);
@@ -127,32 +126,32 @@ fn spelled_out<'a>(c: &Call<'a>) -> Result<Value<'a>> {
         }
     }
     let scores = q.matmul(k) * scale;
-    let softmax: fn(Value<'a>, usize) -> Value<'a> =
-        if zero_nans { guarded_softmax } else { Value::softmax };
+    let softmax: fn(Val<'a>, usize) -> Val<'a> =
+        if zero_nans { guarded_softmax } else { Val::softmax };
     Ok(over_classes(c, mask.map_or(scores, |mask| scores + mask), softmax)?.matmul(v))
 }
 
 /// Zeros where softmax gives NaNs, as for a query that sees no key. None gets into the gradient.
-fn guarded_softmax(x: Value<'_>, axis: usize) -> Value<'_> {
-    let is_finite = x.reduce(Reduction::Max, &[axis]).abs().lt(f64::INFINITY);
+fn guarded_softmax(x: Val<'_>, axis: usize) -> Val<'_> {
+    let is_finite = x.reduce_keepdims(Reduction::Max, &[axis]).abs().lt(f64::INFINITY);
     is_finite.select(is_finite.select(x, 0).softmax(axis), 0)
 }
 
 /// From `[batch, position, head * depth]` to `[batch, head, position, depth]`.
-fn with_heads<'a>(c: &Call<'a>, position: usize, count: &str) -> Result<Value<'a>> {
+fn with_heads<'a>(c: &Call<'a>, position: usize, count: &str) -> Result<Val<'a>> {
     let x = c.ranked(position, 3..=4)?;
     Ok(if x.rank() == 4 { x } else { x.split(2, c.count(count)?).move_axis(2, 1) })
 }
 
 /// Undoes [`with_heads`] for the first input.
-fn like_first<'a>(c: &Call<'a>, y: Value<'a>) -> Result<Value<'a>> {
+fn like_first<'a>(c: &Call<'a>, y: Val<'a>) -> Result<Val<'a>> {
     Ok(if c.input(0)?.rank() == 4 { y } else { y.move_axis(1, 2).merge(2..4) })
 }
 
 /// What is added to the scores, for all that hides keys but a plain causal mask.
-fn bias<'a>(c: &Call<'a>, q: Value<'a>, k: Value<'a>, causal: bool) -> Result<Option<Value<'a>>> {
-    let hide = |visible: Value<'a>| visible.select(q.like(0), f64::NEG_INFINITY);
-    let (keys, mut terms) = (c.cx.iota(k.dims()[2]), Vec::new());
+fn bias<'a>(c: &Call<'a>, q: Val<'a>, k: Val<'a>, causal: bool) -> Result<Option<Val<'a>>> {
+    let hide = |visible: Val<'a>| visible.select(q.like(0), f64::NEG_INFINITY);
+    let (keys, mut terms) = (c.emitter.iota(k.dims()[2]), Vec::new());
     if c.optional(3).is_some() {
         let mask = c.ranked(3, 1..=4)?;
         let mask = if mask.dtype() == DType::Bool { hide(mask) } else { mask.cast(q.dtype()) };
@@ -163,7 +162,7 @@ fn bias<'a>(c: &Call<'a>, q: Value<'a>, k: Value<'a>, causal: bool) -> Result<Op
     terms.extend(filled.map(|filled| hide(keys.lt(filled))));
     let past = c.optional(4).map_or(keys.like(0), |past| keys.like(past.len(2)));
     let behind =
-        c.cx.iota(q.dims()[2]).unsqueeze(1) + filled.map_or(past, |it| it - q.len(2)) - keys;
+        c.emitter.iota(q.dims()[2]).unsqueeze(1) + filled.map_or(past, |it| it - q.len(2)) - keys;
     let window = |name| Some(c.int(name, -1)).filter(|&size| size >= 0);
     terms.extend(causal.then(|| hide(behind.ge(0))));
     terms.extend(window("left_window_size").map(|size| hide(behind.le(size))));
@@ -173,10 +172,10 @@ fn bias<'a>(c: &Call<'a>, q: Value<'a>, k: Value<'a>, causal: bool) -> Result<Op
 
 fn attention<'a>(c: &Call<'a>) -> Result<Values<'a>> {
     let q = with_heads(c, 0, "q_num_heads")?;
-    let with_past = |position: usize| -> Result<Value<'a>> {
+    let with_past = |position: usize| -> Result<Val<'a>> {
         let new = with_heads(c, position, "kv_num_heads")?;
         Ok(match c.optional(position + 3) {
-            Some(_) => c.cx.concat(&[c.ranked(position + 3, 4..=4)?, new], 2),
+            Some(_) => c.emitter.concat(&[c.ranked(position + 3, 4..=4)?, new], 2),
             None => new,
         })
     };
@@ -198,7 +197,7 @@ fn attention<'a>(c: &Call<'a>) -> Result<Values<'a>> {
     let capped = if cap > 0.0 { (scores / cap).tanh() * cap } else { scores };
     let bias = bias(c, q, k, causal)?.unwrap_or(q.like(0)).expand(&scores.dims());
     // A query that sees no key gets zeros.
-    let sees = bias.reduce(Reduction::Max, &[3]).ne(f64::NEG_INFINITY);
+    let sees = bias.reduce_keepdims(Reduction::Max, &[3]).ne(f64::NEG_INFINITY);
     let weights = sees.select((capped + sees.select(bias, 0)).softmax(3), 0);
     let stages = [scores, capped, capped + bias, weights];
     let shown = stages
@@ -207,12 +206,12 @@ fn attention<'a>(c: &Call<'a>) -> Result<Values<'a>> {
     Ok(vec![like_first(c, weights.matmul(v))?, keys, values, *shown])
 }
 
-fn rotary<'a>(c: &Call<'a>) -> Result<Value<'a>> {
+fn rotary<'a>(c: &Call<'a>) -> Result<Val<'a>> {
     let x = with_heads(c, 0, "num_heads")?;
     let turned =
         Some(c.counts("rotary_embedding_dim", 1, 0)?[0]).filter(|&it| it > 0).unwrap_or(x.len(3));
     ensure!(turned <= x.len(3), "it turns {turned} elements of {}", x.len(3));
-    let table = |position| -> Result<Value<'a>> {
+    let table = |position| -> Result<Val<'a>> {
         let table = c.ranked(position, 2..=3)?;
         let picked = c.optional(3).map(|ids| table.take(0, ids.indices_on(table.dims()[0])));
         Ok(picked.unwrap_or(table).unsqueeze(1))
@@ -223,6 +222,7 @@ fn rotary<'a>(c: &Call<'a>) -> Result<Value<'a>> {
         false => (front.split(3, 2), 3),
     };
     let [a, b] = [0, 1].map(|part| pairs.at(axis, part));
-    let rotated = c.cx.stack(&[cos * a - sin * b, sin * a + cos * b], axis).reshape(&front.shape());
-    like_first(c, c.cx.concat(&[rotated, x.slice(3, turned..x.len(3))], 3))
+    let rotated =
+        c.emitter.stack(&[cos * a - sin * b, sin * a + cos * b], axis).reshape(&front.shape());
+    like_first(c, c.emitter.concat(&[rotated, x.slice(3, turned..x.len(3))], 3))
 }

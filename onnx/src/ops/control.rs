@@ -2,29 +2,31 @@
 
 use std::collections::HashSet;
 
-use hetr_graph::DType;
+use hetr_graph::{DType, MAX_NODES, Val};
 
 use super::shape::cut;
 use super::{Operator, Values, many, one};
 use crate::call::{self, Call};
 use crate::program::Body;
-use crate::value::{MAX_NODES, Value};
+use crate::sequence::{self, is_sequence};
 use crate::{Result, ensure};
 
 pub const TABLE: &[Operator] = &[
     many("If", branch).known(&[0]),
     many("Loop", repeat).known(&[0, 1]),
     many("Scan", scan),
-    one("SequenceEmpty", |c| c.cx.sequence(&[])),
-    one("SequenceConstruct", |c| c.cx.sequence(&c.all()?)),
-    one("SequenceLength", |c| Ok(c.cx.scalar(DType::I64, items(c)?.len()))),
+    one("SequenceEmpty", |c| sequence::new(c.emitter, &[])),
+    one("SequenceConstruct", |c| sequence::new(c.emitter, &c.all()?)),
+    one("SequenceLength", |c| Ok(c.emitter.scalar(DType::I64, items(c)?.len()))),
     one("SequenceAt", |c| Ok(items(c)?[position(c, 1, items(c)?.len())?])).known(&[1]),
     one("SequenceInsert", insert).known(&[2]),
     one("SequenceErase", erase).known(&[1]),
     one("SplitToSequence", split).known(&[1]),
     one("ConcatFromSequence", join),
     // An optional that holds a tensor is that tensor.
-    one("OptionalHasElement", |c| Ok(c.cx.scalar(DType::Bool, i32::from(c.optional(0).is_some())))),
+    one("OptionalHasElement", |c| {
+        Ok(c.emitter.scalar(DType::Bool, i32::from(c.optional(0).is_some())))
+    }),
     one("OptionalGetElement", |c| c.input(0)),
 ];
 
@@ -44,13 +46,14 @@ fn stacked<'a>(
 ) -> Result<Values<'a>> {
     let first =
         rounds.first().ok_or("it has no rounds, so the types of its outputs are not known")?;
-    let stack = |(output, value): (usize, &Value<'a>)| {
+    let stack = |(output, value): (usize, &Val<'a>)| {
         let mut parts: Vec<_> = rounds.iter().map(|round| round[output]).collect();
-        ensure!(parts.iter().all(|part| part.items().is_none()), "it stacks sequences");
+        ensure!(!parts.iter().any(is_sequence), "it stacks sequences");
         if reversed.get(output) == Some(&1) {
             parts.reverse();
         }
-        Ok(c.cx.stack(&parts, call::axis(axes.get(output).map_or(0, |it| *it), value.rank() + 1)?))
+        Ok(c.emitter
+            .stack(&parts, call::axis(axes.get(output).map_or(0, |it| *it), value.rank() + 1)?))
     };
     first.iter().enumerate().map(stack).collect()
 }
@@ -84,12 +87,13 @@ fn repeat<'a>(c: &Call<'a>) -> Result<Values<'a>> {
             !is_open || rounds.len() < MAX_OPEN_ROUNDS,
             "it has no end within {MAX_OPEN_ROUNDS} rounds, the most for a loop that its condition ends"
         );
-        let counters = [c.cx.scalar(DType::I64, rounds.len()), c.cx.scalar(DType::Bool, 1)];
+        let counters =
+            [c.emitter.scalar(DType::I64, rounds.len()), c.emitter.scalar(DType::Bool, 1)];
         let mut values = c.run(body, &[&counters[..], &state].concat())?;
         rounds.push(values.split_off(1 + state.len()));
         state = values.split_off(1);
         if c.optional(1).is_some() {
-            goes_on = values[0].known()?.scalars().all(hetr_graph::Element::from_scalar);
+            goes_on = sequence::known(values[0])?.scalars().all(hetr_graph::Element::from_scalar);
         }
     }
     if body.outputs.len() > 1 + state.len() {
@@ -129,7 +133,8 @@ fn scan<'a>(c: &Call<'a>) -> Result<Values<'a>> {
 }
 
 fn items<'a>(c: &Call<'a>) -> Result<Values<'a>> {
-    c.input(0)?.items().ok_or_else(|| "its input is not a sequence".into())
+    ensure!(is_sequence(&c.input(0)?), "its input is not a sequence");
+    Ok(c.input(0)?.operands())
 }
 
 /// A place among `count`. The default is the last.
@@ -138,40 +143,42 @@ fn position(c: &Call<'_>, input: usize, count: usize) -> Result<usize> {
         .map_err(|_| format!("its position is not among {count}"))
 }
 
-fn insert<'a>(c: &Call<'a>) -> Result<Value<'a>> {
+fn insert<'a>(c: &Call<'a>) -> Result<Val<'a>> {
     let mut items = items(c)?;
     let from_end = c.optional(2).is_some() && c.known_scalar::<i64>(2)? < 0;
     items.insert(position(c, 2, items.len() + usize::from(!from_end))?, c.input(1)?);
-    c.cx.sequence(&items)
+    sequence::new(c.emitter, &items)
 }
 
-fn erase<'a>(c: &Call<'a>) -> Result<Value<'a>> {
+fn erase<'a>(c: &Call<'a>) -> Result<Val<'a>> {
     let mut items = items(c)?;
     items.remove(position(c, 1, items.len())?);
-    c.cx.sequence(&items)
+    sequence::new(c.emitter, &items)
 }
 
-fn split<'a>(c: &Call<'a>) -> Result<Value<'a>> {
+fn split<'a>(c: &Call<'a>) -> Result<Val<'a>> {
     let x = c.input(0)?;
     let axis = c.axis(0, x.rank())?;
     let size = match c.optional(1) {
-        Some(sizes) if sizes.rank() > 0 => return c.cx.sequence(&cut(x, axis, &c.known_as(1)?)?),
+        Some(sizes) if sizes.rank() > 0 => {
+            return sequence::new(c.emitter, &cut(x, axis, &c.known_as(1)?)?);
+        }
         Some(_) => call::length(c.known_scalar(1)?)?.max(1),
         None => 1,
     };
-    c.cx.spend(x.len(axis) / size)?;
+    c.emitter.count_unrolled(x.len(axis) / size)?;
     let part = |start: usize| match c.optional(1).is_some() || c.flag("keepdims", true) {
         true => x.slice(axis, start..x.len(axis).min(start + size)),
         false => x.at(axis, start),
     };
-    c.cx.sequence(&(0..x.len(axis)).step_by(size).map(part).collect::<Vec<_>>())
+    sequence::new(c.emitter, &(0..x.len(axis)).step_by(size).map(part).collect::<Vec<_>>())
 }
 
-fn join<'a>(c: &Call<'a>) -> Result<Value<'a>> {
+fn join<'a>(c: &Call<'a>) -> Result<Val<'a>> {
     let items = items(c)?;
     let rank = items.first().ok_or("its sequence is empty")?.rank();
     Ok(match c.flag("new_axis", false) {
-        true => c.cx.stack(&items, c.axis(0, rank + 1)?),
-        false => c.cx.concat(&items, c.axis(0, rank)?),
+        true => c.emitter.stack(&items, c.axis(0, rank + 1)?),
+        false => c.emitter.concat(&items, c.axis(0, rank)?),
     })
 }

@@ -1,12 +1,11 @@
 //! Convolution and pooling. ONNX has the channels second, and the graph's ops have them last.
 
 use hetr_graph::op::{Convolution, Pool, Role, Slide};
-use hetr_graph::{DType, Dim, Reduction};
+use hetr_graph::{DType, Dim, Reduction, Val};
 
 use super::indexed::first_extreme;
 use super::{Operator, Values, many, one};
 use crate::call::{self, Call};
-use crate::value::Value;
 use crate::{Result, ensure};
 
 pub const TABLE: &[Operator] = &[
@@ -42,14 +41,15 @@ impl Windows {
     }
 
     /// Where each element of each window lies: `[window, element]`.
-    fn positions(self, x: Value<'_>, count: usize) -> Value<'_> {
-        let (starts, steps) = (x.cx.iota(x.cx.dim(count)), x.cx.iota(x.cx.dim(self.size)));
+    fn positions(self, x: Val<'_>, count: usize) -> Val<'_> {
+        let (starts, steps) =
+            (x.emitter.iota(x.emitter.dim(count)), x.emitter.iota(x.emitter.dim(self.size)));
         (starts * self.slide.stride).unsqueeze(1) + steps * self.slide.dilation
             - self.slide.padding[0]
     }
 }
 
-fn space(x: Value<'_>) -> Vec<usize> {
+fn space(x: Val<'_>) -> Vec<usize> {
     (2..x.rank()).collect()
 }
 
@@ -89,7 +89,7 @@ fn windows(c: &Call<'_>, lengths: &[usize], sizes: &[usize]) -> Result<Vec<Windo
 }
 
 /// From `[batch, channel, space..]` to `[batch, space.., group, channel]`.
-fn grouped(x: Value<'_>, groups: usize) -> Value<'_> {
+fn grouped(x: Val<'_>, groups: usize) -> Val<'_> {
     let last = x.rank() - 1;
     let x = x.move_axis(1, last);
     let mut dims = x.dims();
@@ -99,57 +99,57 @@ fn grouped(x: Value<'_>, groups: usize) -> Value<'_> {
         if (at == 0) == (groups > 1) {
             Dim { len: parts[at], ..dims[last] }
         } else {
-            x.cx.dim(parts[at])
+            x.emitter.dim(parts[at])
         }
     };
     let parts = [0, 1].map(labelled);
     dims.splice(last.., parts);
-    x.reshaped(&dims)
+    x.reshape_to(&dims)
 }
 
 /// Undoes [`grouped`], and adds the bias.
-fn ungrouped<'a>(y: Value<'a>, bias: Option<Value<'a>>) -> Value<'a> {
+fn ungrouped<'a>(y: Val<'a>, bias: Option<Val<'a>>) -> Val<'a> {
     let (dims, last) = (y.dims(), y.rank() - 2);
     let label = dims[last + usize::from(dims[last].len == 1)].label;
     let channels = Dim { len: dims[last].len * dims[last + 1].len, label };
-    let y = y.reshaped(&[&dims[..last], &[channels]].concat());
+    let y = y.reshape_to(&[&dims[..last], &[channels]].concat());
     bias.map_or(y, |bias| y + bias.expand(&[channels])).move_axis(last, 1)
 }
 
 /// From `[out, in, space..]` to `[space.., in, group, out]`.
-fn filter(weights: Value<'_>, groups: usize) -> Value<'_> {
+fn filter(weights: Val<'_>, groups: usize) -> Val<'_> {
     let order: Vec<_> = (3..=weights.rank()).chain([2, 0, 1]).collect();
     let parts = weights.split(0, groups);
     if groups == 1 { weights.unsqueeze(0) } else { parts }.permute(&order)
 }
 
-fn check_ranks(x: Value<'_>, weights: Value<'_>) -> Result<()> {
+fn check_ranks(x: Val<'_>, weights: Val<'_>) -> Result<()> {
     let fits = x.rank() > 2 && x.rank() == weights.rank();
     ensure!(fits, "a filter {:?} does not fit {:?}", weights.shape(), x.shape());
     Ok(())
 }
 
 fn convolve<'a>(
-    x: Value<'a>,
-    weights: Value<'a>,
-    bias: Option<Value<'a>>,
+    x: Val<'a>,
+    weights: Val<'a>,
+    bias: Option<Val<'a>>,
     groups: usize,
     windows: &[Windows],
-) -> Value<'a> {
+) -> Val<'a> {
     let (x, filter, space) = (grouped(x, groups), filter(weights, groups), windows.len());
     let mut dims = [&x.dims()[..space + 2], &filter.dims()[space + 2..]].concat();
     dims[1..].iter_mut().zip(windows).for_each(|(dim, windows)| *dim = windows.along(*dim));
     let op =
         Convolution { result: Role::Output, slides: windows.iter().map(|it| it.slide).collect() };
-    ungrouped(x.apply(op, &[filter], &dims), bias)
+    ungrouped(x.apply(op, &[filter], x.ty_with(&dims)), bias)
 }
 
 pub fn conv<'a>(
     c: &Call<'a>,
-    x: Value<'a>,
-    weights: Value<'a>,
-    bias: Option<Value<'a>>,
-) -> Result<Value<'a>> {
+    x: Val<'a>,
+    weights: Val<'a>,
+    bias: Option<Val<'a>>,
+) -> Result<Val<'a>> {
     check_ranks(x, weights)?;
     let windows = windows(c, &x.shape()[2..], &weights.shape()[2..])?;
     Ok(convolve(x, weights, bias, c.count("group")?, &windows))
@@ -164,7 +164,7 @@ fn causal_conv<'a>(c: &Call<'a>) -> Result<Values<'a>> {
     };
     let past =
         c.optional(3).unwrap_or(x.like(0)).expand(&x.ty().with_len(2, windows.span() - 1).dims);
-    let all = c.cx.concat(&[past, x], 2);
+    let all = c.emitter.concat(&[past, x], 2);
     let y = if x.elements() == 0 {
         x
     } else {
@@ -174,7 +174,7 @@ fn causal_conv<'a>(c: &Call<'a>) -> Result<Values<'a>> {
     Ok(vec![if is_plain { y } else { y * y.sigmoid() }, all.slice(2, x.len(2)..all.len(2))])
 }
 
-fn conv_transpose<'a>(c: &Call<'a>) -> Result<Value<'a>> {
+fn conv_transpose<'a>(c: &Call<'a>) -> Result<Val<'a>> {
     let ([x, weights], groups) = (c.inputs()?, c.count("group")?);
     check_ranks(x, weights)?;
     let ((all, auto), space) = (declared(c, &weights.shape()[2..])?, x.rank() - 2);
@@ -207,22 +207,22 @@ fn conv_transpose<'a>(c: &Call<'a>) -> Result<Value<'a>> {
         slides.push(Slide { padding: [before as usize, after.max(0) as usize], ..windows.slide });
         margins.push([0, (-after).max(0) as usize]);
     }
-    let y = filter.apply(Convolution { result: Role::Input, slides }, &[x], &dims);
+    let y = filter.apply(Convolution { result: Role::Input, slides }, &[x], filter.ty_with(&dims));
     let y = (0..space).fold(y, |y, axis| y.pad(1 + axis, margins[axis], 0));
     Ok(ungrouped(y, c.optional(2)))
 }
 
-fn pool_windows(c: &Call<'_>, x: Value<'_>) -> Result<Vec<Windows>> {
+fn pool_windows(c: &Call<'_>, x: Val<'_>) -> Result<Vec<Windows>> {
     ensure!(x.rank() > 2 && c.ints("kernel_shape").is_some(), "it lacks a window or axes of space");
     windows(c, &x.shape()[2..], &c.counts("kernel_shape", x.rank() - 2, 1)?)
 }
 
-fn pool<'a>(x: Value<'a>, reduction: Reduction, windows: &[Windows]) -> Value<'a> {
+fn pool<'a>(x: Val<'a>, reduction: Reduction, windows: &[Windows]) -> Val<'a> {
     let x = x.move_axis(1, x.rank() - 1);
     let mut dims = x.dims();
     dims[1..].iter_mut().zip(windows).for_each(|(dim, windows)| *dim = windows.along(*dim));
     let op = Pool { reduction, windows: windows.iter().map(|it| (it.size, it.slide)).collect() };
-    x.apply(op, &[], &dims).move_axis(x.rank() - 1, 1)
+    x.apply(op, &[], x.ty_with(&dims)).move_axis(x.rank() - 1, 1)
 }
 
 fn max_pool<'a>(c: &Call<'a>) -> Result<Values<'a>> {
@@ -237,10 +237,10 @@ fn max_pool<'a>(c: &Call<'a>) -> Result<Values<'a>> {
     if c.flag("storage_order", false) {
         order[2..].reverse();
     }
-    let flat = |flat: Value<'a>, &axis: &usize| flat * x.len(axis) + x.positions(axis);
-    let flat = order.iter().fold(c.cx.scalar(DType::I64, 0), flat) + 1;
+    let flat = |flat: Val<'a>, &axis: &usize| flat * x.len(axis) + x.positions(axis);
+    let flat = order.iter().fold(c.emitter.scalar(DType::I64, 0), flat) + 1;
     let [elements, flat] = [x, flat].map(|whole| {
-        let unfold = |x: Value<'a>, (axis, windows): (usize, &Windows)| {
+        let unfold = |x: Val<'a>, (axis, windows): (usize, &Windows)| {
             x.take(2 + axis, windows.positions(x, y.len(2 + axis))).move_axis(3 + axis, x.rank())
         };
         all.iter().enumerate().fold(whole, unfold).merge(x.rank()..x.rank() + all.len())
@@ -250,7 +250,7 @@ fn max_pool<'a>(c: &Call<'a>) -> Result<Values<'a>> {
     Ok(vec![y, first.squeeze(&[x.rank()]) - 1])
 }
 
-fn average_pool<'a>(c: &Call<'a>) -> Result<Value<'a>> {
+fn average_pool<'a>(c: &Call<'a>) -> Result<Val<'a>> {
     let x = c.input(0)?;
     let all = pool_windows(c, x)?;
     let (sums, mut count) = (pool(x, Reduction::Sum, &all), x.like(1));
@@ -280,26 +280,26 @@ fn average_pool<'a>(c: &Call<'a>) -> Result<Value<'a>> {
     Ok(sums / count)
 }
 
-fn global_max_pool<'a>(c: &Call<'a>) -> Result<Value<'a>> {
+fn global_max_pool<'a>(c: &Call<'a>) -> Result<Val<'a>> {
     let x = c.ranked(0, 2..)?;
-    if !c.cx.trains || x.rank() == 2 {
-        return Ok(x.reduce(Reduction::Max, &space(x)));
+    if !c.trains || x.rank() == 2 {
+        return Ok(x.reduce_keepdims(Reduction::Max, &space(x)));
     }
     Ok(first_extreme(x.merge(2..x.rank()), Reduction::Max, 2).trailing(x.rank()))
 }
 
-fn lp<'a>(c: &Call<'a>, sum: impl FnOnce(Value<'a>) -> Result<Value<'a>>) -> Result<Value<'a>> {
+fn lp<'a>(c: &Call<'a>, sum: impl FnOnce(Val<'a>) -> Result<Val<'a>>) -> Result<Val<'a>> {
     let p = c.int("p", 2) as f64;
     Ok(sum(c.ranked(0, 2..)?.abs().pow(p))?.root(p))
 }
 
-fn col_to_image<'a>(c: &Call<'a>) -> Result<Value<'a>> {
+fn col_to_image<'a>(c: &Call<'a>) -> Result<Val<'a>> {
     let (x, image, block) =
         (c.ranked(0, 3..=3)?, call::shape(&c.known_as(1)?)?, call::shape(&c.known_as(2)?)?);
     ensure!(image.len() == block.len() && image.len() < 7, "its image and its block do not fit");
     let (all, space) = (declared(c, &block)?.0, image.len());
     let counts: Vec<_> =
-        all.iter().zip(&image).map(|(it, &len)| it.along(c.cx.dim(len)).len).collect();
+        all.iter().zip(&image).map(|(it, &len)| it.along(c.emitter.dim(len)).len).collect();
     let channels = x.len(1) / block.iter().product::<usize>().max(1);
     let mut y = x.regroup(1..3, &[&[channels], &block[..], &counts].concat());
     // Each round folds the first block axis and the first window axis into a last axis of space.
@@ -310,7 +310,7 @@ fn col_to_image<'a>(c: &Call<'a>) -> Result<Value<'a>> {
         y = rows.scatter_add(
             last - 1,
             at,
-            &[&rows.dims()[..last - 1], &[c.cx.dim(image[number])]].concat(),
+            &[&rows.dims()[..last - 1], &[c.emitter.dim(image[number])]].concat(),
         );
     }
     Ok(y)

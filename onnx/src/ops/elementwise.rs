@@ -2,11 +2,10 @@
 
 use std::f64::consts::{FRAC_1_SQRT_2, LN_2};
 
-use hetr_graph::{Binary, DType, Kind, Scalar, Unary};
+use hetr_graph::{Binary, DType, Kind, Scalar, Unary, Val};
 
 use super::{Operator, many, map, one};
 use crate::call::Call;
-use crate::value::Value;
 use crate::{Result, ensure};
 
 pub const TABLE: &[Operator] = &[
@@ -100,14 +99,14 @@ pub const TABLE: &[Operator] = &[
 
 pub const SPELLED_OUT_GELU: &Operator = &map("Gelu", |_, x| x.unary(Unary::Gelu));
 
-fn combine<'a>(c: &Call<'a>, op: Binary) -> Result<Value<'a>> {
+fn combine<'a>(c: &Call<'a>, op: Binary) -> Result<Val<'a>> {
     let all = c.all()?;
     Ok(all[1..].iter().fold(all[0], |a, &b| a.binary(op, b)))
 }
 
 /// Exporters put casts around the sums of an f16 model. So a cast to f16 rounds the digits, but
 /// leaves a value outside f16's range as it is for later ops, as an op on f16 does.
-fn cast(x: Value<'_>, dtype: DType) -> Value<'_> {
+fn cast(x: Val<'_>, dtype: DType) -> Val<'_> {
     if (x.dtype(), dtype) != (DType::F32, DType::F16) {
         return x.rounded_to(dtype);
     }
@@ -118,10 +117,10 @@ fn cast(x: Value<'_>, dtype: DType) -> Value<'_> {
 }
 
 /// As in PyTorch, two equal operands share the gradient, unless the second is the bound of a clamp.
-fn extreme<'a>(c: &Call<'a>, op: Binary) -> Result<Value<'a>> {
+fn extreme<'a>(c: &Call<'a>, op: Binary) -> Result<Val<'a>> {
     match c.all()?[..] {
         [x, bound] if c.node.aten.op.starts_with("clamp") => Ok(bound.binary(op, x)),
-        [a, b] if c.cx.trains && a.is_float() => {
+        [a, b] if c.trains && a.is_float() => {
             Ok(a.eq(b).select(a * 0.5 + b * 0.5, a.binary(op, b)))
         }
         _ => combine(c, op),
@@ -129,17 +128,20 @@ fn extreme<'a>(c: &Call<'a>, op: Binary) -> Result<Value<'a>> {
 }
 
 /// Masks are often joined with one that hides nothing, which would only add to their axes.
-fn both<'a>(a: Value<'a>, b: Value<'a>) -> Value<'a> {
-    let is_all_true = |x: Value<'a>| {
-        let known = (!x.cx.folder.is_probe).then(|| x.core().0.known_within(1 << 14)).flatten();
+fn both<'a>(a: Val<'a>, b: Val<'a>) -> Val<'a> {
+    let is_all_true = |x: Val<'a>| {
+        let known = x.known_base(1 << 14);
         known.is_some_and(|known| known.scalars().all(|it| it == Scalar::Bool(true)))
     };
     let other =
         [(a, b), (b, a)].into_iter().find(|&(x, _)| a.dtype() == b.dtype() && is_all_true(x));
-    other.map_or_else(|| a & b, |(_, other)| other.expand(&a.cx.common([a.dims(), b.dims()])))
+    other.map_or_else(
+        || a & b,
+        |(_, other)| other.expand(&a.emitter.broadcast_dims([a.dims(), b.dims()])),
+    )
 }
 
-fn asinh(x: Value<'_>) -> Value<'_> {
+fn asinh(x: Val<'_>) -> Val<'_> {
     let sign = x.lt(0).select(x.like(-1), 1);
     // The square of a large value would overflow, and the ones no longer matter.
     let (large, near) = ((x * sign).max(1e9), (x * sign).min(1e9));
@@ -147,25 +149,25 @@ fn asinh(x: Value<'_>) -> Value<'_> {
     sign * large.gt(1e9).select(large.log() + LN_2, of_near)
 }
 
-fn is_infinite<'a>(c: &Call<'a>, x: Value<'a>) -> Value<'a> {
+fn is_infinite<'a>(c: &Call<'a>, x: Val<'a>) -> Val<'a> {
     let is = |name, infinity: f64| x.eq(if c.flag(name, true) { infinity } else { f64::NAN });
     is("detect_positive", f64::INFINITY) | is("detect_negative", f64::NEG_INFINITY)
 }
 
-pub fn elu(x: Value<'_>, alpha: f64) -> Value<'_> {
+pub fn elu(x: Val<'_>, alpha: f64) -> Val<'_> {
     // The inner select keeps an overflow in the unused branch out of the gradient.
     x.gt(0).select(x, x.gt(0).select(x.like(0), x).expm1() * alpha)
 }
 
-pub fn softplus(x: Value<'_>) -> Value<'_> {
+pub fn softplus(x: Val<'_>) -> Val<'_> {
     x.gt(0).select(x, 0) + x.gt(0).select(-x, x).exp().log1p()
 }
 
-fn swish<'a>(c: &Call<'a>, x: Value<'a>) -> Value<'a> {
+fn swish<'a>(c: &Call<'a>, x: Val<'a>) -> Val<'a> {
     x * (x * c.float("alpha", 1.0)).sigmoid()
 }
 
-fn gelu<'a>(c: &Call<'a>) -> Result<Value<'a>> {
+fn gelu<'a>(c: &Call<'a>) -> Result<Val<'a>> {
     let x = c.input(0)?;
     Ok(match c.choice("approximate", &["none", "tanh"])? {
         "tanh" => x.unary(Unary::Gelu),
@@ -173,7 +175,7 @@ fn gelu<'a>(c: &Call<'a>) -> Result<Value<'a>> {
     })
 }
 
-fn clip<'a>(c: &Call<'a>) -> Result<Value<'a>> {
+fn clip<'a>(c: &Call<'a>) -> Result<Val<'a>> {
     let x = c.input(0)?;
     let bound = |position, name| {
         c.optional(position).or(c.floats(name).map(|_| x.like(c.float(name, 0.0))))
@@ -185,16 +187,16 @@ fn clip<'a>(c: &Call<'a>) -> Result<Value<'a>> {
         "" => [low, high].map(|bound| bound?.number()) == [Some(0.0), Some(6.0)],
         _ => c.node.aten.is("hardtanh") || c.node.aten.is("relu6"),
     };
-    let limit = |x: Value<'a>, op, bound: Option<Value<'a>>| match bound {
-        Some(bound) if c.cx.trains && !is_hardtanh => bound.binary(op, x),
+    let limit = |x: Val<'a>, op, bound: Option<Val<'a>>| match bound {
+        Some(bound) if c.trains && !is_hardtanh => bound.binary(op, x),
         Some(bound) => x.binary(op, bound),
         None => x,
     };
     Ok(limit(limit(x, Binary::Max, low), Binary::Min, high))
 }
 
-fn power<'a>(base: Value<'a>, exponent: Value<'a>) -> Value<'a> {
-    let dims = base.cx.common([base.dims(), exponent.dims()]);
+fn power<'a>(base: Val<'a>, exponent: Val<'a>) -> Val<'a> {
+    let dims = base.emitter.broadcast_dims([base.dims(), exponent.dims()]);
     let in_doubles = || base.cast(DType::F64).pow(exponent.cast(DType::F64)).cast(base.dtype());
     match exponent.number() {
         Some(2.0) => (base * base).expand(&dims),
@@ -219,31 +221,31 @@ fn power<'a>(base: Value<'a>, exponent: Value<'a>) -> Value<'a> {
 
 /// Multiplies or divides by a power of two from a table, beyond which a lookup gives zero, as does
 /// a division by zero.
-fn shift<'a>(c: &Call<'a>) -> Result<Value<'a>> {
+fn shift<'a>(c: &Call<'a>) -> Result<Val<'a>> {
     let ([x, by], direction) = (c.inputs()?, c.choice("direction", &["LEFT", "RIGHT"])?);
     ensure!(x.dtype().kind() == Kind::Int, "it is not defined on {}", x.dtype());
-    let powers = c.cx.table(DType::U64, &[8 * x.dtype().size()], |at| Scalar::Int(1 << at[0]));
+    let powers = c.emitter.table(DType::U64, &[8 * x.dtype().size()], |at| Scalar::Int(1 << at[0]));
     let power = powers.take(0, by.cast(DType::I64));
     if direction == "LEFT" {
         return Ok((x.cast(DType::U64) * power).cast(x.dtype()));
     }
-    let flipped = |value: Value<'a>| x.lt(0).select(value.binary(Binary::BitXor, -1), value);
+    let flipped = |value: Val<'a>| x.lt(0).select(value.binary(Binary::BitXor, -1), value);
     Ok(flipped((flipped(x).cast(DType::U64) / power).cast(x.dtype())))
 }
 
-fn bit_cast<'a>(c: &Call<'a>) -> Result<Value<'a>> {
+fn bit_cast<'a>(c: &Call<'a>) -> Result<Val<'a>> {
     let (x, to) = (c.input(0)?, crate::data::dtype(c.int("to", 0))?);
     let is_cast = x.dtype().size() == to.size() && !x.is_float() && to.kind() == Kind::Int;
     ensure!(is_cast || x.dtype() == to, "from {} to {to} is not supported", x.dtype());
     Ok(x.cast(to))
 }
 
-fn dropout<'a>(c: &Call<'a>) -> Result<Vec<Value<'a>>> {
+fn dropout<'a>(c: &Call<'a>) -> Result<Vec<Val<'a>>> {
     let x = c.input(0)?;
     let mask = if c.opset() < 10 { x.dtype() } else { DType::Bool };
     // Before opset 12 the mode alone decides.
     if c.is_evaluated() || !c.optional(2).map_or(Ok(c.opset() < 12), |_| c.known_scalar(2))? {
-        return Ok(vec![x, c.cx.scalar(mask, 1).expand(&x.dims())]);
+        return Ok(vec![x, c.emitter.scalar(mask, 1).expand(&x.dims())]);
     }
     let ratio = c.optional(1).map_or(x.like(c.float("ratio", 0.5)), |ratio| ratio.cast(x.dtype()));
     let kept = super::source::uniform(c, 0, x.dtype(), &x.dims())?.ge(ratio);

@@ -1,10 +1,9 @@
 //! Ops that pick by index, or find indices.
 
-use hetr_graph::{DType, Dim, Reduction, for_each_index};
+use hetr_graph::{DType, Dim, Reduction, Val, for_each_index};
 
 use super::{Operator, Values, many, one};
 use crate::call::{self, Call};
-use crate::value::Value;
 use crate::{Result, ensure};
 
 pub const TABLE: &[Operator] = &[
@@ -24,7 +23,7 @@ pub const TABLE: &[Operator] = &[
 /// every other.
 const FEW: usize = 64;
 
-fn gather<'a>(c: &Call<'a>) -> Result<Value<'a>> {
+fn gather<'a>(c: &Call<'a>) -> Result<Val<'a>> {
     let [x, indices] = c.inputs()?;
     let axis = c.axis(0, x.rank())?;
     let indices = indices.indices_on(x.dims()[axis]);
@@ -38,8 +37,8 @@ fn gather<'a>(c: &Call<'a>) -> Result<Value<'a>> {
 }
 
 /// The `rows` of an embedding, with the gradient that `padding_idx` and `scale_grad_by_freq` ask for.
-fn embedded<'a>(c: &Call<'a>, mut rows: Value<'a>, indices: Value<'a>, table: Dim) -> Value<'a> {
-    if c.node.aten.argument(3) == "True" && c.cx.trains {
+fn embedded<'a>(c: &Call<'a>, mut rows: Val<'a>, indices: Val<'a>, table: Dim) -> Val<'a> {
+    if c.node.aten.argument(3) == "True" && c.trains {
         let counts = indices.fill(1).scatter_add(0, indices, &[table]).take(0, indices);
         let (wide, counts) = (rows.widened(), counts.trailing(rows.rank()));
         rows = wide.with_gradient_of(wide / counts.cast(wide.dtype())).cast(rows.dtype());
@@ -50,7 +49,7 @@ fn embedded<'a>(c: &Call<'a>, mut rows: Value<'a>, indices: Value<'a>, table: Di
     }
 }
 
-fn gather_elements<'a>(c: &Call<'a>) -> Result<Value<'a>> {
+fn gather_elements<'a>(c: &Call<'a>) -> Result<Val<'a>> {
     let x = c.input(0)?;
     let (axis, indices) = (c.axis(0, x.rank())?, c.ranked(1, x.rank()..=x.rank())?);
     let others = (0..x.rank()).filter(|&other| other != axis);
@@ -59,16 +58,16 @@ fn gather_elements<'a>(c: &Call<'a>) -> Result<Value<'a>> {
 }
 
 /// The row-major position among `dims` of each tuple along the last axis of `tuples`.
-pub fn flat_indices<'a>(tuples: Value<'a>, dims: &[Dim]) -> Value<'a> {
+pub fn flat_indices<'a>(tuples: Val<'a>, dims: &[Dim]) -> Val<'a> {
     let last = tuples.rank() - 1;
     let part = |number: usize| tuples.at(last, number).indices_on(dims[number]);
     let flat = (1..dims.len()).fold(dims.first().map(|_| part(0)), |flat, number| {
         Some(flat? * dims[number].len + part(number))
     });
-    flat.unwrap_or_else(|| tuples.cx.scalar(DType::I64, 0).expand(&tuples.dims()[..last]))
+    flat.unwrap_or_else(|| tuples.emitter.scalar(DType::I64, 0).expand(&tuples.dims()[..last]))
 }
 
-fn gather_nd<'a>(c: &Call<'a>) -> Result<Value<'a>> {
+fn gather_nd<'a>(c: &Call<'a>) -> Result<Val<'a>> {
     let (x, tuples, batch) = (c.input(0)?, c.ranked(1, 1..)?, c.counts("batch_dims", 1, 0)?[0]);
     let indexed = batch..batch + tuples.len(tuples.rank() - 1);
     let fits = batch < tuples.rank() && indexed.end <= x.rank();
@@ -77,7 +76,7 @@ fn gather_nd<'a>(c: &Call<'a>) -> Result<Value<'a>> {
     Ok(if batch == 0 { table.take(0, flat) } else { table.gather(batch, flat) })
 }
 
-fn one_hot<'a>(c: &Call<'a>) -> Result<Value<'a>> {
+fn one_hot<'a>(c: &Call<'a>) -> Result<Val<'a>> {
     let (indices, depth) = (c.input(0)?.cast(DType::I64), call::length(c.known_scalar(1)?)?);
     let (axis, values) = (c.axis(-1, indices.rank() + 1)?, c.input(2)?.reshape(&[2]));
     let indices =
@@ -86,15 +85,15 @@ fn one_hot<'a>(c: &Call<'a>) -> Result<Value<'a>> {
     Ok(spread.eq(spread.positions(axis)).select(values.at(0, 1), values.at(0, 0)))
 }
 
-fn compress<'a>(c: &Call<'a>) -> Result<Value<'a>> {
+fn compress<'a>(c: &Call<'a>) -> Result<Val<'a>> {
     let x = c.input(0)?;
     let x = if c.ints("axis").is_some() { x } else { x.merge(0..x.rank()) };
     let (axis, is_kept) = (c.axis(0, x.rank())?, c.known_as::<bool>(1)?);
     let kept: Vec<_> = (0..is_kept.len().min(x.len(axis))).filter(|&at| is_kept[at]).collect();
-    Ok(x.take(axis, c.cx.list(DType::I64, &kept)))
+    Ok(x.take(axis, c.emitter.vector(DType::I64, &kept)))
 }
 
-fn non_zero<'a>(c: &Call<'a>) -> Result<Value<'a>> {
+fn non_zero<'a>(c: &Call<'a>) -> Result<Val<'a>> {
     let (shape, mut elements) = (c.input(0)?.shape(), c.known_as::<bool>(0)?.into_iter());
     let (mut found, mut count) = (Vec::new(), 0);
     for_each_index(&shape, |index| {
@@ -103,33 +102,33 @@ fn non_zero<'a>(c: &Call<'a>) -> Result<Value<'a>> {
             count += 1;
         }
     });
-    Ok(c.cx.table(DType::I64, &[shape.len(), count], |at| found[at[1] * shape.len() + at[0]]))
+    Ok(c.emitter.table(DType::I64, &[shape.len(), count], |at| found[at[1] * shape.len() + at[0]]))
 }
 
-fn reverse_sequence<'a>(c: &Call<'a>) -> Result<Value<'a>> {
+fn reverse_sequence<'a>(c: &Call<'a>) -> Result<Val<'a>> {
     let x = c.ranked(0, 2..)?;
     let axes = call::axes(&[c.int("batch_axis", 1), c.int("time_axis", 0)], 2)?;
     Ok(reversed(x.move_axis(axes[0], 0), c.input(1)?).move_axis(0, axes[0]))
 }
 
 /// `x[batch, time, ..]` with the first `lengths[batch]` steps of each row in reverse.
-pub fn reversed<'a>(x: Value<'a>, lengths: Value<'a>) -> Value<'a> {
-    let (lengths, time) = (lengths.cast(DType::I64).along(0, 2), x.cx.iota(x.dims()[1]));
+pub fn reversed<'a>(x: Val<'a>, lengths: Val<'a>) -> Val<'a> {
+    let (lengths, time) = (lengths.cast(DType::I64).along(0, 2), x.emitter.iota(x.dims()[1]));
     x.gather(1, time.lt(lengths).select(lengths - time - 1, time).expand(&x.dims()[..2]))
 }
 
 /// The position of the first or the last extreme. A NaN is one.
-pub fn extreme(x: Value<'_>, which: Reduction, axis: usize, last: bool) -> Value<'_> {
-    (x.eq(x.reduce(which, &[axis])) | x.is_nan()).find(axis, last)
+pub fn extreme(x: Val<'_>, which: Reduction, axis: usize, last: bool) -> Val<'_> {
+    (x.eq(x.reduce_keepdims(which, &[axis])) | x.is_nan()).find(axis, last)
 }
 
 /// The extreme along `axis`, all of whose gradient goes to the first element that has it.
-pub fn first_extreme(x: Value<'_>, which: Reduction, axis: usize) -> Value<'_> {
+pub fn first_extreme(x: Val<'_>, which: Reduction, axis: usize) -> Val<'_> {
     let is_first = x.positions(axis).eq(extreme(x, which, axis, false));
-    is_first.select(x, which.identity(x.dtype())).reduce(which, &[axis])
+    is_first.select(x, which.identity(x.dtype())).reduce_keepdims(which, &[axis])
 }
 
-fn arg<'a>(c: &Call<'a>, which: Reduction) -> Result<Value<'a>> {
+fn arg<'a>(c: &Call<'a>, which: Reduction) -> Result<Val<'a>> {
     let x = c.input(0)?;
     let axis = c.axis(0, x.rank())?;
     let found = extreme(x, which, axis, c.flag("select_last_index", false));
@@ -145,17 +144,18 @@ fn top<'a>(c: &Call<'a>) -> Result<Values<'a>> {
     let which = if largest { Reduction::Max } else { Reduction::Min };
     let keys = if x.is_float() { x.is_nan().select(x.like(f64::INFINITY), x) } else { x };
     let indices = if (1..=FEW).contains(&k) {
-        let (mut found, mut is_left) = (Vec::new(), c.cx.scalar(DType::Bool, 1));
+        let (mut found, mut is_left) = (Vec::new(), c.emitter.scalar(DType::Bool, 1));
         for _ in 0..k {
-            let best = is_left.select(keys, which.identity(x.dtype())).reduce(which, &[axis]);
+            let best =
+                is_left.select(keys, which.identity(x.dtype())).reduce_keepdims(which, &[axis]);
             let index = (keys.eq(best) & is_left).find(axis, false);
             is_left = is_left & x.positions(axis).ne(index);
             found.push(index);
         }
-        c.cx.concat(&found, axis)
+        c.emitter.concat(&found, axis)
     } else {
         let (last, keys) = (x.rank() - 1, keys.move_axis(axis, x.rank() - 1));
-        let pair = |x: Value<'a>| (x.unsqueeze(last + 1), x.unsqueeze(last));
+        let pair = |x: Val<'a>| (x.unsqueeze(last + 1), x.unsqueeze(last));
         let ((own, other), (own_at, other_at)) = (pair(keys), pair(keys.positions(last)));
         let wins = if largest { other.gt(own) } else { other.lt(own) };
         let ahead = (wins | other.eq(own) & other_at.lt(own_at)).cast(DType::I32);

@@ -2,11 +2,10 @@
 
 use std::f64::consts::TAU;
 
-use hetr_graph::DType;
+use hetr_graph::{DType, Val, contract};
 
 use super::{Operator, one};
 use crate::call::{self, Call};
-use crate::value::{Value, contract};
 use crate::{Result, ensure};
 
 pub const TABLE: &[Operator] = &[
@@ -18,11 +17,11 @@ pub const TABLE: &[Operator] = &[
     one("STFT", stft).formula().known(&[1, 3]).settings(&[2]),
 ];
 
-fn transposed(x: Value<'_>, is_asked: bool) -> Value<'_> {
+fn transposed(x: Val<'_>, is_asked: bool) -> Val<'_> {
     if is_asked && x.rank() > 1 { x.move_axis(x.rank() - 1, x.rank() - 2) } else { x }
 }
 
-fn scaled(x: Value<'_>, by: f64) -> Value<'_> {
+fn scaled(x: Val<'_>, by: f64) -> Val<'_> {
     match by {
         1.0 => x,
         _ if x.is_float() => x * by,
@@ -32,7 +31,7 @@ fn scaled(x: Value<'_>, by: f64) -> Value<'_> {
 
 /// A matrix with the axes apart again that a reshape has merged into its rows. An uneven split of
 /// the batch would not survive the merge.
-fn with_rows_apart(x: Value<'_>) -> Value<'_> {
+fn with_rows_apart(x: Val<'_>) -> Val<'_> {
     let before = x.unreshaped();
     let gives_rows = |&axis: &usize| before.shape()[..axis].iter().product::<usize>() == x.len(0);
     match (1..before.rank()).rfind(gives_rows).filter(|_| x.elements() > 0) {
@@ -41,7 +40,7 @@ fn with_rows_apart(x: Value<'_>) -> Value<'_> {
     }
 }
 
-fn gemm<'a>(c: &Call<'a>) -> Result<Value<'a>> {
+fn gemm<'a>(c: &Call<'a>) -> Result<Val<'a>> {
     let a = transposed(c.ranked(0, 1..)?, c.flag("transA", false));
     let b = transposed(c.ranked(1, 2..=2)?, c.flag("transB", false));
     let bias = c.optional(2).filter(|_| c.float("beta", 1.0) != 0.0);
@@ -51,7 +50,7 @@ fn gemm<'a>(c: &Call<'a>) -> Result<Value<'a>> {
     Ok(y.reshape(&[&a.shape()[..a.rank() - 1], &[b.len(1)]].concat()))
 }
 
-fn grouped<'a>(c: &Call<'a>) -> Result<Value<'a>> {
+fn grouped<'a>(c: &Call<'a>) -> Result<Val<'a>> {
     let (x, weights) =
         (c.ranked(0, 2..=2)?, transposed(c.ranked(1, 3..=3)?, c.flag("transB", false)));
     let groups = c.ranked(2, 2..=2)?.checked_on(weights.dims()[0]);
@@ -66,7 +65,7 @@ fn letters(term: &str, count: usize) -> Vec<u8> {
     before.bytes().chain(dots).chain(after.bytes()).collect()
 }
 
-fn einsum<'a>(c: &Call<'a>) -> Result<Value<'a>> {
+fn einsum<'a>(c: &Call<'a>) -> Result<Val<'a>> {
     let equation = c.texts("equation").and_then(<[_]>::first).ok_or("it lacks an equation")?;
     let (equation, operands) = (equation.replace(' ', ""), c.all()?);
     let (left, right) = equation.split_once("->").map_or((&*equation, None), |(a, b)| (a, Some(b)));
@@ -110,7 +109,7 @@ fn einsum<'a>(c: &Call<'a>) -> Result<Value<'a>> {
 }
 
 /// Takes the diagonal where a letter repeats, and sums over the letters that are not `needed`.
-fn simplified<'a>(mut x: Value<'a>, mut letters: Vec<u8>, needed: &[u8]) -> (Value<'a>, Vec<u8>) {
+fn simplified<'a>(mut x: Val<'a>, mut letters: Vec<u8>, needed: &[u8]) -> (Val<'a>, Vec<u8>) {
     for axis in (0..letters.len()).rev() {
         if let Some(twin) = letters[..axis].iter().position(|&other| other == letters[axis]) {
             x = x.positions(axis).eq(x.positions(twin)).select(x, 0);
@@ -126,14 +125,14 @@ fn simplified<'a>(mut x: Value<'a>, mut letters: Vec<u8>, needed: &[u8]) -> (Val
 /// The product of `x[.., sample, part]` with a table of `[samples, bins]` angles, each turning by
 /// `sign / len` of a circle per step and scaled by `weight(sample)`.
 fn fourier<'a>(
-    x: Value<'a>,
+    x: Val<'a>,
     len: usize,
     bins: usize,
     sign: f64,
     weight: impl Fn(usize) -> f64,
-) -> Value<'a> {
+) -> Val<'a> {
     let last = x.rank() - 1;
-    let table = x.cx.table(x.dtype(), &[x.len(last - 1), x.len(last), bins, 2], |at| {
+    let table = x.emitter.table(x.dtype(), &[x.len(last - 1), x.len(last), bins, 2], |at| {
         let angle = sign * TAU * (at[0] * at[2] % len.max(1)) as f64 / len as f64;
         let (sin, cos) = angle.sin_cos();
         weight(at[0]) * [[cos, sin], [-sin, cos]][at[1] % 2][at[3]]
@@ -142,7 +141,7 @@ fn fourier<'a>(
     y.regroup(last - 1..last, &[bins, 2])
 }
 
-fn dft<'a>(c: &Call<'a>) -> Result<Value<'a>> {
+fn dft<'a>(c: &Call<'a>) -> Result<Val<'a>> {
     let (x, is_inverse, one_sided) =
         (c.ranked(0, 2..)?, c.flag("inverse", false), c.flag("onesided", false));
     let axis = c.ints_or_input("axis", 2)?.and_then(|it| it.first().copied());
@@ -167,15 +166,15 @@ fn dft<'a>(c: &Call<'a>) -> Result<Value<'a>> {
     Ok(y.slice(at + 1, 0..if to_real { 1 } else { 2 }).move_axis(at, axis))
 }
 
-fn stft<'a>(c: &Call<'a>) -> Result<Value<'a>> {
+fn stft<'a>(c: &Call<'a>) -> Result<Val<'a>> {
     let (x, step) = (c.ranked(0, 2..=3)?.trailing(3), call::length(c.known_scalar(1)?)?);
     let len = match (c.optional(3), c.optional(2)) {
         (Some(_), _) => call::length(c.known_scalar(3)?)?,
-        (None, window) => window.map_or(x.len(1), Value::elements),
+        (None, window) => window.map_or(x.len(1), Val::elements),
     };
     ensure!(step > 0 && len <= x.len(1), "frames of {len} every {step} do not fit {}", x.len(1));
-    let starts = c.cx.iota(c.cx.dim((x.len(1) - len) / step + 1)) * step;
-    let frames = x.take(1, starts.unsqueeze(1) + c.cx.iota(c.cx.dim(len)));
+    let starts = c.emitter.iota(c.emitter.dim((x.len(1) - len) / step + 1)) * step;
+    let frames = x.take(1, starts.unsqueeze(1) + c.emitter.iota(c.emitter.dim(len)));
     let frames = c.optional(2).map_or(frames, |window| frames * window.along(0, 2));
     Ok(fourier(frames, len, if c.flag("onesided", true) { len / 2 + 1 } else { len }, -1.0, |_| {
         1.0

@@ -16,9 +16,10 @@ mod scatter;
 mod shape;
 mod source;
 
+use hetr_graph::Val;
+
 use crate::Result;
 use crate::call::Call;
-use crate::value::Value;
 pub use attention::{GUARDED_SOFTMAX, SPELLED_OUT_ATTENTION};
 pub use elementwise::SPELLED_OUT_GELU;
 pub use normalise::{
@@ -44,13 +45,13 @@ const TABLES: &[&[Operator]] = &[
     source::TABLE,
 ];
 
-type Values<'a> = Vec<Value<'a>>;
+type Values<'a> = Vec<Val<'a>>;
 
 #[derive(Clone, Copy)]
 pub enum Lowering {
     /// From its first input to its one output, with no error of its own.
-    Map(for<'a> fn(&Call<'a>, Value<'a>) -> Value<'a>),
-    One(for<'a> fn(&Call<'a>) -> Result<Value<'a>>),
+    Map(for<'a> fn(&Call<'a>, Val<'a>) -> Val<'a>),
+    One(for<'a> fn(&Call<'a>) -> Result<Val<'a>>),
     Many(for<'a> fn(&Call<'a>) -> Result<Values<'a>>),
 }
 
@@ -74,11 +75,11 @@ pub fn find(name: &str) -> Option<&'static Operator> {
     TABLES.iter().copied().flatten().find(|operator| operator.name == name)
 }
 
-const fn map(name: &'static str, lower: for<'a> fn(&Call<'a>, Value<'a>) -> Value<'a>) -> Operator {
+const fn map(name: &'static str, lower: for<'a> fn(&Call<'a>, Val<'a>) -> Val<'a>) -> Operator {
     Operator::new(name, Lowering::Map(lower)).formula()
 }
 
-const fn one(name: &'static str, lower: for<'a> fn(&Call<'a>) -> Result<Value<'a>>) -> Operator {
+const fn one(name: &'static str, lower: for<'a> fn(&Call<'a>) -> Result<Val<'a>>) -> Operator {
     Operator::new(name, Lowering::One(lower))
 }
 

@@ -1,17 +1,16 @@
 //! Softmax and the normalisations.
 
-use hetr_graph::{DType, Reduction};
+use hetr_graph::{DType, Reduction, Val};
 
 use super::indexed::extreme;
 use super::reduce::{log_softmax, reduced_axes};
 use super::{Operator, Values, many, one};
 use crate::call::{self, Call};
 use crate::program::Node;
-use crate::value::Value;
 use crate::{Result, ensure};
 
 pub const TABLE: &[Operator] = &[
-    one("Softmax", |c| over_classes(c, c.input(0)?, Value::softmax)),
+    one("Softmax", |c| over_classes(c, c.input(0)?, Val::softmax)),
     one("LogSoftmax", |c| over_classes(c, c.input(0)?, log_softmax)).formula(),
     one("Hardmax", |c| over_classes(c, c.input(0)?, hardmax)),
     many("LayerNormalization", layer_norm).weights(&[1, 2]),
@@ -30,7 +29,7 @@ pub const TABLE: &[Operator] = &[
 pub const SPELLED_OUT_LAYER_NORM: &Operator = &one("LayerNormalization", |c| {
     let (x, epsilon) = (c.ranked(0, 1..)?, c.input(1)?);
     let y = x.layer_norm(x.rank() - 1, epsilon.number().ok_or("its epsilon is not a number")?);
-    Ok(y.expand(&c.cx.common([x.dims(), epsilon.dims()])))
+    Ok(y.expand(&c.emitter.broadcast_dims([x.dims(), epsilon.dims()])))
 })
 .settings(&[1]);
 
@@ -40,7 +39,7 @@ pub const SPELLED_OUT_SOFTMAX: &Operator = &one("Softmax", |c| {
     if let [axis] = axes[..] {
         return Ok(x.softmax(axis));
     }
-    let weights = (x - x.reduce(Reduction::Max, &axes)).exp();
+    let weights = (x - x.reduce_keepdims(Reduction::Max, &axes)).exp();
     Ok(weights / weights.sum(&axes))
 })
 .formula()
@@ -55,22 +54,22 @@ pub static RUNNING_STATISTICS: [Operator; 2] = [
 /// Before opset 13, the classes are `axis` and all the axes after it.
 pub fn over_classes<'a>(
     c: &Call<'a>,
-    x: Value<'a>,
-    op: fn(Value<'a>, usize) -> Value<'a>,
-) -> Result<Value<'a>> {
+    x: Val<'a>,
+    op: fn(Val<'a>, usize) -> Val<'a>,
+) -> Result<Val<'a>> {
     if c.opset() >= 13 {
         return Ok(op(x, c.axis(-1, x.rank())?));
     }
     let axis = c.axis(1, x.rank())?;
-    Ok(op(x.merge(axis..x.rank()), axis).reshaped(&x.dims()))
+    Ok(op(x.merge(axis..x.rank()), axis).reshape_to(&x.dims()))
 }
 
-fn hardmax(x: Value<'_>, axis: usize) -> Value<'_> {
+fn hardmax(x: Val<'_>, axis: usize) -> Val<'_> {
     x.positions(axis).eq(extreme(x, Reduction::Max, axis, false)).cast(x.dtype())
 }
 
 /// The mean and the biased variance.
-fn moments<'a>(x: Value<'a>, axes: &[usize]) -> (Value<'a>, Value<'a>) {
+fn moments<'a>(x: Val<'a>, axes: &[usize]) -> (Val<'a>, Val<'a>) {
     let mean = x.mean(axes);
     (mean, ((x - mean) * (x - mean)).mean(axes))
 }
@@ -78,7 +77,8 @@ fn moments<'a>(x: Value<'a>, axes: &[usize]) -> (Value<'a>, Value<'a>) {
 fn layer_norm<'a>(c: &Call<'a>) -> Result<Values<'a>> {
     let (x, epsilon) = (c.input(0)?.widened(), c.float("epsilon", 1e-5));
     let (axis, scale) = (c.axis(-1, x.rank())?, c.input(1)?);
-    let y = x.merge(axis..x.rank()).layer_norm(axis, epsilon).reshaped(&x.dims()) * scale.widened();
+    let y =
+        x.merge(axis..x.rank()).layer_norm(axis, epsilon).reshape_to(&x.dims()) * scale.widened();
     let mut values = vec![c.optional(2).map_or(y, |bias| y + bias.widened()).cast(scale.dtype())];
     if c.wants(1) || c.wants(2) {
         let (mean, variance) = moments(x, &Vec::from_iter(axis..x.rank()));
@@ -88,7 +88,7 @@ fn layer_norm<'a>(c: &Call<'a>) -> Result<Values<'a>> {
     Ok(values)
 }
 
-fn rms_norm<'a>(c: &Call<'a>) -> Result<Value<'a>> {
+fn rms_norm<'a>(c: &Call<'a>) -> Result<Val<'a>> {
     let (x, scale) = (c.input(0)?.widened(), c.input(1)?);
     let square = (x * x).mean(&Vec::from_iter(c.axis(-1, x.rank())?..x.rank()));
     let y = x * (1.0 / (square + c.float("epsilon", 1e-5)).sqrt());
@@ -101,13 +101,13 @@ pub fn batch_norm_trains(node: &Node) -> bool {
     node.int("training_mode").map_or(has_statistics, |mode| mode != 0)
 }
 
-fn batch_moments(x: Value<'_>) -> (Value<'_>, Value<'_>) {
+fn batch_moments(x: Val<'_>) -> (Val<'_>, Val<'_>) {
     moments(x, &Vec::from_iter((0..x.rank()).filter(|&axis| axis != 1)))
 }
 
 /// The variance is the unbiased estimate, as in PyTorch. Instance norm is exported as a batch norm
 /// that has the channels of all samples, and keeps their mean.
-fn running_statistic<'a>(c: &Call<'a>, is_variance: bool) -> Result<Value<'a>> {
+fn running_statistic<'a>(c: &Call<'a>, is_variance: bool) -> Result<Val<'a>> {
     let (x, old) = (c.ranked(0, 2..)?.widened(), c.input(1)?);
     let (count, channels) = (x.elements() / x.len(1).max(1), old.elements().max(1));
     if count <= usize::from(is_variance) {
@@ -120,7 +120,7 @@ fn running_statistic<'a>(c: &Call<'a>, is_variance: bool) -> Result<Value<'a>> {
         samples => new.reshape(&[samples, channels]).mean(&[0]),
     };
     let (wide, kept) = (old.widened(), c.float("momentum", 0.9));
-    Ok((wide * kept + new.reshaped(&old.dims()).cast(wide.dtype()) * (1.0 - kept))
+    Ok((wide * kept + new.reshape_to(&old.dims()).cast(wide.dtype()) * (1.0 - kept))
         .cast(old.dtype()))
 }
 
@@ -129,7 +129,7 @@ fn batch_norm<'a>(c: &Call<'a>) -> Result<Values<'a>> {
     let rank = x.rank().max(2) - 1;
     ensure!(x.rank() > 0 && rest.iter().all(|it| it.rank() <= rank), "the ranks do not fit");
     let [scale, bias, mean, variance] = rest.map(|it| it.cast(x.dtype()).trailing(rank));
-    let normal = |mean: Value<'a>, variance: Value<'a>| {
+    let normal = |mean: Val<'a>, variance: Val<'a>| {
         (x - mean) * (scale / (variance + c.float("epsilon", 1e-5)).sqrt()) + bias
     };
     let trains = c.node.modes.follows_mode || batch_norm_trains(c.node);
@@ -139,13 +139,12 @@ fn batch_norm<'a>(c: &Call<'a>) -> Result<Values<'a>> {
     let (new_mean, new_variance) = batch_moments(x);
     let [mean, variance] = [new_mean, new_variance].map(|it| it.merge(0..it.rank()));
     let kept = c.float("momentum", 0.9);
-    let running =
-        |old: Value<'a>, new: Value<'a>| old * kept + new.cast(old.dtype()) * (1.0 - kept);
+    let running = |old: Val<'a>, new: Val<'a>| old * kept + new.cast(old.dtype()) * (1.0 - kept);
     let y = normal(new_mean, new_variance);
     Ok(vec![y, running(rest[2], mean), running(rest[3], variance), mean, variance])
 }
 
-fn group_norm<'a>(c: &Call<'a>, groups: usize) -> Result<Value<'a>> {
+fn group_norm<'a>(c: &Call<'a>, groups: usize) -> Result<Val<'a>> {
     let (x, scale, bias) = (c.ranked(0, 2..)?, c.input(1)?, c.input(2)?);
     let grouped = x.split(1, groups);
     let (mean, variance) = moments(grouped, &Vec::from_iter(2..grouped.rank()));
@@ -155,7 +154,7 @@ fn group_norm<'a>(c: &Call<'a>, groups: usize) -> Result<Value<'a>> {
     Ok((y * scale.along(1, y.rank()) + bias.along(1, y.rank())).reshape(&x.shape()))
 }
 
-fn mean_variance_norm<'a>(c: &Call<'a>) -> Result<Value<'a>> {
+fn mean_variance_norm<'a>(c: &Call<'a>) -> Result<Val<'a>> {
     let x = c.input(0)?;
     let axes = call::axes(c.ints("axes").unwrap_or(&[0, 2, 3]), x.rank())?;
     let (mean, variance) =
@@ -163,14 +162,14 @@ fn mean_variance_norm<'a>(c: &Call<'a>) -> Result<Value<'a>> {
     Ok((x - mean) / (variance.sqrt() + c.float("epsilon", 1e-9)))
 }
 
-fn lp_norm<'a>(c: &Call<'a>) -> Result<Value<'a>> {
+fn lp_norm<'a>(c: &Call<'a>) -> Result<Val<'a>> {
     let x = c.input(0)?;
     let axes = [c.axis(-1, x.rank())?];
     let norm = if c.int("p", 2) == 1 { x.abs().sum(&axes) } else { (x * x).sum(&axes).root(2.0) };
     Ok(x / norm.eq(0).select(x.like(1), norm))
 }
 
-fn local_response_norm<'a>(c: &Call<'a>) -> Result<Value<'a>> {
+fn local_response_norm<'a>(c: &Call<'a>) -> Result<Val<'a>> {
     let (x, size) = (c.ranked(0, 2..)?, c.count("size")?);
     let [before, after] = [(size - 1) / 2, size / 2].map(|reach| reach.min(x.len(1)));
     let (squares, starts) = ((x * x).pad(1, [before, after], 0), 0..=before + after);

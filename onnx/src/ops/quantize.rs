@@ -1,12 +1,11 @@
 //! Ops on quantized tensors. They are computed in i32 and f32, so they save memory and no time.
 
-use hetr_graph::{DType, Reduction};
+use hetr_graph::{DType, Reduction, Val};
 
 use super::convolution::conv;
 use super::shape::repeated;
 use super::{Operator, Values, many, one};
 use crate::call::Call;
-use crate::value::Value;
 use crate::{Result, ensure};
 
 pub const TABLE: &[Operator] = &[
@@ -24,12 +23,12 @@ pub const TABLE: &[Operator] = &[
 ];
 
 /// Whole floats as the nearest values of an integer dtype.
-pub fn saturated(x: Value<'_>, dtype: DType) -> Value<'_> {
+pub fn saturated(x: Val<'_>, dtype: DType) -> Val<'_> {
     x.clamp(Reduction::Max.identity(dtype), Reduction::Min.identity(dtype)).cast(dtype)
 }
 
 /// A scale or a zero point, which is for all of `x`, for each index of an axis or for each block.
-fn spread<'a>(c: &Call<'a>, parameter: Value<'a>, x: Value<'a>) -> Result<Value<'a>> {
+fn spread<'a>(c: &Call<'a>, parameter: Val<'a>, x: Val<'a>) -> Result<Val<'a>> {
     if parameter.elements() == 1 {
         return Ok(parameter.reshape(&[]));
     }
@@ -50,14 +49,14 @@ pub const FAKE_QUANTIZE: &Operator = &one("DequantizeLinear", |c| {
     let stored = c.optional(4).map_or(stored, |high| stored.min(high));
     let y = restored(c, stored)?.cast(scale.dtype());
     let fits = stored.cast(levels.dtype()).eq(levels);
-    Ok(if c.cx.trains { y.with_gradient_of(fits.select(x.cast(y.dtype()), 0)) } else { y })
+    Ok(if c.trains { y.with_gradient_of(fits.select(x.cast(y.dtype()), 0)) } else { y })
 })
 .settings(&[1]);
 
 /// The whole floats that stand for the first input, and the dtype that is to hold them.
-fn levels<'a>(c: &Call<'a>) -> Result<(Value<'a>, DType)> {
+fn levels<'a>(c: &Call<'a>) -> Result<(Val<'a>, DType)> {
     let [x, scale] = c.inputs()?;
-    let dtype = c.dtype("output_dtype", c.optional(2).map_or(DType::U8, Value::dtype))?;
+    let dtype = c.dtype("output_dtype", c.optional(2).map_or(DType::U8, Val::dtype))?;
     let precision = c.dtype("precision", scale.dtype())?;
     let quotient = x.rounded_to(precision) / spread(c, scale, x)?.rounded_to(precision);
     let steps = quotient.widened().rounded_to(precision).widened().round();
@@ -66,21 +65,22 @@ fn levels<'a>(c: &Call<'a>) -> Result<(Value<'a>, DType)> {
 }
 
 /// The floats that the quantized `x` stands for.
-fn restored<'a>(c: &Call<'a>, x: Value<'a>) -> Result<Value<'a>> {
+fn restored<'a>(c: &Call<'a>, x: Val<'a>) -> Result<Val<'a>> {
     let scale = c.input(1)?;
     let zero = c.optional(2).map_or(Ok(x.like(0)), |zero| spread(c, zero, x))?;
     let steps = (x.widened() - zero.widened()).cast(scale.dtype().widened());
     Ok(steps * spread(c, scale, x)?.widened())
 }
 
-fn dequantize<'a>(c: &Call<'a>) -> Result<Value<'a>> {
+fn dequantize<'a>(c: &Call<'a>) -> Result<Val<'a>> {
     Ok(restored(c, c.input(0)?)?.cast(c.dtype("output_dtype", c.input(1)?.dtype())?))
 }
 
 fn quantize_dynamically<'a>(c: &Call<'a>) -> Result<Values<'a>> {
     let x = c.input(0)?;
     let all: Vec<_> = (0..x.rank()).collect();
-    let extreme = |which: Reduction| x.reduce(which, &all).squeeze(&all).binary(which.binary(), 0);
+    let extreme =
+        |which: Reduction| x.reduce_keepdims(which, &all).squeeze(&all).binary(which.binary(), 0);
     let (low, high) = (extreme(Reduction::Min), extreme(Reduction::Max));
     let scale = high.gt(low).select((high - low) / 255.0, 1);
     let zero = (-low / scale).clamp(0, 255).round();
@@ -88,7 +88,7 @@ fn quantize_dynamically<'a>(c: &Call<'a>) -> Result<Values<'a>> {
 }
 
 /// A left operand's parameter may be a vector with an element for each row.
-fn per_row(parameter: Value<'_>) -> Value<'_> {
+fn per_row(parameter: Val<'_>) -> Val<'_> {
     if parameter.rank() == 1 { parameter.along(0, 2) } else { parameter }
 }
 
@@ -96,15 +96,14 @@ fn per_row(parameter: Value<'_>) -> Value<'_> {
 fn centred<'a>(
     c: &Call<'a>,
     [position, zero]: [usize; 2],
-    place: impl Fn(Value<'a>) -> Value<'a>,
-) -> Result<Value<'a>> {
+    place: impl Fn(Val<'a>) -> Val<'a>,
+) -> Result<Val<'a>> {
     let x = c.ranked(position, 1..)?.widened();
-    let placed =
-        |zero: Value<'a>| if zero.elements() == 1 { zero.reshape(&[]) } else { place(zero) };
+    let placed = |zero: Val<'a>| if zero.elements() == 1 { zero.reshape(&[]) } else { place(zero) };
     Ok(c.optional(zero).map_or(x, |zero| x - placed(zero).widened()))
 }
 
-fn product<'a>(c: &Call<'a>, a: [usize; 2], b: [usize; 2]) -> Result<Value<'a>> {
+fn product<'a>(c: &Call<'a>, a: [usize; 2], b: [usize; 2]) -> Result<Val<'a>> {
     Ok(centred(c, a, per_row)?.matmul(centred(c, b, |zero| zero)?))
 }
 
@@ -112,8 +111,8 @@ fn convolution<'a>(
     c: &Call<'a>,
     x: [usize; 2],
     weights: [usize; 2],
-    bias: Option<Value<'a>>,
-) -> Result<Value<'a>> {
+    bias: Option<Val<'a>>,
+) -> Result<Val<'a>> {
     let rank = c.ranked(0, 3..)?.rank();
     conv(
         c,
@@ -123,13 +122,13 @@ fn convolution<'a>(
     )
 }
 
-fn quantized_convolution<'a>(c: &Call<'a>) -> Result<Value<'a>> {
+fn quantized_convolution<'a>(c: &Call<'a>) -> Result<Val<'a>> {
     let sums = convolution(c, [0, 2], [3, 5], c.optional(8))?;
     rescaled(c, sums, c.input(1)?, c.input(4)?.along(1, sums.rank()))
 }
 
 /// Sums of products of two quantized tensors with these scales, quantized for the output.
-fn rescaled<'a>(c: &Call<'a>, sums: Value<'a>, a: Value<'a>, b: Value<'a>) -> Result<Value<'a>> {
+fn rescaled<'a>(c: &Call<'a>, sums: Val<'a>, a: Val<'a>, b: Val<'a>) -> Result<Val<'a>> {
     let (factor, zero) = (a.widened() * b.widened() / c.input(6)?.widened(), c.input(7)?);
     let steps = (sums.cast(factor.dtype()) * factor).round();
     Ok(saturated(steps + zero.cast(steps.dtype()), zero.dtype()))

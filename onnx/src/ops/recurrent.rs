@@ -1,10 +1,11 @@
 //! Recurrent layers, unrolled over time.
 
+use hetr_graph::Val;
+
 use super::elementwise::{elu, softplus};
 use super::indexed::reversed;
 use super::{Operator, Values, many};
 use crate::call::Call;
-use crate::value::Value;
 use crate::{Result, ensure};
 
 pub const TABLE: &[Operator] = &[
@@ -25,29 +26,29 @@ struct Cell<'a, 'c> {
     direction: usize,
     size: usize,
     /// The recurrent weights `[gate * size, size]` and their bias.
-    weights: Value<'a>,
-    bias: Value<'a>,
+    weights: Val<'a>,
+    bias: Val<'a>,
     activations: &'c [Activation<'a>],
 }
 
 /// A name, with its alpha and beta.
 type Activation<'a> = (&'a str, f64, f64);
 /// From the input's terms of the gates, and the output and the memory, to the next two.
-type Step<'a> = fn(&Cell<'a, '_>, Value<'a>, [Value<'a>; 2]) -> [Value<'a>; 2];
+type Step<'a> = fn(&Cell<'a, '_>, Val<'a>, [Val<'a>; 2]) -> [Val<'a>; 2];
 
 impl<'a> Cell<'a, '_> {
     /// The recurrent terms of some gates.
-    fn recur(&self, hidden: Value<'a>, first: usize, gates: usize) -> Value<'a> {
+    fn recur(&self, hidden: Val<'a>, first: usize, gates: usize) -> Val<'a> {
         let rows = first * self.size..(first + gates) * self.size;
         hidden.matmul(self.weights.slice(0, rows.clone()).move_axis(0, 1))
             + self.bias.slice(0, rows)
     }
 
-    fn gate(&self, gates: Value<'a>, number: usize) -> Value<'a> {
+    fn gate(&self, gates: Val<'a>, number: usize) -> Val<'a> {
         gates.slice(1, number * self.size..(number + 1) * self.size)
     }
 
-    fn activate(&self, number: usize, x: Value<'a>) -> Value<'a> {
+    fn activate(&self, number: usize, x: Val<'a>) -> Val<'a> {
         let (limit, (name, alpha, beta)) =
             (self.call.float("clip", f32::INFINITY), self.activations[number]);
         // The third function of an LSTM takes its memory, which is not clipped.
@@ -64,24 +65,16 @@ impl<'a> Cell<'a, '_> {
             "elu" => elu(x, alpha),
             "softsign" => x / (1.0 + x.abs()),
             "softplus" => softplus(x),
-            _ => x.cx.fail(format!("there is no activation {name:?}"), x),
+            _ => x.emitter.fail(format!("there is no activation {name:?}"), x),
         }
     }
 }
 
-fn simple<'a>(
-    cell: &Cell<'a, '_>,
-    x: Value<'a>,
-    [hidden, memory]: [Value<'a>; 2],
-) -> [Value<'a>; 2] {
+fn simple<'a>(cell: &Cell<'a, '_>, x: Val<'a>, [hidden, memory]: [Val<'a>; 2]) -> [Val<'a>; 2] {
     [cell.activate(0, x + cell.recur(hidden, 0, 1)), memory]
 }
 
-fn gated<'a>(
-    cell: &Cell<'a, '_>,
-    x: Value<'a>,
-    [hidden, memory]: [Value<'a>; 2],
-) -> [Value<'a>; 2] {
+fn gated<'a>(cell: &Cell<'a, '_>, x: Val<'a>, [hidden, memory]: [Val<'a>; 2]) -> [Val<'a>; 2] {
     let gates = cell.activate(0, x.slice(1, 0..2 * cell.size) + cell.recur(hidden, 0, 2));
     let (kept, reset) = (cell.gate(gates, 0), cell.gate(gates, 1));
     let recalled = match cell.call.flag("linear_before_reset", false) {
@@ -91,14 +84,10 @@ fn gated<'a>(
     [(1.0 - kept) * cell.activate(1, cell.gate(x, 2) + recalled) + kept * hidden, memory]
 }
 
-fn long_short<'a>(
-    cell: &Cell<'a, '_>,
-    x: Value<'a>,
-    [hidden, memory]: [Value<'a>; 2],
-) -> [Value<'a>; 2] {
+fn long_short<'a>(cell: &Cell<'a, '_>, x: Val<'a>, [hidden, memory]: [Val<'a>; 2]) -> [Val<'a>; 2] {
     let gates = x + cell.recur(hidden, 0, 4);
-    let open = |number: usize, memory: Value<'a>| {
-        let peephole = |all: Value<'a>| {
+    let open = |number: usize, memory: Val<'a>| {
+        let peephole = |all: Val<'a>| {
             cell.gate(all.slice(0, cell.direction..cell.direction + 1), number) * memory
         };
         let gate = cell.gate(gates, number);
@@ -151,12 +140,12 @@ fn layer<'a>(
     let (x, lengths) = (x.move_axis(batch_axis, 0), c.optional(4));
     ensure!(x.len(1) > 0, "its sequence is empty");
     let biases =
-        c.optional(3).unwrap_or(x.like(0)).expand(&c.cx.dims(&[directions, 2 * gates * size]));
-    let state_dims = [x.dims()[0], c.cx.dim(directions), weights.dims()[2]];
+        c.optional(3).unwrap_or(x.like(0)).expand(&c.emitter.dims(&[directions, 2 * gates * size]));
+    let state_dims = [x.dims()[0], c.emitter.dim(directions), weights.dims()[2]];
 
     let mut results = [Vec::new(), Vec::new(), Vec::new()];
     for direction in 0..directions {
-        let in_order = |x: Value<'a>| match lengths {
+        let in_order = |x: Val<'a>| match lengths {
             _ if way != "reverse" && direction == 0 => x,
             Some(lengths) => reversed(x, lengths),
             None => x.flip(1),
@@ -172,7 +161,7 @@ fn layer<'a>(
             bias: bias(1),
             activations,
         };
-        let first = |position| -> Result<Value<'a>> {
+        let first = |position| -> Result<Val<'a>> {
             let given = c.optional(position).map(|_| c.ranked(position, 3..=3)).transpose()?;
             Ok(given
                 .map_or(x.like(0), |it| it.move_axis(batch_axis, 0))
@@ -181,7 +170,7 @@ fn layer<'a>(
         };
         let (mut state, mut outputs) = ([first(5)?, first(6)?], Vec::new());
         for time in 0..x.len(1) {
-            c.cx.spend(1)?;
+            c.emitter.count_unrolled(1)?;
             let next = step(&cell, terms.at(1, time), state);
             let is_on = lengths.map(|lengths| lengths.along(0, 2).gt(time));
             state = [0, 1].map(|part| {
@@ -189,10 +178,14 @@ fn layer<'a>(
             });
             outputs.push(is_on.map_or(next[0], |is_on| is_on.select(next[0], 0)));
         }
-        let values = [in_order(c.cx.stack(&outputs, 1)), state[0], state[1]];
+        let values = [in_order(c.emitter.stack(&outputs, 1)), state[0], state[1]];
         results.iter_mut().zip(values).for_each(|(result, value)| result.push(value));
     }
     let [outputs, hidden, memory] = results;
-    let last = |parts: &[Value<'a>]| c.cx.stack(parts, 1).move_axis(0, batch_axis);
-    Ok(vec![c.cx.stack(&outputs, 2).move_axis(0, 2 * batch_axis), last(&hidden), last(&memory)])
+    let last = |parts: &[Val<'a>]| c.emitter.stack(parts, 1).move_axis(0, batch_axis);
+    Ok(vec![
+        c.emitter.stack(&outputs, 2).move_axis(0, 2 * batch_axis),
+        last(&hidden),
+        last(&memory),
+    ])
 }

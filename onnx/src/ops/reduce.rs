@@ -1,16 +1,15 @@
 //! Reductions, running sums and losses.
 
-use hetr_graph::{DType, Reduction};
+use hetr_graph::{DType, Reduction, Val};
 
 use super::indexed::first_extreme;
 use super::{Operator, Values, many, one};
 use crate::call::{self, Call};
-use crate::value::Value;
 use crate::{Result, ensure};
 
 const fn reduction(
     name: &'static str,
-    lower: for<'a> fn(&Call<'a>) -> Result<Value<'a>>,
+    lower: for<'a> fn(&Call<'a>) -> Result<Val<'a>>,
 ) -> Operator {
     one(name, lower).formula().known(&[1])
 }
@@ -30,7 +29,7 @@ pub const TABLE: &[Operator] = &[
     reduction("ReduceLogSumExp", |c| {
         over_axes(c, |x, axes| log_sum_exp(real(x), axes).cast(x.dtype()))
     }),
-    reduction("CumSum", |c| running(c, 0, Value::cumulative_sum)),
+    reduction("CumSum", |c| running(c, 0, Val::cumulative_sum)),
     reduction("CumProd", |c| {
         running(c, 1, |x, axis, reverse| scan(x, axis, reverse, |a, b| a * b))
     }),
@@ -44,7 +43,7 @@ pub const TABLE: &[Operator] = &[
     many("SoftmaxCrossEntropyLoss", cross_entropy).formula().settings(&[2]),
 ];
 
-fn real(x: Value<'_>) -> Value<'_> {
+fn real(x: Val<'_>) -> Val<'_> {
     if x.is_float() { x } else { x.cast(DType::F64) }
 }
 
@@ -57,23 +56,23 @@ pub fn reduced_axes(c: &Call<'_>) -> Result<Vec<usize>> {
 
 fn over_axes<'a>(
     c: &Call<'a>,
-    reduce: impl FnOnce(Value<'a>, &[usize]) -> Value<'a>,
-) -> Result<Value<'a>> {
+    reduce: impl FnOnce(Val<'a>, &[usize]) -> Val<'a>,
+) -> Result<Val<'a>> {
     let axes = reduced_axes(c)?;
     let reduced = reduce(c.input(0)?, &axes);
     Ok(if c.flag("keepdims", true) { reduced } else { reduced.squeeze(&axes) })
 }
 
 /// Ties share the gradient, but in PyTorch's `max(dim)` and `min(dim)` the first gets it.
-fn extremes<'a>(c: &Call<'a>, which: Reduction) -> Result<Value<'a>> {
+fn extremes<'a>(c: &Call<'a>, which: Reduction) -> Result<Val<'a>> {
     over_axes(c, |x, axes| match (&*c.node.aten.op, axes) {
-        ("max.dim" | "min.dim", &[axis]) if c.cx.trains => first_extreme(x, which, axis),
-        _ => x.reduce(which, axes),
+        ("max.dim" | "min.dim", &[axis]) if c.trains => first_extreme(x, which, axis),
+        _ => x.reduce_keepdims(which, axes),
     })
 }
 
 /// Multiplies one half by the other until one element is left.
-pub fn product(mut x: Value<'_>, axis: usize) -> Value<'_> {
+pub fn product(mut x: Val<'_>, axis: usize) -> Val<'_> {
     while x.len(axis) != 1 {
         let half = x.len(axis).div_ceil(2).max(1);
         let even = x.pad(axis, [0, 2 * half - x.len(axis)], 1);
@@ -83,38 +82,38 @@ pub fn product(mut x: Value<'_>, axis: usize) -> Value<'_> {
 }
 
 /// The maximum, which keeps `exp` from overflowing, or zero where it is not finite.
-fn finite(maximum: Value<'_>) -> Value<'_> {
+fn finite(maximum: Val<'_>) -> Val<'_> {
     maximum.abs().lt(f64::INFINITY).select(maximum, 0)
 }
 
-fn log_sum_exp<'a>(x: Value<'a>, axes: &[usize]) -> Value<'a> {
-    let shift = finite(x.reduce(Reduction::Max, axes));
+fn log_sum_exp<'a>(x: Val<'a>, axes: &[usize]) -> Val<'a> {
+    let shift = finite(x.reduce_keepdims(Reduction::Max, axes));
     (x - shift).exp().sum(axes).log() + shift
 }
 
-fn log_add_exp<'a>(a: Value<'a>, b: Value<'a>) -> Value<'a> {
+fn log_add_exp<'a>(a: Val<'a>, b: Val<'a>) -> Val<'a> {
     a.eq(b).select(a + std::f64::consts::LN_2, a.max(b) + (-(a - b).abs()).exp().log1p())
 }
 
-pub fn log_softmax(x: Value<'_>, axis: usize) -> Value<'_> {
-    let shifted = x - x.reduce(Reduction::Max, &[axis]);
+pub fn log_softmax(x: Val<'_>, axis: usize) -> Val<'_> {
+    let shifted = x - x.reduce_keepdims(Reduction::Max, &[axis]);
     shifted - shifted.exp().sum(&[axis]).log()
 }
 
 /// Each round doubles how far the results reach (Hillis and Steele).
 fn scan<'a>(
-    x: Value<'a>,
+    x: Val<'a>,
     axis: usize,
     reverse: bool,
-    op: fn(Value<'a>, Value<'a>) -> Value<'a>,
-) -> Value<'a> {
+    op: fn(Val<'a>, Val<'a>) -> Val<'a>,
+) -> Val<'a> {
     let len = x.len(axis);
     let reaches = (0..usize::BITS).map(|round| 1 << round).take_while(|&reach| reach < len);
     reaches.fold(x, |x, reach| {
         let paired = op(x.slice(axis, 0..len - reach), x.slice(axis, reach..len));
         match reverse {
-            true => x.cx.concat(&[paired, x.slice(axis, len - reach..len)], axis),
-            false => x.cx.concat(&[x.slice(axis, 0..reach), paired], axis),
+            true => x.emitter.concat(&[paired, x.slice(axis, len - reach..len)], axis),
+            false => x.emitter.concat(&[x.slice(axis, 0..reach), paired], axis),
         }
     })
 }
@@ -122,8 +121,8 @@ fn scan<'a>(
 fn running<'a>(
     c: &Call<'a>,
     identity: i32,
-    scan: fn(Value<'a>, usize, bool) -> Value<'a>,
-) -> Result<Value<'a>> {
+    scan: fn(Val<'a>, usize, bool) -> Val<'a>,
+) -> Result<Val<'a>> {
     let (mut x, reverse) = (c.input(0)?, c.flag("reverse", false));
     let axis = call::axis(c.known_scalar(1)?, x.rank())?;
     if c.flag("exclusive", false) {
@@ -138,12 +137,12 @@ fn cross_entropy<'a>(c: &Call<'a>) -> Result<Values<'a>> {
     Ok(vec![likelihood_loss(c, logs)?, logs])
 }
 
-fn likelihood_loss<'a>(c: &Call<'a>, logs: Value<'a>) -> Result<Value<'a>> {
+fn likelihood_loss<'a>(c: &Call<'a>, logs: Val<'a>) -> Result<Val<'a>> {
     let labels = c.input(1)?.cast(DType::I64);
     ensure!(labels.rank() + 1 == logs.rank(), "labels {:?} do not fit its scores", labels.shape());
     let counts = match c.ints("ignore_index") {
         Some(_) => labels.ne(c.int("ignore_index", 0)),
-        None => c.cx.scalar(DType::Bool, 1).expand(&labels.dims()),
+        None => c.emitter.scalar(DType::Bool, 1).expand(&labels.dims()),
     };
     let labels = counts.select(labels, 0).checked_on(logs.dims()[1]);
     let weights =

@@ -1,11 +1,10 @@
 //! Resizing. Along each axis, an output is a weighted sum of a few inputs, which are found here.
 
-use hetr_graph::DType;
+use hetr_graph::{DType, Val};
 
 use super::shape::axes_or_first;
 use super::{Operator, one};
 use crate::call::{self, Call};
-use crate::value::Value;
 use crate::{Result, ensure};
 
 pub const TABLE: &[Operator] = &[
@@ -53,7 +52,7 @@ impl Stretch {
 }
 
 /// The axes to resize, each with its stretch.
-fn stretches(c: &Call<'_>, x: Value<'_>, crops: bool) -> Result<Vec<(usize, Stretch)>> {
+fn stretches(c: &Call<'_>, x: Val<'_>, crops: bool) -> Result<Vec<(usize, Stretch)>> {
     let given = |position| c.optional(position).is_some_and(|it| it.elements() > 0);
     let has_sizes = c.opset() > 10 && given(3);
     let numbers: Vec<f64> = match c.floats("scales") {
@@ -96,7 +95,7 @@ fn cubic(distance: f64, a: f64) -> f64 {
     }
 }
 
-fn resize<'a>(c: &Call<'a>) -> Result<Value<'a>> {
+fn resize<'a>(c: &Call<'a>) -> Result<Val<'a>> {
     let (x, mode) = (c.input(0)?, c.choice("mode", &["nearest", "linear", "cubic", "bilinear"])?);
     let transform = if c.opset() < 11 {
         "asymmetric"
@@ -119,7 +118,8 @@ fn resize<'a>(c: &Call<'a>) -> Result<Value<'a>> {
             let is_inside = |at: &[usize]| {
                 i32::from((0.0..=stretch.from as f64 - 1.0).contains(&source(at[0])))
             };
-            let inside = c.cx.table(DType::Bool, &[stretch.to], is_inside).along(axis, x.rank());
+            let inside =
+                c.emitter.table(DType::Bool, &[stretch.to], is_inside).along(axis, x.rank());
             y = inside.select(y, c.float("extrapolation_value", 0.0));
         }
     }
@@ -128,11 +128,11 @@ fn resize<'a>(c: &Call<'a>) -> Result<Value<'a>> {
 
 fn nearest<'a>(
     c: &Call<'a>,
-    x: Value<'a>,
+    x: Val<'a>,
     axis: usize,
     stretch: Stretch,
     source: impl Fn(usize) -> f64,
-) -> Result<Value<'a>> {
+) -> Result<Val<'a>> {
     let round: fn(f64) -> f64 = match c
         .choice("nearest_mode", &["round_prefer_floor", "round_prefer_ceil", "floor", "ceil"])?
     {
@@ -151,17 +151,17 @@ fn nearest<'a>(
     // In f32, as PyTorch and ONNX Runtime round it.
     let index =
         |at: &[usize]| (round((source(at[0]) as f32).into()) as usize).min(stretch.from - 1);
-    Ok(x.take(axis, c.cx.table(DType::I64, &[stretch.to], index)))
+    Ok(x.take(axis, c.emitter.table(DType::I64, &[stretch.to], index)))
 }
 
 fn interpolate<'a>(
     c: &Call<'a>,
-    x: Value<'a>,
+    x: Val<'a>,
     axis: usize,
     stretch: Stretch,
     is_cubic: bool,
     source: impl Fn(usize) -> f64,
-) -> Result<Value<'a>> {
+) -> Result<Val<'a>> {
     let narrowing = if c.flag("antialias", false) { stretch.scale.min(1.0) } else { 1.0 };
     let reach = call::length((if is_cubic { 2.0 } else { 1.0 } / narrowing).ceil() as i64)?;
     let (a, excludes) = (c.float("cubic_coeff_a", -0.75), c.flag("exclude_outside", false));
@@ -173,13 +173,15 @@ fn interpolate<'a>(
     };
     let shape = [stretch.to, 2 * reach];
     let mut total = 1.0;
-    let weights = c.cx.table(x.dtype(), &shape, |at| {
+    let weights = c.emitter.table(x.dtype(), &shape, |at| {
         if at[1] == 0 {
             total = (0..shape[1]).map(|tap| weight(&[at[0], tap])).sum();
         }
         if total == 0.0 { 0.0 } else { weight(at) / total }
     });
-    let taps =
-        x.take(axis, c.cx.table(DType::I64, &shape, |at| (tap(at) as usize).min(stretch.from - 1)));
+    let taps = x.take(
+        axis,
+        c.emitter.table(DType::I64, &shape, |at| (tap(at) as usize).min(stretch.from - 1)),
+    );
     Ok((taps * weights.trailing(x.rank() + 1 - axis)).sum(&[axis + 1]).squeeze(&[axis + 1]))
 }

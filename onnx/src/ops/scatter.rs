@@ -1,11 +1,10 @@
 //! Ops that write by index.
 
-use hetr_graph::{DType, Reduction};
+use hetr_graph::{DType, Reduction, Val};
 
 use super::indexed::flat_indices;
 use super::{Operator, one, reduce};
 use crate::call::{self, Call};
-use crate::value::Value;
 use crate::{Result, ensure};
 
 pub const TABLE: &[Operator] = &[
@@ -20,7 +19,7 @@ const REDUCTIONS: &[&str] = &["none", "add", "mul", "max", "min", "mean"];
 
 /// Combines `rows[batch.., pick, row..]` into `table[batch.., entry, row..]`, at
 /// `indices[batch.., pick]`. Rows that replace one entry, which ONNX forbids, are averaged.
-fn scatter<'a>(table: Value<'a>, indices: Value<'a>, rows: Value<'a>, how: &str) -> Value<'a> {
+fn scatter<'a>(table: Val<'a>, indices: Val<'a>, rows: Val<'a>, how: &str) -> Val<'a> {
     if table.dtype() == DType::Bool {
         return scatter(table.cast(DType::I32), indices, rows.cast(DType::I32), how)
             .cast(DType::Bool);
@@ -34,11 +33,11 @@ fn scatter<'a>(table: Value<'a>, indices: Value<'a>, rows: Value<'a>, how: &str)
     };
     // Each entry against each row: `[batch.., entry, pick, row..]`.
     let spread = |identity| {
-        let hits = indices.unsqueeze(batch).eq(table.cx.iota(dims[batch]).unsqueeze(1));
+        let hits = indices.unsqueeze(batch).eq(table.emitter.iota(dims[batch]).unsqueeze(1));
         hits.trailing(dims.len() + 1).select(rows.unsqueeze(batch), rows.like(identity))
     };
     let extreme = |which: Reduction| {
-        let best = spread(which.identity(rows.dtype())).reduce(which, &[batch + 1]);
+        let best = spread(which.identity(rows.dtype())).reduce_keepdims(which, &[batch + 1]);
         table.binary(which.binary(), best.squeeze(&[batch + 1]))
     };
     match how {
@@ -60,7 +59,7 @@ fn scatter<'a>(table: Value<'a>, indices: Value<'a>, rows: Value<'a>, how: &str)
     .cast(dtype)
 }
 
-fn scatter_elements<'a>(c: &Call<'a>) -> Result<Value<'a>> {
+fn scatter_elements<'a>(c: &Call<'a>) -> Result<Val<'a>> {
     let x = c.input(0)?;
     let (axis, rank) = (c.axis(0, x.rank())?, x.rank());
     let (mut indices, mut rows) =
@@ -73,21 +72,21 @@ fn scatter_elements<'a>(c: &Call<'a>) -> Result<Value<'a>> {
     Ok(scatter(x, indices, rows, c.choice("reduction", REDUCTIONS)?).move_axis(rank - 1, axis))
 }
 
-fn scatter_nd<'a>(c: &Call<'a>) -> Result<Value<'a>> {
+fn scatter_nd<'a>(c: &Call<'a>) -> Result<Val<'a>> {
     let (x, tuples, rows) = (c.input(0)?, c.ranked(1, 1..)?, c.input(2)?);
     let (picks, indexed) = (tuples.rank() - 1, tuples.len(tuples.rank() - 1));
     let expected = x.shape().get(indexed..).map(|row| [&tuples.shape()[..picks], row].concat());
     ensure!(expected == Some(rows.shape()), "updates {:?} do not fit its indices", rows.shape());
     let indices = flat_indices(tuples, &x.dims()[..indexed]).merge(0..picks);
     let how = c.choice("reduction", REDUCTIONS)?;
-    Ok(scatter(x.merge(0..indexed), indices, rows.merge(0..picks), how).reshaped(&x.dims()))
+    Ok(scatter(x.merge(0..indexed), indices, rows.merge(0..picks), how).reshape_to(&x.dims()))
 }
 
-fn tensor_scatter<'a>(c: &Call<'a>) -> Result<Value<'a>> {
+fn tensor_scatter<'a>(c: &Call<'a>) -> Result<Val<'a>> {
     let cache = c.ranked(0, 2..)?;
     let (axis, update) = (c.axis(-2, cache.rank())?, c.ranked(1, cache.rank()..=cache.rank())?);
-    let start = c.optional(2).map_or(c.cx.scalar(DType::I64, 0), |it| it.along(0, axis + 1));
-    let mut from = c.cx.iota(cache.dims()[axis]) - start;
+    let start = c.optional(2).map_or(c.emitter.scalar(DType::I64, 0), |it| it.along(0, axis + 1));
+    let mut from = c.emitter.iota(cache.dims()[axis]) - start;
     if c.choice("mode", &["linear", "circular"])? == "circular" {
         from = from.modulo(cache.len(axis));
     }
@@ -96,7 +95,7 @@ fn tensor_scatter<'a>(c: &Call<'a>) -> Result<Value<'a>> {
     Ok(is_new.select(update.gather(axis, from), cache))
 }
 
-fn unpool<'a>(c: &Call<'a>) -> Result<Value<'a>> {
+fn unpool<'a>(c: &Call<'a>) -> Result<Val<'a>> {
     let (x, indices) = (c.ranked(0, 3..)?, c.input(1)?);
     let space = x.rank() - 2;
     let (sizes, strides) = (c.counts("kernel_shape", space, 1)?, c.counts("strides", space, 1)?);
@@ -106,7 +105,7 @@ fn unpool<'a>(c: &Call<'a>) -> Result<Value<'a>> {
             .saturating_sub(pads[axis] + pads[space + axis]);
     }
     let shape = c.ints_or_input("output_shape", 2)?.map_or(Ok(shape), |it| call::shape(&it))?;
-    let zeros = x.like(0).expand(&c.cx.dims(&shape)).merge(0..shape.len());
+    let zeros = x.like(0).expand(&c.emitter.dims(&shape)).merge(0..shape.len());
     let indices = indices.merge(0..indices.rank()).indices_on(zeros.dims()[0]);
     Ok(scatter(zeros, indices, x.merge(0..x.rank()), "none").reshape(&shape))
 }

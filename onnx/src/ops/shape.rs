@@ -1,15 +1,14 @@
 //! Ops that measure, rearrange, cut and pad.
 
-use hetr_graph::DType;
+use hetr_graph::{DType, Val};
 
 use super::{Operator, Values, many, one};
 use crate::call::{self, Call};
-use crate::value::Value;
 use crate::{Result, ensure};
 
 pub const TABLE: &[Operator] = &[
     one("Shape", shape),
-    one("Size", |c| Ok(c.cx.scalar(DType::I64, c.input(0)?.elements()))),
+    one("Size", |c| Ok(c.emitter.scalar(DType::I64, c.input(0)?.elements()))),
     one("Reshape", reshape).known(&[1]),
     one("Flatten", flatten),
     one("Squeeze", squeeze).known(&[1]),
@@ -17,7 +16,7 @@ pub const TABLE: &[Operator] = &[
     one("Transpose", transpose),
     one("Expand", expand).known(&[1]),
     one("Tile", tile).known(&[1]),
-    one("Concat", |c| Ok(c.cx.concat(&c.all()?, c.axis(0, c.input(0)?.rank())?))),
+    one("Concat", |c| Ok(c.emitter.concat(&c.all()?, c.axis(0, c.input(0)?.rank())?))),
     many("Split", split).known(&[1]),
     one("Slice", slice).known(&[1, 2, 3, 4]),
     one("Pad", pad).known(&[1, 3]).settings(&[2]),
@@ -27,15 +26,15 @@ pub const TABLE: &[Operator] = &[
     one("Trilu", triangle),
 ];
 
-fn shape<'a>(c: &Call<'a>) -> Result<Value<'a>> {
+fn shape<'a>(c: &Call<'a>) -> Result<Val<'a>> {
     let shape = c.input(0)?.shape();
     let rank = shape.len() as i64;
     let bound = |at: i64| if at < 0 { (at + rank).max(0) } else { at.min(rank) } as usize;
     let range = bound(c.int("start", 0))..bound(c.int("end", rank));
-    Ok(c.cx.list(DType::I64, shape.get(range).unwrap_or_default()))
+    Ok(c.emitter.vector(DType::I64, shape.get(range).unwrap_or_default()))
 }
 
-fn reshape<'a>(c: &Call<'a>) -> Result<Value<'a>> {
+fn reshape<'a>(c: &Call<'a>) -> Result<Val<'a>> {
     let (x, asked) = (c.input(0)?, c.known_as::<i64>(1)?);
     let length = |(axis, &len): (usize, &i64)| match len {
         0 if !c.flag("allowzero", false) && axis < x.rank() => x.len(axis) as i64,
@@ -51,14 +50,14 @@ fn reshape<'a>(c: &Call<'a>) -> Result<Value<'a>> {
     Ok(x.reshape(&shape))
 }
 
-fn flatten<'a>(c: &Call<'a>) -> Result<Value<'a>> {
+fn flatten<'a>(c: &Call<'a>) -> Result<Val<'a>> {
     let (x, axis) = (c.input(0)?, c.int("axis", 1));
     let axis = if axis == x.rank() as i64 { x.rank() } else { call::axis(axis, x.rank())? };
     let shape = x.shape();
     Ok(x.reshape(&[shape[..axis].iter().product(), shape[axis..].iter().product()]))
 }
 
-fn squeeze<'a>(c: &Call<'a>) -> Result<Value<'a>> {
+fn squeeze<'a>(c: &Call<'a>) -> Result<Val<'a>> {
     let x = c.input(0)?;
     let axes = match c.ints_or_input("axes", 1)? {
         Some(axes) => call::axes(&axes, x.rank())?,
@@ -68,15 +67,15 @@ fn squeeze<'a>(c: &Call<'a>) -> Result<Value<'a>> {
     Ok(x.squeeze(&axes))
 }
 
-fn unsqueeze<'a>(c: &Call<'a>) -> Result<Value<'a>> {
+fn unsqueeze<'a>(c: &Call<'a>) -> Result<Val<'a>> {
     let (x, axes) = (c.input(0)?, c.ints_or_input("axes", 1)?.ok_or("it lacks axes")?);
     ensure!(axes.len() <= hetr_graph::MAX_RANK, "it adds too many axes");
     let mut axes = call::axes(&axes, x.rank() + axes.len())?;
     axes.sort();
-    Ok(axes.into_iter().fold(x, Value::unsqueeze))
+    Ok(axes.into_iter().fold(x, Val::unsqueeze))
 }
 
-fn transpose<'a>(c: &Call<'a>) -> Result<Value<'a>> {
+fn transpose<'a>(c: &Call<'a>) -> Result<Val<'a>> {
     let x = c.input(0)?;
     let reversed = Ok((0..x.rank()).rev().collect());
     let order = c.ints("perm").map_or(reversed, |order| call::axes(order, x.rank()))?;
@@ -84,15 +83,15 @@ fn transpose<'a>(c: &Call<'a>) -> Result<Value<'a>> {
     Ok(x.permute(&order))
 }
 
-fn expand<'a>(c: &Call<'a>) -> Result<Value<'a>> {
+fn expand<'a>(c: &Call<'a>) -> Result<Val<'a>> {
     let (x, shape) = (c.input(0)?, call::shape(&c.known_as(1)?)?);
-    Ok(x.expand(&c.cx.common([x.dims(), c.cx.dims(&shape)])))
+    Ok(x.expand(&c.emitter.broadcast_dims([x.dims(), c.emitter.dims(&shape)])))
 }
 
-fn tile<'a>(c: &Call<'a>) -> Result<Value<'a>> {
+fn tile<'a>(c: &Call<'a>) -> Result<Val<'a>> {
     let (x, repeats) = (c.input(0)?, call::shape(&c.known_as(1)?)?);
     ensure!(repeats.len() == x.rank(), "there are {} repeats for {} axes", repeats.len(), x.rank());
-    let repeat = |x: Value<'a>, (axis, count): (usize, usize)| match count {
+    let repeat = |x: Val<'a>, (axis, count): (usize, usize)| match count {
         1 => x,
         _ => repeated(x, axis, count).merge(axis..axis + 2),
     };
@@ -100,7 +99,7 @@ fn tile<'a>(c: &Call<'a>) -> Result<Value<'a>> {
 }
 
 /// `x` with a new `axis` of this length.
-pub fn repeated(x: Value<'_>, axis: usize, count: usize) -> Value<'_> {
+pub fn repeated(x: Val<'_>, axis: usize, count: usize) -> Val<'_> {
     let x = x.unsqueeze(axis);
     x.expand(&x.ty().with_len(axis, count).dims)
 }
@@ -118,8 +117,8 @@ fn split<'a>(c: &Call<'a>) -> Result<Values<'a>> {
 }
 
 /// Consecutive parts of these lengths.
-pub fn cut<'a>(x: Value<'a>, axis: usize, lengths: &[i64]) -> Result<Values<'a>> {
-    x.cx.spend(lengths.len())?;
+pub fn cut<'a>(x: Val<'a>, axis: usize, lengths: &[i64]) -> Result<Values<'a>> {
+    x.emitter.count_unrolled(lengths.len())?;
     let (mut parts, mut end) = (Vec::new(), 0);
     for &len in lengths {
         let start = end;
@@ -138,7 +137,7 @@ pub fn axes_or_first(axes: Option<Vec<i64>>, count: usize, rank: usize) -> Resul
     Ok(axes)
 }
 
-fn slice<'a>(c: &Call<'a>) -> Result<Value<'a>> {
+fn slice<'a>(c: &Call<'a>) -> Result<Val<'a>> {
     let mut x = c.input(0)?;
     let starts = c.ints_or_input("starts", 1)?.ok_or("it lacks starts")?;
     let ends = c.ints_or_input("ends", 2)?.ok_or("it lacks ends")?;
@@ -167,7 +166,7 @@ fn slice<'a>(c: &Call<'a>) -> Result<Value<'a>> {
     Ok(x)
 }
 
-fn pad<'a>(c: &Call<'a>) -> Result<Value<'a>> {
+fn pad<'a>(c: &Call<'a>) -> Result<Val<'a>> {
     let (mut x, pads) = (c.input(0)?, c.ints_or_input("pads", 1)?.ok_or("it lacks pads")?);
     let axes = axes_or_first(c.ints_or_input("axes", 3)?, pads.len() / 2, x.rank())?;
     let value = c.optional(2).filter(|value| value.elements() > 0);
@@ -181,12 +180,12 @@ fn pad<'a>(c: &Call<'a>) -> Result<Value<'a>> {
 
 /// A negative margin cuts.
 fn pad_axis<'a>(
-    x: Value<'a>,
+    x: Val<'a>,
     axis: usize,
     margins: [i64; 2],
     mode: &str,
-    value: Value<'a>,
-) -> Result<Value<'a>> {
+    value: Val<'a>,
+) -> Result<Val<'a>> {
     let [before, after] = margins.map(|margin| call::length(margin.max(0)));
     let [front, back] = margins.map(|margin| call::length(margin.min(0).saturating_neg()));
     let (before, after, front, back) = (before?, after?, front?, back?);
@@ -197,7 +196,7 @@ fn pad_axis<'a>(
     }
     ensure!(front + back < x.len(axis), "there is nothing to repeat");
     let x = x.slice(axis, front..x.len(axis) - back);
-    let (len, at) = (x.len(axis), x.cx.iota(x.cx.dim(whole - front - back)) - before);
+    let (len, at) = (x.len(axis), x.emitter.iota(x.emitter.dim(whole - front - back)) - before);
     let from = match mode {
         "wrap" => at.modulo(len),
         "reflect" if len > 1 => at.like(len - 1) - (at.modulo(2 * len - 2) - (len - 1)).abs(),
@@ -206,7 +205,7 @@ fn pad_axis<'a>(
     Ok(x.take(axis, from))
 }
 
-fn center_crop_pad<'a>(c: &Call<'a>) -> Result<Value<'a>> {
+fn center_crop_pad<'a>(c: &Call<'a>) -> Result<Val<'a>> {
     let (mut x, shape) = (c.input(0)?, call::shape(&c.known_as(1)?)?);
     let axes = axes_or_first(c.ints("axes").map(Vec::from), shape.len(), x.rank())?;
     for (axis, len) in axes.into_iter().zip(shape) {
@@ -216,7 +215,7 @@ fn center_crop_pad<'a>(c: &Call<'a>) -> Result<Value<'a>> {
     Ok(x)
 }
 
-fn depth_to_space<'a>(c: &Call<'a>) -> Result<Value<'a>> {
+fn depth_to_space<'a>(c: &Call<'a>) -> Result<Val<'a>> {
     let (x, block) = (c.ranked(0, 4..=4)?, c.count("blocksize")?);
     let depth = x.len(1) / (block * block);
     let blocks = match c.choice("mode", &["DCR", "CRD"])? {
@@ -226,7 +225,7 @@ fn depth_to_space<'a>(c: &Call<'a>) -> Result<Value<'a>> {
     Ok(blocks.merge(4..6).merge(2..4))
 }
 
-fn space_to_depth<'a>(c: &Call<'a>) -> Result<Value<'a>> {
+fn space_to_depth<'a>(c: &Call<'a>) -> Result<Val<'a>> {
     let (x, block) = (c.ranked(0, 4..=4)?, c.count("blocksize")?);
     let blocks = x.regroup(2..4, &[x.len(2) / block, block, x.len(3) / block, block]);
     let is_depth_last = c.choice("mode", &["DCR", "CRD"])? == "DCR";
@@ -234,7 +233,7 @@ fn space_to_depth<'a>(c: &Call<'a>) -> Result<Value<'a>> {
     Ok(blocks.permute(&order).merge(1..4))
 }
 
-fn triangle<'a>(c: &Call<'a>) -> Result<Value<'a>> {
+fn triangle<'a>(c: &Call<'a>) -> Result<Val<'a>> {
     let x = c.ranked(0, 2..)?;
     let diagonal = x.positions(x.rank() - 1) - x.positions(x.rank() - 2);
     let k = c.optional(1).map_or(diagonal.like(0), |k| k.reshape(&[]));

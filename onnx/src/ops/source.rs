@@ -2,11 +2,10 @@
 
 use std::f64::consts::TAU;
 
-use hetr_graph::{DType, Dim, Elementwise};
+use hetr_graph::{DType, Dim, Elementwise, Val};
 
 use super::{Operator, one};
 use crate::call::{self, Call};
-use crate::value::Value;
 use crate::{Result, ensure};
 
 pub const TABLE: &[Operator] = &[
@@ -23,27 +22,29 @@ pub const TABLE: &[Operator] = &[
     one("RandomNormalLike", |c| random(c, Some(c.input(0)?), true)),
 ];
 
-fn constant<'a>(c: &Call<'a>) -> Result<Value<'a>> {
+fn constant<'a>(c: &Call<'a>) -> Result<Val<'a>> {
     let name = c.node.attributes.keys().find(|name| name.contains("value"));
     Ok(match name.map_or("", |name| name) {
-        "value" => c.cx.constant(c.tensor("value")?.ok_or("its value is not a tensor")?),
-        name @ "value_int" => c.cx.scalar(DType::I64, c.int(name, 0)),
-        name @ "value_ints" => c.cx.list(DType::I64, c.ints(name).unwrap_or_default()),
-        name @ "value_float" => c.cx.scalar(DType::F32, c.float(name, 0.0)),
+        "value" => c.emitter.constant(c.tensor("value")?.ok_or("its value is not a tensor")?),
+        name @ "value_int" => c.emitter.scalar(DType::I64, c.int(name, 0)),
+        name @ "value_ints" => c.emitter.vector(DType::I64, c.ints(name).unwrap_or_default()),
+        name @ "value_float" => c.emitter.scalar(DType::F32, c.float(name, 0.0)),
         name @ "value_floats" => {
             let floats = c.floats(name).unwrap_or_default();
-            c.cx.table(DType::F32, &[floats.len()], |at| f64::from(floats[at[0]]))
+            c.emitter.table(DType::F32, &[floats.len()], |at| f64::from(floats[at[0]]))
         }
         name => return Err(format!("a value given as {name:?} is not supported")),
     })
 }
 
-fn constant_of_shape<'a>(c: &Call<'a>) -> Result<Value<'a>> {
-    let value = c.tensor("value")?.map_or(c.cx.scalar(DType::F32, 0), |value| c.cx.constant(value));
-    Ok(value.reshape(&[]).expand(&c.cx.dims(&call::shape(&c.known_as(0)?)?)))
+fn constant_of_shape<'a>(c: &Call<'a>) -> Result<Val<'a>> {
+    let value = c
+        .tensor("value")?
+        .map_or(c.emitter.scalar(DType::F32, 0), |value| c.emitter.constant(value));
+    Ok(value.reshape(&[]).expand(&c.emitter.dims(&call::shape(&c.known_as(0)?)?)))
 }
 
-fn range<'a>(c: &Call<'a>) -> Result<Value<'a>> {
+fn range<'a>(c: &Call<'a>) -> Result<Val<'a>> {
     let first = c.input(0)?.reshape(&[]);
     let count = if first.is_float() {
         let [start, limit, step] = [0, 1, 2].map(|position| c.known_scalar::<f64>(position));
@@ -56,7 +57,8 @@ fn range<'a>(c: &Call<'a>) -> Result<Value<'a>> {
         ensure!(step != 0, "its step is zero");
         ((span + step - step.signum()) / step).clamp(0, i64::MAX.into()) as i64
     };
-    let counter = c.cx.iota(c.cx.dim(call::length(count.max(0))?)).cast(first.dtype().widened());
+    let counter =
+        c.emitter.iota(c.emitter.dim(call::length(count.max(0))?)).cast(first.dtype().widened());
     let step = c.input(2)?.reshape(&[]);
     Ok(match (first.number(), step.number()) {
         (Some(0.0), Some(1.0)) => counter,
@@ -65,41 +67,41 @@ fn range<'a>(c: &Call<'a>) -> Result<Value<'a>> {
     .cast(first.dtype()))
 }
 
-fn eye<'a>(c: &Call<'a>) -> Result<Value<'a>> {
+fn eye<'a>(c: &Call<'a>) -> Result<Val<'a>> {
     let x = c.ranked(0, 2..=2)?;
     Ok((x.positions(1) - x.positions(0)).eq(c.int("k", 0)).cast(c.dtype("dtype", x.dtype())?))
 }
 
-fn hamming<'a>(c: &Call<'a>) -> Result<Value<'a>> {
+fn hamming<'a>(c: &Call<'a>) -> Result<Val<'a>> {
     match c.opset() {
         ..29 => window(c, [25.0 / 46.0, 21.0 / 46.0, 0.0]),
         _ => window(c, [c.float("alpha", 0.54), c.float("beta", 0.46), 0.0]),
     }
 }
 
-fn window<'a>(c: &Call<'a>, [a, b, d]: [f64; 3]) -> Result<Value<'a>> {
+fn window<'a>(c: &Call<'a>, [a, b, d]: [f64; 3]) -> Result<Val<'a>> {
     let len = call::length(c.known_scalar(0)?)?;
     let step = TAU / (len as f64 - if c.flag("periodic", true) { 0.0 } else { 1.0 });
     let element = |angle: f64| a - b * angle.cos() + d * (2.0 * angle).cos();
-    Ok(c.cx
+    Ok(c.emitter
         .table(c.dtype("output_datatype", DType::F32)?, &[len], |at| element(at[0] as f64 * step)))
 }
 
 /// Draws from `[0, 1)` that depend on the call, the node, the `stream` and the position.
-pub fn uniform<'a>(c: &Call<'a>, stream: i64, dtype: DType, dims: &[Dim]) -> Result<Value<'a>> {
+pub fn uniform<'a>(c: &Call<'a>, stream: i64, dtype: DType, dims: &[Dim]) -> Result<Val<'a>> {
     let key = (c.random()? * (1i64 << 53)).cast(DType::I64) + stream;
     let whole = key.expand(dims);
-    let next = |position: Value<'a>, axis| position * whole.len(axis) + whole.positions(axis);
+    let next = |position: Val<'a>, axis| position * whole.len(axis) + whole.positions(axis);
     let position = (0..dims.len()).fold(key.like(0), next);
     Ok(whole.elementwise(Elementwise::Random, &[position], dtype.widened()))
 }
 
-fn random<'a>(c: &Call<'a>, like: Option<Value<'a>>, is_normal: bool) -> Result<Value<'a>> {
-    let dtype = c.dtype("dtype", like.map_or(DType::F32, Value::dtype))?;
+fn random<'a>(c: &Call<'a>, like: Option<Val<'a>>, is_normal: bool) -> Result<Val<'a>> {
+    let dtype = c.dtype("dtype", like.map_or(DType::F32, Val::dtype))?;
     let shape = call::shape(c.ints("shape").unwrap_or_default())?;
-    let dims = like.map_or(c.cx.dims(&shape), Value::dims);
+    let dims = like.map_or(c.emitter.dims(&shape), Val::dims);
     let draw = |stream| match c.is_evaluated() {
-        true => Ok(c.cx.scalar(dtype.widened(), 0.5).expand(&dims)),
+        true => Ok(c.emitter.scalar(dtype.widened(), 0.5).expand(&dims)),
         false => uniform(c, stream, dtype, &dims),
     };
     let value = if is_normal {

@@ -1,11 +1,10 @@
-//! Arithmetic, comparisons, reductions and products.
+//! Arithmetic, comparisons, reductions and matrix products.
 
 use std::ops::{Add, BitAnd, BitOr, Div, Mul, Neg, Not, Sub};
 
-use hetr_graph::op::{CumulativeSum, Dot, Identity, LayerNorm, Real, Reduce, Softmax};
-use hetr_graph::{Binary, Compare, DType, Elementwise, Kind, Reduction, Scalar, Type, Unary};
-
-use super::Value;
+use super::{Val, other_axes};
+use crate::op::{CumulativeSum, Dot, Identity, LayerNorm, Real, Reduce, Softmax};
+use crate::{Binary, Compare, DType, Elementwise, Op, Reduction, Scalar, Type, Unary};
 
 /// A number that can be an element of any dtype.
 pub trait Number: Copy {
@@ -20,9 +19,9 @@ macro_rules! numbers {
             }
         }
 
-        impl<'a> Operand<'a> for $ty {
-            fn beside(self, x: Value<'a>) -> Value<'a> {
-                x.like(self)
+        impl<'e> Operand<'e> for $ty {
+            fn beside(self, x: Val<'e>) -> Val<'e> {
+                if x.emitter.is_importing() { x.like(self) } else { x.fill(self) }
             }
         }
     )*};
@@ -37,11 +36,11 @@ numbers! {
 }
 
 /// A value, or a number that takes the dtype of the other operand.
-pub trait Operand<'a>: Copy {
-    fn beside(self, x: Value<'a>) -> Value<'a>;
+pub trait Operand<'e>: Copy {
+    fn beside(self, x: Val<'e>) -> Val<'e>;
 }
 
-impl<'a> Operand<'a> for Value<'a> {
+impl<'e> Operand<'e> for Val<'e> {
     fn beside(self, _: Self) -> Self {
         self
     }
@@ -52,40 +51,39 @@ macro_rules! methods {
         $(methods!(@one $apply $kind $operands $method $op);)*
     };
     (@one $apply:ident $kind:ident ($($other:ident)?) $method:ident $op:ident) => {
-        pub fn $method(self $(, $other: impl Operand<'a>)?) -> Self {
+        pub fn $method(self $(, $other: impl Operand<'e>)?) -> Self {
             self.$apply($kind::$op $(, $other)?)
         }
     };
 }
 
-impl<'a> Value<'a> {
+impl<'e> Val<'e> {
     methods!(unary Unary (): abs Abs, floor Floor, round Round, sqrt Sqrt, exp Exp, expm1 Expm1);
     methods!(unary Unary (): log Log, log1p Log1p, sin Sin, cos Cos, atan Atan, tanh Tanh);
     methods!(unary Unary (): sigmoid Sigmoid, sign Sign, erf Erf);
     methods!(binary Binary (other): max Max, min Min, pow Pow, remainder Rem);
     methods!(compare Compare (other): eq Eq, ne Ne, lt Lt, le Le);
 
-    pub fn is_float(self) -> bool {
-        self.dtype().kind() == Kind::Float
-    }
-
-    /// A scalar of its dtype.
-    pub fn like(self, value: impl Number) -> Self {
-        self.cx.scalar(self.dtype(), value)
-    }
-
-    /// A tensor of its type that is `value` everywhere.
-    pub fn fill(self, value: impl Number) -> Self {
-        self.like(value).view(&[], &self.dims())
-    }
-
     /// Applies `op` to this value and then `others`, once they are broadcast to one shape.
     pub fn elementwise(self, op: Elementwise, others: &[Self], dtype: DType) -> Self {
-        let (cx, operands) = (self.cx, [&[self], others].concat());
-        let dims = cx.common(operands.iter().map(|x| x.dims()));
+        let (emitter, operands) = (self.emitter, [&[self], others].concat());
+        if !emitter.is_importing() {
+            let dims = operands[usize::from(op == Elementwise::Select)].dims();
+            let lengths = || dims.iter().map(|dim| dim.len);
+            let fits =
+                |x: &Self| x.with_node(|node| node.ty.dims.iter().map(|dim| dim.len).eq(lengths()));
+            if operands.iter().all(fits) {
+                return emitter.apply(op, &operands, Type { dtype, dims });
+            }
+        }
+        let dims = emitter.broadcast_dims(operands.iter().map(|x| x.dims()));
         let operands: Vec<_> = operands.iter().map(|x| x.expand(&dims)).collect();
-        cx.on_cores(&operands, &[], |cores, _| {
-            cx.push(op, cores, Type { dtype, dims: cx.common(cores.iter().map(|x| x.dims())) })
+        emitter.on_bases(&operands, &[], |bases, _| {
+            emitter.apply(
+                op,
+                bases,
+                Type { dtype, dims: emitter.broadcast_dims(bases.iter().map(|x| x.dims())) },
+            )
         })
     }
 
@@ -93,19 +91,19 @@ impl<'a> Value<'a> {
         self.elementwise(Elementwise::Unary(op), &[], self.dtype())
     }
 
-    pub fn binary(self, op: Binary, other: impl Operand<'a>) -> Self {
+    pub fn binary(self, op: Binary, other: impl Operand<'e>) -> Self {
         self.elementwise(Elementwise::Binary(op), &[other.beside(self)], self.dtype())
     }
 
-    fn compare(self, op: Compare, other: impl Operand<'a>) -> Self {
+    pub fn compare(self, op: Compare, other: impl Operand<'e>) -> Self {
         self.elementwise(Elementwise::Compare(op), &[other.beside(self)], DType::Bool)
     }
 
-    pub fn gt(self, other: impl Operand<'a>) -> Self {
+    pub fn gt(self, other: impl Operand<'e>) -> Self {
         other.beside(self).lt(self)
     }
 
-    pub fn ge(self, other: impl Operand<'a>) -> Self {
+    pub fn ge(self, other: impl Operand<'e>) -> Self {
         other.beside(self).le(self)
     }
 
@@ -113,11 +111,16 @@ impl<'a> Value<'a> {
         self.ne(self)
     }
 
-    pub fn select(self, if_true: Self, if_false: impl Operand<'a>) -> Self {
+    pub fn select(self, if_true: Self, if_false: impl Operand<'e>) -> Self {
         self.elementwise(Elementwise::Select, &[if_true, if_false.beside(if_true)], if_true.dtype())
     }
 
-    pub fn clamp(self, low: impl Operand<'a>, high: impl Operand<'a>) -> Self {
+    /// This value where `mask` is true, and zero elsewhere.
+    pub fn masked(self, mask: Self) -> Self {
+        mask.select(self, 0)
+    }
+
+    pub fn clamp(self, low: impl Operand<'e>, high: impl Operand<'e>) -> Self {
         self.max(low).min(high)
     }
 
@@ -126,8 +129,7 @@ impl<'a> Value<'a> {
         if (self.dtype(), dtype) != (DType::F32, DType::F16) {
             return self.rounded_to(dtype);
         }
-        let narrowed = |x: Self| x.cx.value(x.cx.folder.emitter.val(x.id).narrowed(dtype).id);
-        self.cx.on_cores(&[self], &[], |cores, _| narrowed(cores[0]))
+        self.emitter.on_bases(&[self], &[], |bases, _| bases[0].narrowed(dtype))
     }
 
     /// A cast whose rounding is part of the op's meaning.
@@ -141,7 +143,7 @@ impl<'a> Value<'a> {
 
     /// The same values, through which no gradient flows.
     pub fn detach(self) -> Self {
-        self.cx.on_cores(&[self], &[], |x, _| x[0].apply(Identity::Detach, &[], &x[0].dims()))
+        self.emitter.on_bases(&[self], &[], |x, _| x[0].apply(Identity::Detach, &[], x[0].ty()))
     }
 
     /// Its values, with the gradient of the finite value `other`.
@@ -157,32 +159,40 @@ impl<'a> Value<'a> {
     }
 
     /// The remainder that has the sign of the divisor.
-    pub fn modulo(self, divisor: impl Operand<'a>) -> Self {
+    pub fn modulo(self, divisor: impl Operand<'e>) -> Self {
         let (divisor, rest) = (divisor.beside(self), self.remainder(divisor));
         (rest.ne(0) & rest.lt(0).ne(divisor.lt(0))).select(rest + divisor, rest)
     }
 
-    /// Combines the elements along `axes`, which stay with length one.
+    /// Combines the elements along `axes`, which ascend and which the result lacks.
     pub fn reduce(self, reduction: Reduction, axes: &[usize]) -> Self {
+        if axes.is_empty() {
+            return self;
+        }
+        let Type { dtype, dims } = self.ty();
+        let dims = other_axes(dims.len(), axes).map(|axis| dims[axis]).collect();
+        self.apply(Reduce { reduction, axes: axes.to_vec() }, &[], Type { dtype, dims })
+    }
+
+    /// Combines the elements along `axes`, which stay with length one, as in `sum` and `mean`.
+    pub fn reduce_keepdims(self, reduction: Reduction, axes: &[usize]) -> Self {
         if axes.iter().all(|&axis| self.len(axis) == 1) {
             return self;
         }
-        self.cx.on_cores(&[self], axes, |cores, axes| {
-            let (x, mut axes) = (cores[0], axes.to_vec());
+        self.emitter.on_bases(&[self], axes, |bases, axes| {
+            let (x, mut axes, mut dims) = (bases[0], axes.to_vec(), bases[0].dims());
             axes.sort();
-            let kept: Vec<_> = (0..x.rank()).filter(|axis| !axes.contains(axis)).collect();
-            let mut dims = x.dims();
-            axes.iter().for_each(|&axis| dims[axis] = self.cx.dim(1));
+            axes.iter().for_each(|&axis| dims[axis] = self.emitter.dim(1));
             if x.elements() == 0 {
-                return x.like(reduction.identity(x.dtype())).view(&[], &dims);
+                return self.emitter.full(&x.ty_with(&dims), reduction.identity(x.dtype()));
             }
-            let left: Vec<_> = kept.iter().map(|&axis| dims[axis]).collect();
-            x.apply(Reduce { reduction, axes }, &[], &left).view(&kept, &dims)
+            x.reduce(reduction, &axes)
+                .broadcast(&Vec::from_iter(other_axes(x.rank(), &axes)), &dims)
         })
     }
 
     pub fn sum(self, axes: &[usize]) -> Self {
-        self.reduce(Reduction::Sum, axes)
+        self.reduce_keepdims(Reduction::Sum, axes)
     }
 
     pub fn mean(self, axes: &[usize]) -> Self {
@@ -191,8 +201,8 @@ impl<'a> Value<'a> {
     }
 
     /// Applies an op that works along one axis and keeps the shape.
-    fn on_axis<O: Into<hetr_graph::Op>>(self, axis: usize, op: impl FnOnce(usize) -> O) -> Self {
-        self.cx.on_cores(&[self], &[axis], |x, at| x[0].apply(op(at[0]), &[], &x[0].dims()))
+    fn on_axis<O: Into<Op>>(self, axis: usize, op: impl FnOnce(usize) -> O) -> Self {
+        self.emitter.on_bases(&[self], &[axis], |x, at| x[0].apply(op(at[0]), &[], x[0].ty()))
     }
 
     pub fn softmax(self, axis: usize) -> Self {
@@ -216,12 +226,12 @@ impl<'a> Value<'a> {
             rank => (batch + 2 - rank..batch).chain(last).collect(),
         };
         let (a, b) = (letters(self, [row, inner]), letters(other, [inner, column]));
-        let depth = |x: Self, letters: &[usize]| {
-            x.len(letters.iter().take_while(|&&it| it != inner).count())
+        let inner_len = |x: Self, letters: &[usize]| {
+            x.len(letters.iter().take_while(|&&letter| letter != inner).count())
         };
-        if depth(self, &a) != depth(other, &b) {
+        if inner_len(self, &a) != inner_len(other, &b) {
             let problem = format!("{:?} and {:?} do not multiply", self.shape(), other.shape());
-            self.cx.fail(problem, ());
+            self.emitter.fail(problem, ());
         }
         let is_kept =
             |letter: &usize| *letter != inner && (a.contains(letter) || b.contains(letter));
@@ -231,16 +241,13 @@ impl<'a> Value<'a> {
 
 /// An einsum of two tensors, in which an axis of length one broadcasts. No tensor has a letter
 /// twice, and each letter is on two of the three.
-pub fn contract<'a, L: Copy + PartialEq>(
-    operands: [(Value<'a>, &[L]); 2],
-    result: &[L],
-) -> Value<'a> {
-    let cx = operands[0].0.cx;
+pub fn contract<'e, L: Copy + PartialEq>(operands: [(Val<'e>, &[L]); 2], result: &[L]) -> Val<'e> {
+    let emitter = operands[0].0.emitter;
     let dim = |letter: &L| {
-        let on = |(x, letters): &(Value<'a>, &[L])| {
-            Some(vec![x.dims()[letters.iter().position(|it| it == letter)?]])
+        let on = |(x, letters): &(Val<'e>, &[L])| {
+            Some(vec![x.dims()[letters.iter().position(|own| own == letter)?]])
         };
-        cx.common(operands.iter().filter_map(on))[0]
+        emitter.broadcast_dims(operands.iter().filter_map(on))[0]
     };
     let [(a, lhs), (b, rhs)] = operands.map(|(x, letters)| {
         let repeats = |&axis: &usize| x.len(axis) == 1 && dim(&letters[axis]).len != 1;
@@ -251,14 +258,14 @@ pub fn contract<'a, L: Copy + PartialEq>(
     });
     let dims: Vec<_> = result.iter().map(dim).collect();
     if a.elements() == 0 || b.elements() == 0 {
-        return a.like(0).view(&[], &dims);
+        return a.like(0).broadcast(&[], &dims);
     }
-    a.apply(Dot::new(&lhs, &rhs, result), &[b], &dims)
+    a.apply(Dot::new(&lhs, &rhs, result), &[b], a.ty_with(&dims))
 }
 
 macro_rules! operators {
     ($($name:ident $method:ident $op:ident),*) => {$(
-        impl<'a, O: Operand<'a>> $name<O> for Value<'a> {
+        impl<'e, O: Operand<'e>> $name<O> for Val<'e> {
             type Output = Self;
 
             fn $method(self, other: O) -> Self {
@@ -266,11 +273,11 @@ macro_rules! operators {
             }
         }
 
-        impl<'a> $name<Value<'a>> for f64 {
-            type Output = Value<'a>;
+        impl<'e> $name<Val<'e>> for f64 {
+            type Output = Val<'e>;
 
-            fn $method(self, other: Value<'a>) -> Value<'a> {
-                other.like(self).binary(Binary::$op, other)
+            fn $method(self, other: Val<'e>) -> Val<'e> {
+                self.beside(other).binary(Binary::$op, other)
             }
         }
     )*};
@@ -279,7 +286,7 @@ macro_rules! operators {
 // `&` and `|` are for bools.
 operators!(Add add Add, Sub sub Sub, Mul mul Mul, Div div Div, BitAnd bitand Min, BitOr bitor Max);
 
-impl Neg for Value<'_> {
+impl Neg for Val<'_> {
     type Output = Self;
 
     fn neg(self) -> Self {
@@ -287,7 +294,7 @@ impl Neg for Value<'_> {
     }
 }
 
-impl Not for Value<'_> {
+impl Not for Val<'_> {
     type Output = Self;
 
     fn not(self) -> Self {
