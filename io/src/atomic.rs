@@ -15,16 +15,16 @@ use tempfile::NamedTempFile;
 use super::refuse;
 
 const SUFFIX: &str = ".partial";
-/// After this long without a write, a draft from another host counts as left behind.
+/// After this long without a write, a partial file from another host counts as left behind.
 const STALE: Duration = Duration::from_secs(3600);
 
-/// The drafts of this process that have names.
+/// The partial files of this process that have names.
 static NAMED: Mutex<Vec<PathBuf>> = Mutex::new(Vec::new());
 
 /// A file that replaces its destination when it is published, and is gone otherwise.
 ///
 /// Where it can, it has no name until then, so that not even a crash leaves it behind. Otherwise it
-/// is a hidden file beside the destination, which after a crash the next draft removes.
+/// is a hidden file beside the destination, which after a crash the next writer removes.
 pub struct AtomicFile {
     file: File,
     path: PathBuf,
@@ -33,11 +33,28 @@ pub struct AtomicFile {
 }
 
 impl AtomicFile {
-    pub fn of(destination: &Path) -> io::Result<Self> {
+    /// Replaces `destination` by what `write` writes, unless that fails.
+    pub fn replace(
+        destination: &Path,
+        write: impl FnOnce(&File) -> io::Result<()>,
+    ) -> io::Result<()> {
+        let new = Self::of(destination)?;
+        write(new.file())?;
+        new.publish()
+    }
+
+    /// Makes sure that `destination` can be replaced, for a caller that is its only writer.
+    pub fn prepare(destination: &Path) -> io::Result<()> {
+        destination.parent().map(fs::create_dir_all).transpose()?;
+        Self::of(destination)?;
+        Self::sweep(destination)
+    }
+
+    pub(crate) fn of(destination: &Path) -> io::Result<Self> {
         Self::new(destination, false)
     }
 
-    /// A draft whose [`path`](Self::path) other processes can open too, if it `is_shared`.
+    /// One whose [`path`](Self::path) other processes can open too, if it `is_shared`.
     pub fn new(destination: &Path, is_shared: bool) -> io::Result<Self> {
         let destination = resolved(destination)?;
         let existing = fs::metadata(&destination).ok();
@@ -51,10 +68,11 @@ impl AtomicFile {
         if existing.as_ref().is_some_and(|file| file.permissions().readonly()) {
             return refuse("it is read-only");
         }
-        for draft in drafts_of(&destination).into_iter().filter(|draft| is_abandoned(draft)) {
-            _ = fs::remove_file(draft);
+        for partial in partials_of(&destination).into_iter().filter(|partial| is_abandoned(partial))
+        {
+            _ = fs::remove_file(partial);
         }
-        let draft = match (!is_shared).then(|| unnamed(folder)).flatten() {
+        let partial = match (!is_shared).then(|| unnamed(folder)).flatten() {
             Some((file, path)) => Self { file, path, is_named: false, destination },
             None => {
                 let mut named = lock(&NAMED);
@@ -65,26 +83,27 @@ impl AtomicFile {
         };
         if let Some(existing) = existing {
             // Not every file system has permissions.
-            _ = draft.file.set_permissions(existing.permissions());
+            _ = partial.file.set_permissions(existing.permissions());
         }
-        Ok(draft)
+        Ok(partial)
     }
 
+    /// The file to write to.
     pub fn file(&self) -> &File {
         &self.file
     }
 
-    /// It is absolute.
+    /// Where it can be opened until it is published. It is absolute.
     pub fn path(&self) -> &Path {
         &self.path
     }
 
-    /// If `name` is that of a draft, the start of the name of its destination.
+    /// If `name` is that of a partial file, the start of the name of its destination.
     pub fn destination_of(name: &str) -> Option<&str> {
         Some(parts(name)?.0)
     }
 
-    /// After a crash at any moment, the destination is either what it was or all of the draft.
+    /// After a crash at any moment, the destination is either what it was or all of this file.
     pub fn publish(self) -> io::Result<()> {
         self.file.sync_all()?;
         let link = |to: &Path| Ok(linkat(CWD, &self.path, CWD, to, AtFlags::SYMLINK_FOLLOW)?);
@@ -102,12 +121,12 @@ impl AtomicFile {
         Ok(())
     }
 
-    /// Removes every draft of `destination`, for a caller that knows that no one is writing it.
+    /// Removes every partial file of `destination`, for a caller that knows that no one is writing it.
     pub fn sweep(destination: &Path) -> io::Result<()> {
-        drafts_of(&resolved(destination)?).iter().try_for_each(fs::remove_file)
+        partials_of(&resolved(destination)?).iter().try_for_each(fs::remove_file)
     }
 
-    /// Removes all drafts of this process, and lets none be made while `exit` ends it.
+    /// Removes all partial files of this process, and lets none be made while `exit` ends it.
     pub fn abandon_all(exit: impl FnOnce()) {
         let named = lock(&NAMED);
         named.iter().for_each(|path| _ = fs::remove_file(path));
@@ -162,7 +181,7 @@ fn beside<F>(
     tempfile::Builder::new().prefix(&prefix).suffix(SUFFIX).make_in(folder, make)
 }
 
-/// The stem of a draft's name, and what follows it.
+/// The stem of a partial file's name, and what follows it.
 fn parts(name: &str) -> Option<(&str, &str)> {
     name.strip_prefix('.')?.strip_suffix(SUFFIX)?.rsplit_once('.')
 }
@@ -174,21 +193,21 @@ fn host_tag() -> String {
     format!("{:08x}", crc32fast::hash(place.as_bytes()))
 }
 
-fn drafts_of(destination: &Path) -> Vec<PathBuf> {
+fn partials_of(destination: &Path) -> Vec<PathBuf> {
     let (folder, stem) = (destination.parent().unwrap_or(destination), stem(destination));
     let entries = fs::read_dir(folder).into_iter().flatten().flatten();
     let is_own = |name: &str| AtomicFile::destination_of(name) == Some(&stem);
     entries.filter(|it| it.file_name().to_str().is_some_and(is_own)).map(|it| it.path()).collect()
 }
 
-/// Whether the writer of a draft was killed.
-fn is_abandoned(draft: &Path) -> bool {
-    let name = draft.file_name().and_then(|name| name.to_str());
+/// Whether the writer of a partial file was killed.
+fn is_abandoned(partial: &Path) -> bool {
+    let name = partial.file_name().and_then(|name| name.to_str());
     let writer = name.and_then(parts).map_or("", |(_, writer)| writer);
     match writer.split('-').collect::<Vec<_>>()[..] {
         [host, id, _] if host == host_tag() => (id.parse().ok().and_then(Pid::from_raw))
             .is_some_and(|id| test_kill_process(id) == Err(Errno::SRCH)),
-        _ => (draft.metadata().and_then(|metadata| metadata.modified()))
+        _ => (partial.metadata().and_then(|metadata| metadata.modified()))
             .is_ok_and(|written| written.elapsed().is_ok_and(|age| age > STALE)),
     }
 }
@@ -201,7 +220,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_next_draft_removes_those_of_dead_writers_and_no_others() {
+    fn the_next_writer_removes_those_of_dead_writers_and_no_others() {
         let folder = tempfile::tempdir().unwrap();
         let path = |name: &str| folder.path().join(name);
         let mut child = std::process::Command::new("true").spawn().unwrap();
@@ -214,9 +233,9 @@ mod tests {
 
         let live = AtomicFile::new(&path("w.npz"), true).unwrap();
         for (is_shared, text) in [(false, "first"), (false, "second"), (true, "third")] {
-            let draft = AtomicFile::new(&path("w.npz"), is_shared).unwrap();
-            draft.file().write_all(text.as_bytes()).unwrap();
-            draft.publish().unwrap();
+            let partial = AtomicFile::new(&path("w.npz"), is_shared).unwrap();
+            partial.file().write_all(text.as_bytes()).unwrap();
+            partial.publish().unwrap();
             assert_eq!(fs::read_to_string(path("w.npz")).unwrap(), text);
         }
         assert!(live.path().exists() && kept.iter().all(|name| path(name).exists()));

@@ -27,7 +27,8 @@ impl Format {
 
     fn starting_with(start: &[u8]) -> Self {
         let other = |what: &str| Self::Other(what.into());
-        let text = start.strip_prefix("\u{feff}".as_bytes()).unwrap_or(start).trim_ascii_start();
+        let text = crate::text::decode(start);
+        let text = text.as_bytes().trim_ascii_start();
         match start {
             [] => other("empty"),
             // First, because it starts with a length, which can look like any magic number.

@@ -1,13 +1,13 @@
-//! Tensor files, checksums, atomic writes and Hugging Face. A file's format is told by its content, and memory is taken only for elements
-//! that are really there.
-
-#![allow(missing_docs)]
+//! Tensor files, checksums, atomic writes and Hugging Face. Internal: depend on `hetr` instead.
+//!
+//! A file's format is told by its content, and memory is taken only for elements that are there.
 
 mod atomic;
 pub mod checksums;
 pub mod convert;
 mod elements;
 mod format;
+#[cfg_attr(not(feature = "hub"), allow(dead_code))]
 pub mod huggingface;
 mod idx;
 pub mod memory;
@@ -53,6 +53,7 @@ fn explain(error: &io::Error) -> String {
     }
 }
 
+/// An error with this text.
 pub fn refuse<T>(problem: impl Into<String>) -> io::Result<T> {
     Err(io::Error::other(problem.into()))
 }
@@ -62,6 +63,7 @@ fn unsupported<T>(problem: impl Into<String>) -> io::Result<T> {
     Err(io::Error::new(io::ErrorKind::Unsupported, problem.into()))
 }
 
+/// Whether `error` is about an array that is sound, but of a dtype that hetr does not have.
 pub fn is_unsupported(error: &io::Error) -> bool {
     error.kind() == io::ErrorKind::Unsupported
 }
@@ -96,11 +98,14 @@ pub fn read_one(path: &Path) -> io::Result<Array> {
 
 /// A file of named arrays, which are read one by one.
 pub enum Archive {
+    /// A `.npz` file.
     Npz(npz::Reader),
+    /// A safetensors file.
     Safetensors(safetensors::Reader),
 }
 
 impl Archive {
+    /// Reads only its index.
     pub fn open(path: &Path) -> io::Result<Self> {
         let mut file = File::open(path)?;
         let (format, _) = Format::of(&file)?;
@@ -112,6 +117,7 @@ impl Archive {
         }
     }
 
+    /// In the order of the file.
     pub fn names(&self) -> Vec<String> {
         match self {
             Self::Npz(reader) => reader.names().cloned().collect(),
@@ -131,12 +137,11 @@ impl Archive {
 
 /// Writes the format that the suffix names.
 pub fn write(path: &Path, arrays: &Named<'_>) -> io::Result<()> {
-    let (write, draft) = (writer(path)?, AtomicFile::of(path)?);
-    write(draft.file(), arrays)?;
-    draft.publish()
+    let write = writer(path)?;
+    AtomicFile::replace(path, |file| write(file, arrays))
 }
 
-/// Reports now what would keep [`write`] from starting, rather than after long work.
+/// Reports now what would keep [`write()`] from starting, rather than after long work.
 pub fn check_writable(path: &Path) -> Result<()> {
     at(path, |path| writer(path).and_then(|_| AtomicFile::of(path))).map(drop)
 }
@@ -145,7 +150,9 @@ fn writer(path: &Path) -> io::Result<fn(&File, &Named<'_>) -> io::Result<()>> {
     let suffix = path.extension().unwrap_or_default().to_ascii_lowercase();
     Ok(match suffix.to_str() {
         Some("npz") => npz::write,
-        Some("safetensors") => safetensors::write,
+        Some("safetensors") => {
+            |file, arrays| safetensors::Header::of_arrays(arrays)?.write(file, arrays)
+        }
         Some("npy") => |file, arrays| match *arrays {
             [(name, array)] => npy::write(file, array).map_err(in_array(name)),
             _ => refuse(format!("a .npy file holds one array, not {}; write a .npz", arrays.len())),

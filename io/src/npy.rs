@@ -1,5 +1,7 @@
 //! NumPy's `.npy`: a magic string, a version, a Python dict that describes the array, and its
 //! elements.
+//!
+//! The `npyz` crate cannot read the headers of Python 2, and puts no limit on a header or a shape.
 
 use std::io::{self, Read, Write};
 

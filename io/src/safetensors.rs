@@ -1,86 +1,96 @@
-//! Safetensors: the length of a JSON header, the header, and then little-endian row-major tensors
-//! with no gaps.
+//! Safetensors files, of which devices read and write their own parts.
+//!
+//! The `safetensors` crate describes and validates the tensors. Its own header is a hash map, which
+//! would lose the order of the tensors and give other bytes on each run.
 
 use std::cmp::Reverse;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, File};
 use std::io::{self, Read, Seek, SeekFrom, Write};
-use std::path::Path;
+use std::path::{Component, Path};
 
+use ::safetensors::tensor::{self, Dtype, TensorInfo};
 use hetr_graph::{Array, DType};
 use indexmap::IndexMap;
 use serde::{Deserialize, Serialize};
 
-use super::elements::{self, bytes};
-use super::{Named, in_array, refuse, unsupported};
+use crate::elements::{self, bytes};
+use crate::{Named, Result, at, in_array, read_text, refuse, unsupported};
+
+/// The weights of a pretrained model, if they are in one file.
+pub const WHOLE: &str = "model.safetensors";
+/// Otherwise, the list of their files.
+pub const INDEX: &str = "model.safetensors.index.json";
 
 /// The limit of the format's own library.
 const MAX_HEADER_BYTES: u64 = 100_000_000;
+const MAX_INDEX_BYTES: u64 = 64 << 20;
 const LENGTH_BYTES: u64 = 8;
 
-const CODES: [(DType, &str); 13] = [
-    (DType::Bool, "BOOL"),
-    (DType::I8, "I8"),
-    (DType::I16, "I16"),
-    (DType::I32, "I32"),
-    (DType::I64, "I64"),
-    (DType::U8, "U8"),
-    (DType::U16, "U16"),
-    (DType::U32, "U32"),
-    (DType::U64, "U64"),
-    (DType::F16, "F16"),
-    (DType::BF16, "BF16"),
-    (DType::F32, "F32"),
-    (DType::F64, "F64"),
+const DTYPES: [(DType, Dtype); 13] = [
+    (DType::Bool, Dtype::BOOL),
+    (DType::I8, Dtype::I8),
+    (DType::I16, Dtype::I16),
+    (DType::I32, Dtype::I32),
+    (DType::I64, Dtype::I64),
+    (DType::U8, Dtype::U8),
+    (DType::U16, Dtype::U16),
+    (DType::U32, Dtype::U32),
+    (DType::U64, Dtype::U64),
+    (DType::F16, Dtype::F16),
+    (DType::BF16, Dtype::BF16),
+    (DType::F32, Dtype::F32),
+    (DType::F64, Dtype::F64),
 ];
 
+/// The texts that a file holds beside its tensors.
+pub type Metadata = BTreeMap<String, String>;
+
+/// The dtype of a tensor, or the file's name for one that hetr lacks.
+pub fn dtype(entry: &TensorInfo) -> Result<DType, String> {
+    let found = DTYPES.iter().find(|(_, stored)| *stored == entry.dtype);
+    found.map(|(dtype, _)| *dtype).ok_or_else(|| entry.dtype.to_string())
+}
+
+/// The JSON at the start of a file.
 #[derive(Serialize, Deserialize)]
 pub struct Header {
+    /// Its texts.
     #[serde(rename = "__metadata__", skip_serializing_if = "Option::is_none")]
-    pub metadata: Option<BTreeMap<String, String>>,
+    pub metadata: Option<Metadata>,
+    /// Its tensors, whose offsets count from the end of the header.
     #[serde(flatten)]
-    pub entries: IndexMap<String, Entry>,
-}
-
-#[derive(Serialize, Deserialize)]
-pub struct Entry {
-    /// The dtype as the file names it, so that an unknown one harms only those who want it.
-    #[serde(rename = "dtype")]
-    pub code: String,
-    pub shape: Vec<usize>,
-    /// Where it starts and ends, counted from the end of the header.
-    pub data_offsets: [u64; 2],
-}
-
-impl Entry {
-    pub fn dtype(&self) -> Option<DType> {
-        CODES.iter().find(|(_, code)| *code == self.code).map(|(dtype, _)| *dtype)
-    }
+    pub entries: IndexMap<String, TensorInfo>,
 }
 
 impl Header {
     /// Lays tensors out with the widest dtypes first, which aligns them all.
     pub fn of<'a>(
-        tensors: impl IntoIterator<Item = (&'a str, DType, Vec<usize>)>,
+        tensors: impl IntoIterator<Item = (&'a str, DType, &'a [usize])>,
     ) -> io::Result<Self> {
         let mut entries = IndexMap::new();
         for (name, dtype, shape) in tensors {
             if name == "__metadata__" {
                 return refuse("safetensors keeps the name \"__metadata__\" for itself");
             }
-            let Some((_, code)) = CODES.iter().find(|(known, _)| *known == dtype) else {
+            let len = elements::byte_len(dtype, shape).map_err(in_array(name))? as usize;
+            let Some(&(_, dtype)) = DTYPES.iter().find(|(known, _)| *known == dtype) else {
                 return refuse(format!("safetensors has no {dtype}"));
             };
-            let data_offsets = [0, elements::byte_len(dtype, &shape).map_err(in_array(name))?];
-            entries.insert(name.to_owned(), Entry { code: (*code).into(), shape, data_offsets });
+            let entry = TensorInfo { dtype, shape: shape.into(), data_offsets: (0, len) };
+            entries.insert(name.to_owned(), entry);
         }
         let (mut by_width, mut end) = (Vec::from_iter(entries.values_mut()), 0);
-        by_width.sort_by_key(|entry| Reverse(entry.dtype().map(DType::size)));
-        for entry in by_width {
-            entry.data_offsets = entry.data_offsets.map(|offset| end + offset);
-            end = entry.data_offsets[1];
+        by_width.sort_by_key(|entry| Reverse(entry.dtype.bitsize()));
+        for TensorInfo { data_offsets, .. } in by_width {
+            *data_offsets = (end, end + data_offsets.1);
+            end = data_offsets.1;
         }
         Ok(Self { metadata: None, entries })
+    }
+
+    pub(crate) fn of_arrays(arrays: &Named<'_>) -> io::Result<Self> {
+        Self::of(arrays.iter().map(|&(name, array)| (name, array.dtype(), array.shape())))
     }
 
     /// All that comes before the tensors.
@@ -91,43 +101,40 @@ impl Header {
         Ok([&(json.len() as u64).to_le_bytes(), &json[..]].concat())
     }
 
-    /// Writes a whole file, whose `arrays` are in the order of the entries.
-    pub fn write<'a>(
-        &self,
-        mut file: &File,
-        arrays: impl IntoIterator<Item = &'a Array>,
-    ) -> io::Result<()> {
+    /// Writes a whole file.
+    pub(crate) fn write(&self, mut file: &File, arrays: &Named<'_>) -> io::Result<()> {
         let start = self.encode()?;
         file.write_all(&start)?;
-        for (array, entry) in arrays.into_iter().zip(self.entries.values()) {
-            file.seek(SeekFrom::Start(start.len() as u64 + entry.data_offsets[0]))?;
+        for &(name, array) in arrays {
+            file.seek(SeekFrom::Start((start.len() + self.entries[name].data_offsets.0) as u64))?;
             file.write_all(array.bytes())?;
         }
         Ok(())
     }
 
-    /// Checks that the tensors fill `len` bytes exactly.
+    /// Checks that the tensors are within hetr's limits, and fill `len` bytes exactly.
     fn check(&self, len: u64) -> io::Result<()> {
-        let (mut by_offset, mut end) = (Vec::from_iter(&self.entries), 0);
-        by_offset.sort_by_key(|(_, entry)| entry.data_offsets);
-        for (name, entry) in by_offset {
-            let [from, to] = entry.data_offsets;
-            let size = entry.dtype().map(|dtype| elements::byte_len(dtype, &entry.shape));
-            let size = size.transpose().map_err(in_array(name))?;
-            if from != end || to < from || size.is_some_and(|size| size != to - from) {
-                return refuse(format!(
-                    "its header is damaged: bytes {from}..{to} do not fit the shape and place of \
-                     {name:?}"
-                ));
+        for (name, entry) in &self.entries {
+            let size = dtype(entry).ok().map(|dtype| elements::byte_len(dtype, &entry.shape));
+            let (size, (from, to)) =
+                (size.transpose().map_err(in_array(name))?, entry.data_offsets);
+            if size.is_some_and(|size| to.checked_sub(from) != Some(size as usize)) {
+                return damaged(format!("bytes {from}..{to} do not fit the shape of {name:?}"));
             }
-            end = to;
         }
+        let mut by_offset = Vec::from_iter(self.entries.clone());
+        by_offset.sort_by_key(|(_, entry)| entry.data_offsets);
+        let end = tensor::Metadata::new(None, by_offset).or_else(damaged)?.data_len() as u64;
         if len != end {
             let problem = if len < end { "is cut short" } else { "is too long" };
             return refuse(format!("the file {problem}: its tensors need {end} bytes, not {len}"));
         }
         Ok(())
     }
+}
+
+fn damaged<T>(cause: impl std::fmt::Display) -> io::Result<T> {
+    refuse(format!("its header is damaged: {cause}"))
 }
 
 fn check_header_len(len: u64) -> io::Result<()> {
@@ -141,13 +148,16 @@ fn check_header_len(len: u64) -> io::Result<()> {
 
 /// A file whose header agrees with its length.
 pub struct Reader {
+    /// The file.
     pub file: File,
+    /// Its header.
     pub header: Header,
     /// Where the tensors start.
-    pub start: u64,
+    start: u64,
 }
 
 impl Reader {
+    /// Reads only the header.
     pub fn new(mut file: File) -> io::Result<Self> {
         let len = u64::from_le_bytes(bytes(&mut file)?);
         check_header_len(len)?;
@@ -155,33 +165,51 @@ impl Reader {
         let rest = file.metadata()?.len().checked_sub(start).ok_or(io::ErrorKind::UnexpectedEof)?;
         let mut json = vec![0; len as usize];
         file.read_exact(&mut json)?;
-        let header: Header = serde_json::from_slice(&json)
-            .or_else(|error| refuse(format!("its header is damaged: {error}")))?;
+        let header: Header = serde_json::from_slice(&json).or_else(damaged)?;
         header.check(rest)?;
         Ok(Self { file, header, start })
     }
 
+    /// Where one of its tensors starts in the file.
+    pub fn offset(&self, entry: &TensorInfo) -> u64 {
+        self.start + entry.data_offsets.0 as u64
+    }
+
     /// Checks that others who open `path` get the file that this header describes.
     pub fn check_still_at(&self, path: &Path) -> io::Result<()> {
-        let stamp = |it: fs::Metadata| (it.len(), it.modified().ok());
+        let stamp = |metadata: fs::Metadata| (metadata.len(), metadata.modified().ok());
         match stamp(self.file.metadata()?) == stamp(fs::metadata(path)?) {
             true => Ok(()),
             false => refuse("it was replaced while it was being read"),
         }
     }
 
-    pub fn read(&mut self, name: &str) -> io::Result<Array> {
-        let entry = &self.header.entries[name];
-        let Some(dtype) = entry.dtype() else {
-            return unsupported(format!("its dtype {:?} is not one that hetr has", entry.code));
-        };
-        let [from, to] = entry.data_offsets;
-        self.file.seek(SeekFrom::Start(self.start + from))?;
-        elements::read((&self.file).take(to - from), to - from, dtype, entry.shape.clone(), false)
+    pub(crate) fn read(&self, name: &str) -> io::Result<Array> {
+        let (entry, mut file) = (&self.header.entries[name], &self.file);
+        let dtype = dtype(entry)
+            .or_else(|code| unsupported(format!("its dtype {code:?} is not one that hetr has")))?;
+        let len = (entry.data_offsets.1 - entry.data_offsets.0) as u64;
+        file.seek(SeekFrom::Start(self.offset(entry)))?;
+        elements::read(file.take(len), len, dtype, entry.shape.clone(), false)
     }
 }
 
-pub fn write(file: &File, arrays: &Named<'_>) -> io::Result<()> {
-    let types = arrays.iter().map(|&(name, array)| (name, array.dtype(), array.shape().to_vec()));
-    Header::of(types)?.write(file, arrays.iter().map(|&(_, array)| array))
+/// The files that an [`INDEX`] lists, which are in its folder.
+pub fn shards(index: &Path) -> Result<BTreeSet<String>> {
+    #[derive(Deserialize)]
+    struct Index {
+        weight_map: BTreeMap<String, String>,
+    }
+    let text = read_text(index, "an index of shards", MAX_INDEX_BYTES)?;
+    at(index, |_| {
+        let index: Index = serde_json::from_str(&text)?;
+        let names: BTreeSet<_> = index.weight_map.into_values().collect();
+        let is_inside = |name: &String| {
+            Path::new(name).components().all(|part| matches!(part, Component::Normal(_)))
+        };
+        match names.iter().find(|name| !is_inside(name)) {
+            Some(name) => refuse(format!("the shard {name:?} is outside the model's folder")),
+            None => Ok(names),
+        }
+    })
 }

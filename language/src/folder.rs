@@ -3,10 +3,9 @@
 use std::path::{Path, PathBuf};
 
 use hetr_io::huggingface::{ModelFiles, Name, Repository, Snapshot};
+use hetr_io::safetensors::{INDEX, WHOLE, shards};
 use hetr_runtime::internal::{at, errors};
 use hetr_runtime::{Error, Result};
-use hetr_train::internal::WeightsExt;
-use hetr_train::nn::Weights;
 
 use super::config::Config;
 
@@ -56,10 +55,10 @@ impl ModelFiles for Files {
     fn is_complete(&self, root: &Path) -> bool {
         let has = |file: &str| root.join(self.name(file)).is_file();
         let has_shards = || {
-            Weights::shards(&root.join(self.name(Weights::INDEX)))
+            shards(&root.join(self.name(INDEX)))
                 .is_ok_and(|shards| shards.iter().all(|shard| has(shard)))
         };
-        has(CONFIG) && has(TOKENIZER) && (has(Weights::WHOLE) || has_shards())
+        has(CONFIG) && has(TOKENIZER) && (has(WHOLE) || has_shards())
     }
 
     fn fetch(&self, snapshot: &Snapshot<'_>) -> Result<()> {
@@ -70,13 +69,13 @@ impl ModelFiles for Files {
         // These come before the weights, so that a complete folder has them.
         OPTIONAL.into_iter().try_for_each(|file| look_for(file).map(drop))?;
         fetch(TOKENIZER)?;
-        if look_for(Weights::WHOLE)?.is_some() {
+        if look_for(WHOLE)?.is_some() {
             return Ok(());
         }
-        let index = look_for(Weights::INDEX)?.ok_or_else(|| {
+        let index = look_for(INDEX)?.ok_or_else(|| {
             let problem = "the repository has neither this file nor shards of it";
-            snapshot.error(&self.name(Weights::WHOLE), problem)
+            snapshot.error(&self.name(WHOLE), problem)
         })?;
-        Weights::shards(&index)?.iter().try_for_each(|shard| Ok(fetch(shard).map(drop)?))
+        shards(&index)?.iter().try_for_each(|shard| Ok(fetch(shard).map(drop)?))
     }
 }

@@ -21,7 +21,7 @@ pub struct Keys(Map<String, Value>);
 impl Keys {
     pub fn read(path: &Path) -> Result<Self> {
         let text = read_text(path, "a configuration", MAX_BYTES)?;
-        at(path, |_| Ok(Self::of(serde_json::from_str(text.trim_start_matches('\u{feff}'))?)))
+        at(path, |_| Ok(Self::of(serde_json::from_str(&text)?)))
     }
 
     /// None if there is no such file.

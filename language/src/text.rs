@@ -28,7 +28,7 @@ impl Tokenizer {
     pub fn open(path: &Path, config: &TokenizerConfig) -> Result<Self> {
         let text = read_text(path, "a tokenizer", MAX_BYTES)?;
         at(path, |_| {
-            let read = || tokenizers::Tokenizer::from_bytes(text.trim_start_matches('\u{feff}'));
+            let read = || tokenizers::Tokenizer::from_bytes(&text);
             let mut inner = panic::catch_unwind(read)
                 .or_else(|_| refuse("it is damaged"))?
                 .map_err(io::Error::other)?;

@@ -138,11 +138,7 @@ impl Plan {
 }
 
 pub fn write(path: &Path, text: &str) -> Result<()> {
-    at(path, |path| {
-        let draft = AtomicFile::of(path)?;
-        draft.file().write_all(text.as_bytes())?;
-        draft.publish()
-    })
+    at(path, |path| AtomicFile::replace(path, |mut file| file.write_all(text.as_bytes())))
 }
 
 fn to_json(plan: &crate::Plan) -> Value {

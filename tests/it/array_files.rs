@@ -173,8 +173,8 @@ fn damage_is_named() {
         named(&safetensors(&format!(r#"{{"a":{},"b":{}}}"#, entry(a), entry(b)), &[0; 4]))
     };
     assert!(tensors("[2,4]", "[0,2]").is_ok());
-    for (a, b) in [("[0,2]", "[0,2]"), ("[0,2]", "[3,5]"), ("[0,2]", "[2,3]"), ("[0,2]", "[2,0]")] {
-        assert_fails_with(tensors(a, b), &["header is damaged", "\"b\""]);
+    for (b, name) in [("[0,2]", "`b`"), ("[3,5]", "`b`"), ("[2,3]", "\"b\""), ("[2,0]", "\"b\"")] {
+        assert_fails_with(tensors("[0,2]", b), &["header is damaged", name]);
     }
 }
 

@@ -1,6 +1,5 @@
 //! What the other crates of hetr need, and its users must not see.
 
-use std::collections::BTreeSet;
 use std::path::Path;
 
 use hetr_graph::Array;
@@ -24,10 +23,6 @@ pub trait ArraysExt: Sized {
 }
 
 pub trait WeightsExt {
-    const WHOLE: &str;
-    const INDEX: &str;
-    /// The files that an index lists, which are in its folder.
-    fn shards(index: &Path) -> Result<BTreeSet<String>>;
     /// The same tensors, in which `other` stands in for `name` if there is none of that name.
     fn or_from(self, name: &str, other: &str) -> Self;
     /// Whether there are tensors of both names, which are not the same.

@@ -1,12 +1,11 @@
 //! The server's checkpoint: one of hetr's ordinary ones, with the model under its own names, the
 //! aggregator's state under a prefix, and the round in its metadata.
 
-use std::fs;
 use std::io;
 use std::path::Path;
 
-use hetr_io::checksums::{self, Metadata};
-use hetr_io::safetensors::{Header, Reader};
+use hetr_io::checksums::{Format, check_version};
+use hetr_io::safetensors::Reader;
 use hetr_io::{Archive, AtomicFile, refuse};
 use hetr_runtime::Result;
 use hetr_runtime::internal::at;
@@ -33,14 +32,8 @@ pub fn save(path: &Path, round: u64, model: &Arrays, state: Option<&Arrays>) -> 
     let all = Vec::from_iter(model.iter().map(|(name, it)| (name.to_owned(), it)).chain(state));
     let metadata = [(VERSION_KEY, VERSION), (ROUND_KEY, round)];
     let metadata = metadata.map(|(key, value)| (key.into(), value.to_string())).into();
-    at(path, |path| {
-        let types = all.iter().map(|(name, it)| (name.as_str(), it.dtype(), it.shape().to_vec()));
-        let mut header = Header::of(types)?;
-        checksums::seal(&mut header, metadata, all.iter().map(|it| crc32fast::hash(it.1.bytes())));
-        let draft = AtomicFile::of(path)?;
-        header.write(draft.file(), all.iter().map(|it| it.1))?;
-        draft.publish()
-    })
+    let all = Vec::from_iter(all.iter().map(|(name, array)| (&**name, *array)));
+    at(path, |path| Format::Checkpoint.write(path, metadata, &all))
 }
 
 /// The checkpoint at `path`, if there is one, which must be of a model like `first`. It also makes
@@ -53,10 +46,7 @@ pub fn open(path: &Path, first: &Arrays) -> Result<Option<Saved>> {
             Err(error) if error.kind() == io::ErrorKind::NotFound => None,
             Err(error) => return Err(error),
         };
-        path.parent().map(fs::create_dir_all).transpose()?;
-        AtomicFile::of(path)?;
-        AtomicFile::sweep(path)?;
-        Ok(saved)
+        AtomicFile::prepare(path).map(|()| saved)
     })
 }
 
@@ -64,24 +54,18 @@ fn not_ours<T>() -> io::Result<T> {
     refuse("it is not the checkpoint of a federated server")
 }
 
-fn read(mut reader: Reader, first: &Arrays) -> io::Result<Saved> {
-    let number = |metadata: &Metadata, key| metadata.get(key)?.parse::<u64>().ok();
-    let version = reader.header.metadata.as_ref().and_then(|it| number(it, VERSION_KEY));
-    if let Some(version) = version.filter(|&it| it > VERSION) {
-        return refuse(format!(
-            "it is a federated checkpoint of version {version}, and this hetr reads only version \
-             {VERSION}"
-        ));
+fn read(reader: Reader, first: &Arrays) -> io::Result<Saved> {
+    if let Some(metadata) = &reader.header.metadata {
+        check_version(metadata, VERSION_KEY, VERSION, "federated checkpoint")?;
     }
-    let Some(metadata) = checksums::check(&reader.header)? else { return not_ours() };
-    let Some(round) = version.and(number(&metadata, ROUND_KEY)) else { return not_ours() };
+    let Some((metadata, arrays)) = Format::Checkpoint.read(reader)? else { return not_ours() };
+    let number = |key| metadata.get(key)?.parse::<u64>().ok();
+    let Some(round) = number(VERSION_KEY).and(number(ROUND_KEY)) else { return not_ours() };
     let (mut model, mut state) = (first.clone(), Arrays::new());
-    if let Some(name) = first.names().find(|it| !reader.header.entries.contains_key(*it)) {
+    if let Some(name) = first.names().find(|name| !arrays.contains_key(*name)) {
         return refuse(format!("it is of another model: it lacks {name:?}"));
     }
-    for name in Vec::from_iter(reader.header.entries.keys().cloned()) {
-        let array = reader.read(&name)?;
-        checksums::check_tensor(&metadata, &name, crc32fast::hash(array.bytes()))?;
+    for (name, array) in arrays {
         match name.strip_prefix(STATE_PREFIX) {
             Some(name) => state.insert(name, array),
             // A model in low precision goes on as its master weights.

@@ -1,6 +1,5 @@
 //! When a server writes a snapshot, and how that takes over from the log.
 
-use std::fs;
 use std::path::PathBuf;
 use std::sync::MutexGuard;
 use std::time::Duration;
@@ -34,10 +33,8 @@ impl Saver {
     /// Fills an empty `table` from the snapshot at `path` and its log, and returns their job.
     pub fn open(path: PathBuf, every: Duration, table: &mut Table) -> Result<(Self, Option<Job>)> {
         let job = at(&path, |path| {
-            path.parent().map(fs::create_dir_all).transpose()?;
-            AtomicFile::of(path)?;
             let job = path.try_exists()?.then(|| Snapshot::restore(path, table)).transpose()?;
-            AtomicFile::sweep(path).map(|()| job)
+            AtomicFile::prepare(path).map(|()| job)
         })?;
         Ok((Self { path, every, last: Instant::now(), saved: None, has_log: false }, job))
     }

@@ -1,5 +1,5 @@
-//! A server's table as a safetensors file. The metadata has the format, its version, a checksum,
-//! and as JSON all but the tensors, which it names by their position.
+//! A server's table as a safetensors file. Its metadata has as JSON all but the tensors, which it
+//! names by their position.
 
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -8,8 +8,9 @@ use std::path::Path;
 use std::sync::Arc;
 
 use hetr_graph::Array;
-use hetr_io::safetensors::{Header, Reader};
-use hetr_io::{AtomicFile, refuse};
+use hetr_io::checksums::Format;
+use hetr_io::refuse;
+use hetr_io::safetensors::Reader;
 use serde::{Deserialize, Serialize};
 
 use super::Key;
@@ -19,9 +20,6 @@ use super::part::{Part, Round, check_term};
 use super::protocol::{Job, Standing};
 use super::table::Table;
 use super::term::Term;
-
-const FORMAT: &str = "hetr-kvstore";
-const VERSION: u64 = 1;
 
 #[derive(Serialize, Deserialize)]
 struct Contents {
@@ -66,16 +64,6 @@ fn convert<A, B>(
     Ok(converted)
 }
 
-fn checksum(contents: &str, arrays: &[Arc<Array>]) -> String {
-    let mut hasher = crc32fast::Hasher::new();
-    hasher.update(contents.as_bytes());
-    for array in arrays {
-        hasher.update(format!("{}{:?}", array.dtype(), array.shape()).as_bytes());
-        hasher.update(array.bytes());
-    }
-    format!("{:08x}", hasher.finalize())
-}
-
 impl Snapshot {
     pub fn of(table: &Table, job: Job, is_over: bool) -> io::Result<Self> {
         let (mut arrays, mut parts) = (Vec::new(), Vec::new());
@@ -112,46 +100,23 @@ impl Snapshot {
     pub fn write(mut self, path: &Path, log: Option<u64>) -> io::Result<()> {
         self.contents.log = log;
         let names = Vec::from_iter((0..self.arrays.len()).map(|at| at.to_string()));
-        let types = names.iter().zip(&self.arrays);
-        let mut header =
-            Header::of(types.map(|(name, it)| (&**name, it.dtype(), it.shape().into())))?;
-        let contents = serde_json::to_string(&self.contents)?;
-        header.metadata = Some(BTreeMap::from([
-            ("format".into(), FORMAT.into()),
-            ("version".into(), VERSION.to_string()),
-            ("crc32".into(), checksum(&contents, &self.arrays)),
-            ("contents".into(), contents),
-        ]));
-        let draft = AtomicFile::of(path)?;
-        header.write(draft.file(), self.arrays.iter().map(|it| &**it))?;
-        draft.publish()
+        let arrays = names.iter().map(String::as_str).zip(self.arrays.iter().map(Arc::as_ref));
+        let metadata = [("contents".into(), serde_json::to_string(&self.contents)?)];
+        Format::Snapshot.write(path, metadata.into(), &Vec::from_iter(arrays))
     }
 
     /// Fills an empty `table`, from the log too. It has no workers afterwards if their job was over.
     pub fn restore(path: &Path, table: &mut Table) -> io::Result<Job> {
-        let mut reader = Reader::new(File::open(path)?)?;
-        let metadata = reader.header.metadata.take().unwrap_or_default();
-        let field = |name: &str| metadata.get(name).map_or("", String::as_str);
-        if field("format") != FORMAT {
+        let Some((metadata, arrays)) = Format::Snapshot.read(Reader::new(File::open(path)?)?)?
+        else {
             return refuse("it is not the snapshot of a parameter server");
-        } else if field("version") != VERSION.to_string() {
-            return refuse(format!(
-                "it is a snapshot of version {}, and this hetr reads only version {VERSION}",
-                field("version")
-            ));
-        }
-        let damaged = || io::Error::other("it is damaged: it does not match its checksum");
-        let mut arrays = Vec::new();
-        for name in (0..reader.header.entries.len()).map(|at| at.to_string()) {
-            reader.header.entries.get(&name).ok_or_else(damaged)?;
-            arrays.push(Arc::new(reader.read(&name)?));
-        }
-        if field("crc32") != checksum(field("contents"), &arrays) {
-            return Err(damaged());
-        }
+        };
+        let damaged = || io::Error::other("it is damaged: its contents do not fit its tensors");
         let Contents { job, standings, forms, parts, log } =
-            serde_json::from_str(field("contents"))?;
-        let array = |at: usize| arrays.get(at).cloned().ok_or_else(damaged);
+            serde_json::from_str(metadata.get("contents").ok_or_else(damaged)?)?;
+        let arrays =
+            BTreeMap::from_iter(arrays.into_iter().map(|(name, array)| (name, Arc::new(array))));
+        let array = |at: usize| arrays.get(&at.to_string()).cloned().ok_or_else(damaged);
 
         table.begin(standings.len(), job.is_async);
         table.workers.iter_mut().zip(standings).for_each(|(worker, it)| worker.standing = it);

@@ -30,9 +30,8 @@ impl Cache {
     }
 
     pub fn set_commit(&self, revision: &str, commit: &str) -> io::Result<()> {
-        let draft = AtomicFile::of(with_folder(&self.folder.join("refs").join(revision))?)?;
-        draft.file().write_all(commit.as_bytes())?;
-        draft.publish()
+        let path = self.folder.join("refs").join(revision);
+        AtomicFile::replace(with_folder(&path)?, |mut file| file.write_all(commit.as_bytes()))
     }
 
     /// The folder with those files of a commit that have been fetched.
@@ -83,9 +82,9 @@ impl Cache {
         }
         let blob = self.blob(etag).canonicalize()?;
         fs::hard_link(&blob, &path).or_else(|_| {
-            let draft = AtomicFile::of(&path)?;
-            io::copy(&mut File::open(&blob)?, &mut draft.file())?;
-            draft.publish()
+            AtomicFile::replace(&path, |mut copy| {
+                io::copy(&mut File::open(&blob)?, &mut copy).map(drop)
+            })
         })
     }
 }

@@ -30,9 +30,9 @@ impl Download<'_> {
             return Ok(());
         }
         if !is_locked {
-            let draft = AtomicFile::of(blob)?;
-            self.complete(draft.file())?;
-            return Ok(draft.publish()?);
+            let partial = AtomicFile::of(blob)?;
+            self.complete(partial.file())?;
+            return Ok(partial.publish()?);
         }
         let mut path = blob.as_os_str().to_owned();
         path.push(".incomplete");

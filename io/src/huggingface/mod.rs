@@ -4,26 +4,28 @@
 //! resume downloads, and needs an async runtime.
 
 mod cache;
+#[cfg(feature = "hub")]
 mod client;
+#[cfg(feature = "hub")]
 mod download;
 mod environment;
 mod name;
 mod onnx;
+#[cfg(feature = "hub")]
+mod remote;
 
 use std::fmt::Display;
-use std::fs::File;
 use std::io;
 use std::path::{Path, PathBuf};
 
-use self::cache::{Cache, with_folder};
-use self::client::{Client, Failure};
-use self::download::Download;
+use self::cache::Cache;
 pub use self::name::Name;
 pub use self::onnx::find_onnx;
 use crate::{FileError, Result, at, refuse};
 
 /// The files that make up one kind of model. Their names start at the repository's root.
 pub trait ModelFiles {
+    /// Why such a model cannot be fetched.
     type Error: From<FileError> + Display;
 
     /// A file that every such model has.
@@ -32,9 +34,11 @@ pub trait ModelFiles {
     /// Whether the folder of a commit has enough to run it. Another client may have fetched less.
     fn is_complete(&self, root: &Path) -> bool;
 
+    /// Brings all of its files into the cache.
     fn fetch(&self, snapshot: &Snapshot<'_>) -> Result<(), Self::Error>;
 }
 
+/// A repository at one revision, with its part of the cache.
 pub struct Repository {
     name: Name,
     cache: Cache,
@@ -43,13 +47,17 @@ pub struct Repository {
 /// One commit of a repository.
 pub struct Snapshot<'a> {
     repository: &'a Repository,
-    client: Client,
     commit: String,
-    /// False if the cache has the commit, and Hugging Face may not be reachable at all.
-    should_retry: bool,
+    /// Whether the cache has the commit, and Hugging Face may not be reachable at all.
+    is_pinned: bool,
+    find: Find<'a>,
 }
 
+/// Gives the local path of a file, if the commit has it.
+type Find<'a> = Box<dyn Fn(&str) -> Result<Option<PathBuf>> + 'a>;
+
 impl Repository {
+    /// It asks nothing of Hugging Face yet.
     pub fn new(name: Name) -> io::Result<Self> {
         Ok(Self { cache: Cache::of(&name.repository)?, name })
     }
@@ -70,37 +78,19 @@ impl Repository {
 
     /// The commit to fetch, or none if the cached one must do.
     fn resolve(&self, model: &impl ModelFiles) -> io::Result<Option<Snapshot<'_>>> {
-        let (Name { repository, revision, .. }, cached) = (&self.name, self.cached(model));
-        match (environment::offline(), &cached) {
-            (Some(_), Some(_)) => return Ok(None),
-            (Some(variable), None) => {
-                return refuse(format!("the model is not in the cache, and {variable} is set"));
-            }
-            (None, _) => {}
-        }
-        let client = Client::new()?;
-        let url = client.url(repository, revision, &model.first());
-        let is_pinned = self.name.is_commit() && cached.is_some();
-        let commit = match is_pinned {
-            true => revision.clone(),
-            false => match client.metadata(&url, cached.is_none()) {
-                Ok(metadata) => metadata.commit,
-                Err(failure @ (Failure::NoRevision | Failure::NoFile { commit: Some(_) })) => {
-                    return Err(failure.into());
-                }
-                Err(failure) if cached.is_some() => {
-                    tracing::info!("{failure}; using the cached {repository}");
-                    return Ok(None);
-                }
-                Err(failure) if self.name.may_be_path => {
-                    let error = io::Error::from(failure);
-                    let problem = format!("no file or folder here has that name, and {error}");
-                    return Err(io::Error::new(error.kind(), problem));
-                }
-                Err(failure) => return Err(failure.into()),
-            },
+        let is_cached = self.cached(model).is_some();
+        let why = match environment::offline() {
+            Some(variable) => format!("{variable} is set"),
+            #[cfg(feature = "hub")]
+            None => return self.ask(&model.first(), is_cached),
+            #[cfg(not(feature = "hub"))]
+            None => "this hetr was built without the cargo feature `hub`".into(),
         };
-        Ok(Some(Snapshot { repository: self, client, commit, should_retry: !is_pinned }))
+        if is_cached {
+            Ok(None)
+        } else {
+            refuse(format!("the model is not in the cache, and {why}"))
+        }
     }
 
     fn fill<M: ModelFiles>(
@@ -112,7 +102,7 @@ impl Repository {
             return Ok(self.cache.snapshot(&self.cache.commit(&self.name).unwrap_or_default()));
         };
         match model.fetch(&snapshot) {
-            Err(error) if snapshot.should_retry => return Err(error),
+            Err(error) if !snapshot.is_pinned => return Err(error),
             Err(error) => tracing::info!("{error}; using the cached {}", self.name.repository),
             Ok(()) => {}
         }
@@ -124,6 +114,10 @@ impl Repository {
             tracing::info!("cannot note the commit of {}: {error}", self.name.repository);
         }
         Ok(self.cache.snapshot(&snapshot.commit))
+    }
+
+    fn error(&self, file: &str, problem: impl ToString) -> FileError {
+        FileError { path: self.label(file), problem: problem.to_string() }
     }
 
     /// What errors call a file.
@@ -149,44 +143,11 @@ impl Snapshot<'_> {
         if !name::descends(file) {
             return Err(self.error(file, "it is outside the repository"));
         }
-        let cache = &self.repository.cache;
-        let (path, absence) =
-            (cache.snapshot(&self.commit).join(file), cache.absence(&self.commit, file));
-        if path.is_file() || absence.exists() {
-            return Ok(path.is_file().then_some(path));
-        }
-        match self.download(file) {
-            Ok(()) => Ok(Some(path)),
-            Err(Failure::NoFile { commit }) => {
-                // Only Hugging Face's own word holds for ever. The note merely saves a request.
-                if commit.is_some() {
-                    _ = with_folder(&absence).and_then(File::create);
-                }
-                Ok(None)
-            }
-            Err(Failure::Local(error)) => {
-                Err(self.error(file, format!("cannot keep it as {}: {error}", path.display())))
-            }
-            Err(failure) => Err(self.error(file, failure)),
-        }
+        (self.find)(file)
     }
 
-    fn download(&self, file: &str) -> Result<(), Failure> {
-        let Self { repository: Repository { name, cache }, client, commit, .. } = self;
-        let url = &client.url(&name.repository, commit, file);
-        let metadata = &client.metadata(url, self.should_retry)?;
-        let lock = cache.lock(&metadata.etag, file)?;
-        let saved = Download { client, url, file, metadata }
-            .save(&cache.blob(&metadata.etag), lock.is_some());
-        saved.map_err(|failure| match failure {
-            // It has just been described, so it must not pass for one that the model can do without.
-            Failure::NoFile { .. } => Failure::Refused(failure.to_string()),
-            other => other,
-        })?;
-        Ok(cache.link(&metadata.etag, commit, file)?)
-    }
-
+    /// An error about one of its files.
     pub fn error(&self, file: &str, problem: impl ToString) -> FileError {
-        FileError { path: self.repository.label(file), problem: problem.to_string() }
+        self.repository.error(file, problem)
     }
 }

@@ -7,6 +7,7 @@ use percent_encoding::percent_decode_str;
 
 use crate::refuse;
 
+/// A repository at a revision, or something in it.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Name {
     /// `OWNER/REPO`, or `REPO` alone for the oldest models.
@@ -72,7 +73,7 @@ impl Name {
         .then(|| Self { repository: repository.into(), revision, path, may_be_path: false })
     }
 
-    pub fn is_commit(&self) -> bool {
+    pub(super) fn is_commit(&self) -> bool {
         self.revision.len() == 40 && self.revision.bytes().all(|byte| byte.is_ascii_hexdigit())
     }
 }

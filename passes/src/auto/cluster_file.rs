@@ -183,7 +183,7 @@ impl FromStr for Machine {
     type Err = PlacementError;
 
     fn from_str(text: &str) -> Result<Self, PlacementError> {
-        let reader = Reader(text.trim_start_matches('\u{feff}'));
+        let reader = Reader(text);
         let (speeds, hosts, mut names) = Default::default();
         let mut machine = Self {
             speeds,

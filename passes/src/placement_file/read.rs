@@ -245,7 +245,7 @@ impl FromStr for PlacementFile {
     type Err = PlacementError;
 
     fn from_str(text: &str) -> Result<Self, PlacementError> {
-        let mut reader = Reader { text: text.trim_start_matches('\u{feff}'), axes: Vec::new() };
+        let mut reader = Reader { text, axes: Vec::new() };
         let mut rules = Vec::new();
         let Document { place, strategy, .. } = versioned::parse(reader.text, VERSION)?;
         let strategy = strategy.map(|table| reader.strategy(table)).transpose()?;

@@ -1,9 +1,10 @@
 //! Calibrations on disk. One that cannot be read or written is simply measured again.
 
+use std::fs;
 use std::hash::{DefaultHasher, Hash, Hasher};
+use std::io::{self, Write};
 use std::path::PathBuf;
 use std::time::Duration;
-use std::{fs, io};
 
 use hetr_comm::group::RankInfo;
 use hetr_io::AtomicFile;
@@ -33,9 +34,7 @@ pub fn read(key: &str) -> Option<Machine> {
 pub fn write(key: &str, machine: &Machine) {
     let write = |path: PathBuf| -> io::Result<()> {
         path.parent().into_iter().try_for_each(fs::create_dir_all)?;
-        let draft = AtomicFile::of(&path)?;
-        serde_json::to_writer(io::BufWriter::new(draft.file()), &(key, machine))?;
-        draft.publish()
+        AtomicFile::replace(&path, |mut file| file.write_all(&serde_json::to_vec(&(key, machine))?))
     };
     let _ = path(key).filter(|_| crate::rank() == 0).map(write);
 }

@@ -5,7 +5,7 @@ use std::io;
 use std::path::{self, Path, PathBuf};
 use std::str::FromStr;
 
-use hetr_io::checksums::Metadata;
+use hetr_io::safetensors::Metadata;
 use hetr_io::{AtomicFile, refuse};
 
 use super::origin::Origin;

@@ -4,8 +4,9 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use std::path::{Path, PathBuf};
 
 use hetr_graph::{Array, Kind};
-use hetr_io::checksums::{self, Metadata};
+use hetr_io::checksums::{self, Format};
 use hetr_io::convert::{convert, misfit};
+use hetr_io::safetensors::{self, Metadata};
 use hetr_io::{Archive, refuse};
 use hetr_launcher::files::Access;
 use indexmap::{IndexMap, IndexSet};
@@ -81,7 +82,9 @@ impl<'a> Source<'a> {
     pub fn open(path: &'a Path) -> Result<Self> {
         let archive = at(path, Archive::open)?;
         let metadata = match &archive {
-            Archive::Safetensors(reader) => at(path, |_| checksums::check(&reader.header))?,
+            Archive::Safetensors(reader) => {
+                at(path, |_| Format::Checkpoint.check_header(&reader.header))?.cloned()
+            }
             Archive::Npz(_) => None,
         };
         Ok(Self { path, archive, metadata, arrays: HashMap::new() })
@@ -230,21 +233,21 @@ impl<'a> Source<'a> {
     fn offset(&self, name: &str, dtype: DType) -> Option<u64> {
         let Archive::Safetensors(reader) = &self.archive else { return None };
         let entry = reader.header.entries.get(name)?;
-        (entry.dtype() == Some(dtype)).then(|| reader.start + entry.data_offsets[0])
+        (safetensors::dtype(entry) == Ok(dtype)).then(|| reader.offset(entry))
     }
 
     /// The type of an array, as far as it is known, and the same in words.
     fn type_of(&self, name: &str) -> (Type, String) {
-        let (dtype, code, shape) = match (&self.archive, self.arrays.get(name)) {
-            (_, Some(array)) => (Some(array.dtype()), "", array.shape()),
+        let (dtype, shape) = match (&self.archive, self.arrays.get(name)) {
+            (_, Some(array)) => (Ok(array.dtype()), array.shape()),
             (Archive::Safetensors(reader), None) => {
                 let entry = &reader.header.entries[name];
-                (entry.dtype(), entry.code.as_str(), &entry.shape[..])
+                (safetensors::dtype(entry), &entry.shape[..])
             }
             (Archive::Npz(_), None) => return ((None, Vec::new()), "an array".into()),
         };
-        let code = dtype.map_or(code.escape_debug().to_string(), |dtype| dtype.to_string());
-        ((dtype, shape.to_vec()), format!("{code}{shape:?}"))
+        let code = dtype.as_ref().map_or_else(String::clone, DType::to_string);
+        ((dtype.ok(), shape.to_vec()), format!("{code}{shape:?}"))
     }
 
     fn compare(

@@ -6,7 +6,8 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use super::Position;
-use hetr_io::checksums::{self, Metadata};
+use hetr_io::checksums;
+use hetr_io::safetensors::Metadata;
 
 /// The CRC-32 of each of some variables, and what the user calls the place that they come from.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]

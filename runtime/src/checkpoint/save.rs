@@ -2,13 +2,12 @@
 //! header goes in last, when the checksums are known.
 
 use std::io::{Seek, SeekFrom, Write};
-use std::iter::repeat;
 use std::path::Path;
 
 use hetr_graph::{Array, Function};
 use hetr_io::AtomicFile;
-use hetr_io::checksums::{Metadata, seal};
-use hetr_io::safetensors::Header;
+use hetr_io::checksums::Format;
+use hetr_io::safetensors::{Header, Metadata};
 use hetr_launcher::Method;
 use hetr_launcher::files::{Access, Digest};
 use indexmap::IndexMap;
@@ -27,11 +26,11 @@ pub fn save(
     metadata: Metadata,
     approve: impl FnOnce(&[String]) -> Result<()>,
 ) -> Result<()> {
-    let (draft, overflowed) =
+    let (partial, overflowed) =
         session.together("saving", |session| write(session, variables, path, metadata))?;
     approve(&overflowed)?;
     session.on_first_rank("publishing a file", || {
-        at(path, |_| draft.map_or(Ok(()), AtomicFile::publish))
+        at(path, |_| partial.map_or(Ok(()), AtomicFile::publish))
     })
 }
 
@@ -42,18 +41,19 @@ fn write(
     metadata: Metadata,
 ) -> Result<(Option<AtomicFile>, Vec<String>)> {
     let variables = by_name(Some(session), variables)?;
-    let types = variables.iter().map(|(name, it)| (name.as_str(), it.dtype, it.shape.clone()));
+    let types =
+        variables.iter().map(|(name, variable)| (&**name, variable.dtype, &*variable.shape));
     let mut header = at(path, |_| Header::of(types))?;
-    seal(&mut header, metadata.clone(), repeat(0));
-    let start = at(path, |_| header.encode())?.len() as u64;
-    let offset = |name: &str| start + header.entries[name].data_offsets[0];
-    let (mut draft, is_shared) = (None, !matches!(session.config.method, Method::Threads));
-    let draft_path = session.on_first_rank("starting a file", || {
+    Format::Checkpoint.stamp(&mut header, metadata.clone(), |_| 0);
+    let start = at(path, |_| header.encode())?.len();
+    let offset = |name: &str| (start + header.entries[name].data_offsets.0) as u64;
+    let (mut partial, is_shared) = (None, !matches!(session.config.method, Method::Threads));
+    let partial_path = session.on_first_rank("starting a file", || {
         let new = at(path, |path| AtomicFile::new(path, is_shared))?;
-        Ok(draft.insert(new).path().as_os_str().to_owned())
+        Ok(partial.insert(new).path().as_os_str().to_owned())
     })?;
     let write = |offset: u64, bytes: &[u8]| {
-        let Some(mut file) = draft.as_ref().map(AtomicFile::file) else { return Ok(()) };
+        let Some(mut file) = partial.as_ref().map(AtomicFile::file) else { return Ok(()) };
         at(path, |_| file.seek(SeekFrom::Start(offset)).and_then(|_| file.write_all(bytes)))
     };
     let write_whole = |name: &str, value: Array| {
@@ -83,11 +83,11 @@ fn write(
             digests.insert(name, write_whole(name, value)?);
         }
     }
-    let written = session.transfer(Access::Save, &resident, (draft_path.as_ref(), path))?;
+    let written = session.transfer(Access::Save, &resident, (partial_path.as_ref(), path))?;
     digests.extend(resident.iter().map(|&(name, _)| name).zip(written));
 
-    seal(&mut header, metadata, variables.keys().map(|name| digests[name.as_str()].crc));
+    Format::Checkpoint.stamp(&mut header, metadata, |name| digests[name].crc);
     write(0, &at(path, |_| header.encode())?)?;
     let overflowed = variables.keys().filter(|name| digests[name.as_str()].has_overflowed);
-    Ok((draft, overflowed.cloned().collect()))
+    Ok((partial, overflowed.cloned().collect()))
 }

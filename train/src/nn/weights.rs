@@ -1,22 +1,20 @@
 //! Pretrained weights in safetensors files.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::fs::File;
 use std::io;
-use std::path::{Component, Path, PathBuf};
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, PoisonError};
 
 use hetr_graph::{Contents, InFile, Stored};
-use hetr_io::{Archive, read_text, refuse};
+use hetr_io::safetensors::{self, INDEX, WHOLE};
+use hetr_io::{Archive, refuse};
 use hetr_runtime::internal::{at, errors};
 use hetr_runtime::{Axis, DType, Graph, Result, Tensor};
 use indexmap::IndexMap;
-use serde::Deserialize;
 
 use super::quantize::{self, Layout, Quantize};
 use crate::internal::WeightsExt;
-
-const MAX_INDEX_BYTES: u64 = 64 << 20;
 
 /// The integers of a quantised weight, and the factors for its outputs and for its inputs.
 pub(super) const QUANTIZED: [&str; 3] = ["weight", "output_scale", "input_scale"];
@@ -58,12 +56,6 @@ struct Entry {
     stored: Stored,
 }
 
-/// Which file holds each tensor.
-#[derive(Deserialize)]
-struct Index {
-    weight_map: BTreeMap<String, String>,
-}
-
 /// A tensor in an open file. It is read and not mapped, so it never counts as this process's memory.
 struct Part {
     file: Arc<Mutex<File>>,
@@ -84,15 +76,15 @@ impl Weights {
     /// `model.safetensors.index.json` lists.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
-        let [whole, index] = [Self::WHOLE, Self::INDEX].map(|name| path.join(name));
+        let [whole, index] = [WHOLE, INDEX].map(|name| path.join(name));
         let paths = match (path.is_dir(), whole.exists(), index.exists()) {
             (false, ..) => vec![path.into()],
             (true, true, _) => vec![whole],
             (true, false, true) => {
-                Self::shards(&index)?.iter().map(|name| path.join(name)).collect()
+                safetensors::shards(&index)?.iter().map(|name| path.join(name)).collect()
             }
             (true, false, false) => {
-                let problem = format!("it has neither {} nor {}", Self::WHOLE, Self::INDEX);
+                let problem = format!("it has neither {WHOLE} nor {INDEX}");
                 return Err(errors::file(path.into(), problem));
             }
         };
@@ -100,7 +92,7 @@ impl Weights {
         for shard in paths {
             at(&shard, |shard| match shard.exists() || shard == path {
                 true => add_tensors(shard, &mut tensors),
-                false => refuse(format!("this shard is missing, though {} lists it", Self::INDEX)),
+                false => refuse(format!("this shard is missing, though {INDEX} lists it")),
             })?;
         }
         Ok(Self {
@@ -183,25 +175,6 @@ impl Weights {
 }
 
 impl WeightsExt for Weights {
-    const WHOLE: &str = "model.safetensors";
-
-    const INDEX: &str = "model.safetensors.index.json";
-
-    fn shards(index: &Path) -> Result<BTreeSet<String>> {
-        let text = read_text(index, "an index of shards", MAX_INDEX_BYTES)?;
-        at(index, |_| {
-            let index: Index = serde_json::from_str(text.trim_start_matches('\u{feff}'))?;
-            let names: BTreeSet<_> = index.weight_map.into_values().collect();
-            let is_inside = |name: &String| {
-                Path::new(name).components().all(|it| matches!(it, Component::Normal(_)))
-            };
-            match names.iter().find(|name| !is_inside(name)) {
-                Some(name) => refuse(format!("the shard {name:?} is outside the model's folder")),
-                None => Ok(names),
-            }
-        })
-    }
-
     fn or_from(mut self, name: &str, other: &str) -> Self {
         if let Some(entry) = self.tensors.get(other).cloned() {
             Arc::make_mut(&mut self.tensors).entry(name.into()).or_insert(entry);
@@ -237,15 +210,15 @@ fn add_tensors(path: &Path, tensors: &mut IndexMap<String, Entry>) -> io::Result
     let Archive::Safetensors(reader) = Archive::open(path)? else {
         return refuse("it is a zip archive, not a safetensors file");
     };
-    let (path, file) = (path.canonicalize()?, reader.file);
+    let (path, file) = (path.canonicalize()?, reader.file.try_clone()?);
     let (modified, file) = (file.metadata()?.modified().ok(), Arc::new(Mutex::new(file)));
-    for (name, entry) in reader.header.entries {
-        let offset = reader.start + entry.data_offsets[0];
+    for (name, entry) in &reader.header.entries {
+        let offset = reader.offset(entry);
         let stored = Stored {
             file: Some(InFile { path: path.clone(), modified, offset }),
             contents: Arc::new(Part { file: file.clone(), offset }),
         };
-        let entry = Entry { dtype: entry.dtype().ok_or(entry.code), shape: entry.shape, stored };
+        let entry = Entry { dtype: safetensors::dtype(entry), shape: entry.shape.clone(), stored };
         if tensors.insert(name.clone(), entry).is_some() {
             return refuse(format!("{name:?} is in another shard too"));
         }
