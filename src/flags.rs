@@ -100,6 +100,7 @@ impl Flags {
         self.devices.as_ref()
     }
 
+    #[cfg(feature = "language")]
     /// Uses `split` if the flags give shares and no split.
     pub(crate) fn or_sharing(self, split: Split) -> Self {
         Self { split: self.split.or(self.shares.is_some().then_some(split)), ..self }

@@ -36,19 +36,28 @@
 //! - [`onnx`] imports a model, and [`language`] generates text with a pretrained one.
 //! - [`collective`], [`kvstore`] and [`federated`] are for programs that communicate by hand.
 //!
+//! The cargo features `onnx`, `language`, `distributed`, `hub`, `cli` and `cuda` are on by default,
+//! and `mpi` is off.
+//!
 //! The manual is the repository's `docs` folder. Unoptimised kernels are very slow, so build with
 //! `--release`, or set `opt-level = 3` under `[profile.dev.package."*"]` in your `Cargo.toml`.
 
+#[cfg(feature = "cli")]
 #[doc(hidden)]
 pub mod cli;
+#[cfg(feature = "cli")]
 mod flags;
+#[cfg(feature = "language")]
 pub mod language;
 mod log;
+#[cfg(feature = "onnx")]
 pub mod onnx;
 
+#[cfg(feature = "cli")]
 pub use flags::Flags;
 #[doc(no_inline)]
 pub use half::{bf16, f16};
+#[cfg(feature = "distributed")]
 #[doc(inline)]
 pub use hetr_distributed::{collective, federated, kvstore};
 #[doc(inline)]

@@ -8,7 +8,7 @@ use tracing_subscriber::prelude::*;
 /// `hetr_comm=trace`; the default is `warn`. It does nothing if the program has a subscriber.
 pub fn init_logging() {
     let chosen =
-        hetr_launcher::world::environment::variable("HETR_LOG").and_then(|it| it.parse().ok());
+        hetr_launcher::world::environment::variable("HETR_LOG").and_then(|text| text.parse().ok());
     let chosen = chosen.unwrap_or_else(|| Targets::new().with_default(tracing::Level::WARN));
     let lines = tracing_subscriber::fmt::layer().with_writer(std::io::stderr).with_timer(RankTag);
     let _ = tracing_subscriber::registry().with(lines).with(chosen).try_init();

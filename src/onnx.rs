@@ -55,7 +55,7 @@ impl Import {
 
 /// An ONNX model as part of a graph. [`Graph::tensor`] finds any other of its values by name.
 #[derive(Clone, Debug)]
-pub struct Model<'g>(hetr_onnx::Imported<'g>);
+pub struct Model<'g>(pub(crate) hetr_onnx::Imported<'g>);
 
 impl<'g> Model<'g> {
     /// Its inputs, in the file's order and under their ONNX names. An open axis is called after its
@@ -74,9 +74,5 @@ impl<'g> Model<'g> {
     /// variables, and shapes, scales and epsilons are constants.
     pub fn weights(&self) -> &[Tensor<'g>] {
         &self.0.weights
-    }
-
-    pub(crate) fn rewritten(&self) -> &[String] {
-        &self.0.rewritten
     }
 }

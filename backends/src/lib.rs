@@ -4,6 +4,7 @@
 
 mod check;
 mod cpu;
+#[cfg(feature = "cuda")]
 mod cuda;
 
 use std::ops::Range;
@@ -18,7 +19,9 @@ use hetr_graph::{Device, DeviceKind};
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     /// Nothing drives this kind of device.
-    #[error("this build of hetr has no back end for {0} devices")]
+    #[error(
+        "this build of hetr has no back end for {0} devices; GPUs need the cargo feature `cuda`"
+    )]
     Unsupported(DeviceKind),
     /// The device is not there, or a library that drives it is missing or does not fit.
     #[error("{0}")]
@@ -137,6 +140,7 @@ pub trait Backend: Send {
 pub fn capabilities(kind: DeviceKind) -> Result<Capabilities, Error> {
     match kind {
         DeviceKind::Cpu => Ok(cpu::capabilities()),
+        #[cfg(feature = "cuda")]
         DeviceKind::Gpu => Ok(cuda::capabilities()),
         other => Err(Error::Unsupported(other)),
     }
@@ -168,6 +172,7 @@ pub fn cache_folder() -> Option<std::path::PathBuf> {
 pub fn open(device: &Device, settings: Settings) -> Result<Box<dyn Backend>, Error> {
     Ok(match device.kind() {
         DeviceKind::Cpu => Box::new(cpu::Cpu::new(cpu::InstructionSet::best(), settings.threads)?),
+        #[cfg(feature = "cuda")]
         DeviceKind::Gpu => Box::new(cuda::Gpu::open(device, settings)?),
         other => return Err(Error::Unsupported(other)),
     })
@@ -200,6 +205,9 @@ pub fn probe() -> Probe {
     Probe {
         cores: std::thread::available_parallelism().map_or(1, usize::from),
         simd: cpu::InstructionSet::best().name(),
+        #[cfg(feature = "cuda")]
         gpus: cuda::probe(),
+        #[cfg(not(feature = "cuda"))]
+        gpus: Err(Error::Unsupported(DeviceKind::Gpu)),
     }
 }

@@ -197,7 +197,10 @@ fn partials_of(destination: &Path) -> Vec<PathBuf> {
     let (folder, stem) = (destination.parent().unwrap_or(destination), stem(destination));
     let entries = fs::read_dir(folder).into_iter().flatten().flatten();
     let is_own = |name: &str| AtomicFile::destination_of(name) == Some(&stem);
-    entries.filter(|it| it.file_name().to_str().is_some_and(is_own)).map(|it| it.path()).collect()
+    entries
+        .filter(|entry| entry.file_name().to_str().is_some_and(is_own))
+        .map(|entry| entry.path())
+        .collect()
 }
 
 /// Whether the writer of a partial file was killed.

@@ -99,7 +99,7 @@ impl Rotary {
         // The sign that the first half's partners need comes with the sine.
         let rates = self.rates.iter().map(|rate| -rate).chain(self.rates.iter().copied());
         let angles = positions.cast(DType::F32)
-            * g.constant(&Array1::from_iter(rates.map(|it| it as f32)), depth);
+            * g.constant(&Array1::from_iter(rates.map(|rate| rate as f32)), depth);
         let (cos, sin) = (angles.cos() * self.gain, angles.sin() * self.gain);
         move |x| {
             x * cos

@@ -14,6 +14,7 @@ pub mod launch;
 mod rank_mapping;
 mod ranks;
 mod servers;
+pub mod signal;
 mod threads;
 pub mod world;
 

@@ -13,7 +13,8 @@ use crate::{Device, Error, Result};
 const MAX_HOSTFILE_BYTES: u64 = 1 << 20;
 
 /// How child transformers run.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[cfg_attr(feature = "clap", derive(clap::ValueEnum))]
 #[non_exhaustive]
 pub enum Launcher {
     /// As threads of this process. Needs nothing installed.

@@ -86,9 +86,10 @@ impl Config {
         let described = self
             .machine
             .as_ref()
-            .filter(|it| it.is_described && !matches!(self.method, Method::Ranks(_)));
-        let mut targets =
-            targets(&described.map_or(devices.clone(), |it| representatives(assigned, it)))?;
+            .filter(|machine| machine.is_described && !matches!(self.method, Method::Ranks(_)));
+        let mut targets = targets(
+            &described.map_or(devices.clone(), |machine| representatives(assigned, machine)),
+        )?;
         let is_sample = targets.len() < devices.len();
         let (mut hash, overlaps) = (None, self.overlaps(&devices)?);
         if let Method::Ranks(ranks) = &self.method {

@@ -222,7 +222,7 @@ impl Builder {
         let mut is_open =
             self.split.is_none() && division.shares.is_none() && self.compress.is_none();
         if let Some((path, Some(strategy))) =
-            placement.as_ref().map(|(path, it)| (path, &it.strategy))
+            placement.as_ref().map(|(path, file)| (path, &file.strategy))
         {
             if division != Division::default() {
                 return Err(Error::Setting(format!(
@@ -233,7 +233,9 @@ impl Builder {
             (division, is_open) = (strategy.clone(), false);
         }
         if division.devices.is_empty() {
-            division.devices.extend(machine.iter().flat_map(|it| it.speeds.keys().cloned()));
+            division
+                .devices
+                .extend(machine.iter().flat_map(|machine| machine.speeds.keys().cloned()));
         }
         let (mut method, room) = self.launching.resolve(&division.devices, machine.is_some())?;
         if division.devices.is_empty() {

@@ -19,10 +19,6 @@ pub mod checkpoint {
     };
 }
 
-pub mod signal {
-    pub use crate::signal::*;
-}
-
 pub trait TransformerExt {
     /// The session, if it can still be used.
     fn session(&self) -> Result<MutexGuard<'_, Session>>;

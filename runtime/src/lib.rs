@@ -23,8 +23,6 @@ mod reference;
 mod results;
 #[allow(missing_docs)]
 mod session;
-#[allow(missing_docs)]
-mod signal;
 mod trace;
 mod transformer;
 

@@ -57,7 +57,7 @@ pub struct Generate {
 fn probability(text: &str) -> Result<f64, &'static str> {
     not_negative(text)
         .ok()
-        .filter(|&it| it > 0.0 && it <= 1.0)
+        .filter(|&number| number > 0.0 && number <= 1.0)
         .ok_or("write a number above 0 and at most 1")
 }
 
@@ -104,7 +104,9 @@ impl Generate {
         })?;
         let devices = generator.devices()?;
         if is_shown {
-            let others = generation.continuations[1..].iter().map(|it| format!("\n{}", it.text));
+            let others = generation.continuations[1..]
+                .iter()
+                .map(|continuation| format!("\n{}", continuation.text));
             let rest =
                 others.chain(io::stdout().is_terminal().then(|| "\n".into())).collect::<String>();
             if let Err(error) = written.and_then(|()| write(&rest))
@@ -163,7 +165,11 @@ fn write(text: &str) -> io::Result<()> {
 
 /// The tokens after the first of each prompt.
 fn decoded(generation: &Generation) -> usize {
-    generation.continuations.iter().map(|it| it.tokens.len().saturating_sub(1)).sum()
+    generation
+        .continuations
+        .iter()
+        .map(|continuation| continuation.tokens.len().saturating_sub(1))
+        .sum()
 }
 
 fn summary(
@@ -172,7 +178,8 @@ fn summary(
     context: usize,
     devices: &[DeviceCost],
 ) -> String {
-    let made: usize = generation.continuations.iter().map(|it| it.tokens.len()).sum();
+    let made: usize =
+        generation.continuations.iter().map(|continuation| continuation.tokens.len()).sum();
     let mut lines = vec![format!(
         "{prompted} prompt tokens in {:.0?}; {made} new tokens",
         generation.prompt_time
@@ -183,29 +190,28 @@ fn summary(
             decoded(generation) as f64 / generation.decode_time.as_secs_f64()
         );
     }
-    if generation.continuations.iter().any(|it| it.end == End::Context) {
+    if generation.continuations.iter().any(|continuation| continuation.end == End::Context) {
         lines.push(format!(
             "warning: it stopped early, because the model's context of {context} tokens is full"
         ));
     }
     lines.extend(
-        devices.iter().map(|it| format!("{}: {}", it.device, ByteSize(it.peak_bytes as u64))),
+        devices.iter().map(|cost| format!("{}: {}", cost.device, ByteSize(cost.peak_bytes as u64))),
     );
     lines.join("\n")
 }
 
 fn to_json(generation: &Generation, devices: &[DeviceCost]) -> serde_json::Value {
-    let continuations = generation.continuations.iter().map(|it| {
-        let end = match it.end {
+    let continuations = generation.continuations.iter().map(|continuation| {
+        let end = match continuation.end {
             End::Text => "text",
             End::MaxTokens => "max_tokens",
             End::Context => "context",
             _ => "stopped",
         };
-        json!({ "text": it.text, "tokens": it.tokens, "end": end })
+        json!({ "text": continuation.text, "tokens": continuation.tokens, "end": end })
     });
-    let device =
-        |it: &DeviceCost| json!({ "device": it.device.to_string(), "peak_bytes": it.peak_bytes });
+    let device = |cost: &DeviceCost| json!({ "device": cost.device.to_string(), "peak_bytes": cost.peak_bytes });
     json!({
         "continuations": Vec::from_iter(continuations),
         "prompt_ms": 1e3 * generation.prompt_time.as_secs_f64(),

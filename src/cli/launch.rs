@@ -12,8 +12,7 @@ use hetr_launcher::launch::{self, SIGNALLED, Signals};
 use hetr_runtime::internal::{at, interface, read_hostfile};
 
 use super::remark;
-use crate::kvstore::Server;
-use crate::{Error, LaunchError, Result};
+use crate::{LaunchError, Result};
 
 /// The seconds between snapshots, unless a flag says otherwise.
 const SNAPSHOT_EVERY: &str = "30";
@@ -139,18 +138,21 @@ pub struct ParameterServer {
     snapshot_every: Duration,
 }
 
+#[cfg(feature = "distributed")]
 impl ParameterServer {
     pub fn carry_out(self) -> Result<()> {
+        use crate::kvstore::Server;
+
         let Some(address) = self.listen else {
             let unplaced =
-                || Error::Setting("say where to listen, as in --listen node1:7000".into());
+                || crate::Error::Setting("say where to listen, as in --listen node1:7000".into());
             return Server::from_environment()?.ok_or_else(unplaced)?.run();
         };
         let server = hetr_distributed::internal::owning_process(Server::bind(&address)?);
         remark(format!("listening at {}", server.address()));
         self.snapshot
             .into_iter()
-            .fold(server, |it, path| it.snapshot(path, self.snapshot_every))
+            .fold(server, |server, path| server.snapshot(path, self.snapshot_every))
             .run()
     }
 }

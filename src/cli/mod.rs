@@ -1,11 +1,10 @@
 //! The `hetr` command. Results go to stdout or to files, and everything else to stderr.
 
 mod devices;
+#[cfg(feature = "language")]
 mod generate;
 mod inputs;
-mod labels;
 mod launch;
-mod loss;
 mod model;
 mod plan;
 mod run;
@@ -18,7 +17,10 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use clap::{CommandFactory, Parser};
-use hetr_runtime::internal::{errors, signal};
+#[cfg(feature = "language")]
+use generate::Generate;
+use hetr_launcher::signal;
+use hetr_runtime::internal::errors;
 use hetr_train::internal::ArraysExt;
 
 use crate::data::Arrays;
@@ -65,7 +67,7 @@ do_constant_folding=False in the older exporter.")]
     #[command(after_help = "Examples:
   hetr generate openai-community/gpt2 --prompt 'The history of computing'
   hetr generate ./llama --prompt 'Once' --temperature 0.8 --hostfile hosts --memory 4GiB")]
-    Generate(generate::Generate),
+    Generate(Generate),
     /// List the devices and launchers of this machine, and say why any is missing
     Devices(devices::Devices),
     /// Print a script that completes this command in a shell
@@ -101,6 +103,22 @@ do_constant_folding=False in the older exporter.")]
     Agent,
 }
 
+/// Takes any arguments, so that the error can name the feature.
+#[cfg(not(feature = "language"))]
+#[derive(clap::Args)]
+struct Generate {
+    #[arg(hide = true, allow_hyphen_values = true)]
+    _arguments: Vec<std::ffi::OsString>,
+}
+
+/// Refuses `what`, which this build has left out.
+#[cfg(not(all(feature = "distributed", feature = "language", feature = "onnx")))]
+fn needs_feature<T>(what: &str, feature: &str) -> Result<T> {
+    Err(Error::Setting(format!(
+        "{what} needs the cargo feature `{feature}`, which this hetr was built without"
+    )))
+}
+
 /// Runs the command line of this process.
 pub fn main() -> ExitCode {
     crate::init_logging();
@@ -114,7 +132,10 @@ pub fn main() -> ExitCode {
         Command::Check(command) => command.carry_out(),
         Command::Bench(command) => command.carry_out(),
         Command::Train(command) => command.carry_out(),
+        #[cfg(feature = "language")]
         Command::Generate(command) => command.carry_out(),
+        #[cfg(not(feature = "language"))]
+        Command::Generate(_) => needs_feature("generating text", "language"),
         Command::Devices(command) => command.carry_out(),
         Command::Completions { shell } => {
             let mut script = Vec::new();
@@ -122,7 +143,10 @@ pub fn main() -> ExitCode {
             print(String::from_utf8_lossy(&script).trim_end())
         }
         Command::Launch(command) => command.carry_out(),
+        #[cfg(feature = "distributed")]
         Command::ParameterServer(command) => command.carry_out(),
+        #[cfg(not(feature = "distributed"))]
+        Command::ParameterServer(_) => needs_feature("a parameter server", "distributed"),
         Command::Server { driver, wait } => {
             hetr_launcher::serve(&driver, Duration::from_secs(wait.into())).map_err(Error::from)
         }

@@ -7,7 +7,6 @@ use hetr_runtime::internal::checkpoint::Source;
 use hetr_runtime::internal::{at, errors};
 
 use super::remark;
-use crate::onnx::Import;
 use crate::{Axis, Error, Flags, Graph, Result, Split, Tensor, Transformer};
 
 const MAX_JSON_BYTES: u64 = 1 << 30;
@@ -46,25 +45,23 @@ pub struct Model<'g> {
 impl ModelArgs {
     /// Reads the model into `graph`, which must be empty.
     pub fn read<'g>(&self, graph: &'g mut Graph) -> Result<Model<'g>> {
-        let path = huggingface::find_onnx(&self.model, hetr_onnx::data_files)?;
+        #[cfg(feature = "onnx")]
+        let data_files = hetr_onnx::data_files;
+        #[cfg(not(feature = "onnx"))]
+        let data_files = |_: &Path| Default::default();
+        let path = huggingface::find_onnx(&self.model, data_files)?;
         let is_json = path.extension().is_some_and(|suffix| suffix.eq_ignore_ascii_case("json"));
         if is_json {
             *graph = read_json(&path)?;
         }
         let g = &*graph;
         let mut model = if is_json {
-            let named =
-                |tensors: Vec<Tensor<'g>>| tensors.into_iter().map(|it| (it.name(), it)).collect();
+            let named = |tensors: Vec<Tensor<'g>>| {
+                tensors.into_iter().map(|tensor| (tensor.name(), tensor)).collect()
+            };
             Model { inputs: named(g.inputs()), outputs: named(g.outputs()), rewritten: Vec::new() }
         } else {
-            let import = Import::new(&path);
-            let import = if self.allow_outside_data { import.allow_outside_data() } else { import };
-            let model = import.into_graph(g)?;
-            Model {
-                inputs: model.inputs().into(),
-                outputs: model.outputs().into(),
-                rewritten: model.rewritten().into(),
-            }
+            self.read_onnx(&path, g)?
         };
 
         if !self.result.is_empty() {
@@ -85,6 +82,19 @@ impl ModelArgs {
             tensor.shard(devices.clone(), position(tensor, name, axis)?);
         }
         Ok(model)
+    }
+
+    #[cfg(feature = "onnx")]
+    fn read_onnx<'g>(&self, path: &Path, g: &'g Graph) -> Result<Model<'g>> {
+        let import = crate::onnx::Import::new(path);
+        let import = if self.allow_outside_data { import.allow_outside_data() } else { import };
+        let hetr_onnx::Imported { inputs, outputs, rewritten, .. } = import.into_graph(g)?.0;
+        Ok(Model { inputs, outputs, rewritten })
+    }
+
+    #[cfg(not(feature = "onnx"))]
+    fn read_onnx<'g>(&self, _: &Path, _: &'g Graph) -> Result<Model<'g>> {
+        super::needs_feature("reading an ONNX model", "onnx")
     }
 
     /// With `--shard` alone, the splits of all other ops follow from those.
@@ -110,7 +120,7 @@ pub fn position(tensor: Tensor<'_>, name: &str, axis: &str) -> Result<usize> {
     let axes = tensor.axes();
     let numbered =
         |at: isize| if at < 0 { axes.len().checked_add_signed(at) } else { Some(at as usize) };
-    let named = axes.iter().position(|it: &Axis<'_>| it.name() == axis);
+    let named = axes.iter().position(|own: &Axis<'_>| own.name() == axis);
     named.or_else(|| numbered(axis.parse().ok()?)).filter(|&at| at < axes.len()).ok_or_else(|| {
         errors::tensor(name.into(), format!("is {tensor}, which has no axis {axis}"))
     })
@@ -124,7 +134,7 @@ impl<'g> Model<'g> {
     fn tensor(&self, g: &'g Graph, name: &str) -> Result<Tensor<'g>> {
         let output = self.outputs.iter().find(|(own, _)| own == name).map(|&(_, tensor)| tensor);
         output.or_else(|| g.tensor(name)).ok_or_else(|| {
-            let variables = g.variables().into_iter().map(|it| it.name());
+            let variables = g.variables().into_iter().map(|variable| variable.name());
             let known = self.inputs.iter().chain(&self.outputs).map(|(name, _)| name.clone());
             let known: Vec<_> = known.chain(variables).take(12).collect();
             Error::Setting(format!(

@@ -128,7 +128,7 @@ pub struct Bench {
 impl Bench {
     const LEAST_CALLS: usize = 5;
     const MOST_PROFILED: usize = 100;
-    const PATIENCE: Duration = Duration::from_secs(2);
+    const LEAST_TIME: Duration = Duration::from_secs(2);
 
     pub fn carry_out(self) -> Result<()> {
         let (mut graph, since) = (Graph::new(), Instant::now());
@@ -144,7 +144,7 @@ impl Bench {
             Some(calls) => times.len() < calls as usize,
             // Each rank has its own clock.
             None => ready.computation.session()?.on_first_rank("timing calls", || {
-                Ok(times.len() < Self::LEAST_CALLS || since.elapsed() < Self::PATIENCE)
+                Ok(times.len() < Self::LEAST_CALLS || since.elapsed() < Self::LEAST_TIME)
             })?,
         } {
             times.push(time()?);
@@ -169,7 +169,7 @@ impl Bench {
                 "step_ms": step_ms,
                 "best_ms": best_ms,
                 "calls": calls,
-                "kernels": profile.map(|it| it.kernels.iter().map(kernel).collect::<Vec<_>>()),
+                "kernels": profile.map(|profile| profile.kernels.iter().map(kernel).collect::<Vec<_>>()),
             })
             .to_string(),
             false => format!(

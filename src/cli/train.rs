@@ -3,14 +3,13 @@
 use std::path::PathBuf;
 
 use hetr_graph::{Scalar, with_element};
-use hetr_runtime::internal::signal::Catcher;
+use hetr_launcher::signal::Catcher;
 use hetr_runtime::internal::{TransformerExt, checkpoint};
-use hetr_train::internal::{ArraysExt, Command};
+use hetr_train::internal::{ArraysExt, Command, Loss, Objective};
 use wildmatch::WildMatch;
 
 use super::inputs;
-use super::loss::Objective;
-use super::model::{Model, ModelArgs, note_unused, some_of};
+use super::model::{Model, ModelArgs, note_unused, position, some_of};
 use super::{not_negative, print, remark};
 use crate::data::{Arrays, Dataset, Loader};
 use crate::optim::{AdamW, Optimizer, Sgd};
@@ -30,8 +29,16 @@ pub struct Train {
     /// be repeated
     #[arg(long, value_name = "FILE", required = true, value_hint = clap::ValueHint::FilePath)]
     data: Vec<String>,
-    #[command(flatten)]
-    objective: Objective,
+    /// The array that the first output should match
+    #[arg(long, value_name = "NAME")]
+    label: String,
+    /// How to compare them
+    #[arg(long)]
+    loss: Loss,
+    /// The position of the classes among the output's axes, for cross-entropy [default: the last or
+    /// the second, whichever fits the labels]
+    #[arg(long, value_name = "AXIS", allow_negative_numbers = true)]
+    class_axis: Option<String>,
     /// Leave the weights that match as they are; * stands for any text; may be repeated
     #[arg(long, value_name = "PATTERN")]
     freeze: Vec<String>,
@@ -89,12 +96,16 @@ impl Train {
         }
         let mut graph = Graph::with_seed(self.seed);
         let model = self.model.read(&mut graph)?;
-        let wanted = model.inputs.iter().map(|(name, _)| &**name).chain([&*self.objective.label]);
+        let wanted = model.inputs.iter().map(|(name, _)| &**name).chain([&*self.label]);
         let mut data = inputs::read(&self.data, &model, &Vec::from_iter(wanted))?;
         let g = model.outputs[0].1.graph();
         let weights = g.variables();
         let given = format!("{data:?}");
-        let (loss, classes) = self.objective.loss(&model, &mut data)?;
+        let output @ (name, values) = &model.outputs[0];
+        let class_axis =
+            self.class_axis.as_ref().map(|axis| position(*values, name, axis)).transpose()?;
+        let objective = Objective { label: &self.label, loss: self.loss, class_axis };
+        let (loss, classes) = objective.loss(output, &mut data)?;
         let trained = self.choose_weights(&model, loss)?;
         self.weights.iter().try_for_each(|path| note_unused(path, g))?;
 
@@ -118,11 +129,7 @@ impl Train {
             fit,
             Command {
                 model: self.model.model.display().to_string(),
-                data: format!(
-                    "--data {} --label {}",
-                    self.data.join(" --data "),
-                    self.objective.label
-                ),
+                data: format!("--data {} --label {}", self.data.join(" --data "), self.label),
                 spare: self.output.with_extension("interrupted"),
             },
         );
@@ -144,7 +151,7 @@ impl Train {
             })?;
 
         // All that is left is the last write, so a first signal lets that end.
-        let _catcher = Catcher::new();
+        let _catcher = Catcher::start();
         self.write(&hetr, &weights, &trained, suffix == "npz")?;
         epochs.last().map_or(Ok(()), |last| print(&last.metrics))
     }
@@ -154,7 +161,8 @@ impl Train {
         let names = |all: Vec<Tensor<'_>>| Vec::from_iter(all.into_iter().map(Tensor::name));
         let all = loss.parameters();
         for pattern in &self.freeze {
-            let matching = all.iter().filter(|it| WildMatch::new(pattern).matches(&it.name()));
+            let matching =
+                all.iter().filter(|weight| WildMatch::new(pattern).matches(&weight.name()));
             let frozen = Vec::from_iter(matching.map(|weight| weight.freeze()));
             if frozen.is_empty() {
                 let known = some_of(&names(all));
@@ -204,8 +212,8 @@ impl Train {
                 approve,
             );
         }
-        let arrays = weights.iter().try_fold(Arrays::new(), |arrays, &it| {
-            with_element!(it.dtype(), T => hetr.get::<T>(it).map(|value| arrays.with(&it.name(), &value)))
+        let arrays = weights.iter().try_fold(Arrays::new(), |arrays, &weight| {
+            with_element!(weight.dtype(), T => hetr.get::<T>(weight).map(|value| arrays.with(&weight.name(), &value)))
         })?;
         let is_wild = |value| matches!(value, Scalar::Float(number) if !number.is_finite());
         let overflowed = arrays.iter().filter(|(_, array)| array.scalars().any(is_wild));

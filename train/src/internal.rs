@@ -9,6 +9,7 @@ pub use crate::optim::portable::Portable;
 use crate::train::Fit;
 pub use crate::train::exchange::{Exchange, Exchanged, MASTER, Method, State};
 pub use crate::train::fit::Command;
+pub use crate::train::objective::{Loss, Objective};
 
 /// The arrays of a set, of any dtypes.
 pub trait ArraysExt: Sized {

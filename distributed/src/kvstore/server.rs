@@ -8,9 +8,9 @@ use std::time::Duration;
 use hetr_comm::clock::Instant;
 use hetr_comm::lock;
 use hetr_comm::net::{Listener, Secret};
-use hetr_launcher::launch::Interrupts;
 use hetr_launcher::launch::heartbeats::{Duty, Phase, report_as_server};
 use hetr_launcher::launch::servers::{SNAPSHOT, SNAPSHOT_EVERY};
+use hetr_launcher::signal::Catcher;
 use hetr_launcher::world::environment::variable;
 use hetr_launcher::world::{meeting_point, start_timeout};
 use hetr_runtime::{Number, Result};
@@ -110,7 +110,7 @@ impl Server {
             // Those were the workers of an earlier job.
             state.table.workers.clear();
         }
-        let interrupts = self.owns_process.then(Interrupts::catch).transpose()?;
+        let interrupts = self.owns_process.then(Catcher::for_supervisor);
         let (shared, unused) = (&Shared::new(state, saver), start_timeout()?.max(UNUSED));
         let listener = Listener::open(self.socket, credentials(&secret)).map_err(setting)?;
 
@@ -139,14 +139,14 @@ impl Server {
 fn keep(
     shared: &Shared,
     duty: Option<Duty>,
-    interrupts: Option<Interrupts>,
+    interrupts: Option<Catcher>,
     unused: Duration,
 ) -> Result<()> {
     let (since, mut interrupt) = (Instant::now(), None);
     loop {
         thread::sleep(POLL);
         let phase = duty.as_ref().map_or(Phase::Running, Duty::phase);
-        interrupt = interrupt.or_else(|| Some((interrupts.as_ref()?.take()?, Instant::now())));
+        interrupt = interrupt.or_else(|| Some((interrupts.as_ref()?.received()?, Instant::now())));
         // If the whole job has got the signal, its workers need the server for their checkpoints.
         let fatal = interrupt.filter(|(_, when)| {
             phase == Phase::Running && (duty.is_none() || when.elapsed() > LAUNCHER_DELAY)
@@ -155,7 +155,7 @@ fn keep(
             hetr_comm::error!("no snapshot was written: {error}");
         }
         if let Some((signal, _)) = fatal {
-            let _no_draft_is_started = shared.saver.as_ref().map(lock);
+            let _no_snapshot_is_started = shared.saver.as_ref().map(lock);
             let _ = signal_hook::low_level::emulate_default_handler(signal);
         }
 

@@ -18,7 +18,7 @@ use hetr_comm::Failure;
 use hetr_comm::clock::Instant;
 use hetr_comm::group::{Coordinator, DIED, LEFT_EARLY};
 use hetr_comm::net::{self, Secret};
-pub use signals::{Interrupts, Signals};
+pub use signals::Signals;
 #[cfg(unix)]
 pub use supervise::agent;
 

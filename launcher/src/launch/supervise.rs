@@ -15,7 +15,7 @@ use rustix::process::{Pid, Signal, WaitOptions, kill_process_group, wait};
 use signal_hook::consts::{SIGINT, SIGTERM};
 
 use super::agent::{Control, Order, SIGNALLED};
-use super::signals::Interrupts;
+use crate::signal::Catcher;
 
 const MAX_ORDER: u64 = 16 << 20;
 /// How long Slurm or systemd may take to signal all processes of a job on one host.
@@ -34,7 +34,7 @@ pub fn agent() -> Result<ExitCode, String> {
     env::set_current_dir(&folder)
         .map_err(|error| format!("cannot enter {}: {error}", folder.display()))?;
     // It is for the launcher to end the job.
-    Interrupts::catch().map_err(|error| error.to_string())?;
+    Catcher::for_supervisor();
 
     let mut command = Command::new(program);
     command.args(arguments).envs(variables).stdin(Stdio::null()).process_group(0);

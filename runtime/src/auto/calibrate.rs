@@ -20,7 +20,7 @@ const TINY_KERNELS: usize = 200;
 /// The elements of the messages that show a link's bandwidth.
 const MESSAGE: usize = 1 << 20;
 /// A probe is repeated for about this long, after one call to warm up.
-const PATIENCE: Duration = Duration::from_millis(120);
+const PROBE_TIME: Duration = Duration::from_millis(120);
 const MAX_CALLS: usize = 30;
 /// For a link that no plan can use.
 const NO_LINK: Link = Link { latency: 0.0, bandwidth: 1e15 };
@@ -44,16 +44,14 @@ impl Measured {
         session.run(&compiled, &function, &[])?;
         // By the devices' clocks, on which all ranks agree.
         let mut spent = Duration::ZERO;
-        while measured.1.len() < 3 || spent < PATIENCE && measured.1.len() < MAX_CALLS {
+        while measured.1.len() < 3 || spent < PROBE_TIME && measured.1.len() < MAX_CALLS {
             let since = Instant::now();
             let timings = session.profile(&compiled, &[])?;
             measured.1.push(since.elapsed().as_secs_f64());
-            spent += timings.iter().map(|it| it.total).max().unwrap_or(PATIENCE);
-            compiled
-                .devices
-                .iter()
-                .zip(timings)
-                .for_each(|(device, it)| measured.0.entry(device.clone()).or_default().push(it));
+            spent += timings.iter().map(|timing| timing.total).max().unwrap_or(PROBE_TIME);
+            compiled.devices.iter().zip(timings).for_each(|(device, timing)| {
+                measured.0.entry(device.clone()).or_default().push(timing)
+            });
         }
         Ok(measured)
     }
@@ -64,24 +62,31 @@ impl Measured {
         devices: &[Device],
         build: impl Fn(&Device) -> Tensor<'g>,
     ) -> Result<Self> {
-        Self::of(session, &Vec::from_iter(devices.iter().map(|it| g.on(it.clone(), || build(it)))))
+        Self::of(
+            session,
+            &Vec::from_iter(devices.iter().map(|device| g.on(device.clone(), || build(device)))),
+        )
     }
 
     fn total(&self, device: &Device) -> f64 {
-        median(self.0[device].iter().map(|it| it.total.as_secs_f64()))
+        median(self.0[device].iter().map(|timing| timing.total.as_secs_f64()))
     }
 
     /// Other work on the host only ever adds time, and mostly passes.
     fn best(&self, devices: &[&Device]) -> f64 {
-        let best =
-            |device: &&Device| self.0[*device].iter().map(|it| it.total).min().unwrap_or_default();
+        let best = |device: &&Device| {
+            self.0[*device].iter().map(|timing| timing.total).min().unwrap_or_default()
+        };
         devices.iter().map(best).sum::<Duration>().as_secs_f64() / devices.len() as f64
     }
 
     /// The first meeting of a pair, as the one that came last saw it.
     fn meeting(&self, [a, b]: &[Device; 2]) -> f64 {
-        let time = |it: &Timings| {
-            it.meetings.first().map_or(0.0, |it| (it.span.end - it.span.start).as_secs_f64())
+        let time = |timing: &Timings| {
+            timing
+                .meetings
+                .first()
+                .map_or(0.0, |meeting| (meeting.span.end - meeting.span.start).as_secs_f64())
         };
         median(self.0[a].iter().zip(&self.0[b]).map(|(a, b)| time(a).min(time(b))))
     }
@@ -120,7 +125,10 @@ pub fn measure(session: &mut Session, devices: &[Device], hosts: &[String]) -> R
 fn measure_on(probe: &mut Session, devices: &[Device], hosts: &[String]) -> Result<Machine> {
     let g = Graph::new();
     let sizes = |device: &Device| {
-        SIZES.into_iter().find(|it| it.0 == device.kind()).map_or((1, 1), |it| (it.1, it.2))
+        SIZES
+            .into_iter()
+            .find(|sizes| sizes.0 == device.kind())
+            .map_or((1, 1), |sizes| (sizes.1, sizes.2))
     };
     let variable = |what: &str, device: &Device, axes: &[_]| {
         g.variable::<f32>(&format!("calibration.{what} of {device}"), axes, Init::Zeros)
@@ -147,10 +155,10 @@ fn measure_on(probe: &mut Session, devices: &[Device], hosts: &[String]) -> Resu
     let speed = |(device, host): (&Device, &String)| {
         // The CPU devices that hetr starts on one host share its cores, so they can differ by noise alone.
         let is_twin = |(other, own): &(&Device, &String)| {
-            let are_cpus = [device, other].iter().all(|it| it.kind() == DeviceKind::Cpu);
+            let are_cpus = [device, other].iter().all(|device| device.kind() == DeviceKind::Cpu);
             *other == device || are_cpus && *own == host && !are_ranks
         };
-        let twins = Vec::from_iter(devices.iter().zip(hosts).filter(is_twin).map(|(it, _)| it));
+        let twins = Vec::from_iter(devices.iter().zip(hosts).filter(is_twin).map(|(twin, _)| twin));
         let (side, long) = (sizes(device).0 as f64, sizes(device).1 as f64);
         let bandwidth = 8.0 * long / stream.best(&twins);
         // The simulator adds a product's memory traffic, so that is taken out here.
@@ -162,10 +170,10 @@ fn measure_on(probe: &mut Session, devices: &[Device], hosts: &[String]) -> Resu
     };
     let speeds: IndexMap<_, _> = devices.iter().zip(hosts).map(speed).collect();
     let outside = median(tiny.1.iter().copied())
-        - devices.iter().map(|it| tiny.total(it)).fold(0.0, f64::max);
+        - devices.iter().map(|device| tiny.total(device)).fold(0.0, f64::max);
 
     let on = |host| {
-        speeds.iter().filter(move |(_, it)| it.host == host).map(|(device, _)| device.clone())
+        speeds.iter().filter(move |(_, speed)| speed.host == host).map(|(device, _)| device.clone())
     };
     let mut measured = vec![Host { within: NO_LINK, network: NO_LINK }; names.len()];
     let neighbours = (0..names.len()).filter_map(|host| Some([on(host).next()?, on(host).nth(1)?]));
@@ -209,12 +217,12 @@ fn links(
         return Ok(Vec::new());
     }
     let mut sum = |len: usize| {
-        let (term, element) = (g.axis("term", 2), g.axis(&format!("element of {len}"), len));
+        let (member, element) = (g.axis("member", 2), g.axis(&format!("element of {len}"), len));
         let add = |pair: &[Device; 2]| {
-            g.on(Devices::new(pair.clone()).parallel(term), || {
+            g.on(Devices::new(pair.clone()).parallel(member), || {
                 let name = format!("calibration.{name} {len} {}", pair[0]);
-                let terms = g.variable::<f32>(&name, [term, element], Init::Zeros);
-                terms.assign(terms.sum(term).broadcast([term, element]))
+                let partials = g.variable::<f32>(&name, [member, element], Init::Zeros);
+                partials.assign(partials.sum(member).broadcast([member, element]))
             })
         };
         Measured::of(probe, &Vec::from_iter(pairs.iter().map(add)))

@@ -13,6 +13,7 @@ use hetr_launcher::Method;
 use hetr_passes::auto::{Machine, Problem, Trial, search};
 use hetr_passes::compress;
 
+use crate::compile::capabilities;
 use crate::config::Config;
 use crate::session::Session;
 use crate::{Device, Error, Result, Split};
@@ -35,7 +36,9 @@ impl Config {
     pub fn pinned(&self) -> String {
         let (file, mut division) =
             (self.placement.as_ref().map(|(_, file)| file), self.division.clone());
-        if let Some(file) = file.filter(|it| it.strategy.is_some() || division.devices.is_empty()) {
+        if let Some(file) =
+            file.filter(|file| file.strategy.is_some() || division.devices.is_empty())
+        {
             return file.text.clone();
         } else if division.devices.is_empty() {
             division.devices.push(self.default_device.clone());
@@ -48,12 +51,12 @@ impl Config {
             && let Ok(hosts) = self.method.hosts(&division.devices)
         {
             for (device, host) in
-                division.devices.iter_mut().zip(hosts).filter(|(_, it)| it != "localhost")
+                division.devices.iter_mut().zip(hosts).filter(|(_, host)| host != "localhost")
             {
                 *device = device.clone().on(&host).unwrap_or(device.clone());
             }
         }
-        format!("{}\n{}", file.map_or("version = 1\n", |it| &it.text), division.to_toml())
+        format!("{}\n{}", file.map_or("version = 1\n", |file| &file.text), division.to_toml())
     }
 }
 
@@ -102,6 +105,7 @@ impl Session {
         let all = given.devices.iter().chain(&given.offload).chain(hinted).chain(&self.devices);
         let all: BTreeSet<_> = all.cloned().collect();
         let listed = Vec::from_iter(all.iter().cloned());
+        listed.iter().try_for_each(|device| capabilities(device).map(drop))?;
         // Measuring takes a second, and what will most likely be refused should not wait for that.
         let machine = match self.config.machine.is_none() && self.overfills(module, &listed)? {
             true => Arc::new(calibrate::guess(&listed)),
@@ -116,15 +120,15 @@ impl Session {
                 memory,
                 overlap: self.config.overlap,
                 capabilities: &|kind| {
-                    hetr_backends::capabilities(kind).expect("each kind has a back end")
+                    hetr_backends::capabilities(kind).expect("each device has been tried")
                 },
             })
             .map_err(Error::Internal)
         };
         // Where a device is a process, a plan that leaves room for the rest of that comes first.
         let is_process = !matches!(self.config.method, Method::Threads);
-        let ample = self.config.memory.filter(|&it| is_process && it > 2 * PROCESS_BYTES);
-        let roomy = ample.map(|it| within(Some(it - PROCESS_BYTES))).transpose()?;
+        let ample = self.config.memory.filter(|&bytes| is_process && bytes > 2 * PROCESS_BYTES);
+        let roomy = ample.map(|bytes| within(Some(bytes - PROCESS_BYTES))).transpose()?;
         let trials = roomy
             .filter(|trials| trials[0].fits())
             .map_or_else(|| within(self.config.memory), Ok)?;
@@ -151,10 +155,9 @@ impl Session {
     /// What `devices` can do: as the cluster file says, or as they were measured.
     pub fn machine(&mut self, devices: BTreeSet<Device>) -> Result<Arc<Machine>> {
         let known = self.config.machine.clone();
-        match known
-            .as_ref()
-            .map(|it| (it, devices.iter().find(|device| !it.speeds.contains_key(*device))))
-        {
+        match known.as_ref().map(|machine| {
+            (machine, devices.iter().find(|device| !machine.speeds.contains_key(*device)))
+        }) {
             Some((machine, None)) => return Ok(machine.clone()),
             Some((machine, Some(absent))) if machine.is_described => {
                 let first = machine

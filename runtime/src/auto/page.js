@@ -74,7 +74,7 @@ function boxesOf(ops) {
     boxes.set(key, box);
     box.ops.push(op);
     box.bytes += op[6];
-    if (!op[6] || !isLayer) plan.texts[op[5]].split(" ").filter(Boolean).forEach((it) => box.devices.add(it));
+    if (!op[6] || !isLayer) plan.texts[op[5]].split(" ").filter(Boolean).forEach((device) => box.devices.add(device));
     op[7].forEach((input) => owners[input] !== box && box.sources.add(owners[input]));
     owners.push(box);
   }
@@ -87,19 +87,19 @@ function inRows(boxes) {
   /** @param {Box} box */
   const place = (box) => {
     placed.add(box);
-    const sources = [...box.sources].filter((it) => placed.has(it));
-    box.row = sources.reduce((row, it) => Math.max(row, it.row + 1), 0);
+    const sources = [...box.sources].filter((source) => placed.has(source));
+    box.row = sources.reduce((row, source) => Math.max(row, source.row + 1), 0);
   };
   // A layer starts with its weights, so it is ordered by its last op.
   const all = new Map(plan.passes[pass][1].map((op, at) => [op, at]));
   /** @param {Box} box */
   const last = (box) => all.get(box.ops[box.ops.length - 1]) ?? 0;
   boxes.sort((a, b) => last(a) - last(b)).forEach(place);
-  for (const box of boxes.filter((it) => it.sources.size === 0)) {
-    const readers = boxes.filter((it) => it.sources.has(box));
-    box.row = readers.length ? readers.reduce((row, it) => Math.min(row, it.row - 1), Infinity) : 0;
+  for (const box of boxes.filter((other) => other.sources.size === 0)) {
+    const readers = boxes.filter((other) => other.sources.has(box));
+    box.row = readers.length ? readers.reduce((row, reader) => Math.min(row, reader.row - 1), Infinity) : 0;
   }
-  const rows = [...new Set(boxes.map((it) => it.row))].sort((a, b) => a - b);
+  const rows = [...new Set(boxes.map((box) => box.row))].sort((a, b) => a - b);
   const counts = rows.map(() => 0);
   for (const box of boxes) {
     box.row = rows.indexOf(box.row);
@@ -141,9 +141,9 @@ function drawGraph() {
   const [boxes, scrolled] = [boxesOf(plan.passes[pass][1]), byId("graph").scrollTop];
   /** @param {Box} box */
   const top = (box) => 4 + box.row * (BOX.height + BOX.gap);
-  const width = boxes.reduce((all, it) => Math.max(all, it.x + BOX.width + 40), 0);
+  const width = boxes.reduce((all, box) => Math.max(all, box.x + BOX.width + 40), 0);
   byId("graph").replaceChildren();
-  const svg = add(byId("graph"), "svg", { width, height: boxes.reduce((all, it) => Math.max(all, top(it) + 44), 0) });
+  const svg = add(byId("graph"), "svg", { width, height: boxes.reduce((all, box) => Math.max(all, top(box) + 44), 0) });
   for (const box of boxes) {
     for (const source of box.sources) {
       const [x0, y0, x1, y1] = [source.x + BOX.width / 2, top(source) + BOX.height, box.x + BOX.width / 2, top(box)];
@@ -154,9 +154,9 @@ function drawGraph() {
   }
   boxes.forEach((box) => drawBox(svg, box, top(box)));
   let lowest = 0;
-  const shown = [...unfolded].map((path) => ({ path, inside: boxes.filter((it) =>
-    it.path.startsWith(`${path}.`) || (it.path === path && !it.isLayer)) })).filter((it) => it.inside.length);
-  const handles = shown.map(({ path, inside }) => ({ path, y: inside.reduce((y, it) => Math.min(y, top(it)), Infinity) }));
+  const shown = [...unfolded].map((path) => ({ path, inside: boxes.filter((box) =>
+    box.path.startsWith(`${path}.`) || (box.path === path && !box.isLayer)) })).filter((layer) => layer.inside.length);
+  const handles = shown.map(({ path, inside }) => ({ path, y: inside.reduce((y, box) => Math.min(y, top(box)), Infinity) }));
   for (const { path, y } of handles.sort((a, b) => a.y - b.y || a.path.length - b.path.length)) {
     lowest = Math.max(lowest + 15, y + 14);
     const handle = add(svg, "g", { "data-open": path });
@@ -169,7 +169,7 @@ function drawGraph() {
 /** Unfolds layer by layer, while the graph stays small. */
 function unfoldSome() {
   for (let boxes = boxesOf(plan.passes[pass][1]); ; boxes = boxesOf(plan.passes[pass][1])) {
-    const largest = boxes.filter((it) => it.isLayer).sort((a, b) => b.ops.length - a.ops.length)[0];
+    const largest = boxes.filter((box) => box.isLayer).sort((a, b) => b.ops.length - a.ops.length)[0];
     if (!largest || largest.ops.length < plan.passes[pass][1].length / 5) return;
     unfolded.add(largest.path);
     if (boxesOf(plan.passes[pass][1]).length > 150) return void unfolded.delete(largest.path);
@@ -217,7 +217,7 @@ function drawTimeline() {
 
 function drawMemory() {
   const [height, all] = [Math.max(140, plan.predicted.lanes.length * 15 + 20), plan.predicted.lanes];
-  const [{ pen, x }, most] = [chart("memory", height), Math.max(1, ...all.map((it) => it.peak ?? 0))];
+  const [{ pen, x }, most] = [chart("memory", height), Math.max(1, ...all.map((lane) => lane.peak ?? 0))];
   pen.strokeStyle = "#dde1e7";
   pen.strokeRect(LEFT, 1, x(view[1]) - LEFT - 1, height - 1);
   pen.fillText(`0 to ${size(most)}`, 0, height);
@@ -239,7 +239,7 @@ const drawCharts = () => (drawTimeline(), drawMemory());
 const timeAt = (event) => view[0] + (Math.max(0, event.offsetX - LEFT) / (byId("timeline").clientWidth - LEFT)) * (view[1] - view[0]);
 byId("timeline").addEventListener("mousemove", (event) => {
   const [time, isBeside] = [timeAt(event), event.offsetY % 28 > 18];
-  const span = lanes[Math.floor(event.offsetY / 28)]?.spans.find((it) => it[3] === isBeside && it[1] <= time && time < it[2]);
+  const span = lanes[Math.floor(event.offsetY / 28)]?.spans.find((own) => own[3] === isBeside && own[1] <= time && time < own[2]);
   if (span) byId("under").textContent = `${span[0]}, ${duration(span[2] - span[1])}: ${plan.texts[span[4]]}`;
 });
 byId("timeline").addEventListener("wheel", (event) => {
@@ -253,7 +253,7 @@ window.addEventListener("resize", drawCharts);
 
 byId("summary").textContent = plan.summary;
 legend("activities", Object.entries(ACTIVITIES));
-legend("devices", plan.devices.slice(0, COLOURS.length).map((it) => [it, colour(it)]));
+legend("devices", plan.devices.slice(0, COLOURS.length).map((device) => [device, colour(device)]));
 plan.passes.forEach(([name], at) =>
   add(byId("passes"), "button", {}, name).addEventListener("click", () => ((pass = at), unfoldSome(), drawGraph())));
 unfoldSome();

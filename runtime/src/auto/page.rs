@@ -38,8 +38,8 @@ fn layers(module: &Module) -> Vec<String> {
     for node in &module.nodes {
         let name = module.site(node).name.replace('/', ".");
         let own = name.trim_start_matches('.').rsplit_once('.').map(|(layer, _)| layer.to_owned());
-        let weight = node.inputs.iter().find(|&&it| matches!(module[it].op, Op::Variable(_)));
-        let source = weight.or(node.inputs.iter().max()).map(|it| layers[it.index()].clone());
+        let weight = node.inputs.iter().find(|&&input| matches!(module[input].op, Op::Variable(_)));
+        let source = weight.or(node.inputs.iter().max()).map(|input| layers[input.index()].clone());
         layers.push(own.or(source).unwrap_or_default());
     }
     layers
@@ -63,17 +63,18 @@ fn ops(placed: &Placed, listing: Listing, is_assigned: bool, texts: &mut Texts) 
         };
         let child = line.group.as_ref().map(|child| child.replace('.', "·"));
         let path = [child.as_deref(), is_training.then_some(phase), Some(&*layers[id.index()])];
-        let path = Vec::from_iter(path.into_iter().flatten().filter(|it| !it.is_empty())).join(".");
+        let path =
+            Vec::from_iter(path.into_iter().flatten().filter(|part| !part.is_empty())).join(".");
         let mesh = placed.placement(id).mesh.devices.iter().filter(|_| is_assigned).take(64);
         let devices = line
             .group
             .clone()
             .unwrap_or_else(|| Vec::from_iter(mesh.map(Device::transformer)).join(" "));
-        let inputs = Vec::from_iter(line.inputs.iter().filter_map(|it| positions.get(it)));
+        let inputs = Vec::from_iter(line.inputs.iter().filter_map(|input| positions.get(input)));
         let (ty, note) =
             (line.ty.as_deref().unwrap_or_default(), if is_assigned { &*line.note } else { "" });
         let [path, name, op, ty, note, devices] =
-            [&*path, &site.name, &line.op, ty, note, &devices].map(|it| texts.of(it));
+            [&*path, &site.name, &line.op, ty, note, &devices].map(|text| texts.of(text));
         json!([path, name, op, ty, note, devices, placed.travelling_bytes(id), inputs])
     };
     lines.iter().map(op).collect()
@@ -101,28 +102,29 @@ struct Event {
 fn measured(path: &Path, texts: &mut Texts) -> Result<Value> {
     let text = hetr_io::read_text(path, "a trace", MAX_TRACE_BYTES)?;
     let Trace { events } = at(path, |_| Ok(serde_json::from_str(&text)?))?;
-    let mut calls: Vec<_> = events.iter().filter(|it| it.cat == "call").collect();
+    let mut calls: Vec<_> = events.iter().filter(|event| event.cat == "call").collect();
     calls.sort_by(|a, b| a.dur.total_cmp(&b.dur));
     let call =
         at(path, |_| calls.get(calls.len() / 2).ok_or(std::io::Error::other("it holds no call")))?;
     let lane = |process: &Event| {
-        let is_in_call = |it: &&Event| {
-            it.pid == process.pid
-                && !it.cat.is_empty()
-                && (call.ts..call.ts + call.dur).contains(&(it.ts + it.dur / 2.0))
+        let is_in_call = |event: &&Event| {
+            event.pid == process.pid
+                && !event.cat.is_empty()
+                && (call.ts..call.ts + call.dur).contains(&(event.ts + event.dur / 2.0))
         };
-        let span = |it: &Event| {
+        let span = |event: &Event| {
             json!([
-                it.cat,
-                (it.ts - call.ts) / 1e6,
-                (it.ts + it.dur - call.ts) / 1e6,
-                it.tid > 0,
-                texts.of(&it.name)
+                event.cat,
+                (event.ts - call.ts) / 1e6,
+                (event.ts + event.dur - call.ts) / 1e6,
+                event.tid > 0,
+                texts.of(&event.name)
             ])
         };
         json!({"device": process.args.get("name"), "spans": events.iter().filter(is_in_call).map(span).collect::<Value>()})
     };
-    let processes = events.iter().filter(|it| it.name == "process_name" && it.pid != call.pid);
+    let processes =
+        events.iter().filter(|event| event.name == "process_name" && event.pid != call.pid);
     Ok(json!({"time": call.dur / 1e6, "lanes": processes.map(lane).collect::<Value>()}))
 }
 
@@ -136,7 +138,7 @@ impl Prediction {
             (compiled.shown_parts(), &compiled.plan.placed, self.plan.assigned()?);
         let cloned = distributed(
             placed.clone(),
-            parts.iter().take(MAX_CHILDREN).map(|it| it.device.clone()),
+            parts.iter().take(MAX_CHILDREN).map(|part| part.device.clone()),
         );
         let passes = [
             ("Simplify", ops(&assigned, assigned.listing(), false, &mut texts)),
@@ -153,20 +155,23 @@ impl Prediction {
                     .unwrap_or_else(|| step.summary().what)
             };
             let names: Vec<_> = program.steps.iter().map(name).collect();
-            let span = |it: &Span| {
+            let span = |span: &Span| {
                 json!([
-                    format!("{:?}", it.activity).to_lowercase(),
-                    it.time.start,
-                    it.time.end,
-                    it.is_beside,
-                    texts.of(&names[it.step])
+                    format!("{:?}", span.activity).to_lowercase(),
+                    span.time.start,
+                    span.time.end,
+                    span.is_beside,
+                    texts.of(&names[span.step])
                 ])
             };
             let spans: Value = lane.spans.iter().map(span).collect();
-            let kernels =
-                lane.spans.iter().filter(|it| it.activity == hetr_passes::auto::Activity::Compute);
-            let memory: Value =
-                kernels.map(|it| json!([it.time.start, held + part.live_bytes[it.step]])).collect();
+            let kernels = lane
+                .spans
+                .iter()
+                .filter(|span| span.activity == hetr_passes::auto::Activity::Compute);
+            let memory: Value = kernels
+                .map(|span| json!([span.time.start, held + part.live_bytes[span.step]]))
+                .collect();
             json!({"device": part.device, "spans": spans, "memory": memory, "peak": part.peak_bytes()})
         };
         let lanes: Value = parts.iter().zip(&self.simulated.lanes).map(lane).collect();

@@ -46,7 +46,7 @@ impl Prediction {
         // Trials were for the first plan of their transformer, and say nothing of a later one. With
         // hints, their names say little of what they were.
         let is_for_this =
-            |it: &Trial| (it.time / simulated.time - 1.0).abs() < 0.02 && !config.has_hints;
+            |trial: &Trial| (trial.time / simulated.time - 1.0).abs() < 0.02 && !config.has_hints;
         let trials = if config.trials.first().is_some_and(is_for_this) {
             config.trials.clone()
         } else {
@@ -67,7 +67,7 @@ impl Prediction {
         let time = |(part, lane): (&hetr_passes::Part, &auto::Lane)| {
             let [compute, transfer, waiting] =
                 [Activity::Compute, Activity::Transfer, Activity::Waiting]
-                    .map(|it| seconds(lane.time_of(it)));
+                    .map(|activity| seconds(lane.time_of(activity)));
             DeviceTime { device: part.device.clone(), compute, transfer, waiting }
         };
         lanes.map(time).collect()
@@ -131,7 +131,7 @@ impl fmt::Display for Prediction {
             "predicted from a calibration"
         };
         write!(f, "{} a call, {basis}", brief(self.simulated.time))?;
-        let is_alone = |it: &&Trial| it.division.devices.len() == 1;
+        let is_alone = |trial: &&Trial| trial.division.devices.len() == 1;
         match self.trials.iter().find(is_alone).filter(|_| self.plan.compiled.devices.len() > 1) {
             Some(alone) if alone.fits() => write!(
                 f,
@@ -150,7 +150,7 @@ impl fmt::Display for Prediction {
 
         let times = self.devices();
         let width =
-            times.iter().map(|it| it.device.to_string().len()).fold("device".len(), usize::max);
+            times.iter().map(|time| time.device.to_string().len()).fold("device".len(), usize::max);
         write!(
             f,
             "\n\n{:width$}    compute   transfer    waiting  peak memory       sends",
@@ -158,9 +158,9 @@ impl fmt::Display for Prediction {
         )?;
         for (time, cost) in times.iter().zip(self.plan.devices()) {
             let [compute, transfer, waiting] =
-                [time.compute, time.transfer, time.waiting].map(|it| brief(it.as_secs_f64()));
+                [time.compute, time.transfer, time.waiting].map(|time| brief(time.as_secs_f64()));
             let [peak, sent] = [cost.peak_bytes, cost.sent.values().sum()]
-                .map(|it| ByteSize(it as u64).to_string());
+                .map(|bytes| ByteSize(bytes as u64).to_string());
             write!(
                 f,
                 "\n{:width$} {compute:>10} {transfer:>10} {waiting:>10} {peak:>12} {sent:>11}",
@@ -169,20 +169,26 @@ impl fmt::Display for Prediction {
         }
         self.plan.write_notes(f)?;
 
-        let others = self.trials.iter().skip(1).filter(|it| it.fits()).take(RUNNERS_UP);
-        let too_large =
-            self.trials.iter().filter(|it| !it.fits() && it.time < self.simulated.time).take(2);
+        let others = self.trials.iter().skip(1).filter(|trial| trial.fits()).take(RUNNERS_UP);
+        let too_large = self
+            .trials
+            .iter()
+            .filter(|trial| !trial.fits() && trial.time < self.simulated.time)
+            .take(2);
         let others: Vec<_> = others.chain(too_large).collect();
-        let width =
-            others.iter().map(|it| it.division.to_string().chars().count()).max().unwrap_or(0);
+        let width = others
+            .iter()
+            .map(|trial| trial.division.to_string().chars().count())
+            .max()
+            .unwrap_or(0);
         f.write_str(if others.is_empty() { "" } else { "\n\nrunners-up" })?;
-        others.iter().try_for_each(|it| {
+        others.iter().try_for_each(|trial| {
             write!(
                 f,
                 "\n{:width$} {:>10}  {}",
-                it.division.to_string(),
-                brief(it.time),
-                self.why_not(it)
+                trial.division.to_string(),
+                brief(trial.time),
+                self.why_not(trial)
             )
         })
     }

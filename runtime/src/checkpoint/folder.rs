@@ -91,7 +91,7 @@ impl CheckpointsExt for Checkpoints {
         let mut held = None;
         hetr.shared
             .session()?
-            .on_first_rank("opening checkpoints", || self.open().map(|it| held = Some(it)))?;
+            .on_first_rank("opening checkpoints", || self.open().map(|store| held = Some(store)))?;
         held.map_or_else(|| at(&self.folder, |_| self.store(None)), Ok)
     }
 }
@@ -167,7 +167,7 @@ impl Store {
         position: &Position,
     ) -> Result<PathBuf> {
         let path = self.path(position.step);
-        let trained = Vec::from_iter(trained.iter().map(|it| it.name()));
+        let trained = Vec::from_iter(trained.iter().map(|variable| variable.name()));
         let approve = |overflowed: &[String]| {
             check_finite(&trained, overflowed, &format!("step {} was not saved", position.step))
         };

@@ -120,7 +120,8 @@ impl<'a> Source<'a> {
             leave_out_unshared_state(&mut variables, &mut names);
         }
         // Without its residual, a weight is its own master weight.
-        let is_narrow = |name: &str| variables.get(name).is_some_and(|it| it.dtype.is_narrow());
+        let is_narrow =
+            |name: &str| variables.get(name).is_some_and(|variable| variable.dtype.is_narrow());
         let is_residual = |name: &str| owner_of_residual(name, is_narrow).is_some();
         let absent = variables.iter().filter(|(name, variable)| {
             !names.contains(*name) && (variable.tensor.is_counter() || is_residual(name))
@@ -259,7 +260,8 @@ impl<'a> Source<'a> {
         let mut mismatches = Vec::new();
         for (name, Variable { dtype, shape, .. }) in variables {
             let converts = |from: DType| {
-                matching == Match::Loose && [from, *dtype].iter().all(|it| it.kind() == Kind::Float)
+                matching == Match::Loose
+                    && [from, *dtype].iter().all(|dtype| dtype.kind() == Kind::Float)
             };
             let stored = names.contains(name).then(|| self.type_of(name));
             if let Some(((Some(from), stored_shape), _)) = &stored
@@ -276,7 +278,7 @@ impl<'a> Source<'a> {
             mismatches.push(Mismatch { name: name.clone(), variable, stored });
         }
         // What is missing is often there under another name.
-        if matching == Match::Exact || mismatches.iter().any(|it| it.stored.is_none()) {
+        if matching == Match::Exact || mismatches.iter().any(|mismatch| mismatch.stored.is_none()) {
             for name in names
                 .iter()
                 .filter(|name| !variables.contains_key(*name) && *name != hetr_graph::RANDOM_STATE)

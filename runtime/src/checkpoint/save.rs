@@ -65,8 +65,12 @@ fn write(
     let mut digests = IndexMap::new();
     let fresh: Vec<_> = variables.iter().filter(|(name, _)| !session.has_value(name)).collect();
     for group in fresh.chunk_by(|a, b| std::ptr::eq(a.1.tensor.graph(), b.1.tensor.graph())) {
-        let function = Function::of(&Vec::from_iter(group.iter().map(|(_, it)| it.tensor)))?;
-        session.initialise(&function, group.iter().map(|(name, it)| (name.as_str(), it.site)))?;
+        let function =
+            Function::of(&Vec::from_iter(group.iter().map(|(_, variable)| variable.tensor)))?;
+        session.initialise(
+            &function,
+            group.iter().map(|(name, variable)| (name.as_str(), variable.site)),
+        )?;
         for (name, variable) in group {
             if !session.has_value(name) {
                 let value = session.first_value(&function, variable.site)?;

@@ -68,7 +68,7 @@ pub enum Error {
     /// A file does not hold the variables that were to be loaded from it.
     #[error(
         "{} does not fit the variables:{}{}",
-        path.display(), mismatches.iter().map(|it| format!("\n  {it}")).collect::<String>(),
+        path.display(), mismatches.iter().map(|mismatch| format!("\n  {mismatch}")).collect::<String>(),
         if *is_resuming { format!("\n{SAME_MODEL} {ANOTHER_FOLDER}") } else { String::new() }
     )]
     #[non_exhaustive]
@@ -94,7 +94,7 @@ pub enum Error {
     },
     /// Ctrl-C or SIGTERM has ended training between two steps. The variables are as of that step.
     #[error(
-        "training was interrupted by {} after step {step}, {}", crate::signal::name(*signal),
+        "training was interrupted by {} after step {step}, {}", hetr_launcher::signal::name(*signal),
         checkpoint.as_ref().map_or("with no folder of checkpoints to save it in".into(), |path| format!("which is saved in {}", path.display()))
     )]
     #[non_exhaustive]

@@ -141,12 +141,13 @@ impl Session {
         // A spare rank may bear the name of a device that has since been given to another.
         let mapping = self.rank_mapping(&devices)?;
         let is_in = |job: &Job, device| {
-            job.rank(device).is_some_and(|rank| mapping.get(rank).is_none_or(|it| it == device))
+            job.rank(device)
+                .is_some_and(|rank| mapping.get(rank).is_none_or(|mapped| mapped == device))
         };
         if self.job.as_ref().is_some_and(|job| devices.iter().all(|device| is_in(job, device))) {
             return Ok(());
         }
-        if matches!(&self.config.method, Method::Servers(it) if it.attach.is_some())
+        if matches!(&self.config.method, Method::Servers(cluster) if cluster.attach.is_some())
             && self.job.is_some()
         {
             return Err(Error::Setting("servers that you started cannot take on another device; compile all computations before the first call".into()));

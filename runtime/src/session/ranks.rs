@@ -14,7 +14,7 @@ use super::replicas::{self, Checksum};
 use crate::{Device, Error, LaunchError, Result};
 
 #[derive(Serialize, Deserialize)]
-enum Said {
+enum Message {
     /// What it is doing, and what it has to tell.
     Doing(String, #[serde(with = "serde_bytes")] Vec<u8>),
     Refused(String),
@@ -33,11 +33,7 @@ impl Session {
 
     /// Checks that all ranks are `doing` the same.
     pub(super) fn agree(&mut self, doing: impl FnOnce() -> String) -> Result<()> {
-        if self.is_spmd() {
-            self.confer(Said::Doing(doing(), Vec::new())).map(drop)
-        } else {
-            Ok(())
-        }
+        self.all_gather(doing, ()).map(drop)
     }
 
     /// The same for a call with inputs, whose `checksums` they compare too. If those differ, all get
@@ -50,11 +46,22 @@ impl Session {
         if !self.is_spmd() {
             return Ok(());
         }
-        let garbled = |error: postcard::Error| Error::Internal(error.to_string());
-        let own = postcard::to_stdvec(&checksums).map_err(garbled)?;
-        let all = self.confer(Said::Doing(doing(), own))?;
-        let all = all.iter().map(|told| postcard::from_bytes(told)).collect::<Result<Vec<_>, _>>();
-        replicas::compare(&all.map_err(garbled)?).inspect_err(|_| self.has_refused = true)
+        replicas::compare(&self.all_gather(doing, checksums)?)
+            .inspect_err(|_| self.has_refused = true)
+    }
+
+    /// What each rank passes as `own`, if all are `doing` the same.
+    pub fn all_gather<T: Serialize + DeserializeOwned>(
+        &mut self,
+        doing: impl FnOnce() -> String,
+        own: T,
+    ) -> Result<Vec<T>> {
+        if !self.is_spmd() {
+            return Ok(vec![own]);
+        }
+        let all =
+            self.exchange(Message::Doing(doing(), postcard::to_stdvec(&own).map_err(garbled)?))?;
+        all.iter().map(|told| postcard::from_bytes(told).map_err(garbled)).collect()
     }
 
     /// Runs `work`, which may fail on this rank alone, and ends with a request. If it does fail,
@@ -80,35 +87,28 @@ impl Session {
         doing: &str,
         work: impl FnOnce() -> Result<T>,
     ) -> Result<T> {
-        if !self.is_spmd() {
-            return work();
-        }
-        let garbled = |error: postcard::Error| Error::Internal(error.to_string());
-        let told = |_: &mut Self| match crate::rank() {
-            0 => postcard::to_stdvec(&work()?).map_err(garbled),
-            _ => Ok(Vec::new()),
-        };
-        let told = self.in_step(told)?;
-        postcard::from_bytes(&self.confer(Said::Doing(doing.into(), told))?[0]).map_err(garbled)
+        let is_first = !self.is_spmd() || crate::rank() == 0;
+        let own = self.in_step(|_| is_first.then(work).transpose())?;
+        Ok(self.all_gather(|| doing.into(), own)?.swap_remove(0).expect("rank 0 has done it"))
     }
 
     /// Tells the other ranks of an error here, unless they know.
     pub fn refuse(&mut self, error: &Error) {
         if self.is_spmd() && !self.has_refused && self.ended.is_none() {
-            let _ = self.confer(Said::Refused(error.to_string()));
+            let _ = self.exchange(Message::Refused(error.to_string()));
         }
     }
 
     /// Returns what each rank had to tell.
-    fn confer(&mut self, own: Said) -> Result<Vec<Vec<u8>>> {
+    fn exchange(&mut self, own: Message) -> Result<Vec<Vec<u8>>> {
         let Method::Ranks(ranks) = &self.config.method else { return Ok(Vec::new()) };
         let all = ranks.all_gather(postcard::to_stdvec(&own).expect("it is plain data"));
         let all = all.map_err(Error::from).inspect_err(|error| self.end(error.clone()))?;
         let mut doings = Vec::new();
-        for (rank, said) in all.iter().enumerate() {
-            match postcard::from_bytes(said).map_err(|error| Error::Internal(error.to_string()))? {
-                Said::Doing(doing, told) => doings.push((doing, told)),
-                Said::Refused(cause) => {
+        for (rank, message) in all.iter().enumerate() {
+            match postcard::from_bytes(message).map_err(garbled)? {
+                Message::Doing(doing, told) => doings.push((doing, told)),
+                Message::Refused(cause) => {
                     self.has_refused = true;
                     let host = World::join()?.member().rank_infos()[rank].host.clone();
                     return Err(Error::Rank { rank, host, cause });
@@ -129,6 +129,10 @@ impl Session {
     }
 }
 
+fn garbled(error: postcard::Error) -> Error {
+    Error::Internal(error.to_string())
+}
+
 /// What `requests` that involve no plan ask for, such that ranks can compare it.
 pub(super) fn describe(requests: &[(&Device, Request)]) -> String {
     let (mut hasher, mut doing) = (DefaultHasher::new(), String::new());
@@ -141,7 +145,9 @@ pub(super) fn describe(requests: &[(&Device, Request)]) -> String {
                 format!("setting {:?} to a value", slot.name)
             }
             Request::File(file) => {
-                file.slices.iter().for_each(|it| (&it.slot.name, it.offset).hash(&mut hasher));
+                file.slices
+                    .iter()
+                    .for_each(|slice| (&slice.slot.name, slice.offset).hash(&mut hasher));
                 format!("using a file to {:?}", file.access).to_lowercase()
             }
             _ => "using a plan".into(),

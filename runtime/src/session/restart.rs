@@ -31,8 +31,9 @@ impl Session {
     pub fn host_of(&self, device: &Device) -> Option<(String, Vec<Device>)> {
         let Method::Servers(cluster) = &self.config.method else { return None };
         let layout = cluster.layout(&Vec::from_iter(self.devices.iter().cloned()));
-        let (host, _) = layout.iter().find(|(_, it)| it == device)?;
-        let there = layout.iter().filter(|(it, _)| it == host).map(|(_, device)| device.clone());
+        let (host, _) = layout.iter().find(|(_, placed)| placed == device)?;
+        let there =
+            layout.iter().filter(|(name, _)| name == host).map(|(_, device)| device.clone());
         Some((host.clone(), there.collect()))
     }
 }
@@ -43,14 +44,14 @@ impl Config {
     pub fn give_up(&mut self, host: &str, lost: &[Device]) -> bool {
         let Method::Servers(cluster) = &mut self.method else { return false };
         let had_hosts = cluster.hosts.slots() > 0;
-        cluster.hosts.remove(|it| it == host);
+        cluster.hosts.remove(|name| name == host);
         cluster.least = 0;
         let is_hopeless = had_hosts && cluster.hosts.slots() == 0;
 
         let mut division = self.division.clone();
-        let mut is_kept = division.devices.iter().map(|it| !lost.contains(it));
+        let mut is_kept = division.devices.iter().map(|device| !lost.contains(device));
         if let Some(shares) =
-            division.shares.as_mut().filter(|it| it.len() == division.devices.len())
+            division.shares.as_mut().filter(|shares| shares.len() == division.devices.len())
         {
             shares.retain(|_| is_kept.next() == Some(true));
         }

@@ -21,7 +21,8 @@ impl Session {
         let (mut by_file, mut names) = (BTreeMap::<Option<&Path>, Work<'_>>::new(), Vec::new());
         for (name, home) in homes.iter().filter(|(name, _)| !self.has_value(name)) {
             let Some(stored) = function.stored(home.site) else { continue };
-            let (path, offset) = stored.file.as_ref().map(|it| (&*it.path, it.offset)).unzip();
+            let (path, offset) =
+                stored.file.as_ref().map(|file| (&*file.path, file.offset)).unzip();
             for (member, slot, region) in shards(name, home) {
                 let (dtype, shape) = (home.ty.dtype, home.ty.shape());
                 let slice = Slice { slot, region, dtype, shape, offset: offset.unwrap_or(0) };

@@ -119,7 +119,7 @@ impl Session {
         let hinted = module.hints()[variable.index()]
             .devices
             .as_ref()
-            .and_then(|it| it.iter().next().cloned());
+            .and_then(|group| group.iter().next().cloned());
         let device =
             self.devices.first().cloned().or(hinted).unwrap_or(self.config.default_device.clone());
         let hint = Hint { devices: Some(Arc::new(device.clone().into())), ..Hint::default() };

@@ -72,7 +72,7 @@ impl Trace {
         let kernels = compiled
             .all_parts()
             .iter()
-            .map(|it| it.program.steps.iter().filter_map(kernel).collect());
+            .map(|part| part.program.steps.iter().filter_map(kernel).collect());
         let kernels: Vec<Vec<_>> = kernels.collect();
         let (mut events, mut runs) = (Vec::new(), Vec::new());
         for ((device, timings), kernels) in compiled.devices.iter().zip(timings).zip(&kernels) {

@@ -62,8 +62,9 @@ impl<'a> Run<'a> {
             }
         } else {
             // A GPU's kernels are timed only together.
-            let starts = [Duration::ZERO].into_iter().chain(meetings.iter().map(|it| it.span.end));
-            let ends = meetings.iter().map(|it| it.span.start).chain([*total]);
+            let starts =
+                [Duration::ZERO].into_iter().chain(meetings.iter().map(|meeting| meeting.span.end));
+            let ends = meetings.iter().map(|meeting| meeting.span.start).chain([*total]);
             starts.zip(ends).for_each(|(start, end)| {
                 add(Activity::Compute, "kernels", self.time(&(start..end)), false)
             });
@@ -81,7 +82,7 @@ impl<'a> Run<'a> {
                 travel(at, self.travel(meeting), meeting.beside.is_some());
                 continue;
             };
-            for earlier in (awaited..count).filter(|&it| meetings[it].beside.is_some()) {
+            for earlier in (awaited..count).filter(|&index| meetings[index].beside.is_some()) {
                 travel(earlier, self.time(&meeting.span), false);
             }
             awaited = count;
@@ -150,7 +151,9 @@ mod tests {
         ];
         let kernels = &["dot".to_owned()];
         let spans = spans(&all.each_ref().map(|timings| Run { timings, began: 0.0, kernels }));
-        let brief = |it: &Span| (it.activity, it.time.start / 1e6..it.time.end / 1e6, it.is_beside);
+        let brief = |span: &Span| {
+            (span.activity, span.time.start / 1e6..span.time.end / 1e6, span.is_beside)
+        };
         assert_eq!(
             Vec::from_iter(spans[0].iter().map(brief)),
             [

@@ -2,7 +2,7 @@
 
 use hetr_runtime::{Axis, Tensor};
 
-use super::linear::{Form, project};
+use super::linear::{Projection, project};
 use super::{Variables, variable_options};
 
 /// The score of a hidden key. It is finite, so that a query that sees no key gives no NaN.
@@ -79,7 +79,12 @@ impl<'g> Attention<'g> {
             let split @ [_, depth] = [g.axis("head", heads), g.axis("depth", len / heads)];
             let linear = |name, x, axes: [&[Axis<'g>]; 2]| {
                 g.scope(name, || {
-                    project(&variables.part(name), x, axes, Form { biased, ..Form::USUAL })
+                    project(
+                        &variables.part(name),
+                        x,
+                        axes,
+                        Projection { biased, ..Projection::USUAL },
+                    )
                 })
             };
             let [q, k, v] = [("q", x), ("k", source), ("v", source)]

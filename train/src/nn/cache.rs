@@ -36,7 +36,7 @@ impl<'g> Cache<'g> {
             let slot = g.axis("slot", capacity);
             let [keys, values] = [("keys", keys), ("values", values)].map(|(name, new)| {
                 let is_outer =
-                    |axis: &Axis<'g>| ![along, depth].iter().any(|it| it.name() == axis.name());
+                    |axis: &Axis<'g>| ![along, depth].iter().any(|own| own.name() == axis.name());
                 let outer: Vec<_> = new.axes().into_iter().filter(is_outer).collect();
                 let axes = [&outer[..], &[slot, depth]].concat();
                 let held = variables

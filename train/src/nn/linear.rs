@@ -35,12 +35,12 @@ impl<'g> Matrix<'g> {
 
 /// Which variables a product has.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Form {
+pub(super) struct Projection {
     pub biased: bool,
     pub outputs_first: bool,
 }
 
-impl Form {
+impl Projection {
     pub const USUAL: Self = Self { biased: true, outputs_first: false };
 }
 
@@ -49,7 +49,7 @@ pub(super) fn project<'g>(
     variables: &Variables<'g>,
     mut x: Tensor<'g>,
     [from, to]: [&[Axis<'g>]; 2],
-    Form { biased, outputs_first }: Form,
+    Projection { biased, outputs_first }: Projection,
 ) -> Tensor<'g> {
     let has = |x: Tensor<'g>, axis: &Axis<'g>| x.axes().iter().any(|own| own.name() == axis.name());
     if let Some(absent) = from.iter().find(|axis| !has(x, axis)) {
@@ -72,7 +72,7 @@ pub struct Linear<'g> {
     variables: Variables<'g>,
     from: Vec<Axis<'g>>,
     to: Vec<Axis<'g>>,
-    form: Form,
+    projection: Projection,
 }
 
 impl<'g> Linear<'g> {
@@ -83,27 +83,27 @@ impl<'g> Linear<'g> {
             variables: Variables::new(name),
             from: from.into_vec(),
             to: to.into_vec(),
-            form: Form::USUAL,
+            projection: Projection::USUAL,
         }
     }
 
     /// Leaves out the bias.
     pub fn no_bias(self) -> Self {
-        Self { form: Form { biased: false, ..self.form }, ..self }
+        Self { projection: Projection { biased: false, ..self.projection }, ..self }
     }
 
     /// Gives the weight the axes `to` and then `from`, as PyTorch does.
     pub fn outputs_first(self) -> Self {
-        Self { form: Form { outputs_first: true, ..self.form }, ..self }
+        Self { projection: Projection { outputs_first: true, ..self.projection }, ..self }
     }
 
     /// The result has the other axes of `x`, and then `to`.
     #[track_caller]
     pub fn apply(&self, x: Tensor<'g>) -> Tensor<'g> {
-        let Self { variables, from, to, form } = self;
+        let Self { variables, from, to, projection } = self;
         x.graph().layer(&variables.layer, || {
             let from: Vec<_> = from.iter().map(|axis| axis.as_in(x)).collect();
-            project(variables, x, [&from, to], *form)
+            project(variables, x, [&from, to], *projection)
         })
     }
 }

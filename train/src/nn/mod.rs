@@ -116,7 +116,7 @@ struct Matrix<'g> {
 
 impl<'g> Variables<'g> {
     fn matrix(&self, g: &'g Graph, sides: Sides<'_, 'g>, init: Init, input: DType) -> Matrix<'g> {
-        let Some(weights) = self.weights.as_ref().filter(|it| it.is_quantized()) else {
+        let Some(weights) = self.weights.as_ref().filter(|weights| weights.is_quantized()) else {
             let weight = self.variable(g, "weight", &sides.axes(), init, input);
             return Matrix { weight, output_factors: None, input_factors: None };
         };

@@ -10,7 +10,8 @@ use hetr_runtime::{DType, bf16, f16};
 const CHUNK: usize = 1 << 16;
 
 /// A smaller form of weights, which changes results a little.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[cfg_attr(feature = "clap", derive(clap::ValueEnum))]
 #[non_exhaustive]
 pub enum Quantize {
     /// Integers from -127 to 127, with one factor for each output
@@ -107,7 +108,10 @@ impl Matrix {
             let inputs =
                 if is_table { self.largest(1, &vec![1.0; outputs])? } else { vec![1.0; inputs] };
             Ok([
-                self.largest(0, &inputs)?.iter().map(|it| it / f32::from(i8::MAX)).collect(),
+                self.largest(0, &inputs)?
+                    .iter()
+                    .map(|largest| largest / f32::from(i8::MAX))
+                    .collect(),
                 inputs,
             ])
         };

@@ -185,7 +185,8 @@ impl WeightsExt for Weights {
     fn differ(&self, names: [&str; 2]) -> bool {
         const CHUNK: usize = 1 << 20;
         let [Some(a), Some(b)] = names.map(|name| self.tensors.get(name)) else { return false };
-        let len = a.shape.iter().product::<usize>() * a.dtype.as_ref().map_or(0, |it| it.size());
+        let len =
+            a.shape.iter().product::<usize>() * a.dtype.as_ref().map_or(0, |dtype| dtype.size());
         let read = |entry: &Entry, start: usize| {
             let mut bytes = vec![0; CHUNK.min(len - start)];
             entry.stored.contents.read(start, &mut bytes).map(|()| bytes)
@@ -199,7 +200,7 @@ impl WeightsExt for Weights {
 fn merges(lengths: &[usize], shape: &[usize]) -> bool {
     let products = |lengths: &[usize]| -> Vec<usize> {
         (0..=lengths.len())
-            .map(|end| lengths[..end].iter().fold(1, |all: usize, &it| all.saturating_mul(it)))
+            .map(|end| lengths[..end].iter().fold(1, |all: usize, &len| all.saturating_mul(len)))
             .collect()
     };
     let (fine, coarse) = (products(lengths), products(shape));

@@ -17,7 +17,7 @@ impl Moments {
         let (w, count, [beta1, beta2]) = (step.value, step.count(), self.betas);
         let (rate, bias) = (step.rate(count), |beta| 1.0 - w.graph().scalar(beta).pow(count));
         let scalars = [rate / bias(beta1), 1.0 / bias(beta2), 1.0 - rate * step.weight_decay];
-        let [step_size, v_scale, kept] = scalars.map(|it| it.cast(w.dtype()));
+        let [step_size, v_scale, kept] = scalars.map(|scalar| scalar.cast(w.dtype()));
 
         let gradient = if decouples { step.gradient } else { step.decayed_gradient() };
         let m = step.advance("m", w, |m| m * beta1 + gradient * (1.0 - beta1));

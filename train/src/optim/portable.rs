@@ -17,17 +17,17 @@ pub enum Portable {
 impl Portable {
     fn rule(&self) -> &dyn Rule {
         match self {
-            Self::Sgd(it) => it,
-            Self::Adam(it) => it,
-            Self::AdamW(it) => it,
+            Self::Sgd(rule) => rule,
+            Self::Adam(rule) => rule,
+            Self::AdamW(rule) => rule,
         }
     }
 
     fn rule_mut(&mut self) -> &mut dyn Rule {
         match self {
-            Self::Sgd(it) => it,
-            Self::Adam(it) => it,
-            Self::AdamW(it) => it,
+            Self::Sgd(rule) => rule,
+            Self::Adam(rule) => rule,
+            Self::AdamW(rule) => rule,
         }
     }
 
@@ -44,7 +44,7 @@ impl Portable {
     /// Without the patterns that do not concern `name`, so that parameters which are treated alike
     /// have equal optimizers.
     pub fn narrowed_to(mut self, name: &str) -> Self {
-        self.rule_mut().settings_mut().multipliers.retain(|it| it.applies_to(name));
+        self.rule_mut().settings_mut().multipliers.retain(|multiplier| multiplier.applies_to(name));
         self
     }
 

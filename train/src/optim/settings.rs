@@ -120,15 +120,17 @@ impl Settings {
     }
 
     pub fn check(&self) -> Result<(), String> {
-        let factors = self.multipliers.iter().flat_map(|it| [it.rate, it.decay]);
+        let factors =
+            self.multipliers.iter().flat_map(|multiplier| [multiplier.rate, multiplier.decay]);
         let mut numbers = self.schedule.numbers().chain([self.weight_decay]).chain(factors);
-        let bad = numbers.find(|it| !(0.0..f64::INFINITY).contains(it));
+        let bad = numbers.find(|number| !(0.0..f64::INFINITY).contains(number));
         bad.map_or(Ok(()), |bad| Err(format!("a rate, decay or factor cannot be {bad}")))
     }
 
     /// Refuses a pattern that matches none of `names`.
     pub fn check_patterns(&self, names: &[String]) -> Result<(), String> {
-        let is_idle = |it: &&Multiplier| !names.iter().any(|name| it.applies_to(name));
+        let is_idle =
+            |multiplier: &&Multiplier| !names.iter().any(|name| multiplier.applies_to(name));
         match (self.multipliers.iter().find(is_idle), names.first()) {
             (Some(Multiplier { pattern, .. }), Some(name)) => {
                 Err(format!("the pattern {pattern:?} matches no parameter; one is {name:?}"))
@@ -144,7 +146,7 @@ impl Settings {
         [stored, gradient]: [Tensor<'g>; 2],
         state: fn(&str, Tensor<'g>) -> Tensor<'g>,
     ) -> Step<'g, '_> {
-        let multipliers = self.multipliers.iter().filter(|it| it.applies_to(name));
+        let multipliers = self.multipliers.iter().filter(|multiplier| multiplier.applies_to(name));
         let [value, gradient] = [stored, gradient].map(|x| converted(x, stored.dtype().widened()));
         let residual = stored.dtype().is_narrow().then(|| state(RESIDUAL, value));
         // If the sum rounds to something else, the variable was set since the last step.
@@ -157,9 +159,11 @@ impl Settings {
             residual,
             value: residual.map_or(value, master),
             gradient,
-            weight_decay: multipliers.clone().fold(self.weight_decay, |decay, it| decay * it.decay),
+            weight_decay: multipliers
+                .clone()
+                .fold(self.weight_decay, |decay, multiplier| decay * multiplier.decay),
             schedule: &self.schedule,
-            rate_multiplier: multipliers.map(|it| it.rate).product(),
+            rate_multiplier: multipliers.map(|multiplier| multiplier.rate).product(),
             state,
             states: Vec::new(),
         }
@@ -171,7 +175,7 @@ impl Settings {
 #[track_caller]
 pub fn updates<'g>(rule: &impl Rule, gradients: &[(Tensor<'g>, Tensor<'g>)]) -> Vec<Tensor<'g>> {
     let (settings, names) =
-        (rule.settings(), Vec::from_iter(gradients.iter().map(|it| it.0.name())));
+        (rule.settings(), Vec::from_iter(gradients.iter().map(|pair| pair.0.name())));
     if let Err(problem) = rule.check().and_then(|()| settings.check_patterns(&names)) {
         let Some((first, _)) = gradients.first() else { return Vec::new() };
         return vec![first.graph().refuse(&settings.name, problem)];

@@ -45,7 +45,8 @@ pub fn predict<T: Element>(
         )
     };
     let is_first = |input: &Tensor<'_>| {
-        input.axes().first().map(|it| it.name()) == output.axes().first().map(|it| it.name())
+        input.axes().first().map(|axis| axis.name())
+            == output.axes().first().map(|axis| axis.name())
     };
     if output.axes().first().is_some_and(|axis| axis.len().is_some())
         && !output.graph().inputs().iter().any(is_first)

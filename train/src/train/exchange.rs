@@ -212,11 +212,14 @@ impl<'g, 'a> Exchanged<'g, 'a> {
         variables: &[Tensor<'g>],
         batch: &Function,
     ) -> Result<()> {
-        let own = Vec::from_iter(variables.iter().map(|it| format!("{:?} as {it}", it.name())));
+        let own = Vec::from_iter(
+            variables.iter().map(|variable| format!("{:?} as {variable}", variable.name())),
+        );
         let all = self.agree(&own)?;
         if let Some(rank) = all.iter().position(|theirs| *theirs != all[0]) {
             let at = all[0].iter().zip(&all[rank]).take_while(|(a, b)| a == b).count();
-            let [first, other] = [0, rank].map(|it| all[it].get(at).map_or("no more", |it| it));
+            let [first, other] =
+                [0, rank].map(|rank| all[rank].get(at).map_or("no more", |text| text));
             return Err(Error::Setting(format!(
                 "the ranks have different variables: rank 0 has {first}, and rank {rank} {other}"
             )));
@@ -235,7 +238,7 @@ impl<'g, 'a> Exchanged<'g, 'a> {
             }
             hetr.session()?.set(&variable.name(), value)?;
         }
-        let names = Vec::from_iter(self.parameters.iter().map(|it| it.name()));
+        let names = Vec::from_iter(self.parameters.iter().map(|parameter| parameter.name()));
         self.with_weights(hetr, |exchange, weights| exchange.start(&names, weights))?;
         self.start_statistics(batch.assigned_among(variables.into()))
     }
@@ -268,8 +271,8 @@ impl<'g, 'a> Exchanged<'g, 'a> {
             // `sums` holds the weighted mean so far, so one batch is copied exactly.
             let part = weight / (self.pending.weight + weight);
             for (sum, &gradient) in self.sums.iter_mut().zip(&self.gradients) {
-                let term = results.array(gradient)?.bytes();
-                hetr_comm::blend(sum.dtype(), sum.bytes_mut(), term, part);
+                let contribution = results.array(gradient)?.bytes();
+                hetr_comm::blend(sum.dtype(), sum.bytes_mut(), contribution, part);
             }
         }
         self.pending.weight += weight;
@@ -290,7 +293,9 @@ impl<'g, 'a> Exchanged<'g, 'a> {
         }
         if total.batches > 0 {
             let share = if own.weight > 0.0 { own.weight / total.weight } else { 0.0 };
-            self.sums.iter_mut().for_each(|it| hetr_comm::scale(it.dtype(), it.bytes_mut(), share));
+            self.sums
+                .iter_mut()
+                .for_each(|sum| hetr_comm::scale(sum.dtype(), sum.bytes_mut(), share));
             self.exchange.weigh(own.weight);
             self.average_statistics(&own, &total)?;
             self.exchange.exchange(&mut self.sums).inspect_err(|_| self.has_failed = true)?;
@@ -320,7 +325,7 @@ impl<'g, 'a> Exchanged<'g, 'a> {
     where
         T: Serialize + DeserializeOwned,
     {
-        let own = postcard::to_stdvec(&own).map_err(|it| Error::Internal(it.to_string()))?;
+        let own = postcard::to_stdvec(&own).map_err(|error| Error::Internal(error.to_string()))?;
         let is_together = self.exchange.is_synchronous();
         let all = if is_together { self.exchange.all_gather(own)? } else { vec![own] };
         let read = |(rank, bytes): (usize, &Vec<u8>)| match postcard::from_bytes(bytes) {

@@ -38,7 +38,7 @@ impl<'g> Metric<'g> {
         let (g, name) = (logits.graph(), format!("top_{k}"));
         let hits = g.layer(&name, || {
             if labels.dtype().kind() == Kind::Float
-                || labels.axes().iter().any(|it| it.name() == classes.name())
+                || labels.axes().iter().any(|axis| axis.name() == classes.name())
             {
                 return g.refuse(
                     "labels",
@@ -94,7 +94,7 @@ pub(super) struct Measure<'g> {
 
 impl<'g> Measure<'g> {
     pub fn outputs(measures: &[Self]) -> impl Iterator<Item = Tensor<'g>> {
-        measures.iter().flat_map(|it| [it.total].into_iter().chain(it.count))
+        measures.iter().flat_map(|measure| [measure.total].into_iter().chain(measure.count))
     }
 }
 
@@ -129,7 +129,7 @@ impl Tally {
             measures
                 .iter()
                 .zip(&self.0)
-                .map(|(it, [sum, weight])| (it.name.clone(), sum / weight))
+                .map(|(measure, [sum, weight])| (measure.name.clone(), sum / weight))
                 .collect(),
         )
     }

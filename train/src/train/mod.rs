@@ -26,7 +26,9 @@ mod evaluate;
 pub(crate) mod exchange;
 #[allow(missing_docs)]
 pub(crate) mod fit;
+mod labels;
 mod metric;
+pub(crate) mod objective;
 mod report;
 mod run;
 mod share;

@@ -8,9 +8,9 @@ mod together;
 use std::ops::ControlFlow;
 use std::time::Instant;
 
+use hetr_launcher::signal::Catcher;
 use hetr_runtime::internal::checkpoint::origin::Origin;
 use hetr_runtime::internal::checkpoint::{Position, Store};
-use hetr_runtime::internal::signal::Catcher;
 use hetr_runtime::internal::{CheckpointsExt, ComputationExt, ResultsExt, TransformerExt, errors};
 use hetr_runtime::{Computation, Error, LaunchError, Mode, Result, Tensor, Transformer};
 
@@ -76,7 +76,7 @@ impl<'r, 'g, 'a> Run<'r, 'g, 'a> {
         }
         let (seed, shuffle) = (fit.loss.graph().seed(), fit.loader.seed());
         let position = Position { step: 0, epoch: 0, row: 0, rows: data.len(), seed, shuffle };
-        let rank = ranks.as_ref().map_or_else(hetr_runtime::rank, |it| it.exchange.rank());
+        let rank = ranks.as_ref().map_or_else(hetr_runtime::rank, |ranks| ranks.exchange.rank());
         let reporter = Reporter::new(rank, fit.quiet, fit.log.as_deref())?;
         let (step, validation, store, saved) = (None, None, None, 0);
         let mut run = Self {
@@ -124,7 +124,7 @@ impl<'r, 'g, 'a> Run<'r, 'g, 'a> {
 
     /// Starts the servers again after `error`, or returns the error that ends the run.
     fn restart(&mut self, mut error: Error) -> Result<()> {
-        let names = Vec::from_iter(self.variables.iter().map(|it| it.name()));
+        let names = Vec::from_iter(self.variables.iter().map(|variable| variable.name()));
         loop {
             let mut session = self.hetr.lock()?;
             let Error::Launch(LaunchError::Failed { device, .. }) = &error else {
@@ -164,7 +164,7 @@ impl<'r, 'g, 'a> Run<'r, 'g, 'a> {
     }
 
     pub fn finish(mut self) -> Result<Vec<Progress>> {
-        self.catcher = (!self.fit.input_only).then(Catcher::new);
+        self.catcher = (!self.fit.input_only).then(Catcher::start);
         let mut epochs = Vec::new();
         while !self.is_over() {
             let outcome = match self.epoch() {
@@ -228,7 +228,8 @@ impl<'r, 'g, 'a> Run<'r, 'g, 'a> {
     fn epoch(&mut self) -> Result<Progress> {
         let (Position { step, epoch, row, .. }, loader) = (self.position, self.fit.loader.clone());
         let steps_left = self.fit.steps.map_or(u64::MAX, |steps| steps - step);
-        let per_step = self.ranks.as_ref().map_or(1, |it| it.exchange.batches_per_step().max(1));
+        let per_step =
+            self.ranks.as_ref().map_or(1, |ranks| ranks.exchange.batches_per_step().max(1));
         self.reporter
             .begin(epoch + 1, steps_left.min(self.batches_left().div_ceil(per_step) as u64));
         let mut stretches = [(); 3].map(|()| Stretch::new());
@@ -237,10 +238,15 @@ impl<'r, 'g, 'a> Run<'r, 'g, 'a> {
             .as_ref()
             .map(|step| share(step, self.data, loader.batch_size()))
             .transpose()?;
-        loader.for_each(share.as_ref().map_or(self.data, |it| it), epoch, row, |rows, batch| {
-            self.step(rows.len(), &batch, &mut stretches)?;
-            Ok(if self.is_over() { ControlFlow::Break(()) } else { ControlFlow::Continue(()) })
-        })?;
+        loader.for_each(
+            share.as_ref().map_or(self.data, |share| share),
+            epoch,
+            row,
+            |rows, batch| {
+                self.step(rows.len(), &batch, &mut stretches)?;
+                Ok(if self.is_over() { ControlFlow::Break(()) } else { ControlFlow::Continue(()) })
+            },
+        )?;
         while self.ranks.is_some() && self.position.epoch == epoch && !self.is_over() {
             self.step_together(&mut stretches)?;
         }
@@ -252,8 +258,11 @@ impl<'r, 'g, 'a> Run<'r, 'g, 'a> {
             progress.validation = Some(tally.means(&self.fit.measures));
         }
         self.reporter.end(&progress)?;
-        if let Some(loss) =
-            progress.validation.as_ref().map(|it| it["loss"]).filter(|it| !it.is_finite())
+        if let Some(loss) = progress
+            .validation
+            .as_ref()
+            .map(|metrics| metrics["loss"])
+            .filter(|loss| !loss.is_finite())
         {
             return Err(self.saved_before(errors::diverged(progress.step, loss)));
         }
@@ -316,7 +325,7 @@ impl<'r, 'g, 'a> Run<'r, 'g, 'a> {
 
     /// Follows each step. The end of an epoch is saved, and a signal heeded, after its callbacks.
     fn save_if_due(&mut self, epoch: u64) -> Result<()> {
-        let every = self.fit.checkpoints.as_ref().and_then(|it| it.interval());
+        let every = self.fit.checkpoints.as_ref().and_then(|folder| folder.interval());
         let is_due = every.is_some_and(|every| self.position.step.is_multiple_of(every));
         let goes_on = self.position.epoch == epoch && !self.is_over();
         match self.is_interrupted()? {

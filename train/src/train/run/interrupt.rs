@@ -2,9 +2,9 @@
 
 use std::path::PathBuf;
 
-use hetr_runtime::internal::signal::{self, Catcher};
+use hetr_launcher::signal::{self, Catcher};
+use hetr_runtime::Result;
 use hetr_runtime::internal::{CheckpointsExt, TransformerExt, errors};
-use hetr_runtime::{Error, Result};
 
 use super::Run;
 use crate::train::Checkpoints;
@@ -16,19 +16,15 @@ impl Run<'_, '_, '_> {
         self.signal = match &mut self.ranks {
             _ if self.signal.is_some() || self.catcher.is_none() => self.signal,
             Some(ranks) => ranks.agree(&own)?.into_iter().flatten().next(),
-            None => self.signal_of_any_rank(own)?,
+            None => self
+                .hetr
+                .session()?
+                .all_gather(|| "ending a step".into(), own)?
+                .into_iter()
+                .flatten()
+                .next(),
         };
         Ok(self.signal.is_some())
-    }
-
-    /// A rank with a signal refuses to end the step, which costs a step without one only one round.
-    fn signal_of_any_rank(&self, own: Option<i32>) -> Result<Option<i32>> {
-        let refusal = |signal| Error::Setting(signal::name(signal).into());
-        let outcome = (self.hetr.session()?)
-            .together("ending a step", |_| own.map(refusal).map_or(Ok(()), Err));
-        let Err(error) = outcome else { return Ok(None) };
-        let is_cause = |&caught: &i32| matches!(&error, Error::Rank { cause, .. } if cause == signal::name(caught));
-        own.or(signal::CAUGHT.into_iter().find(is_cause)).map(Some).ok_or(error)
     }
 
     /// Saves the steps so far, and ends the run.

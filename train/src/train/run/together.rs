@@ -29,7 +29,7 @@ impl<'g> Run<'_, 'g, '_> {
             false => self.fit.compile(self.hetr, self.data)?.0,
         };
         if !ranks.exchange.is_synchronous() {
-            self.fit.checkpoints = self.fit.checkpoints.take().map(|it| it.of_rank(rank));
+            self.fit.checkpoints = self.fit.checkpoints.take().map(|folder| folder.of_rank(rank));
         } else if rank > 0 {
             (self.fit.checkpoints, self.fit.weights) = (None, None);
         }
@@ -40,8 +40,9 @@ impl<'g> Run<'_, 'g, '_> {
         let model = Function::in_mode(&[self.fit.loss], Some(Mode::Train))?;
         self.trained = function.assigned_among(self.variables.clone());
         self.trained.extend(step.function().assigned_among(self.variables.clone()));
-        let is_used =
-            |it: &_| !model.sites_of(*it).is_empty() || !function.sites_of(*it).is_empty();
+        let is_used = |variable: &_| {
+            !model.sites_of(*variable).is_empty() || !function.sites_of(*variable).is_empty()
+        };
         let used = Vec::from_iter(self.variables.iter().copied().filter(is_used));
         self.validation = self.compile_validation().map_err(super::in_validation)?;
         let has_remote_state = self.restore_with(&remote, &function, &plan)?;

@@ -1,34 +1,32 @@
 //! The loss that `hetr train` adds to a model.
 
 use hetr_graph::{Array, Head, Kind};
-use hetr_train::internal::ArraysExt;
+use hetr_runtime::{Axis, DType, Error, Result, Tensor};
 
 use super::labels::{IGNORED, Labels};
-use super::model::{Model, position};
-use crate::data::Arrays;
-use crate::train::Metric;
-use crate::{Axis, DType, Error, Result, Tensor};
 
-#[derive(Clone, Copy, clap::ValueEnum)]
-enum Loss {
+use crate::data::Arrays;
+use crate::internal::ArraysExt;
+use crate::train::Metric;
+
+/// A kind of loss.
+#[derive(Clone, Copy)]
+#[cfg_attr(feature = "clap", derive(clap::ValueEnum))]
+pub enum Loss {
     /// The labels are classes, of which -100 is ignored, or rows of probabilities
     CrossEntropy,
     /// The mean squared error
     Mse,
 }
 
-#[derive(clap::Args)]
-pub struct Objective {
-    /// The array that the first output should match
-    #[arg(long, value_name = "NAME")]
-    pub label: String,
-    /// How to compare them
-    #[arg(long)]
-    loss: Loss,
-    /// The position of the classes among the output's axes, for cross-entropy [default: the last or
-    /// the second, whichever fits the labels]
-    #[arg(long, value_name = "AXIS", allow_negative_numbers = true)]
-    class_axis: Option<String>,
+/// How to compare a model's output with its labels.
+pub struct Objective<'a> {
+    /// The name of the labels.
+    pub label: &'a str,
+    /// The kind of loss.
+    pub loss: Loss,
+    /// The position of the classes among the output's axes, unless the labels are to show it.
+    pub class_axis: Option<usize>,
 }
 
 /// Where labels count, and how often they are met.
@@ -49,14 +47,13 @@ struct Output<'g, 'm> {
     is_sigmoid: bool,
 }
 
-impl Objective {
-    /// Adds the loss to the graph, and the labels to `data` in the form that it takes.
+impl Objective<'_> {
+    /// Adds the loss of a named output to the graph, and the labels to `data` in the form that it takes.
     pub fn loss<'g>(
         &self,
-        model: &Model<'g>,
+        (name, values): &(String, Tensor<'g>),
         data: &mut Arrays,
     ) -> Result<(Tensor<'g>, Option<Accuracy<'g>>)> {
-        let (name, values) = &model.outputs[0];
         let head = values.probabilities().filter(|_| matches!(self.loss, Loss::CrossEntropy));
         let (logits, is_sigmoid) =
             (head.and_then(|_| values.logits()), head == Some(Head::Sigmoid));
@@ -106,7 +103,7 @@ impl Objective {
 
     fn target(&self, output: &Output<'_, '_>, data: &Arrays) -> Result<Target> {
         let absent = || Error::data(format!("there is no array {:?} among {data:?}", self.label));
-        let (name, array) = (&self.label, data.array(&self.label).ok_or_else(absent)?);
+        let (name, array) = (self.label, data.array(self.label).ok_or_else(absent)?);
         let misfit = |need| {
             Error::data(format!(
                 "the output {:?} is {}, and {name:?} is {}{:?}; the loss needs {need}",
@@ -117,8 +114,8 @@ impl Objective {
             ))
         };
         let (axes, wide) = (output.values.axes(), output.values.dtype().widened());
-        let places = match &self.class_axis {
-            Some(axis) => vec![position(output.values, output.name, axis)?],
+        let places = match self.class_axis {
+            Some(axis) => vec![axis],
             None => (1..axes.len()).filter(|&at| at == 1 || at == axes.len() - 1).collect(),
         };
         let whole = fitted(array, &axes);

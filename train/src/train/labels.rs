@@ -2,7 +2,7 @@
 
 use hetr_graph::{Array, Scalar};
 
-use crate::{DType, Element, Error, Result};
+use hetr_runtime::{DType, Element, Error, Result};
 
 /// The label of a position that takes no part in the loss, as in PyTorch.
 pub const IGNORED: i64 = -100;

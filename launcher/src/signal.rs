@@ -1,6 +1,7 @@
-//! Ctrl-C and SIGTERM. While training runs, the first asks it to stop and the second ends the process.
+//! Catching Ctrl-C and SIGTERM, so that training, a launcher or a server can end in good order.
 //!
-//! A handler of `signal-hook` cannot be taken back, so between runs it does what the signal did before.
+//! A handler of `signal-hook` cannot be taken back, so without a catcher it does what the signal did
+//! before.
 
 use std::io::{self, IsTerminal, Write};
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
@@ -13,9 +14,8 @@ use signal_hook::consts::{SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 use signal_hook::{flag, low_level};
 
-pub const CAUGHT: [i32; 2] = [SIGINT, SIGTERM];
 /// Tools such as `timeout` send one signal twice: to the process, and to its group.
-const ECHO: Duration = Duration::from_millis(25);
+const ECHO: Duration = Duration::from_millis(50);
 /// Slurm signals all processes of a job, and `hetr launch` then passes its own signal on. A second
 /// signal to the launcher kills the ranks, so they lose nothing by waiting.
 const LAUNCHERS_ECHO: Duration = Duration::from_secs(2);
@@ -24,37 +24,55 @@ const LAUNCHERS_ECHO: Duration = Duration::from_secs(2);
 static IS_IDLE: LazyLock<Arc<AtomicBool>> = LazyLock::new(|| Arc::new(true.into()));
 /// The signal that has come since catching began, or 0.
 static RECEIVED: LazyLock<Arc<AtomicUsize>> = LazyLock::new(Arc::default);
-static STATE: Mutex<State> =
-    Mutex::new(State { fatal: None, catchers: 0, first: None, is_due: false, is_command: false });
+static STATE: LazyLock<Mutex<State>> = LazyLock::new(Mutex::default);
 
+#[derive(Default)]
 struct State {
     /// Once the handlers are in place, the signals that ended the process before that.
     fatal: Option<Vec<i32>>,
     catchers: usize,
     /// When the watching thread saw the first signal.
     first: Option<Instant>,
+    has_second: bool,
     /// Whether that thread has yet to see a signal that has already been dealt with.
     is_due: bool,
     is_command: bool,
+    /// Whether the process decides by itself when to end.
+    is_supervisor: bool,
 }
 
 /// While one exists, a first signal is only noted.
+#[derive(Debug)]
 pub struct Catcher(());
 
 impl Catcher {
-    pub fn new() -> Self {
+    /// A second signal ends the process. One that is ignored, as in a shell's background job, stays so.
+    pub fn start() -> Self {
         let mut state = lock(&STATE);
         if state.catchers == 0 {
             RECEIVED.store(0, SeqCst);
-            state.first = None;
+            (state.first, state.has_second) = (None, false);
         }
         state.catchers += 1;
         state.install();
         Self(())
     }
 
+    /// For a process that watches over others. For the rest of its life, no signal ends it or is
+    /// ignored.
+    pub fn for_supervisor() -> Self {
+        lock(&STATE).is_supervisor = true;
+        Self::start()
+    }
+
+    /// The latest signal, if one has come.
     pub fn received(&self) -> Option<i32> {
         Some(RECEIVED.load(SeqCst) as i32).filter(|&signal| signal != 0)
+    }
+
+    /// Whether another has followed the first.
+    pub fn has_second(&self) -> bool {
+        lock(&STATE).has_second
     }
 }
 
@@ -62,7 +80,7 @@ impl Drop for Catcher {
     fn drop(&mut self) {
         let mut state = lock(&STATE);
         state.catchers -= 1;
-        if state.catchers == 0 {
+        if state.catchers == 0 && !state.is_supervisor {
             IS_IDLE.store(!state.is_command, SeqCst);
             state.is_due = self.received().is_some() && state.first.is_none();
         }
@@ -97,9 +115,8 @@ impl State {
         if self.fatal.is_some() {
             return;
         }
-        // One that is ignored, as in a shell's background job, stays so.
-        let heeded =
-            Vec::from_iter(CAUGHT.into_iter().filter(|&signal| handler(signal) != libc::SIG_IGN));
+        let is_heeded = |&signal: &i32| self.is_supervisor || handler(signal) != libc::SIG_IGN;
+        let heeded = Vec::from_iter([SIGINT, SIGTERM].into_iter().filter(is_heeded));
         let fatal = heeded.iter().copied().filter(|&signal| handler(signal) == libc::SIG_DFL);
         let fatal = self.fatal.insert(fatal.collect());
         let install = || {
@@ -117,17 +134,22 @@ impl State {
             io::Result::Ok(())
         };
         if let Err(error) = install() {
-            hetr_comm::warn!("Ctrl-C and SIGTERM will end training without a checkpoint: {error}");
+            hetr_comm::warn!(
+                "Ctrl-C and SIGTERM cannot be caught, and will end this process without saving: {error}"
+            );
         }
     }
 
     fn answer(&mut self, signal: i32) {
-        let is_launched = std::env::var_os(hetr_launcher::world::environment::RANK).is_some();
-        let echo = if is_launched { LAUNCHERS_ECHO } else { ECHO };
+        let is_launched = std::env::var_os(crate::world::environment::RANK).is_some();
+        let echo = if is_launched && !self.is_supervisor { LAUNCHERS_ECHO } else { ECHO };
         if std::mem::take(&mut self.is_due) || self.first.is_some_and(|at| at.elapsed() < echo) {
             return;
         }
-        if self.catchers > 0 && self.first.is_none() {
+        if self.is_supervisor {
+            self.has_second = self.first.is_some();
+            self.first.get_or_insert_with(Instant::now);
+        } else if self.catchers > 0 && self.first.is_none() {
             self.first = Some(Instant::now());
             if io::stderr().is_terminal() {
                 let _ = writeln!(
