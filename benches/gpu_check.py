@@ -101,7 +101,7 @@ def run_tests(runner: Runner, env: dict[str, str], jobs: int, seeds: int) -> lis
     def run(program: str, name: str, extra: dict[str, str]) -> str:
         command = [runner.unpack(program), "--exact", name, "--include-ignored", "--nocapture"]
         output, problem = runner.run(command, env | extra, 240)
-        if "skipped:" in output:
+        if "needs two GPUs" in problem or "needs a system without CUDA" in problem:
             return "skipped"
         return problem or ("passed" if " 1 passed" in output else "there is no such test")
 

@@ -8,7 +8,7 @@ use hetr::nn::Quantize;
 const WORDS: usize = 700;
 
 fn main() -> hetr::Result<()> {
-    let name = std::env::args().nth(1).filter(|it| it != "--bench");
+    let name = std::env::args().nth(1).filter(|argument| argument != "--bench");
     let model = LanguageModel::open(name.unwrap_or("openai-community/gpt2".into()))?;
     let text =
         Vec::from_iter(include_str!("../LICENSE-APACHE").split_whitespace().take(WORDS)).join(" ");

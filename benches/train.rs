@@ -105,8 +105,9 @@ fn measure<'a>(
     let step = hetr.computation([loss, AdamW::new(1e-5).minimize(loss)])?;
     if args.plan {
         let plan = step.plan_for(&[("batch", batch)])?;
-        let devices =
-            Vec::from_iter(plan.devices().iter().map(|it| json!({"peak_bytes": it.peak_bytes})));
+        let devices = Vec::from_iter(
+            plan.devices().iter().map(|cost| json!({"peak_bytes": cost.peak_bytes})),
+        );
         let prediction = plan.predict()?;
         let ms = 1e3 * prediction.time().as_secs_f64();
         return Ok(

@@ -1,11 +1,11 @@
 """The ONNX standard's node tests, run through the command line. Needs `onnx` and `numpy`.
 
-    python conformance.py write DIR                       one folder per case, from the onnx package
-    python conformance.py run DIR HETR LEAST [FLAG ...]   lists the cases that do not pass
+    python conformance.py write DIR                 one folder per case, from the onnx package
+    python conformance.py run DIR HETR [FLAG ...]   lists the cases that do not pass
 
 A case is kept if its inputs and outputs are plain tensors of a type that .npy can hold and its
 result is not random. Outcomes: passed, refused (exit 1 or 2 with a message), wrong, crashed. A run
-fails if any case is wrong or crashes, or if fewer than LEAST pass.
+fails if any case is wrong or crashes, or if those that pass are not exactly those in passing.txt.
 """
 
 import os
@@ -20,6 +20,7 @@ from pathlib import Path
 import numpy as np
 
 RANDOM = ("bernoulli", "random", "training_dropout", "multinomial")
+PASSING = Path(__file__).with_name("passing.txt")
 OUTCOMES = ("passed", "refused", "wrong", "crashed")
 
 
@@ -44,7 +45,8 @@ def write(root: Path) -> None:
             ("inputs.npz", graph.input, inputs),
             ("expected.npz", graph.output, outputs),
         ):
-            np.savez(folder / file, **{it.name: v for it, v in zip(declared, values, strict=False)})
+            names = [port.name for port in declared]
+            np.savez(folder / file, **dict(zip(names, values, strict=False)))
 
 
 def agrees(got: np.ndarray, want: np.ndarray) -> bool:
@@ -77,7 +79,7 @@ def outcome(folder: Path, hetr: str, flags: list[str]) -> tuple[str, str]:
         return "wrong" if wrong else "passed", " ".join(wrong)
 
 
-def run(root: Path, hetr: str, least: int, flags: list[str]) -> int:
+def run(root: Path, hetr: str, flags: list[str]) -> int:
     cases = sorted(root.iterdir())
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         outcomes = list(pool.map(lambda case: outcome(case, os.path.abspath(hetr), flags), cases))
@@ -86,13 +88,19 @@ def run(root: Path, hetr: str, least: int, flags: list[str]) -> int:
             print(f"{result} {case.name}: {said}")
     counts = Counter(result for result, _ in outcomes)
     print(f"{len(cases)} cases:", ", ".join(f"{counts[kind]} {kind}" for kind in OUTCOMES))
-    return int(counts["wrong"] + counts["crashed"] > 0 or counts["passed"] < least)
+    passed = {case.name for case, (end, _) in zip(cases, outcomes, strict=True) if end == "passed"}
+    listed = set(PASSING.read_text(encoding="utf-8").split())
+    for name in sorted(listed - passed):
+        print(f"no longer passes: {name}")
+    for name in sorted(passed - listed):
+        print(f"passes, and is not in {PASSING.name}: {name}")
+    return int(counts["wrong"] + counts["crashed"] > 0 or passed != listed)
 
 
 if __name__ == "__main__":
     if sys.argv[1:2] == ["write"] and len(sys.argv) == 3:
         write(Path(sys.argv[2]))
-    elif sys.argv[1:2] == ["run"] and len(sys.argv) > 4:
-        sys.exit(run(Path(sys.argv[2]), sys.argv[3], int(sys.argv[4]), sys.argv[5:]))
+    elif sys.argv[1:2] == ["run"] and len(sys.argv) > 3:
+        sys.exit(run(Path(sys.argv[2]), sys.argv[3], sys.argv[4:]))
     else:
         sys.exit(__doc__)

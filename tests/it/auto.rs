@@ -57,7 +57,7 @@ fn a_product_and_a_sum_take_what_a_hand_works_out() {
     let times = prediction
         .devices()
         .into_iter()
-        .map(|it| [it.compute, it.transfer, it.waiting].map(milliseconds));
+        .map(|time| [time.compute, time.transfer, time.waiting].map(milliseconds));
     // Each does 1 GFLOP and moves 16 MB, and sends half of 4 MB twice.
     assert_eq!(Vec::from_iter(times), [[10.0, 4.0, 30.0], [41.0, 4.0, 0.0]]);
     assert_eq!(milliseconds(prediction.time()), 45.0);
@@ -88,7 +88,8 @@ fn the_choice_follows_the_machine_and_no_fixed_split_beats_it() {
 #[test]
 fn a_budget_is_kept_or_the_smallest_need_is_named() {
     let pair = || hosts(&[100, 100], "100 GB/s");
-    let peak = |plan: &Plan| plan.devices().iter().map(|it| it.peak_bytes as u64).max().unwrap();
+    let peak =
+        |plan: &Plan| plan.devices().iter().map(|cost| cost.peak_bytes as u64).max().unwrap();
     let budget = peak(&gpt_step(pair().split("data".parse().unwrap()), 8).unwrap().1) / 2;
     let (chosen, plan) = gpt_step(pair().memory(budget), 8).unwrap();
     assert!(peak(&plan) <= budget, "{chosen}");
@@ -135,7 +136,7 @@ fn a_fast_device_that_is_small_or_far_is_not_leant_on() {
     )
     .unwrap();
     assert_eq!(
-        Vec::from_iter(plan.devices().iter().map(|it| it.device.to_string())),
+        Vec::from_iter(plan.devices().iter().map(|cost| cost.device.to_string())),
         ["cpu:0@a", "cpu:0@b"]
     );
 }

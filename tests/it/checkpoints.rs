@@ -1,6 +1,5 @@
 //! Saving and loading variables.
 
-use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::{env, fs};
@@ -160,7 +159,9 @@ fn values_are_saved_and_loaded_wherever_they_are(launcher: Launcher) {
         hetr
     };
     let held = |hetr: &Transformer| {
-        let add = |held: Arrays, &it: &Tensor| held.with(&it.name(), &hetr.get::<f32>(it).unwrap());
+        let add = |held: Arrays, &variable: &Tensor| {
+            held.with(&variable.name(), &hetr.get::<f32>(variable).unwrap())
+        };
         all.iter().fold(Arrays::new(), add)
     };
     let (first, second) = (prepare(1.0), prepare(2.0));
@@ -309,29 +310,16 @@ fn a_damaged_file_changes_no_variable(launcher: Launcher) {
 
 const FOLDER: &str = "HETR_TEST_FOLDER";
 
-/// Runs `test` again in a process of its own, behind `wrapper`, with a folder in [`FOLDER`].
-fn run_alone(test: &str, launcher: Launcher, wrapper: &[&str]) {
+/// Runs this test again in a process of its own, behind `wrapper`, with a folder in [`FOLDER`].
+fn run_alone(wrapper: &[&str]) {
     let folder = tempfile::tempdir().unwrap();
-    let behind_wrapper = |program: &Path| {
-        let mut command = Command::new("env");
-        command.args(wrapper).arg(program).env(FOLDER, folder.path());
-        command
-    };
-    if !behind_wrapper("true".as_ref()).output().unwrap().status.success() {
-        // Not `eprintln`, which the harness hides.
-        _ = writeln!(std::io::stderr(), "skipped {test}: cannot run {wrapper:?}");
-        return;
-    }
-    let name = format!("checkpoints::{test}::{launcher:?}").to_lowercase();
-    let output = behind_wrapper(&env::current_exe().unwrap()).args(["--exact", &name]).output();
-    let report = String::from_utf8(output.unwrap().stdout).unwrap();
-    assert!(report.contains("ok. 1 passed"), "{report}");
+    rerun(Command::new("env").args(wrapper).env(FOLDER, folder.path()));
 }
 
 on_both_launchers!(a_relative_path_follows_the_working_folder);
 fn a_relative_path_follows_the_working_folder(launcher: Launcher) {
     let Some(folder) = env::var_os(FOLDER) else {
-        return run_alone("a_relative_path_follows_the_working_folder", launcher, &[]);
+        return run_alone(&[]);
     };
     let (g, hetr) = (Graph::new(), transformer(launcher));
     let variables = pair(&g, by_rows(), 1);
@@ -344,12 +332,12 @@ fn a_relative_path_follows_the_working_folder(launcher: Launcher) {
     assert_eq!(held(&hetr, variables), pair_from(7));
 }
 
-on_both_launchers!(a_full_disk_loses_nothing);
+on_both_launchers!(a_full_disk_loses_nothing, ignore = "needs user namespaces");
 fn a_full_disk_loses_nothing(launcher: Launcher) {
     let Some(folder) = env::var_os(FOLDER).map(PathBuf::from) else {
         let mount = r#"mount -t tmpfs -o size=384k tmpfs "$HETR_TEST_FOLDER" && exec "$0" "$@""#;
         let wrapper = ["unshare", "--map-root-user", "--mount", "sh", "-c", mount];
-        return run_alone("a_full_disk_loses_nothing", launcher, &wrapper);
+        return run_alone(&wrapper);
     };
     let (g, hetr, path) = (Graph::new(), transformer(launcher), folder.join("model.safetensors"));
     let w = g.on(by_rows(), || g.variable::<f32>("w", g.axis("row", 1 << 16), Init::Constant(1.0)));

@@ -1,10 +1,12 @@
+use std::process::Command;
+
 use hetr::ndarray::{ArrayD, ArrayViewD, IxDyn};
 use hetr::{
     Axis, Builder, DType, Device, Element, Feed, Graph, Launcher, Reference, Results, Tensor,
     Transformer,
 };
 
-/// Makes two tests of a function, one per launcher.
+/// Makes two tests of a function, one per launcher. Both may be ignored for a reason.
 macro_rules! on_both_launchers {
     ($name:ident) => {
         mod $name {
@@ -20,25 +22,33 @@ macro_rules! on_both_launchers {
             }
         }
     };
-}
-
-/// The same, for tests that need a GPU.
-macro_rules! on_gpus_with_both_launchers {
-    ($name:ident) => {
+    ($name:ident, ignore = $what:literal) => {
         mod $name {
             #[test]
-            #[ignore = "needs a GPU or scripts/test-cuda"]
+            #[ignore = $what]
             fn threads() {
                 super::$name(hetr::Launcher::Threads);
             }
 
             #[test]
-            #[ignore = "needs --features mpi, and a GPU or scripts/test-cuda"]
+            #[ignore = $what]
             fn mpi() {
                 super::$name(hetr::Launcher::Mpi);
             }
         }
     };
+}
+
+/// Has `wrapper`, such as `env`, run the current test in a process of its own, where it must pass.
+/// Returns what that wrote to stdout and to stderr.
+pub fn rerun(wrapper: &mut Command) -> [String; 2] {
+    let test = std::thread::current().name().unwrap().to_owned();
+    let arguments = ["--exact", &test, "--include-ignored", "--nocapture"];
+    let output = wrapper.arg(std::env::current_exe().unwrap()).args(arguments).output().unwrap();
+    let [out, err] =
+        [output.stdout, output.stderr].map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
+    assert!(output.status.success() && out.contains("running 1 test"), "{out}{err}");
+    [out, err]
 }
 
 /// How many GPUs tests are to use.

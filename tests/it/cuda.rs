@@ -22,7 +22,7 @@ fn assert_same_as_cpu<'a>(
 ) {
     let transformers = [placed.build().unwrap(), Transformer::new()];
     let steps =
-        transformers.each_ref().map(|it| it.computation([outputs, updates].concat()).unwrap());
+        transformers.each_ref().map(|hetr| hetr.computation([outputs, updates].concat()).unwrap());
     for _ in 0..3 {
         let [actual, expected] = steps.each_ref().map(|step| step.run(feeds()).unwrap());
         for &output in outputs {
@@ -40,13 +40,19 @@ fn random<'g>(g: &'g Graph, name: &str, axes: &[Axis<'g>]) -> Tensor<'g> {
     g.variable::<f32>(name, axes, Init::Uniform(1.0))
 }
 
-on_gpus_with_both_launchers!(any_mix_of_cpus_and_gpus_gives_the_reference_answer);
+on_both_launchers!(
+    any_mix_of_cpus_and_gpus_gives_the_reference_answer,
+    ignore = "needs a GPU or scripts/test-cuda"
+);
 fn any_mix_of_cpus_and_gpus_gives_the_reference_answer(launcher: Launcher) {
     let seeds = if launcher == Launcher::Threads { 0..60 } else { 60..70 };
     random_graphs::run_cases(seeds, launcher, gpus());
 }
 
-on_gpus_with_both_launchers!(a_gpu_and_a_cpu_share_a_batch_and_hold_identical_weights);
+on_both_launchers!(
+    a_gpu_and_a_cpu_share_a_batch_and_hold_identical_weights,
+    ignore = "needs a GPU or scripts/test-cuda"
+);
 fn a_gpu_and_a_cpu_share_a_batch_and_hold_identical_weights(launcher: Launcher) {
     let both = [gpu(0), Device::cpu(0)];
     let g = Graph::new();
@@ -63,7 +69,7 @@ fn a_gpu_and_a_cpu_share_a_batch_and_hold_identical_weights(launcher: Launcher) 
     let update = Sgd::new(0.3).minimize(loss);
     let assert_copies_are_identical = || {
         // Each device reads the copy that it holds.
-        let [there, here] = both.clone().map(|it| g.on(it, || [-w, -bias]));
+        let [there, here] = both.clone().map(|devices| g.on(devices, || [-w, -bias]));
         assert_eq!(evaluate(&hetr, there), evaluate(&hetr, here));
     };
     hetr.computation([loss]).unwrap().run([x.feed(&data)]).unwrap();
@@ -77,7 +83,10 @@ fn a_gpu_and_a_cpu_share_a_batch_and_hold_identical_weights(launcher: Launcher) 
     }
 }
 
-on_gpus_with_both_launchers!(a_transformer_trains_as_on_the_cpu_under_every_strategy);
+on_both_launchers!(
+    a_transformer_trains_as_on_the_cpu_under_every_strategy,
+    ignore = "needs a GPU or scripts/test-cuda"
+);
 fn a_transformer_trains_as_on_the_cpu_under_every_strategy(launcher: Launcher) {
     let g = Graph::new();
     let model = gpt::gpt(&g, gpt::Size { layers: 2, width: 16, heads: 2, context: 8 });
@@ -123,7 +132,7 @@ fn tensors_of_many_blocks_give_what_the_cpu_gives() {
     ];
     for result in results {
         let loss = (result * result.cos()).sum(result.axes());
-        let gradients = loss.parameters().into_iter().map(|it| loss.gradient(it));
+        let gradients = loss.parameters().into_iter().map(|parameter| loss.gradient(parameter));
         let outputs: Vec<_> = gradients.chain([result]).collect();
         assert_same_as_cpu(on_gpu(), &outputs, &[], 1e-4, Vec::new);
     }
@@ -162,11 +171,12 @@ fn products_are_exact_in_f32_unless_tf32_is_asked_for_and_take_16_bit_floats() {
     }
 }
 
-on_gpus_with_both_launchers!(collectives_among_gpus_have_the_bits_of_those_among_cpus);
+on_both_launchers!(
+    collectives_among_gpus_have_the_bits_of_those_among_cpus,
+    ignore = "needs two GPUs or scripts/test-cuda"
+);
 fn collectives_among_gpus_have_the_bits_of_those_among_cpus(launcher: Launcher) {
-    if gpus() < 2 {
-        return eprintln!("skipped: needs two GPUs");
-    }
+    assert!(gpus() >= 2, "needs two GPUs");
     let results = [Devices::cpu(0..gpus()), Devices::gpu(0..gpus())].map(|all| {
         let g = Graph::new();
         let (term, a, b) = (g.axis("term", gpus() as usize), g.axis("a", 3), g.axis("b", 7));
@@ -180,7 +190,10 @@ fn collectives_among_gpus_have_the_bits_of_those_among_cpus(launcher: Launcher) 
     assert_eq!(results[0], results[1]);
 }
 
-on_gpus_with_both_launchers!(a_bad_index_on_a_gpu_changes_no_variable);
+on_both_launchers!(
+    a_bad_index_on_a_gpu_changes_no_variable,
+    ignore = "needs a GPU or scripts/test-cuda"
+);
 fn a_bad_index_on_a_gpu_changes_no_variable(launcher: Launcher) {
     let g = Graph::new();
     let (entry, pick) = (g.axis("entry", 3), g.axis("pick", 2));
@@ -200,13 +213,16 @@ fn a_bad_index_on_a_gpu_changes_no_variable(launcher: Launcher) {
     assert_eq!(hetr.get::<f32>(table).unwrap(), array(&[3], [-2., 2., 0.]));
 }
 
-on_gpus_with_both_launchers!(a_missing_gpu_and_a_full_one_are_errors_that_lose_nothing);
+on_both_launchers!(
+    a_missing_gpu_and_a_full_one_are_errors_that_lose_nothing,
+    ignore = "needs a GPU or scripts/test-cuda"
+);
 fn a_missing_gpu_and_a_full_one_are_errors_that_lose_nothing(launcher: Launcher) {
     let (g, hetr) = (Graph::new(), builder(launcher).default_device(gpu(0)).build().unwrap());
     let kept = variable(&g, "kept", &[], [1.0]);
     hetr.set(kept, &ArrayD::from_elem(vec![], 5.0f32)).unwrap();
     assert_eq!(evaluate(&hetr, [-kept]), [[-5.0]]);
-    let run = |output| hetr.computation([output]).and_then(|it| it.run([]));
+    let run = |output| hetr.computation([output]).and_then(|computation| computation.run([]));
 
     let missing = run(g.on(gpu(900), || -kept));
     assert!(matches!(missing, Err(Error::Backend { .. })));
@@ -217,7 +233,7 @@ fn a_missing_gpu_and_a_full_one_are_errors_that_lose_nothing(launcher: Launcher)
     assert_eq!(evaluate(&hetr, [kept + 1]), [[6.0]]);
 }
 
-on_gpus_with_both_launchers!(a_gpu_saves_and_loads_its_shard);
+on_both_launchers!(a_gpu_saves_and_loads_its_shard, ignore = "needs a GPU or scripts/test-cuda");
 fn a_gpu_saves_and_loads_its_shard(launcher: Launcher) {
     let (g, hetr, folder) = (Graph::new(), transformer(launcher), tempfile::tempdir().unwrap());
     let (a, b, path) = (g.axis("a", 2), g.axis("b", 3), folder.path().join("w.safetensors"));

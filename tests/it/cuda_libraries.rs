@@ -28,31 +28,19 @@ fn libraries(names: &[&str]) -> tempfile::TempDir {
 }
 
 /// What `work` prints to stderr in a process with this library path and these variables. Each test
-/// passes one `work` only. `None` where the system has CUDA libraries, which cannot be hidden.
-fn in_own_process(path: &Path, variables: &[(&str, &str)], work: fn()) -> Option<String> {
+/// passes one `work` only.
+fn in_own_process(path: &Path, variables: &[(&str, &str)], work: fn()) -> String {
     if std::env::var_os("HETR_TEST_IS_CHILD").is_some() {
         work();
         std::process::exit(0);
     }
-    let known = std::fs::read("/etc/ld.so.cache").unwrap_or_default();
-    if ["libcuda.so", "libnvrtc.so"].iter().any(|it| String::from_utf8_lossy(&known).contains(it)) {
-        eprintln!("skipped: this system has CUDA");
-        return None;
-    }
-    let output = Command::new(std::env::current_exe().unwrap())
-        .args([
-            "--exact",
-            std::thread::current().name().unwrap(),
-            "--include-ignored",
-            "--nocapture",
-        ])
-        .envs([("HETR_TEST_IS_CHILD", "1")].iter().chain(variables).copied())
-        .env("LD_LIBRARY_PATH", path)
-        .output()
-        .unwrap();
-    let printed = String::from_utf8_lossy(&output.stderr).into_owned();
-    assert!(output.status.success(), "{printed}");
-    Some(printed)
+    let known = String::from_utf8_lossy(&std::fs::read("/etc/ld.so.cache").unwrap_or_default())
+        .into_owned();
+    let has_cuda = ["libcuda.so", "libnvrtc.so"].iter().any(|name| known.contains(name));
+    assert!(!has_cuda, "needs a system without CUDA, whose libraries cannot be hidden");
+    let variables = [("HETR_TEST_IS_CHILD", "1")].iter().chain(variables).copied();
+    let [_, printed] = rerun(Command::new("env").envs(variables).env("LD_LIBRARY_PATH", path));
+    printed
 }
 
 /// Prints what a product on the GPU gives. The CPU must work before and after it.
@@ -72,14 +60,13 @@ fn try_gpu() {
 
 #[track_caller]
 fn assert_gpu_says(folder: &Path, variables: &[(&str, &str)], parts: &[&str]) {
-    if let Some(printed) = in_own_process(folder, variables, try_gpu) {
-        assert_fails_with(Err::<(), _>(printed), parts);
-    }
+    assert_fails_with(Err::<(), _>(in_own_process(folder, variables, try_gpu)), parts);
 }
 
 const WORKS: &[&str] = &["gives [-3.0, -2.0, -7.0, -4.0]"];
 
 #[test]
+#[ignore = "needs a system without CUDA"]
 fn without_cuda_the_cpu_works_and_a_gpu_says_what_was_tried() {
     let parts = ["gpu:0: cannot find the NVIDIA driver", "libcuda.so, ", "libcuda.so.1 in LD_LIB"];
     assert_gpu_says(libraries(&[]).path(), &[], &parts);
@@ -178,12 +165,13 @@ fn train() {
 #[ignore = "needs scripts/test-cuda"]
 fn a_warm_step_is_one_graph_and_gpus_copy_from_each_other() {
     let (folder, trace) = (libraries(&VERSIONED), [("HETR_EMULATOR_TRACE", "1")]);
-    let Some(printed) = in_own_process(folder.path(), &trace, train) else { return };
+    let printed = in_own_process(folder.path(), &trace, train);
     let printed = printed.replace("emulator: ", "");
     let steps = printed.split('<').skip(1).map(|rest| rest.split('>').next().unwrap());
     let [one, two] = steps.collect::<Vec<_>>()[..] else { panic!("{printed}") };
     assert_eq!(one, "upload\ngraph\n");
-    let counts = ["upload", "download", "kernel", "peer copy"].map(|it| two.matches(it).count());
+    let counts =
+        ["upload", "download", "kernel", "peer copy"].map(|event| two.matches(event).count());
     assert_eq!(counts, [2, 0, 0, 4], "{two}");
 }
 
@@ -198,7 +186,6 @@ fn steps_go_on_without_graphs_if_captures_are_disturbed() {
         assert_eq!(evaluate(&hetr, [x]), [[6.0]]);
     };
     let variables = [("HETR_EMULATOR_DISTURBED", "1"), ("HETR_EMULATOR_TRACE", "1")];
-    if let Some(printed) = in_own_process(libraries(&VERSIONED).path(), &variables, count_up) {
-        assert!(printed.contains("kernel") && !printed.contains("graph"), "{printed}");
-    }
+    let printed = in_own_process(libraries(&VERSIONED).path(), &variables, count_up);
+    assert!(printed.contains("kernel") && !printed.contains("graph"), "{printed}");
 }

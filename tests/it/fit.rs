@@ -147,7 +147,7 @@ fn epochs_are_validated_reported_and_saved_until_a_callback_ends_the_run() {
         .unwrap();
 
     assert_eq!(
-        epochs.iter().map(|it| (it.epoch, it.step)).collect::<Vec<_>>(),
+        epochs.iter().map(|progress| (progress.epoch, progress.step)).collect::<Vec<_>>(),
         [(1, 3), (2, 6), (3, 9)]
     );
     let last = &steps.borrow()[6..];

@@ -44,7 +44,7 @@ fn answers() -> Answers {
 /// A copy of a model, with `changes` to its configuration.
 pub fn copy(model: &str, changes: &Value) -> TempDir {
     let folder = TempDir::new().unwrap();
-    let files = fs::read_dir(fixtures().join(model)).unwrap().map(|it| it.unwrap().path());
+    let files = fs::read_dir(fixtures().join(model)).unwrap().map(|entry| entry.unwrap().path());
     for file in files.chain([fixtures().join("llama/tokenizer.json")]) {
         fs::copy(&file, folder.path().join(file.file_name().unwrap())).unwrap();
     }
@@ -68,7 +68,7 @@ fn open(model: &str) -> (LanguageModel, TempDir) {
 
 fn tokens(generator: &mut Generator, prompts: &[String], sampling: Sampling) -> Vec<Vec<u32>> {
     let generation = generator.generate(prompts, &sampling).unwrap();
-    generation.continuations.into_iter().map(|it| it.tokens).collect()
+    generation.continuations.into_iter().map(|continuation| continuation.tokens).collect()
 }
 
 fn check(case: &Case, prompts: &[String], batch: usize, settings: Builder) {
@@ -81,9 +81,13 @@ fn check(case: &Case, prompts: &[String], batch: usize, settings: Builder) {
         ControlFlow::Continue(())
     });
     let made = generation.unwrap().continuations;
-    assert_eq!(Vec::from_iter(made.iter().map(|it| it.tokens.clone())), case.tokens, "{what}");
+    assert_eq!(
+        Vec::from_iter(made.iter().map(|continuation| continuation.tokens.clone())),
+        case.tokens,
+        "{what}"
+    );
     assert_eq!(texts, case.texts, "{what}");
-    assert!(made.iter().map(|it| &it.text).eq(&texts));
+    assert!(made.iter().map(|continuation| &continuation.text).eq(&texts));
     let perplexity = generator.perplexity(&prompts[2]).unwrap();
     assert!((perplexity / case.perplexity - 1.0).abs() < 1e-5, "{perplexity} for {what}");
 }
@@ -132,15 +136,16 @@ fn weights_keep_their_size_and_a_cache_is_split_and_never_copied() {
     for split in ["tensor", "pipeline"] {
         let [short, long] =
             [10, 150].map(|context| costs(&model, context, placed(Launcher::Threads, split, 3)));
-        let held =
-            |costs: &[hetr::DeviceCost]| costs.iter().map(|it| it.variable_bytes).sum::<usize>();
+        let held = |costs: &[hetr::DeviceCost]| {
+            costs.iter().map(|cost| cost.variable_bytes).sum::<usize>()
+        };
         assert_eq!(held(&long) - held(&short), cache(140), "{split}");
         // A copy of a head's keys would take an eighteenth.
         assert!(
-            long.iter().all(|it| it.peak_bytes - it.variable_bytes < cache(150) / 18),
+            long.iter().all(|cost| cost.peak_bytes - cost.variable_bytes < cache(150) / 18),
             "{long:?}"
         );
-        assert!(long.iter().all(|it| it.variable_bytes < held(&long) / 2), "{long:?}");
+        assert!(long.iter().all(|cost| cost.variable_bytes < held(&long) / 2), "{long:?}");
     }
 }
 

@@ -8,7 +8,7 @@ use hetr::{DType, Devices, Graph, Init, Launcher, Mode, Tensor, Transformer, Win
 use crate::common::*;
 
 fn names(tensors: Vec<Tensor>) -> String {
-    tensors.iter().map(|it| it.name()).collect::<Vec<_>>().join(" ")
+    tensors.iter().map(|tensor| tensor.name()).collect::<Vec<_>>().join(" ")
 }
 
 /// Three devices hold [1, 2, 3], [10] and nothing. The same again as three micro-batches.
@@ -196,7 +196,7 @@ fn sixteen_bit_floats_accumulate_in_f32(launcher: Launcher) {
             ones.cumulative_sum(n).max(n),
         ]
     });
-    assert!(outputs.iter().all(|it| it.dtype().size() == 2));
+    assert!(outputs.iter().all(|output| output.dtype().size() == 2));
     assert_eq!(
         evaluate(&hetr, outputs).concat(),
         [6000.0, 6000.0, 992.0, 39744.0, 6016.0, 1.0, 6000.0]

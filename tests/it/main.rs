@@ -40,6 +40,7 @@ mod placement_file;
 mod precision;
 mod pytorch;
 mod random_graphs;
+mod release;
 mod statistics;
 mod strategies;
 mod trace;

@@ -52,7 +52,7 @@ fn commands_in_the_manual_and_in_help_have_only_flags_that_exist() {
     let text = manual.chain(examples).collect::<String>().replace("\\\n", " ");
     let mut checked = 0;
     // What follows `--` is another program's line.
-    for line in text.lines().flat_map(|it| it.split(" -- ")) {
+    for line in text.lines().flat_map(|line| line.split(" -- ")) {
         let words = line.split_whitespace().take_while(|&word| word != "#");
         let mut words = words.skip_while(|&word| word != "hetr").skip(1);
         let Some(command) = words.next().filter(|word| word.starts_with(char::is_lowercase)) else {

@@ -38,18 +38,18 @@ fn gradients_leave_in_a_few_buckets_while_the_backward_pass_goes_on() {
     step.run([model.tokens.feed(&x), model.targets.feed(&x)]).unwrap();
     let kernels = step.profile([model.tokens.feed(&x), model.targets.feed(&x)], 1).unwrap().kernels;
     let count = |name: &str| {
-        let own = kernels.iter().filter(|it| it.device == Device::cpu(0));
-        own.filter(|it| it.kernel.starts_with(name)).map(|it| it.count).sum::<usize>()
+        let own = kernels.iter().filter(|time| time.device == Device::cpu(0));
+        own.filter(|time| time.kernel.starts_with(name)).map(|time| time.count).sum::<usize>()
     };
     // There are 69 gradients, of 13 MB together.
     assert!((8..=18).contains(&count("all-reduce")), "{kernels:?}");
 
     // Until the last product of the backward pass, no kernel has waited for a transfer.
     let events = crate::trace::events(&path, "cpu:0");
-    let call = events.rsplit(|it| it.name.contains("index check")).next().unwrap();
-    let last = call.iter().rposition(|it| it.name.starts_with("matmul")).unwrap();
-    assert!(call[..last].iter().all(|it| it.is_beside || it.category == "compute"));
-    assert!(call.iter().any(|it| it.is_beside));
+    let call = events.rsplit(|event| event.name.contains("index check")).next().unwrap();
+    let last = call.iter().rposition(|event| event.name.starts_with("matmul")).unwrap();
+    assert!(call[..last].iter().all(|event| event.is_beside || event.category == "compute"));
+    assert!(call.iter().any(|event| event.is_beside));
 }
 
 #[test]
@@ -76,7 +76,9 @@ fn a_tensor_of_more_than_two_gibibytes_travels() {
         g.on(Device::cpu(1), || [counted.sum(axis), (counted - g.iota(axis)).abs().max(axis)]);
     let hetr = transformer(Launcher::Mpi);
     let computation = hetr.computation([sum, strays]).unwrap();
-    assert!(computation.plan().unwrap().transfers().iter().any(|it| it.bytes > 2 << 30));
+    assert!(
+        computation.plan().unwrap().transfers().iter().any(|transfer| transfer.bytes > 2 << 30)
+    );
     let results = computation.run([]).unwrap();
     assert_eq!(results.scalar::<i64>(sum).unwrap(), (len * (len - 1) / 2) as i64);
     assert_eq!(results.scalar::<i64>(strays).unwrap(), 0);

@@ -1,7 +1,6 @@
 //! The page of a plan, in headless Chromium.
 
 use std::fs;
-use std::io::Write;
 use std::process::Command;
 
 use hetr::nn::Linear;
@@ -15,36 +14,31 @@ const HOSTILE: &str = "</script><img src=x onerror=alert(1)><!--";
 /// Does what a reader would, and leaves what it saw in the title.
 const READER: &str = r##"<script>
 const all = (selector) => [...document.querySelectorAll(selector)];
-const click = (it) => it.dispatchEvent(new Event("click"));
+const click = (element) => element.dispatchEvent(new Event("click"));
 const boxes = () => all("#graph g[data-path]").length;
-const passes = all("#passes button").map((it) => (click(it), boxes()));
+const passes = all("#passes button").map((element) => (click(element), boxes()));
 click(all("#passes button")[2]);
 const folded = boxes();
 while (all("#graph g[data-path][tabindex]").length) click(all("#graph g[data-path][tabindex]")[0]);
-const isDrawn = (it) => it.getContext("2d").getImageData(200, 0, it.width - 200, it.height - 20).data.some(Boolean);
+const isDrawn = (element) => element.getContext("2d").getImageData(200, 0, element.width - 200, element.height - 20).data.some(Boolean);
 document.title = JSON.stringify({
   passes: passes.filter(Boolean).length,
   unfolds: boxes() > folded,
-  colours: new Set(all("#graph rect[fill-opacity]").map((it) => it.getAttribute("fill"))).size,
-  transfers: all("#graph text").some((it) => it.textContent.includes("⇄")),
+  colours: new Set(all("#graph rect[fill-opacity]").map((element) => element.getAttribute("fill"))).size,
+  transfers: all("#graph text").some((element) => element.textContent.includes("⇄")),
   charts: all("canvas").filter(isDrawn).length,
   lanes: lanes.length,
   images: all("img").length,
-  named: all("#graph title").some((it) => it.textContent.includes("onerror=alert(1)")),
+  named: all("#graph title").some((element) => element.textContent.includes("onerror=alert(1)")),
 });
 </script>"##;
 
 #[test]
+#[ignore = "needs Chromium"]
 fn the_page_shows_each_pass_and_keeps_names_as_text() {
-    if Command::new("chromium").arg("--version").output().is_err() {
-        assert!(std::env::var_os("CI").is_none(), "there is no chromium");
-        // Not `eprintln`, which the harness hides.
-        _ = writeln!(std::io::stderr(), "skipped the test of the page: there is no chromium");
-        return;
-    }
     let (g, folder) = (Graph::new(), tempfile::tempdir().unwrap());
     let [page, trace, profile] =
-        ["plan.html", "trace.json", "profile"].map(|it| folder.path().join(it));
+        ["plan.html", "trace.json", "profile"].map(|name| folder.path().join(name));
     let (batch, width) = (g.axis("batch", 4), g.axis("width", 8));
     let x = g.input::<f32>("x", [batch, width]);
     let layer =

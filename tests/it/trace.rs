@@ -19,12 +19,15 @@ pub struct Event {
 pub fn events(path: &Path, process: &str) -> Vec<Event> {
     let trace: Value = serde_json::from_slice(&std::fs::read(path).unwrap()).unwrap();
     let all = trace["traceEvents"].as_array().unwrap();
-    let named = all.iter().find(|it| it["name"] == "process_name" && it["args"]["name"] == process);
-    let own = all.iter().filter(|it| it["ph"] == "X" && it["pid"] == named.unwrap()["pid"]);
-    let event = |it: &Value| {
-        let [name, category] = ["name", "cat"].map(|key| it[key].as_str().unwrap().into());
-        let [start, length] = ["ts", "dur"].map(|key| it[key].as_f64().unwrap());
-        Event { name, category, is_beside: it["tid"] == 1, time: [start, start + length] }
+    let named = all
+        .iter()
+        .find(|event| event["name"] == "process_name" && event["args"]["name"] == process);
+    let own =
+        all.iter().filter(|event| event["ph"] == "X" && event["pid"] == named.unwrap()["pid"]);
+    let event = |event: &Value| {
+        let [name, category] = ["name", "cat"].map(|key| event[key].as_str().unwrap().into());
+        let [start, length] = ["ts", "dur"].map(|key| event[key].as_f64().unwrap());
+        Event { name, category, is_beside: event["tid"] == 1, time: [start, start + length] }
     };
     let mut events: Vec<_> = own.map(event).collect();
     events.sort_by(|a, b| a.time[0].total_cmp(&b.time[0]));
@@ -47,12 +50,14 @@ fn every_device_is_in_one_trace_on_one_clock(launcher: Launcher) {
     for device in ["cpu:0", "cpu:1"] {
         let events = events(&path, device);
         for call in &calls[calls.len() - 3..] {
-            let is_inside = |it: &&Event| {
-                call.time[0] - 0.01 <= it.time[0] && it.time[1] <= call.time[1] + 0.01
+            let is_inside = |event: &&Event| {
+                call.time[0] - 0.01 <= event.time[0] && event.time[1] <= call.time[1] + 0.01
             };
             let inside: Vec<_> = events.iter().filter(is_inside).collect();
-            assert!(inside.iter().any(|it| it.category == "compute"));
-            assert!(inside.iter().any(|it| it.name.ends_with(&format!("the transfer of {name}"))));
+            assert!(inside.iter().any(|event| event.category == "compute"));
+            assert!(
+                inside.iter().any(|event| event.name.ends_with(&format!("the transfer of {name}")))
+            );
         }
     }
 }
@@ -86,7 +91,7 @@ fn ranks_of_the_command_write_one_trace_and_one_summary() {
         assert!(
             events(&folder.path().join("trace.json"), device)
                 .iter()
-                .any(|it| it.category == "compute")
+                .any(|event| event.category == "compute")
         );
     }
 }

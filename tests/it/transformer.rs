@@ -160,7 +160,7 @@ fn optimizers_on_one_graph_share_the_state_of_the_variables_that_they_share() {
         [Some(&steps[0]), between, Some(&steps[1])]
             .into_iter()
             .flatten()
-            .for_each(|it| drop(it.run([]).unwrap()));
+            .for_each(|computation| drop(computation.run([]).unwrap()));
         evaluate(&hetr, [w]).concat()
     };
     // By hand: the gradients are 2 and 1, so the second step is 0.2 * (0.28 / 0.19) / sqrt(0.004996
@@ -189,8 +189,8 @@ fn a_profile_counts_the_work_of_each_device_and_results_that_are_kept_stay_as_th
     let (computation, fed) = (hetr.computation([sums]).unwrap(), counting(&[6, 4]));
     let profile = computation.profile([x.feed(&fed)], 3).unwrap();
     let flops = |kind: &str| -> Vec<_> {
-        let kernels = profile.kernels.iter().filter(|it| it.kernel.starts_with(kind));
-        kernels.map(|it| (it.device.id(), it.count, it.flops)).collect()
+        let kernels = profile.kernels.iter().filter(|time| time.kernel.starts_with(kind));
+        kernels.map(|time| (time.device.id(), time.count, time.flops)).collect()
     };
     assert_eq!(flops("matmul"), [(0, 1, 2 * 4 * 4 * 5), (1, 1, 2 * 2 * 4 * 5)]);
     assert_eq!(flops("all-reduce"), [(0, 1, 0), (1, 1, 0)]);

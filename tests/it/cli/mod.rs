@@ -164,7 +164,7 @@ fn plan_shows_the_costs_and_each_pass() {
             .as_array()
             .unwrap()
             .iter()
-            .map(|it| it[key].as_u64().unwrap())
+            .map(|device| device[key].as_u64().unwrap())
             .collect::<Vec<_>>()
     };
     assert_eq!(costs("--inputs in.npz", "flops"), [42]);

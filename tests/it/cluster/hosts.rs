@@ -1,7 +1,5 @@
 //! Jobs on three hosts, which are network namespaces.
 
-use std::io::Write;
-
 use hetr::federated::{Network, Package};
 use hetr::kvstore::{KvStore, Server};
 
@@ -12,26 +10,8 @@ pub fn is_among_hosts() -> bool {
     if env::var_os("HETR_TEST_HAS_HOSTS").is_some() {
         return true;
     }
-    let test = thread::current().name().unwrap().to_owned();
-    let among_hosts = |program: PathBuf| {
-        let mut command = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/scripts/with-hosts"));
-        command.arg("3").arg(program).env("HETR_TEST_HAS_HOSTS", "1");
-        command
-    };
-    let trial = among_hosts("true".into()).output().unwrap();
-    if !trial.status.success() {
-        let why =
-            format!("cannot make namespaces: {}", String::from_utf8_lossy(&trial.stderr).trim());
-        assert!(env::var_os("CI").is_none(), "{why}");
-        // Not `eprintln`, which the harness hides.
-        _ = writeln!(std::io::stderr(), "skipped {test}: {why}");
-        return false;
-    }
-    let output = among_hosts(env::current_exe().unwrap())
-        .args(["--exact", &test, "--include-ignored"])
-        .output();
-    let report = String::from_utf8(output.unwrap().stdout).unwrap();
-    assert!(report.contains("ok. 1 passed"), "{report}");
+    let mut with_hosts = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/scripts/with-hosts"));
+    crate::common::rerun(with_hosts.arg("3").env("HETR_TEST_HAS_HOSTS", "1"));
     false
 }
 
@@ -52,6 +32,7 @@ macro_rules! as_ranks_and_as_servers {
             use super::*;
 
             #[test]
+            #[ignore = "needs network namespaces"]
             fn launch() {
                 if is_among_hosts() {
                     super::$name(&super::launch("--hostfile /run/hostfile --interface eth0"), "");
@@ -59,7 +40,7 @@ macro_rules! as_ranks_and_as_servers {
             }
 
             #[test]
-            #[cfg_attr(not(feature = "mpi"), ignore = "needs --features mpi")]
+            #[ignore = "needs --features mpi, and network namespaces"]
             fn mpi() {
                 if is_among_hosts() {
                     super::$name("", "--hostfile /run/hostfile --interface eth0");
@@ -129,7 +110,7 @@ fn an_unreachable_host_is_named(starter: &str, flags: &str) {
 }
 
 #[test]
-#[cfg_attr(not(feature = "mpi"), ignore = "needs --features mpi")]
+#[ignore = "needs --features mpi, and network namespaces"]
 fn fit_goes_on_without_a_host_that_is_gone_mpi() {
     if is_among_hosts() {
         let job = Job::new()
@@ -154,7 +135,7 @@ fn fit_goes_on_without_a_host_that_is_gone_mpi() {
 }
 
 #[test]
-#[cfg_attr(not(feature = "mpi"), ignore = "needs --features mpi")]
+#[ignore = "needs --features mpi, and network namespaces"]
 fn pinned_devices_run_on_their_hosts_and_listen_on_the_allowed_ports_mpi() {
     if is_among_hosts() {
         let job = Job::new().with("HETR_SERVER_PORTS", "7001,7005-7006");
@@ -170,6 +151,7 @@ fn pinned_devices_run_on_their_hosts_and_listen_on_the_allowed_ports_mpi() {
 }
 
 #[test]
+#[ignore = "needs network namespaces"]
 fn ranks_that_are_started_by_hand_meet_at_the_first() {
     if is_among_hosts() {
         let start = |rank: &str, secret| {
@@ -226,6 +208,7 @@ pub fn meet_by_name() -> hetr::Result<()> {
 }
 
 #[test]
+#[ignore = "needs network namespaces"]
 fn ranks_meet_at_a_host_that_knows_its_own_name_as_loopback() {
     if is_among_hosts() {
         let debian = "127.0.1.1 host0";

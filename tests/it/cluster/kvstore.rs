@@ -186,6 +186,7 @@ fn a_server_is_started_by_hand_and_ends_with_its_workers() {
 }
 
 #[test]
+#[ignore = "needs network namespaces"]
 fn a_job_spans_hosts_and_notices_one_that_is_cut_off() {
     if !is_among_hosts() {
         return;

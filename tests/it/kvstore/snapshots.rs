@@ -33,7 +33,8 @@ fn snapshot_in_mid_round(folder: &Path) -> Vec<u8> {
 fn a_server_goes_on_from_a_snapshot_of_this_or_the_first_version() {
     let folder = tempfile::tempdir().unwrap();
     let path = folder.path().join("snapshot");
-    for snapshot in [snapshot_in_mid_round(folder.path()), FIXTURE.into()] {
+    let released = include_bytes!("../fixtures/release/kvstore.safetensors");
+    for snapshot in [snapshot_in_mid_round(folder.path()), FIXTURE.into(), released.into()] {
         fs::write(&path, snapshot).unwrap();
         saving_to(&path).job("dist_sync", 2, |store| {
             store.init("w", &array![7f32, 7.]).unwrap();
