@@ -48,7 +48,7 @@ impl Call {
         };
         let binding = computation.function().binding(&Vec::from_iter(inputs.feeds()))?;
         let plan = computation.plan_of(binding)?;
-        hetr.session()?.check_room(&plan.compiled())?;
+        hetr.session()?.check_room(plan.compiled())?;
         if let Some(path) = &self.weights {
             hetr.load(computation.function().read_among(g.variables()), path)?;
             note_unused(path, g)?;

@@ -80,7 +80,7 @@ impl<'a> DistributedOptimizer<'a> {
             let functions = [ranks.compile(hetr)?.function().clone(), batch.function().clone()];
             let mut variables = loss.graph().variables();
             variables.retain(|&it| functions.iter().any(|used| !used.sites_of(it).is_empty()));
-            ranks.start(hetr, &variables, &batch.function()).map(|()| batch)
+            ranks.start(hetr, &variables, batch.function()).map(|()| batch)
         });
         let batch = started.inspect_err(|error| ranks.tell(error))?;
         Ok(DistributedStep { batch, ranks })

@@ -111,7 +111,7 @@ impl<'r, 'g, 'a> Run<'r, 'g, 'a> {
         let (step, plan) = self.fit.compile(self.hetr, self.data)?;
         self.validation = self.compile_validation().map_err(in_validation)?;
         self.trained = step.function().assigned_among(self.variables.clone());
-        self.restore(&step.function(), &plan)?;
+        self.restore(step.function(), &plan)?;
         self.step = Some(step);
         Ok(())
     }

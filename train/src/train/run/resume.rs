@@ -13,7 +13,7 @@ impl<'g> Run<'_, 'g, '_> {
     /// Loads the newest checkpoint. Without one, loads any supplied weights, and starts the
     /// optimizer afresh, so that its schedule counts the steps of this run.
     pub(super) fn restore(&mut self, update: &Function, plan: &Plan) -> Result<()> {
-        self.hetr.session()?.check_room(&plan.compiled())?;
+        self.hetr.session()?.check_room(plan.compiled())?;
         let model = Function::in_mode(&[self.fit.loss], Some(Mode::Train))?;
         let weights = model.read_among(self.variables.clone());
         // After a restart, the folder is open and known to be this run's.
