@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 use hetr::data::Arrays;
 use hetr::federated::{Clients, Network, Server, Trainer};
 use hetr::ndarray::Array2;
-use hetr_comm::net::Secret;
+use hetr_comm::channel::Secret;
 
 const ROUNDS: u64 = 3;
 

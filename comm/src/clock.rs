@@ -1,7 +1,7 @@
 //! The clock of timeouts. It stands still while the process is stopped, so that a job which is
 //! stopped and continued as a whole, as by Ctrl-Z and `fg`, takes none of its members for late.
 
-use std::ops::{Add, Sub};
+use std::ops::Sub;
 use std::sync::{LazyLock, Mutex};
 use std::time::Duration;
 use std::{thread, time};
@@ -44,20 +44,18 @@ impl Instant {
         Self::now() - *self
     }
 
-    /// Zero if `earlier` is later.
-    pub fn saturating_duration_since(&self, earlier: Self) -> Duration {
-        *self - earlier
+    /// When `wait` will have passed. Ten years stand for any longer time.
+    pub fn after(wait: Duration) -> Self {
+        Self(Self::now().0 + wait.min(Duration::from_secs(10 * 365 * 24 * 3600)))
+    }
+
+    /// The time until then, or zero if it has passed.
+    pub fn remaining(&self) -> Duration {
+        *self - Self::now()
     }
 }
 
-impl Add<Duration> for Instant {
-    type Output = Self;
-
-    fn add(self, wait: Duration) -> Self {
-        Self(self.0.saturating_add(wait))
-    }
-}
-
+/// Zero if the other is later.
 impl Sub for Instant {
     type Output = Duration;
 

@@ -4,11 +4,13 @@
 //! This crate is internal to `hetr` and has no stable API.
 
 mod abort;
+pub mod channel;
 pub mod clock;
 pub mod codec;
 mod combine;
 mod communicator;
 pub mod engine;
+pub mod frame;
 mod gather;
 pub mod group;
 mod link;

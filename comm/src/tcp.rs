@@ -1,90 +1,87 @@
-//! The transport over one TCP connection to each other rank. A message is its length, as 8
-//! little-endian bytes, and its bytes.
+//! The transport over one [`Channel`] to each other rank. A message is one body with no header.
 
-use std::io::{self, ErrorKind, IoSlice, IoSliceMut, Read, Write};
-use std::net::TcpStream;
 use std::sync::Arc;
 use std::time::Instant;
 
 use rustix::event::{PollFd, PollFlags, Timespec};
 
+use crate::channel::{Channel, Prefix};
 use crate::{AbortSignal, Error, Transport, poll};
 
-const HEADER: usize = size_of::<u64>();
-
-/// One rank's connections. [`Member::transport`](crate::group::Member::transport) makes them.
+/// One rank's channels. They need no heartbeats or timeouts, since the abort signal ends any wait.
 pub struct TcpTransport {
     rank: usize,
     /// None at its own rank.
-    peers: Vec<Option<TcpStream>>,
+    peers: Vec<Option<Channel>>,
     abort_signal: Arc<AbortSignal>,
 }
 
-/// A message on its way in or out.
-struct Passage<'a, B> {
-    peer: usize,
-    stream: &'a TcpStream,
-    header: [u8; HEADER],
-    body: B,
-    done: usize,
-}
-
-impl<B: AsRef<[u8]>> Passage<'_, B> {
-    fn is_open(&self) -> bool {
-        self.done < HEADER + self.body.as_ref().len()
-    }
-
-    /// How much of the header and of the body is through.
-    fn offsets(&self) -> (usize, usize) {
-        (self.done.min(HEADER), self.done.saturating_sub(HEADER))
-    }
-
-    /// Whether anything moved.
-    fn count(&mut self, moved: io::Result<usize>) -> Result<bool, Error> {
-        match moved.map_err(|error| error.kind()) {
-            Ok(count @ 1..) => self.done += count,
-            Err(ErrorKind::WouldBlock | ErrorKind::Interrupted) => return Ok(false),
-            _ => return Err(Error::Gone { rank: self.peer }),
-        }
-        Ok(true)
-    }
-}
-
-impl Passage<'_, &[u8]> {
-    fn write(&mut self) -> Result<bool, Error> {
-        let (header, body) = self.offsets();
-        let rest = [&self.header[header..], &self.body[body..]].map(IoSlice::new);
-        let moved = self.stream.write_vectored(&rest);
-        self.count(moved)
-    }
-}
-
-impl Passage<'_, &mut [u8]> {
-    fn read(&mut self) -> Result<bool, Error> {
-        let ((header, body), expected) = (self.offsets(), self.body.len());
-        let mut rest = [&mut self.header[header..], &mut self.body[body..]].map(IoSliceMut::new);
-        let moved = self.stream.read_vectored(&mut rest);
-        let has_moved = self.count(moved)?;
-        match u64::from_le_bytes(self.header) as usize {
-            sent if self.done < HEADER || sent == expected => Ok(has_moved),
-            sent => Err(Error::Size { from: self.peer, sent, expected }),
-        }
-    }
+/// What is left to do of one send and one receive.
+struct Transfer<'a> {
+    send: Option<(usize, &'a [u8])>,
+    sent: usize,
+    receive: Option<(usize, &'a mut [u8])>,
 }
 
 impl TcpTransport {
     pub(crate) fn new(
         rank: usize,
-        peers: Vec<Option<TcpStream>>,
+        mut peers: Vec<Option<Channel>>,
         abort_signal: Arc<AbortSignal>,
-    ) -> io::Result<Self> {
-        peers.iter().flatten().try_for_each(|stream| stream.set_nonblocking(true))?;
-        Ok(Self { rank, peers, abort_signal })
+    ) -> Self {
+        peers.iter_mut().flatten().for_each(|channel| channel.set_limit(u64::MAX));
+        let peers = peers.into_iter().map(|peer| peer.map(Channel::buffered)).collect();
+        Self { rank, peers, abort_signal }
     }
 
-    fn passage<B: AsRef<[u8]>>(&self, (peer, body): (usize, B)) -> Passage<'_, B> {
-        let stream = self.peers[peer].as_ref().expect("no rank sends to itself");
-        Passage { peer, stream, header: (body.as_ref().len() as u64).to_le_bytes(), body, done: 0 }
+    fn peer(&mut self, rank: usize) -> &mut Channel {
+        self.peers[rank].as_mut().expect("no rank sends to itself")
+    }
+
+    /// Returns whether anything moved.
+    fn advance(&mut self, transfer: &mut Transfer<'_>) -> Result<bool, Error> {
+        let Transfer { send, sent, receive } = transfer;
+        let before = *sent;
+        if let Some((rank, body)) = *send {
+            let prefix = Prefix { header: 0, bodies: body.len() as u64 }.to_bytes();
+            let is_sent = self.peer(rank).sender().try_send([&prefix[..], body], sent);
+            if is_sent.or(Err(Error::Gone { rank }))? {
+                *send = None;
+            }
+        }
+        let mut has_moved = *sent > before;
+        let Some((from, room)) = receive else { return Ok(has_moved) };
+        let (channel, gone, expected) = (self.peer(*from), Error::Gone { rank: *from }, room.len());
+        if channel.unread() == 0 {
+            match channel.try_begin().or(Err(gone.clone()))?.map(|prefix| prefix.total() as usize) {
+                None => return Ok(has_moved),
+                Some(sent) if sent == expected => has_moved = true,
+                Some(sent) => return Err(Error::Size { from: *from, sent, expected }),
+            }
+        }
+        let start = expected - channel.unread() as usize;
+        has_moved |= channel.try_read(&mut room[start..]).or(Err(gone))? > 0;
+        if channel.unread() == 0 {
+            *receive = None;
+        }
+        Ok(has_moved)
+    }
+
+    /// Sleeps until `transfer`, in which nothing has moved `since`, may get on.
+    fn wait(&self, transfer: &Transfer<'_>, since: Instant) -> Result<(), Error> {
+        let send = transfer.send.map(|(to, _)| (to, PollFlags::OUT));
+        let receive = transfer.receive.as_ref().map(|(from, _)| (*from, PollFlags::IN));
+        let mut sockets = Vec::new();
+        for (peer, flags) in send.into_iter().chain(receive) {
+            self.abort_signal.check(peer, since)?;
+            sockets.extend(self.peers[peer].iter().map(|end| PollFd::new(end.socket(), flags)));
+        }
+        // Whatever went wrong shows in the next attempt.
+        _ = rustix::event::poll(
+            &mut sockets,
+            Timespec::try_from(AbortSignal::PERIOD).ok().as_ref(),
+        );
+        Ok(())
     }
 }
 
@@ -98,34 +95,16 @@ impl Transport for TcpTransport {
         send: Option<(usize, &[u8])>,
         receive: Option<(usize, &mut [u8])>,
     ) -> Result<(), Error> {
-        let (mut outgoing, mut incoming) =
-            (send.map(|it| self.passage(it)), receive.map(|it| self.passage(it)));
-        let period = Timespec::try_from(AbortSignal::PERIOD).expect("the period is short");
-        let mut silent_since = None;
-        while outgoing.is_some() || incoming.is_some() {
-            let mut advance = || {
-                let wrote = outgoing.as_mut().map_or(Ok(false), Passage::write)?;
-                Ok(incoming.as_mut().map_or(Ok(false), Passage::read)? || wrote)
-            };
-            let has_moved = match silent_since {
-                None => poll(|| Some(advance()).filter(|moved| *moved != Ok(false)))
-                    .unwrap_or(Ok(false)),
-                Some(_) => advance(),
-            };
-            if has_moved? {
-                (outgoing, incoming) =
-                    (outgoing.filter(Passage::is_open), incoming.filter(Passage::is_open));
-                silent_since = None;
-                continue;
+        let mut transfer = Transfer { send, sent: 0, receive };
+        while transfer.send.is_some() || transfer.receive.is_some() {
+            let moved = || Some(self.advance(&mut transfer)).filter(|moved| *moved != Ok(false));
+            if poll(moved).transpose()?.is_none() {
+                let since = Instant::now();
+                self.wait(&transfer, since)?;
+                while !self.advance(&mut transfer)? {
+                    self.wait(&transfer, since)?;
+                }
             }
-            let since = *silent_since.get_or_insert_with(Instant::now);
-            let writes =
-                outgoing.iter().map(|it| (it.peer, PollFd::new(it.stream, PollFlags::OUT)));
-            let reads = incoming.iter().map(|it| (it.peer, PollFd::new(it.stream, PollFlags::IN)));
-            let (peers, mut sockets): (Vec<_>, Vec<_>) = writes.chain(reads).unzip();
-            peers.into_iter().try_for_each(|peer| self.abort_signal.check(peer, since))?;
-            // Whatever went wrong shows in the next attempt.
-            let _ = rustix::event::poll(&mut sockets, Some(&period));
         }
         Ok(())
     }

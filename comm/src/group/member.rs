@@ -1,51 +1,53 @@
 //! One process's place in a job.
 
 use std::collections::HashMap;
-use std::net::{Shutdown, TcpStream};
-use std::sync::mpsc::{Receiver, Sender, channel};
-use std::sync::{Arc, Mutex, OnceLock, Weak};
+use std::sync::{Arc, Mutex, OnceLock, Weak, mpsc};
 use std::thread;
 use std::time::Duration;
 
 use super::{
-    BEAT, DIED, FROM_COORDINATOR, Hello, LEFT_EARLY, MAX_FRAME, News, RankInfo, Report, Settings,
-    credentials, silent_for,
+    Event, FROM_COORDINATOR, Hello, LEFT_EARLY, RankInfo, Report, Settings, cause_of, credentials,
 };
+use crate::channel::{self, Channel, Credentials, Listener, Secret, Sender, connect, retry};
 use crate::clock::Instant;
-use crate::net::{self, Credentials, Listener, Secret, read_frame, write_frame};
 use crate::tcp::TcpTransport;
-use crate::{AbortSignal, Error, Failure, lock};
+use crate::{AbortSignal, Error, Failure, lock, net};
 
-/// The coordinator tells of a death sooner than this, so a verdict that takes longer is not coming.
+/// The coordinator tells of a failure sooner than this, so news that takes longer is not coming.
 const FAILURE_DELAY: Duration = Duration::from_secs(1);
+/// How long the coordinator may take to answer a new member.
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(10);
+/// How often the peers that keep this rank waiting are probed.
+const PROBE_INTERVAL: Duration = Duration::from_millis(250);
 
-/// A connection from a higher rank, under the number of its transport and that rank.
-type Call = ((u64, usize), TcpStream);
+/// The number of a transport, and the higher rank that calls for it.
+type Caller = (u64, usize);
 
 /// A rank of a job. Dropping it leaves the job, which fails only those who then wait for it.
 pub struct Member {
     shared: Arc<Shared>,
     mesh: Mutex<Mesh>,
+    _listener: Listener,
 }
 
 struct Shared {
     rank: usize,
     settings: Settings,
-    coordinator: Mutex<TcpStream>,
+    coordinator: Sender,
     infos: OnceLock<Vec<RankInfo>>,
     abort_signal: Arc<AbortSignal>,
     credentials: Credentials,
 }
 
 struct Mesh {
-    made: u64,
-    calls: Receiver<Call>,
-    early: HashMap<(u64, usize), TcpStream>,
+    transports: u64,
+    calls: mpsc::Receiver<(Channel, Caller)>,
+    early: HashMap<Caller, Channel>,
 }
 
 impl Member {
-    /// Joins the job whose coordinator is at `address`, and waits for all others. The coordinator may be late by
-    /// `connect_timeout`, and the others by `timeout`.
+    /// Joins the job whose coordinator is at `address`, and waits for all others. The coordinator
+    /// may be late by `connect_timeout`, and the others by `timeout`.
     pub fn join(
         address: &str,
         secret: &Secret,
@@ -64,7 +66,7 @@ impl Member {
             if let Some(failure) = member.abort_signal().failure() {
                 return Err(failure.clone());
             } else if since.elapsed() > timeout {
-                // Only the coordinator knows who is missing. If it is lost, that raises the abort signal too.
+                // Only the coordinator knows who is missing. Losing it aborts this wait too.
                 member.shared.report(&Report::GiveUp(timeout));
             }
             thread::sleep(since.elapsed().div_f32(10.0).min(AbortSignal::PERIOD));
@@ -78,38 +80,42 @@ impl Member {
         rank: usize,
         size: usize,
         timeout: Duration,
-    ) -> Result<Self, net::Error> {
-        let for_coordinator = credentials(secret, "hub");
-        let coordinator = net::persist(timeout, |left| {
-            net::connect(address, &for_coordinator, left.max(10 * FAILURE_DELAY))
-        })?;
-        coordinator.set_read_timeout(Some(10 * FAILURE_DELAY))?;
-        let settings: Settings = read_frame(&coordinator, MAX_FRAME)?;
+    ) -> Result<Self, channel::Error> {
+        let for_coordinator = credentials(secret, "coordinator");
+        let mut channel =
+            retry(timeout, |left| connect(address, &for_coordinator, left.max(ANSWER_TIMEOUT)))?;
+        let (credentials, (sender, calls)) = (credentials(secret, "member"), mpsc::channel());
+        // A probe hangs up before its first message.
+        let accept = move |_, arrival: Result<_, _>| _ = arrival.map(|call| sender.send(call));
+        let socket = net::bind(channel.socket().local_addr()?.ip())?;
+        let listener = Listener::open(socket, credentials.clone(), accept)?;
+        let info = RankInfo { address: listener.address(), ..RankInfo::here() };
+        channel.set_timeout(Some(ANSWER_TIMEOUT));
+        channel.send(&Hello { rank, size, info }, &[])?;
+        let settings: Settings = channel.receive()?;
+        channel.keep_alive(settings.heartbeat_timeout)?;
         // A driver may pause, as in a debugger, while its system goes on acknowledging heartbeats.
-        coordinator.set_read_timeout(settings.host_rank.map(|_| settings.silence))?;
+        channel.set_timeout(settings.host_rank.map(|_| settings.heartbeat_timeout));
         #[cfg(target_os = "linux")]
         rustix::net::sockopt::set_tcp_user_timeout(
-            &coordinator,
-            settings.silence.as_millis().try_into().unwrap_or(0),
+            channel.socket(),
+            settings.heartbeat_timeout.as_millis().try_into().unwrap_or(0),
         )
         .map_err(std::io::Error::from)?;
 
-        let credentials = credentials(secret, "member");
-        let listener =
-            Listener::open(net::bind(coordinator.local_addr()?.ip())?, credentials.clone())?;
-        let info = RankInfo { address: listener.address(), ..RankInfo::here() };
-        write_frame(&coordinator, &Hello { rank, size, info })?;
-        let (news, (sender, calls)) = (coordinator.try_clone()?, channel());
-        let (coordinator, infos, abort_signal) =
-            (Mutex::new(coordinator), OnceLock::new(), Arc::default());
+        let (coordinator, (infos, abort_signal)) = (channel.sender().clone(), Default::default());
         let shared =
             Arc::new(Shared { rank, settings, coordinator, infos, abort_signal, credentials });
-        repeat(&shared, |shared| shared.report(&Report::Beat), || thread::sleep(BEAT))?;
-        repeat(&shared, Shared::probe_awaited, || thread::sleep(BEAT))?;
-        repeat(&shared, |_| {}, move || answer(&listener, &sender))?;
-        let weak = Arc::downgrade(&shared);
-        thread::Builder::new().spawn(move || follow(&news, &weak))?;
-        Ok(Self { shared, mesh: Mutex::new(Mesh { made: 0, calls, early: HashMap::new() }) })
+        let [for_events, for_probes] = [(); 2].map(|()| Arc::downgrade(&shared));
+        let thread = || thread::Builder::new().name("hetr member".into());
+        thread().spawn(move || follow(channel, &for_events))?;
+        thread().spawn(move || {
+            while for_probes.upgrade().map(|shared| shared.probe_awaited()).is_some() {
+                thread::sleep(PROBE_INTERVAL);
+            }
+        })?;
+        let mesh = Mutex::new(Mesh { transports: 0, calls, early: HashMap::new() });
+        Ok(Self { shared, mesh, _listener: listener })
     }
 
     /// This rank.
@@ -119,7 +125,7 @@ impl Member {
 
     /// Where each rank is.
     pub fn rank_infos(&self) -> &[RankInfo] {
-        self.shared.infos.get().expect("`join` waits for the roster")
+        self.shared.infos.get().expect("`join` waits for all ranks")
     }
 
     /// Its position among the ranks on its host, and their number.
@@ -143,7 +149,7 @@ impl Member {
     pub fn abort_on(&self, error: &Error) -> Failure {
         match *error {
             Error::Gone { rank } => {
-                // Its last words may still be on their way through the coordinator.
+                // Its own report may still be on its way through the coordinator.
                 self.shared.wait_until(|abort_signal| abort_signal.has_left(rank));
                 self.abort(
                     rank,
@@ -162,8 +168,8 @@ impl Member {
     /// New connections to all others. All ranks make their transports in the same order.
     pub fn transport(&self) -> Result<TcpTransport, Failure> {
         let (mut mesh, own) = (lock(&self.mesh), self.rank());
-        mesh.made += 1;
-        let number = mesh.made;
+        mesh.transports += 1;
+        let number = mesh.transports;
         let mut peers = Vec::new();
         for rank in 0..self.rank_infos().len() {
             peers.push(match rank.cmp(&own) {
@@ -171,25 +177,27 @@ impl Member {
                 std::cmp::Ordering::Equal => None,
                 std::cmp::Ordering::Greater => Some(
                     mesh.await_call((number, rank), self.abort_signal())
-                        .map_err(|it| self.abort_on(&it))?,
+                        .map_err(|error| self.abort_on(&error))?,
                 ),
             });
         }
-        TcpTransport::new(own, peers, self.abort_signal().clone())
-            .map_err(|it| self.abort(own, it.to_string()))
+        Ok(TcpTransport::new(own, peers, self.abort_signal().clone()))
     }
 
     /// The other end of [`Coordinator::call`](super::Coordinator::call).
-    pub fn await_coordinator(&self) -> Result<TcpStream, Failure> {
+    pub fn await_coordinator(&self) -> Result<Channel, Failure> {
         lock(&self.mesh)
             .await_call(FROM_COORDINATOR, self.abort_signal())
             .map_err(|error| self.abort_on(&error))
     }
 
-    fn call(&self, rank: usize, transport: u64) -> Result<TcpStream, Failure> {
-        let stream = self.shared.reach(rank);
-        let stream = stream.and_then(|it| write_frame(&it, &(transport, self.rank())).map(|()| it));
-        stream.map_err(|error| self.shared.abort_unreachable(rank, &error))
+    fn call(&self, rank: usize, transport: u64) -> Result<Channel, Failure> {
+        let greet =
+            |channel: Channel| channel.send(&(transport, self.rank()), &[]).map(|_| channel);
+        self.shared
+            .reach(rank)
+            .and_then(greet)
+            .map_err(|error| self.shared.abort_unreachable(rank, &error))
     }
 
     /// Says that this rank has ended its part well. It still hears of failures.
@@ -222,23 +230,20 @@ impl Member {
 impl Drop for Member {
     fn drop(&mut self) {
         self.leave();
-        let _ = lock(&self.shared.coordinator).shutdown(Shutdown::Write);
+        self.shared.coordinator.finish();
     }
 }
 
 impl Mesh {
-    fn await_call(
-        &mut self,
-        caller: (u64, usize),
-        abort_signal: &AbortSignal,
-    ) -> Result<TcpStream, Error> {
+    fn await_call(&mut self, caller: Caller, abort_signal: &AbortSignal) -> Result<Channel, Error> {
         let since = std::time::Instant::now();
         loop {
-            if let Some(stream) = self.early.remove(&caller) {
-                return Ok(stream);
+            if let Some(channel) = self.early.remove(&caller) {
+                return Ok(channel);
             }
             abort_signal.check(caller.1, since)?;
-            self.early.extend(self.calls.recv_timeout(AbortSignal::PERIOD));
+            let call = self.calls.recv_timeout(AbortSignal::PERIOD);
+            self.early.extend(call.map(|(channel, caller)| (caller, channel)));
         }
     }
 }
@@ -246,7 +251,7 @@ impl Mesh {
 impl Shared {
     fn report(&self, report: &Report) {
         // A coordinator that has gone is noticed by the thread that reads from it.
-        let _ = write_frame(&*lock(&self.coordinator), report);
+        _ = self.coordinator.send(report, &[]);
     }
 
     fn origin(&self, rank: usize) -> (usize, String) {
@@ -270,15 +275,15 @@ impl Shared {
         self.abort_signal.failure().expect("it was just raised").clone()
     }
 
-    fn reach(&self, rank: usize) -> Result<TcpStream, net::Error> {
-        let address = self.infos.get().ok_or(net::Error::Silent)?[rank].address;
-        net::persist(self.settings.silence, |left| match self.abort_signal.has_left(rank) {
-            true => Err(net::Error::Setting(LEFT_EARLY.into())),
-            false => net::connect(address, &self.credentials, left),
+    fn reach(&self, rank: usize) -> Result<Channel, channel::Error> {
+        let address = self.infos.get().ok_or(channel::Error::TimedOut)?[rank].address;
+        retry(self.settings.heartbeat_timeout, |left| match self.abort_signal.has_left(rank) {
+            true => Err(channel::Error::Setting(LEFT_EARLY.into())),
+            false => connect(address, &self.credentials, left),
         })
     }
 
-    fn abort_unreachable(&self, rank: usize, error: &net::Error) -> Failure {
+    fn abort_unreachable(&self, rank: usize, error: &channel::Error) -> Failure {
         let (own, host) = self.origin(self.rank);
         self.abort(rank, format!("rank {own} on {host} cannot reach it: {error}"))
     }
@@ -294,50 +299,23 @@ impl Shared {
     }
 }
 
-/// Does `work` and `pause` in turn on a new thread, while the member lasts.
-fn repeat(
-    shared: &Arc<Shared>,
-    work: fn(&Shared),
-    pause: impl Fn() + Send + 'static,
-) -> std::io::Result<()> {
-    let shared = Arc::downgrade(shared);
-    let turns = move || {
-        while shared.upgrade().map(|shared| work(&shared)).is_some() {
-            pause();
-        }
-    };
-    thread::Builder::new().name("hetr member".into()).spawn(turns).map(drop)
-}
-
-/// Takes one call. One that only tests the way hangs up without a word.
-fn answer(listener: &Listener, calls: &Sender<Call>) {
-    if let Some(stream) = listener.accept(BEAT).and_then(|arrival| arrival.stream.ok()) {
-        let _ = stream.set_read_timeout(Some(10 * FAILURE_DELAY));
-        let caller = read_frame(&stream, MAX_FRAME);
-        let _ = stream.set_read_timeout(None);
-        let _ = caller.map(|caller| calls.send((caller, stream)));
-    }
-}
-
 /// Takes in what the coordinator says, until it or the member has gone.
-fn follow(coordinator: &TcpStream, shared: &Weak<Shared>) -> Option<()> {
+fn follow(mut channel: Channel, shared: &Weak<Shared>) -> Option<()> {
     loop {
-        let (news, shared) = (read_frame(coordinator, MAX_FRAME), shared.upgrade()?);
-        let (Shared { abort_signal, settings, .. }, host_rank) =
-            (&*shared, shared.settings.host_rank);
-        let cause = match (news, host_rank) {
-            (Ok(news), _) => {
-                match news {
-                    News::Beat => {}
-                    News::Ready(infos) => _ = shared.infos.set(infos),
-                    News::Left(rank) => abort_signal.note_left(rank),
-                    News::Failed(failure) => abort_signal.raise(failure),
+        let (event, shared) = (channel.receive(), shared.upgrade()?);
+        let Shared { abort_signal, settings: Settings { heartbeat_timeout, host_rank }, .. } =
+            &*shared;
+        let cause = match (event, *host_rank) {
+            (Ok(event), _) => {
+                match event {
+                    Event::Ready(infos) => _ = shared.infos.set(infos),
+                    Event::Left(rank) => abort_signal.note_left(rank),
+                    Event::Failed(failure) => abort_signal.raise(failure),
                 }
                 continue;
             }
             (Err(_), Some(rank)) if abort_signal.has_left(rank) => return None,
-            (Err(net::Error::Silent), Some(_)) => silent_for(settings.silence),
-            (Err(_), Some(_)) => DIED.into(),
+            (Err(error), Some(_)) => cause_of(&error, *heartbeat_timeout),
             (Err(error), None) => format!("the program that started the job is lost: {error}"),
         };
         abort_signal.raise(Failure { origin: host_rank.map(|rank| shared.origin(rank)), cause });

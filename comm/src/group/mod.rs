@@ -1,9 +1,8 @@
 //! The processes of one job: who they are, and whether they are still there.
 //!
-//! Each [`Member`] has a connection to one [`Coordinator`], on which both send heartbeats from threads that
-//! do nothing else, so that slow is not taken for dead. The coordinator decides which failure was the first
-//! and tells all. A member that waits long for another also tests the way to it, which finds a link
-//! that is cut between just those two.
+//! Each [`Member`] has a channel with heartbeats to one [`Coordinator`]. When a member fails, the
+//! coordinator tells the others, and they abort any blocked send or receive. A member that waits
+//! long for another also probes it, which finds a link that is cut between just those two.
 
 mod coordinator;
 mod member;
@@ -17,17 +16,15 @@ pub use coordinator::Coordinator;
 pub use member::Member;
 use serde::{Deserialize, Serialize};
 
-use crate::Failure;
-use crate::net::{self, Credentials, Error, Secret};
+use crate::channel::{Credentials, Error, Secret};
+use crate::{Failure, net};
 
 /// What all processes of a job must agree on. The suffix counts changes within a release.
-const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), "+7");
-/// The longest frame, which is the list of ranks of a large job.
-const MAX_FRAME: u64 = 1 << 24;
+const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), "+8");
+
 /// How the coordinator introduces itself when it calls a member, in place of a transport and a rank.
 const FROM_COORDINATOR: (u64, usize) = (0, 0);
-const BEAT: Duration = Duration::from_millis(250);
-const DEFAULT_SILENCE: Duration = Duration::from_secs(5);
+const DEFAULT_HEARTBEAT_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// For the connections of a job that serve `purpose`.
 pub fn credentials(secret: &Secret, purpose: &str) -> Credentials {
@@ -47,7 +44,7 @@ pub fn seconds(variable: &str) -> Result<Option<Duration>, Error> {
 
 /// How long a process may be silent before it counts as dead.
 pub fn heartbeat_timeout() -> Result<Duration, Error> {
-    Ok(seconds("HETR_HEARTBEAT_TIMEOUT")?.unwrap_or(DEFAULT_SILENCE))
+    Ok(seconds("HETR_HEARTBEAT_TIMEOUT")?.unwrap_or(DEFAULT_HEARTBEAT_TIMEOUT))
 }
 
 /// Where a rank is.
@@ -100,14 +97,13 @@ struct Hello {
 #[derive(Serialize, Deserialize)]
 struct Settings {
     /// After this long without a heartbeat, a process counts as dead.
-    silence: Duration,
+    heartbeat_timeout: Duration,
     /// The rank in whose process the coordinator runs, if it runs in one.
     host_rank: Option<usize>,
 }
 
 #[derive(Serialize, Deserialize)]
 enum Report {
-    Beat,
     Abort {
         rank: usize,
         cause: String,
@@ -118,17 +114,24 @@ enum Report {
 }
 
 #[derive(Clone, Serialize, Deserialize)]
-enum News {
-    Beat,
+enum Event {
     /// All have come.
     Ready(Vec<RankInfo>),
     Left(usize),
     Failed(Failure),
 }
 
-/// The cause when heartbeats have stopped.
-pub fn silent_for(limit: Duration) -> String {
-    format!("no heartbeat for {limit:?}: its process is stopped, or its host or link is down")
+/// What has become of a process whose channel, with this `timeout`, has failed with `error`.
+pub fn cause_of(error: &Error, timeout: Duration) -> String {
+    match error {
+        Error::Closed => DIED.into(),
+        Error::TimedOut => {
+            format!(
+                "no heartbeat for {timeout:?}: its process is stopped, or its host or link is down"
+            )
+        }
+        error => format!("its connection failed: {error}"),
+    }
 }
 
 /// The cause when a connection closes without a word.

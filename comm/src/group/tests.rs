@@ -3,15 +3,20 @@ use std::thread;
 
 use super::*;
 use crate::Transport;
-use crate::net::{self, write_frame};
+use crate::channel::connect;
 
 const LONG: Duration = Duration::from_secs(20);
 
-fn coordinator(size: usize, silence: Duration) -> (Coordinator, Secret) {
+fn coordinator(size: usize, heartbeat_timeout: Duration) -> (Coordinator, Secret) {
     let (socket, secret) = (TcpListener::bind("127.0.0.1:0").unwrap(), Secret::random());
     (
-        Coordinator::with_settings(socket, &secret, size, Settings { silence, host_rank: None })
-            .unwrap(),
+        Coordinator::with_settings(
+            socket,
+            &secret,
+            size,
+            Settings { heartbeat_timeout, host_rank: None },
+        )
+        .unwrap(),
         secret,
     )
 }
@@ -68,10 +73,10 @@ fn all_agree_on_the_first_failure() {
 
 #[test]
 fn a_member_without_heartbeats_is_named() {
-    let job = coordinator(3, 4 * BEAT);
-    let mute = net::connect(job.0.address(), &credentials(&job.1, "hub"), LONG).unwrap();
+    let job = coordinator(3, Duration::from_secs(1));
+    let mute = connect(job.0.address(), &credentials(&job.1, "coordinator"), LONG).unwrap();
     let info = RankInfo { host: "far".into(), ..RankInfo::here() };
-    write_frame(&mute, &Hello { rank: 2, size: 3, info }).unwrap();
+    mute.send(&Hello { rank: 2, size: 3, info }, &[]).unwrap();
     let failure = join(&job, 0, 3).err().unwrap().to_string();
     assert!(failure.starts_with("rank 2 on far failed: no heartbeat for 1s"), "{failure}");
 }
@@ -79,8 +84,14 @@ fn a_member_without_heartbeats_is_named() {
 #[test]
 fn the_ranks_that_do_not_come_are_named() {
     let (coordinator, secret) = coordinator(3, LONG);
-    let failure =
-        Member::join(&coordinator.address().to_string(), &secret, (1, 3), LONG, BEAT).err();
+    let failure = Member::join(
+        &coordinator.address().to_string(),
+        &secret,
+        (1, 3),
+        LONG,
+        Duration::from_millis(250),
+    )
+    .err();
     assert_eq!(failure.unwrap().to_string(), "of 3 ranks, [0, 2] did not come within 250ms");
 }
 
@@ -90,8 +101,8 @@ fn a_job_of_another_size_or_version_is_named() {
     assert!(failure.cause.contains("sees a job of 1 ranks, not 2"), "{failure}");
 
     let job = coordinator(2, LONG);
-    let old = net::Credentials::new(&job.1, "hetr 0.0.1+1 hub");
-    net::connect(job.0.address(), &old, LONG).unwrap_err();
+    let old = Credentials::new(&job.1, "hetr 0.0.1+1 hub");
+    assert!(connect(job.0.address(), &old, LONG).is_err());
     let failure = join(&job, 0, 2).err().unwrap();
     assert!(failure.cause.contains("speaks \"hetr 0.0.1+1 hub\""), "{failure}");
 }

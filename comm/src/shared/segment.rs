@@ -9,7 +9,7 @@ use std::time::Duration;
 use memmap2::MmapRaw;
 use serde::{Deserialize, Serialize};
 
-use crate::net::Secret;
+use crate::channel::Secret;
 
 /// Where other processes of the same user find a segment, while its file is open.
 #[derive(Clone, Serialize, Deserialize)]

@@ -4,9 +4,9 @@ use std::ops::Deref;
 use std::sync::{Arc, OnceLock};
 use std::{panic, thread};
 
+use hetr_comm::channel::Secret;
 use hetr_comm::engine::{Engine, FailureHandler, Layout, serve};
 use hetr_comm::group::{Coordinator, Member};
-use hetr_comm::net::Secret;
 use hetr_comm::threads::Fabric;
 use hetr_comm::{Failure, Link};
 use hetr_launcher::MAX_DEVICES;

@@ -15,10 +15,10 @@ use hetr_runtime::{Error, Result};
 use hetr_train::data::Arrays;
 use hetr_train::internal::ArraysExt;
 
+use super::Network;
 use super::ledger::{News, Pool};
 use super::protocol::{Feedback, Task, Upload};
 use super::remote::{Order, Upstream};
-use super::{Network, until};
 
 type Train<'a> = dyn FnMut(usize, u64, &Arrays) -> Result<(Arrays, u64)> + Send + 'a;
 
@@ -90,7 +90,7 @@ impl<'a> Clients<'a> {
         self.check()?;
         let (server, failure) = (Upstream::join(network, self.numbers.clone())?, Mutex::new(None));
         let deliver = |outcome: Result<(Upload, Arrays)>| {
-            let sent = outcome.and_then(|(upload, content)| server.upload(&upload, &content));
+            let sent = outcome.and_then(|(upload, content)| server.upload(&upload, content));
             _ = sent.map_err(|error| *lock(&failure) = Some(error));
         };
         self.run(deliver, |queue| {
@@ -152,7 +152,7 @@ impl<'a> Clients<'a> {
                 };
                 loop {
                     drop(all);
-                    if job.era == era.load(SeqCst) && !until(job.due).is_zero() {
+                    if job.era == era.load(SeqCst) && !job.due.remaining().is_zero() {
                         deliver(job.run(&mut trainer, &mut memory));
                     }
                     all = lock(&desks);
@@ -240,7 +240,7 @@ impl Pool for Local<'_> {
     }
 
     fn next(&mut self, deadline: Instant) -> Result<Option<News>> {
-        let upload = self.uploads.recv_timeout(until(deadline)).ok().transpose()?;
+        let upload = self.uploads.recv_timeout(deadline.remaining()).ok().transpose()?;
         Ok(upload.map(|(upload, content)| News::Upload(upload, content)))
     }
 }

@@ -12,7 +12,7 @@ use hetr_train::data::Arrays;
 
 use super::network::payload;
 use super::protocol::{Form, Task, Upload};
-use super::{Aggregator, Update, after, until};
+use super::{Aggregator, Update};
 
 /// How a round went.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -95,7 +95,7 @@ impl<'p> Ledger<'p> {
     /// While no one is at work: catches up with who has come and gone, and waits at most for
     /// `patience` until `wanted` clients are present. Returns how many are.
     pub fn muster(&mut self, wanted: usize, patience: Duration) -> Result<usize> {
-        let end = after(patience);
+        let end = Instant::after(patience);
         loop {
             let present = self.pool.present().iter().map(Range::len).sum();
             match self.pool.next(if present < wanted { end } else { Instant::now() })? {
@@ -104,7 +104,7 @@ impl<'p> Ledger<'p> {
                 Some(News::Garbled) => self.report.rejected += 1,
                 Some(_) => {}
             }
-            if until(end).is_zero() {
+            if end.remaining().is_zero() {
                 return Ok(self.pool.present().iter().map(Range::len).sum());
             }
         }

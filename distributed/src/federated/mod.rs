@@ -35,11 +35,9 @@ mod server;
 mod tier;
 mod training;
 
-use std::time::Duration;
-
 pub use aggregate::{Aggregator, FedAvg, Mixing, Staleness, Update};
 pub use clients::{Clients, Trainer};
-use hetr_comm::clock::Instant;
+
 pub use hetr_runtime::FederationError;
 pub use ledger::Round;
 pub use network::{Network, NetworkBuilder, Package, Volume};
@@ -47,12 +45,3 @@ pub use partition::Partition;
 pub use server::Server;
 pub use tier::relay;
 pub use training::Training;
-
-/// When `wait` ends. No clock can count to `Duration::MAX`, so ten years stand for more.
-fn after(wait: Duration) -> Instant {
-    Instant::now() + wait.min(Duration::from_secs(10 * 365 * 24 * 3600))
-}
-
-fn until(moment: Instant) -> Duration {
-    moment.saturating_duration_since(Instant::now())
-}

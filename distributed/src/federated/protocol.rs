@@ -14,10 +14,10 @@ use hetr_train::internal::ArraysExt;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use super::Network;
 use super::aggregate::is_finite;
-use super::network::{Package, Records};
+use super::network::{Outgoing, Package};
 use super::random::Random;
-use super::{Network, after};
 
 /// No model has an array of this name, which safetensors keeps for itself too.
 pub const FIELDS: &str = "__metadata__";
@@ -25,17 +25,18 @@ pub const FIELDS: &str = "__metadata__";
 pub trait Message: Serialize + DeserializeOwned {
     const CODE: u32;
 
-    /// Queues it with `content`, without waiting.
+    /// Queues it with `content`, without waiting. It may be dropped once it `expires`.
     fn post(
         &self,
         network: &Network,
         to: usize,
-        content: Option<Arc<Records>>,
+        content: Option<Arc<Arrays>>,
         expires: Option<Instant>,
     ) -> Result<()> {
         let fields = postcard::to_stdvec(self).map_err(|it| Error::Internal(it.to_string()))?;
-        let fields = Records::of(&Arrays::new().with(FIELDS, &fields[..]))?;
-        network.post(to, Self::CODE, [fields.into()].into_iter().chain(content).collect(), expires);
+        let contents =
+            [Arc::new(Arrays::new().with(FIELDS, &fields[..]))].into_iter().chain(content);
+        network.post(to, Outgoing::new(Self::CODE, contents.collect(), expires)?);
         Ok(())
     }
 
@@ -98,7 +99,7 @@ impl Message for Join {
 impl Task {
     /// When it is too late, for one who has just got it.
     pub fn due(&self) -> Instant {
-        after(self.deadline)
+        Instant::after(self.deadline)
     }
 }
 

@@ -12,9 +12,9 @@ use hetr_runtime::{Error, Result};
 use hetr_train::data::Arrays;
 
 use super::ledger::{News, Pool};
-use super::network::{Package, Records};
+use super::network::Package;
 use super::protocol::{Exit, Join, Message, Task, Upload};
-use super::{FederationError, Network, after};
+use super::{FederationError, Network};
 
 /// How long a process listens to the server before it looks after its trainers.
 const GLANCE: Duration = Duration::from_millis(500);
@@ -27,7 +27,7 @@ pub struct Remote<'n> {
     /// Those that may join.
     clients: Range<usize>,
     by_rank: BTreeMap<usize, Range<usize>>,
-    /// The network's own limit on frames.
+    /// The network's own limit on packages.
     limit: u64,
 }
 
@@ -83,12 +83,11 @@ impl Pool for Remote<'_> {
 
     fn assign(&mut self, task: &Task, model: &Arc<Arrays>) -> Result<()> {
         self.network.replace_limit(|_| self.limit.min(task.form.limit(model, self.clients.len())));
-        let (records, blank) = (Arc::new(Records::of(model)?), task.clone());
-        let mut share = Task { clients: Vec::new(), ..blank };
+        let mut share = task.clone();
         for (&rank, own) in &self.by_rank {
             share.clients = task.clients.iter().copied().filter(|it| own.contains(it)).collect();
             if !share.clients.is_empty() {
-                share.post(self.network, rank, Some(records.clone()), Some(task.due()))?;
+                share.post(self.network, rank, Some(model.clone()), Some(task.due()))?;
             }
         }
         Ok(())
@@ -144,7 +143,7 @@ impl<'n> Upstream<'n> {
     /// It connects again if it must. Heartbeats tell whether a silent server is still there.
     pub fn next(&self) -> Result<Order> {
         let malformed = |problem| errors::federation_malformed(0, problem);
-        let package = match self.network.next(Some(0), after(GLANCE), true) {
+        let package = match self.network.next(Some(0), Instant::after(GLANCE), true) {
             Ok(Some((_, package))) => package,
             Ok(None) => return Ok(Order::Wait),
             Err(FederationError::Gone { rank, cause, .. }) => {
@@ -174,10 +173,9 @@ impl<'n> Upstream<'n> {
         }
     }
 
-    pub fn upload(&self, upload: &Upload, content: &Arrays) -> Result<()> {
-        let records = Records::of(content)?.into();
+    pub fn upload(&self, upload: &Upload, content: Arrays) -> Result<()> {
         // A thousand clients must not queue a thousand models for a slow link.
         self.network.await_room(0);
-        upload.post(self.network, 0, Some(records), None)
+        upload.post(self.network, 0, Some(content.into()), None)
     }
 }

@@ -51,7 +51,7 @@ pub fn relay(
         missing.retain(|client| accepted.binary_search(client).is_err());
         let content = merged.map(|it| form.pack(&model, it, !clients.start, &mut feedback));
         let upload = Upload { round, clients: accepted, missing, samples: report.samples };
-        server.upload(&upload, &content.unwrap_or_default())
+        server.upload(&upload, content.unwrap_or_default())
     };
     // A server that starts again must be joined at once, and not only after the group's round.
     let ((sender, orders), is_over) = (channel(), AtomicBool::new(false));

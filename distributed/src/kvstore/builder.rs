@@ -3,8 +3,9 @@
 use std::hash::{BuildHasher, RandomState};
 use std::time::Duration;
 
+use hetr_comm::channel::Secret;
 use hetr_comm::group::{heartbeat_timeout, seconds};
-use hetr_comm::net::{Secret, host_name};
+use hetr_comm::net::host_name;
 use hetr_launcher::MAX_DEVICES;
 use hetr_launcher::launch::heartbeats::report_as_worker;
 use hetr_launcher::launch::servers::{REJOIN, SERVERS};

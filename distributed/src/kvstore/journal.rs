@@ -15,7 +15,8 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use hetr_comm::net::{self, read_frame, write_frame};
+use hetr_comm::channel::{self, retry};
+use hetr_comm::frame::{read_frame, write_frame};
 use hetr_graph::Array;
 use hetr_io::refuse;
 use serde::{Deserialize, Serialize};
@@ -23,10 +24,11 @@ use serde::{Deserialize, Serialize};
 use super::form::Form;
 use super::protocol::{Op, Packing};
 use super::table::Table;
-use super::wire::MAX_FRAME;
 
 /// Changes with the encoding of [`Op`].
 const FORMAT: &[u8] = b"hetr-kvstore-log 1\n";
+/// The longest frame. Row ids make the long ones.
+const MAX_FRAME: u64 = 1 << 30;
 /// How long a server that was killed may take to let go of its log.
 const LOCK_TIMEOUT: Duration = Duration::from_secs(3);
 
@@ -121,8 +123,8 @@ pub fn replay(snapshot: &Path, id: u64, table: &mut Table) -> io::Result<()> {
             Err(error) if error.kind() == io::ErrorKind::NotFound => break,
             file => BufReader::new(file?),
         };
-        let is_free = net::persist(LOCK_TIMEOUT, |_| match file.get_ref().try_lock_shared() {
-            Err(TryLockError::WouldBlock) => Err(net::Error::Silent),
+        let is_free = retry(LOCK_TIMEOUT, |_| match file.get_ref().try_lock_shared() {
+            Err(TryLockError::WouldBlock) => Err(channel::Error::TimedOut),
             _ => Ok(()),
         });
         if is_free.is_err() {

@@ -1,22 +1,24 @@
-//! A worker's connections to its servers, which are kept alive and made again when they break.
+//! A worker's channels to its servers, which are made again when they break.
 
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::mpsc::{RecvTimeoutError, Sender, channel};
+use std::sync::mpsc::{self, RecvTimeoutError, Sender};
 use std::sync::{Arc, Mutex};
 use std::thread;
 use std::time::Duration;
 
+use hetr_comm::channel::{Channel, Credentials, Error, connect, retry};
 use hetr_comm::clock::Instant;
 use hetr_comm::lock;
-use hetr_comm::net::{self, Credentials};
 use hetr_runtime::Result;
 use hetr_runtime::internal::errors;
 
 use super::Outcome;
 use super::StoreError;
 use super::builder::setting;
-use super::protocol::{Answer, BEAT, Down, Hello, Job, Op, Order, Packing, Reply, Up, Welcome};
-use super::wire::{Reader, Writer, split};
+use super::protocol::{
+    Answer, FromServer, FromWorker, Hello, Job, Op, Order, Packing, REPORT_INTERVAL, Reply,
+    Welcome, prepare,
+};
 
 /// How often one call is sent to a server that keeps hanging up.
 const MAX_ATTEMPTS: usize = 8;
@@ -27,13 +29,13 @@ enum Activity {
     Idle,
     Busy,
     /// When the server last said that it waits for other workers, and in what.
-    Held(Instant, String),
+    Blocked(Instant, String),
 }
 
 struct Link {
     address: String,
     /// Or why it broke.
-    wire: Mutex<Result<(Reader, Writer), net::Error>>,
+    channel: Mutex<Result<Channel, Error>>,
 }
 
 pub struct Shared {
@@ -51,15 +53,15 @@ pub struct Links {
     pub shared: Arc<Shared>,
     /// What the servers said at first, as far as all had come.
     pub welcome: Welcome,
-    /// Dropping one stops a thread that sends heartbeats.
-    keepers: Vec<Sender<()>>,
+    /// Dropping one stops the thread that [watches](Shared::watch) a link.
+    watchers: Vec<Sender<()>>,
     failure: Option<StoreError>,
 }
 
 impl Links {
     pub fn open(addresses: Vec<String>, credentials: Credentials, hello: Hello) -> Result<Self> {
         let (start, count) = (hello.patience.start, addresses.len());
-        let link = |address| Link { address, wire: Mutex::new(Err(net::Error::Closed)) };
+        let link = |address| Link { address, channel: Mutex::new(Err(Error::Closed)) };
         let shared = Arc::new(Shared {
             links: addresses.into_iter().map(link).collect(),
             credentials,
@@ -68,23 +70,23 @@ impl Links {
             pushed: AtomicU64::new(0),
         });
         let mut links =
-            Self { shared, welcome: Welcome::default(), keepers: Vec::new(), failure: None };
+            Self { shared, welcome: Welcome::default(), watchers: Vec::new(), failure: None };
         for server in 0..count {
             let shared = links.shared.clone();
-            let connected = net::persist(start, |_| shared.connect(server));
-            let (wire, welcome) = connected.map_err(|error| shared.error(server, error))?;
-            *lock(&shared.links[server].wire) = Ok(wire);
+            let connected = retry(start, |_| shared.connect(server));
+            let (channel, welcome) = connected.map_err(|error| shared.error(server, error))?;
+            *lock(&shared.links[server].channel) = Ok(channel);
             if server == 0 {
                 links.welcome = welcome;
             }
-            let (keeper, stopped) = channel();
-            let keep = move || {
-                while stopped.recv_timeout(BEAT) == Err(RecvTimeoutError::Timeout) {
-                    shared.beat(server);
+            let (watcher, stopped) = mpsc::channel();
+            let watch = move || {
+                while stopped.recv_timeout(REPORT_INTERVAL) == Err(RecvTimeoutError::Timeout) {
+                    shared.watch(server);
                 }
             };
-            thread::Builder::new().name("hetr heartbeat".into()).spawn(keep).map_err(setting)?;
-            links.keepers.push(keeper);
+            thread::Builder::new().name("hetr store".into()).spawn(watch).map_err(setting)?;
+            links.watchers.push(watcher);
         }
         Ok(links)
     }
@@ -119,17 +121,17 @@ impl Links {
 impl Drop for Links {
     fn drop(&mut self) {
         for (server, link) in self.shared.links.iter().enumerate() {
-            let mut wire = lock(&link.wire);
-            if let (Ok(wire), false) = (&mut *wire, thread::panicking()) {
-                let _ = self.shared.exchange(server, wire, &mut [Order::new(Op::Leave)]);
+            let mut channel = lock(&link.channel);
+            if let (Ok(channel), false) = (&mut *channel, thread::panicking()) {
+                let _ = self.shared.exchange(server, channel, &mut [Order::new(Op::Leave)]);
             }
-            *wire = Err(net::Error::Setting("the store was dropped".into()));
+            *channel = Err(Error::Setting("the store was dropped".into()));
         }
     }
 }
 
 impl Shared {
-    fn error(&self, server: usize, error: net::Error) -> StoreError {
+    fn error(&self, server: usize, error: Error) -> StoreError {
         let (rank, address) = (lock(&self.hello).rank, self.links[server].address.clone());
         errors::store_server(rank, server, address, error.to_string())
     }
@@ -138,44 +140,46 @@ impl Shared {
         lock(&self.hello).patience.rejoin
     }
 
-    fn connect(&self, server: usize) -> Result<((Reader, Writer), Welcome), net::Error> {
+    fn connect(&self, server: usize) -> Result<(Channel, Welcome), Error> {
         let mut hello = lock(&self.hello).clone();
         hello.job = Job { server, ..hello.job };
         let (address, silence) = (&*self.links[server].address, hello.patience.silence);
-        let (mut reader, mut writer) =
-            split(&net::connect(address, &self.credentials, silence)?, silence)?;
-        writer.send(&hello, [])?;
-        loop {
-            if let Down::Welcome(welcome) = reader.frame()? {
-                return Ok(((reader, writer), welcome.map_err(net::Error::Setting)?));
-            }
-        }
+        let channel = connect(address, &self.credentials, silence)?;
+        let mut channel = prepare(channel, silence)?;
+        channel.send(&hello, &[])?;
+        let welcome: Result<Welcome, String> = channel.receive()?;
+        Ok((channel, welcome.map_err(Error::Setting)?))
     }
 
-    /// A heartbeat, which says whether nothing but other workers can help the call on.
-    fn heartbeat(&self) -> Up {
-        let (call, mut held) = (lock(&self.call), None);
+    /// The number of the call and what it waits for, if only other workers can help it on.
+    fn status(&self) -> Option<(u64, String)> {
+        let (call, mut blocked) = (lock(&self.call), None);
         for activity in &call.1 {
             match activity {
                 Activity::Idle => {}
-                Activity::Held(at, op) if at.elapsed() < 4 * BEAT => _ = held.get_or_insert(op),
-                _ => return Up::Beat(None),
+                Activity::Blocked(at, op) if at.elapsed() < 4 * REPORT_INTERVAL => {
+                    _ = blocked.get_or_insert(op)
+                }
+                _ => return None,
             }
         }
-        Up::Beat(held.map(|op| (call.0, op.clone())))
+        blocked.map(|op| (call.0, op.clone()))
     }
 
-    /// Between calls. It also finds a server that is back, lest that take a slow worker for lost.
-    fn beat(&self, server: usize) {
-        let Ok(mut wire) = self.links[server].wire.try_lock() else { return };
-        match &mut *wire {
-            Ok((_, writer)) => {
-                if let Err(error) = writer.send(&self.heartbeat(), []) {
-                    *wire = Err(error);
+    /// Looks after a link that no call is using. It takes in the server's heartbeats, and tells the
+    /// server of a call that is blocked at another, so that each can find a deadlock. It also finds
+    /// a server that is back, lest that take a slow worker for lost.
+    fn watch(&self, server: usize) {
+        let Ok(mut channel) = self.links[server].channel.try_lock() else { return };
+        match &mut *channel {
+            Ok(open) => {
+                let status = FromWorker::Status(self.status());
+                if let Err(error) = open.try_begin().and_then(|_| open.send(&status, &[])) {
+                    *channel = Err(error);
                 }
             }
-            Err(error) if error.may_pass() && !self.rejoin().is_zero() => {
-                *wire = self.connect(server).map(|(wire, _)| wire);
+            Err(error) if error.is_transient() && !self.rejoin().is_zero() => {
+                *channel = self.connect(server).map(|(channel, _)| channel);
             }
             Err(_) => {}
         }
@@ -185,18 +189,20 @@ impl Shared {
         if orders.is_empty() {
             return Ok(Reply { answers: Vec::new(), error: None });
         }
-        let (mut wire, mut attempts) = (lock(&self.links[server].wire), 0);
+        let (mut channel, mut attempts) = (lock(&self.links[server].channel), 0);
         let outcome = loop {
-            let open = wire.as_mut().map_err(|error| error.clone());
+            let open = channel.as_mut().map_err(|error| error.clone());
             attempts += 1;
             match open.and_then(|open| self.exchange(server, open, orders)) {
                 Err(error)
-                    if error.may_pass() && !self.rejoin().is_zero() && attempts < MAX_ATTEMPTS =>
+                    if error.is_transient()
+                        && !self.rejoin().is_zero()
+                        && attempts < MAX_ATTEMPTS =>
                 {
                     hetr_comm::warn!("{}; waiting for it", self.error(server, error.clone()));
-                    *wire = Err(error);
-                    match net::persist(self.rejoin(), |_| self.connect(server)) {
-                        Ok((new, _)) => *wire = Ok(new),
+                    *channel = Err(error);
+                    match retry(self.rejoin(), |_| self.connect(server)) {
+                        Ok((new, _)) => *channel = Ok(new),
                         Err(error) => break Err(error),
                     }
                 }
@@ -205,7 +211,7 @@ impl Shared {
         };
         lock(&self.call).1[server] = Activity::Idle;
         outcome.map_err(|error| {
-            *wire = Err(net::Error::Setting(error.to_string()));
+            *channel = Err(Error::Setting(error.to_string()));
             self.error(server, error)
         })
     }
@@ -213,26 +219,23 @@ impl Shared {
     fn exchange(
         &self,
         server: usize,
-        (reader, writer): &mut (Reader, Writer),
+        channel: &mut Channel,
         orders: &mut [Order<'_>],
-    ) -> Result<Reply, net::Error> {
-        let ops = orders.iter().map(|it| (it.op.clone(), it.body.as_ref().map(|it| it.0.clone())));
-        writer.sent = 0;
-        writer.send(
-            &Up::Call(ops.collect()),
-            orders.iter().flat_map(|it| &it.body).map(|it| &*it.1),
-        )?;
-        if orders.iter().any(|it| matches!(it.op, Op::Push(..))) {
-            self.pushed.fetch_add(writer.sent, Ordering::Relaxed);
+    ) -> Result<Reply, Error> {
+        let packing = |order: &Order<'_>| order.body.as_ref().map(|(packing, _)| packing.clone());
+        let ops = orders.iter().map(|order| (order.op.clone(), packing(order)));
+        let bodies = orders.iter().flat_map(|order| &order.body).map(|(_, bytes)| &**bytes);
+        let sent = channel.send(&FromWorker::Call(ops.collect()), &Vec::from_iter(bodies))?;
+        if orders.iter().any(|order| matches!(order.op, Op::Push(..))) {
+            self.pushed.fetch_add(sent, Ordering::Relaxed);
         }
         let Reply { answers: announced, error } = loop {
-            match reader.frame()? {
-                Down::Reply(reply) => break reply,
-                Down::Held(op) => {
-                    lock(&self.call).1[server] = Activity::Held(Instant::now(), op);
-                    writer.send(&self.heartbeat(), [])?;
+            match channel.receive()? {
+                FromServer::Reply(reply) => break reply,
+                FromServer::Blocked(op) => {
+                    lock(&self.call).1[server] = Activity::Blocked(Instant::now(), op);
+                    channel.send(&FromWorker::Status(self.status()), &[])?;
                 }
-                Down::Beat | Down::Welcome(_) => {}
             }
         };
         lock(&self.call).1[server] = Activity::Busy;
@@ -242,13 +245,13 @@ impl Shared {
             for (name, form) in forms {
                 match &mut order.sink {
                     Some(sink) if sink.len() == form.height() * form.row_bytes() => {
-                        reader.fill(sink)?
+                        channel.read_into(sink)?
                     }
-                    Some(_) => return Err(net::Error::Malformed(format!("no {form} was pulled"))),
+                    Some(_) => return Err(Error::Malformed(format!("no {form} was pulled"))),
                     None => {
                         let packing = Packing { form, codec: None };
-                        let array = packing.unpack(reader.body(&packing)?);
-                        arrays.push((name, Arc::new(array.map_err(net::Error::Malformed)?)));
+                        let array = packing.unpack(packing.read(channel)?);
+                        arrays.push((name, Arc::new(array.map_err(Error::Malformed)?)));
                     }
                 }
             }

@@ -41,7 +41,6 @@ mod term;
 mod trainer;
 mod transfer;
 mod values;
-mod wire;
 
 pub use builder::KvStoreBuilder;
 pub use hetr_runtime::{Key, Keys, StoreError};

@@ -1,13 +1,13 @@
 //! What workers and servers say to each other.
 //!
-//! They take turns, and whoever's turn it is sends heartbeats until it has something to say.
+//! A worker sends a call and waits for its reply. The tensors of either follow as its bodies.
 
 use std::borrow::Cow;
 use std::sync::Arc;
 use std::time::Duration;
 
+use hetr_comm::channel::{self, Channel, Credentials, Secret};
 use hetr_comm::codec::decode;
-use hetr_comm::net::{Credentials, Secret};
 use hetr_graph::{Array, Type};
 use hetr_runtime::{Codec, DType};
 use hetr_train::internal::Portable;
@@ -17,10 +17,20 @@ use super::Outcome;
 use super::form::Form;
 use super::{Key, StoreError};
 
-pub const BEAT: Duration = Duration::from_millis(250);
+/// How often both ends report a call that waits for other workers.
+pub const REPORT_INTERVAL: Duration = Duration::from_millis(250);
+/// The longest call or reply.
+const LIMIT: u64 = 1 << 40;
 
 pub fn credentials(secret: &Secret) -> Credentials {
-    Credentials::new(secret, concat!("hetr ", env!("CARGO_PKG_VERSION"), " kvstore 2"))
+    Credentials::new(secret, concat!("hetr ", env!("CARGO_PKG_VERSION"), " kvstore 3"))
+}
+
+/// Sets up either end of a worker's channel.
+pub fn prepare(mut channel: Channel, timeout: Duration) -> Result<Channel, channel::Error> {
+    channel.set_limit(LIMIT);
+    channel.set_timeout(Some(timeout));
+    channel.keep_alive(timeout).map(|()| channel.buffered())
 }
 
 /// What all workers must tell a server alike.
@@ -49,7 +59,7 @@ pub struct Patience {
     pub rejoin: Duration,
 }
 
-/// A worker's first frame.
+/// A worker's first message.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Hello {
     pub job: Job,
@@ -175,6 +185,11 @@ impl Packing {
         }
     }
 
+    /// The bytes of the tensor, which are the next body of the present message.
+    pub fn read(&self, channel: &mut Channel) -> Result<Vec<u8>, channel::Error> {
+        channel.read_vec(self.len().map_err(channel::Error::Malformed)? as u64)
+    }
+
     pub fn unpack(&self, bytes: Vec<u8>) -> Result<Array, String> {
         let Some(codec) = self.codec else {
             return Ok(Array::from_buffer(self.form.dtype, self.form.shape.clone(), bytes));
@@ -233,20 +248,17 @@ impl Reply {
     }
 }
 
-/// From a worker.
 #[derive(Serialize, Deserialize)]
-pub enum Up {
-    /// With the number of its call and what that waits for, if only other workers can help it on.
-    Beat(Option<(u64, String)>),
+pub enum FromWorker {
+    /// The number of its call and what that waits for, if only other workers can help it on.
+    Status(Option<(u64, String)>),
     Call(Vec<(Op, Option<Packing>)>),
 }
 
-/// From a server.
+/// What follows the server's first message, which is a [`Welcome`] or why there is none.
 #[derive(Serialize, Deserialize)]
-pub enum Down {
-    Beat,
-    Welcome(Result<Welcome, String>),
-    /// The call waits for other workers in this op. The worker answers with a heartbeat.
-    Held(String),
+pub enum FromServer {
+    /// The call waits for other workers in this op. The worker answers with its status.
+    Blocked(String),
     Reply(Reply<Form>),
 }

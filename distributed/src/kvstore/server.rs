@@ -2,12 +2,13 @@
 
 use std::net::{SocketAddr, TcpListener};
 use std::path::PathBuf;
+use std::sync::mpsc;
 use std::thread;
 use std::time::Duration;
 
+use hetr_comm::channel::{Listener, Secret};
 use hetr_comm::clock::Instant;
 use hetr_comm::lock;
-use hetr_comm::net::{Listener, Secret};
 use hetr_launcher::launch::heartbeats::{Duty, Phase, report_as_server};
 use hetr_launcher::launch::servers::{SNAPSHOT, SNAPSHOT_EVERY};
 use hetr_launcher::signal::Catcher;
@@ -112,19 +113,21 @@ impl Server {
         }
         let interrupts = self.owns_process.then(Catcher::for_supervisor);
         let (shared, unused) = (&Shared::new(state, saver), start_timeout()?.max(UNUSED));
-        let listener = Listener::open(self.socket, credentials(&secret)).map_err(setting)?;
+        let (sender, arrivals) = mpsc::channel();
+        let accept = move |from, arrival| match arrival {
+            Ok(worker) => _ = sender.send(worker),
+            Err(error) => hetr_comm::warn!("refused a caller from {from}: {error}"),
+        };
+        let _listener =
+            Listener::open(self.socket, credentials(&secret), accept).map_err(setting)?;
 
         let ending = thread::scope(|scope| {
             // It has a thread of its own, so that a long update or snapshot keeps no worker waiting.
             let keeper = scope.spawn(|| keep(shared, self.duty, interrupts, unused));
             while !keeper.is_finished() {
-                let Some(arrival) = listener.accept(POLL) else { continue };
-                let serve = move || {
-                    if let Err(error) = arrival.stream.and_then(|stream| shared.serve(stream)) {
-                        hetr_comm::warn!("refused a caller from {}: {error}", arrival.from);
-                    }
-                };
-                // Without a thread the connection closes, which its worker reports.
+                let Ok((channel, hello)) = arrivals.recv_timeout(POLL) else { continue };
+                // Without a thread, or after an error, the channel closes, which its worker reports.
+                let serve = move || shared.serve(channel, hello);
                 let _ =
                     thread::Builder::new().name("hetr worker".into()).spawn_scoped(scope, serve);
             }

@@ -1,14 +1,11 @@
 //! A server's dealings with its workers: who is there, and who waits for whom.
 
-use std::net::{Shutdown, TcpStream};
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::mpsc::{RecvTimeoutError, channel};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
-use std::thread;
 use std::time::Duration;
 
+use hetr_comm::channel::{self, Channel, Sender};
 use hetr_comm::clock::Instant;
-use hetr_comm::{lock, net};
+use hetr_comm::lock;
 use hetr_graph::Array;
 use hetr_launcher::MAX_DEVICES;
 use hetr_runtime::internal::{at, errors};
@@ -18,23 +15,23 @@ use super::Outcome;
 use super::StoreError;
 use super::form::Form;
 use super::journal::Journal;
-use super::protocol::{Answer, BEAT, Down, Hello, Job, Op, Patience, Reply, Up};
+use super::protocol::{
+    Answer, FromServer, FromWorker, Hello, Job, Op, Patience, REPORT_INTERVAL, Reply, Welcome,
+    prepare,
+};
 use super::saver::Saver;
 use super::table::{Progress, Table};
-use super::wire::{Reader, Writer, split};
 
 /// How long all workers must be held at once. Far longer than their reports can be out of date.
 const DEADLOCK: Duration = Duration::from_secs(2);
-/// For the first frame, which brings the job's own timeouts.
-const GREETING: Duration = Duration::from_secs(10);
 
 #[derive(Default)]
 enum Presence {
     #[default]
     Absent,
-    Here(TcpStream),
+    Here(Sender),
     /// With how it went, unless it said goodbye.
-    Gone(Instant, Option<net::Error>),
+    Gone(Instant, Option<channel::Error>),
 }
 
 #[derive(Default)]
@@ -77,7 +74,7 @@ pub struct Shared {
     /// Whether each call is answered only when it is in the snapshot, and not just in the log.
     is_exact: bool,
     changed: Condvar,
-    /// Apart from `state`, so that a slow update keeps no one from reading heartbeats.
+    /// Apart from `state`, so that a slow update keeps no one from reporting.
     holds: Mutex<std::collections::BTreeMap<usize, Hold>>,
 }
 
@@ -204,7 +201,7 @@ impl Shared {
     }
 
     /// Gives the worker its seat, and returns the number of this visit.
-    fn admit(&self, hello: &Hello, stream: TcpStream) -> Result<u64, String> {
+    fn admit(&self, hello: &Hello, sender: Sender) -> Result<u64, String> {
         let &Hello { job, rank, session, patience, .. } = hello;
         if rank >= job.workers || job.workers > MAX_DEVICES {
             return Err(format!("there is no rank {rank} of {}", job.workers));
@@ -215,13 +212,13 @@ impl Shared {
             &state.seats[rank]
         {
             if *theirs == session {
-                let _ = old.shutdown(Shutdown::Both);
+                old.close();
                 break;
-            } else if since.elapsed() > patience.silence + 4 * BEAT {
+            } else if since.elapsed() > patience.silence + 4 * REPORT_INTERVAL {
                 // By now a dead one would have been found out.
                 return Err(format!("another rank {rank} is there already, on {host}"));
             }
-            state = self.wait(state, BEAT);
+            state = self.wait(state, REPORT_INTERVAL);
         }
         let is_over = state.table.workers[rank].standing.has_finished && state.has_left(rank);
         if is_over && patience.rejoin.is_zero() {
@@ -236,12 +233,12 @@ impl Shared {
         state.failure.clone().map_or(Ok(()), Err)?;
         let (visit, host) = (state.seats[rank].visit + 1, hello.host.clone());
         state.seats[rank] =
-            Seat { presence: Presence::Here(stream), host, session, visit, verdict: None };
+            Seat { presence: Presence::Here(sender), host, session, visit, verdict: None };
         self.changed.notify_all();
         Ok(visit)
     }
 
-    fn dismiss(&self, rank: usize, visit: u64, cause: Option<net::Error>) {
+    fn dismiss(&self, rank: usize, visit: u64, cause: Option<channel::Error>) {
         let seat = &mut lock(&self.state).seats[rank];
         if seat.visit == visit && matches!(seat.presence, Presence::Here(_)) {
             tracing::info!(rank, ?cause, "a worker has gone");
@@ -264,7 +261,7 @@ impl Shared {
         let all = ranks.iter().map(|rank| holds.get(rank)).collect::<Option<Vec<_>>>()?;
         let (from, to) =
             (all.iter().map(|it| it.first).max()?, all.iter().map(|it| it.last).min()?);
-        (to.saturating_duration_since(from) >= DEADLOCK).then(|| {
+        (to - from >= DEADLOCK).then(|| {
             let calls = holds.iter().map(|(rank, hold)| format!("rank {rank} in {}", hold.call.1));
             let error = StoreError::Deadlock(Vec::from_iter(calls).join(", "));
             for &rank in holds.keys() {
@@ -273,35 +270,16 @@ impl Shared {
         })
     }
 
-    /// Serves one connection to its end.
-    pub fn serve(&self, stream: TcpStream) -> Result<(), net::Error> {
-        let hello: Hello =
-            net::read_frame(stream.set_read_timeout(Some(GREETING)).map(|()| &stream)?, 1 << 24)?;
-        let (reader, writer) = split(&stream, hello.patience.silence)?;
-        let (writer, owes) = (&Mutex::new(writer), &AtomicBool::new(true));
-        let (_beating, stopped) = channel::<()>();
-        thread::scope(|scope| {
-            let _beating = _beating;
-            thread::Builder::new().name("hetr heartbeat".into()).spawn_scoped(
-                scope,
-                move || {
-                    while stopped.recv_timeout(BEAT) == Err(RecvTimeoutError::Timeout) {
-                        if owes.load(Ordering::SeqCst) {
-                            let _ = lock(writer).send(&Down::Beat, []);
-                        }
-                    }
-                },
-            )?;
-            let visit = match self.admit(&hello, stream) {
-                Ok(visit) => visit,
-                Err(problem) => return lock(writer).send(&Down::Welcome(Err(problem)), []),
-            };
-            let mut session =
-                Session { shared: self, rank: hello.rank, visit, reader, writer, owes };
-            let Err(cause) = session.run();
-            self.dismiss(hello.rank, visit, Some(cause));
-            Ok(())
-        })
+    /// Serves one channel to its end.
+    pub fn serve(&self, channel: Channel, hello: Hello) -> Result<(), channel::Error> {
+        let channel = prepare(channel, hello.patience.silence)?;
+        let visit = match self.admit(&hello, channel.sender().clone()) {
+            Ok(visit) => visit,
+            Err(problem) => return channel.send(&Err::<Welcome, _>(problem), &[]).map(drop),
+        };
+        let Err(cause) = Session { shared: self, rank: hello.rank, visit, channel }.run();
+        self.dismiss(hello.rank, visit, Some(cause));
+        Ok(())
     }
 }
 
@@ -309,33 +287,29 @@ struct Session<'a> {
     shared: &'a Shared,
     rank: usize,
     visit: u64,
-    reader: Reader,
-    writer: &'a Mutex<Writer>,
-    /// Whether it is the server's turn.
-    owes: &'a AtomicBool,
+    channel: Channel,
 }
 
 impl Session<'_> {
-    fn run(&mut self) -> Result<std::convert::Infallible, net::Error> {
+    fn run(&mut self) -> Result<std::convert::Infallible, channel::Error> {
         // A log is of use only once a snapshot leads to it.
         if let Err(error) = self.shared.save(|saver, _| !saver.has_log) {
             lock(&self.shared.state).cannot_save(&error);
         }
         let welcome = lock(&self.shared.state).table.welcome();
-        lock(self.writer).send(&Down::Welcome(Ok(welcome)), [])?;
+        self.channel.send(&Ok::<_, String>(welcome), &[])?;
         loop {
-            self.owes.store(false, Ordering::SeqCst);
-            let ops = match self.reader.frame()? {
-                Up::Call(ops) => ops,
-                Up::Beat(call) => {
+            let ops = match self.channel.receive()? {
+                FromWorker::Call(ops) => ops,
+                FromWorker::Status(call) => {
                     self.shared.note(self.rank, call);
                     continue;
                 }
             };
-            let bodies =
-                ops.iter().map(|(_, it)| it.as_ref().map(|it| self.reader.body(it)).transpose());
-            let bodies = bodies.collect::<Result<Vec<_>, _>>()?;
-            self.owes.store(true, Ordering::SeqCst);
+            let mut bodies = Vec::new();
+            for (_, packing) in &ops {
+                bodies.push(packing.as_ref().map(|body| body.read(&mut self.channel)).transpose()?);
+            }
             self.shared.note(self.rank, None);
             lock(&self.shared.state).seats[self.rank].verdict = None;
 
@@ -343,7 +317,7 @@ impl Session<'_> {
             for ((op, packing), bytes) in ops.iter().zip(bodies) {
                 let body =
                     packing.as_ref().zip(bytes).map(|(it, bytes)| it.unpack(bytes).map(Arc::new));
-                match self.carry_out(op, body.transpose().map_err(net::Error::Malformed)?)? {
+                match self.carry_out(op, body.transpose().map_err(channel::Error::Malformed)?)? {
                     Ok(answer) => reply.answers.push(answer),
                     Err(error) => {
                         reply.error = Some(error);
@@ -374,15 +348,16 @@ impl Session<'_> {
         Ok(())
     }
 
-    fn send(&self, Reply { answers, error }: Reply) -> Result<(), net::Error> {
+    fn send(&self, Reply { answers, error }: Reply) -> Result<(), channel::Error> {
         let announce = |it: &Answer| Answer {
             number: it.number,
             rows: it.rows.clone(),
             arrays: it.arrays.iter().map(|(name, array)| (name.clone(), Form::of(array))).collect(),
         };
-        let frame = Down::Reply(Reply { answers: answers.iter().map(announce).collect(), error });
+        let header =
+            FromServer::Reply(Reply { answers: answers.iter().map(announce).collect(), error });
         let bodies = answers.iter().flat_map(|it| &it.arrays).map(|(_, array)| array.bytes());
-        lock(self.writer).send(&frame, bodies)
+        self.channel.send(&header, &Vec::from_iter(bodies)).map(drop)
     }
 
     /// Waits for as long as those whom `op` waits for are alive and can go on.
@@ -390,7 +365,7 @@ impl Session<'_> {
         &mut self,
         op: &Op,
         mut body: Option<Arc<Array>>,
-    ) -> Result<Outcome<Answer>, net::Error> {
+    ) -> Result<Outcome<Answer>, channel::Error> {
         let (shared, own) = (self.shared, self.rank);
         if matches!(op, Op::Leave) {
             shared.dismiss(own, self.visit, None);
@@ -416,20 +391,20 @@ impl Session<'_> {
             });
             match (&state.seats[own].verdict, lost) {
                 // The worker stays held for a while, so that the other servers find the deadlock too.
-                (Some((since, error)), _) if since.elapsed() >= 4 * BEAT => {
+                (Some((since, error)), _) if since.elapsed() >= 4 * REPORT_INTERVAL => {
                     return Ok(Err(error.clone()));
                 }
                 (None, Some(error)) => return Ok(Err(error)),
                 _ => {}
             }
-            state = shared.wait(state, BEAT.saturating_sub(probed.elapsed()));
-            if probed.elapsed() >= BEAT {
+            state = shared.wait(state, REPORT_INTERVAL.saturating_sub(probed.elapsed()));
+            if probed.elapsed() >= REPORT_INTERVAL {
                 drop(state);
-                lock(self.writer).send(&Down::Held(op.describe()), [])?;
-                match self.reader.frame()? {
-                    Up::Beat(call) => shared.note(own, call),
-                    Up::Call(_) => {
-                        return Err(net::Error::Malformed("a call within a call".into()));
+                self.channel.send(&FromServer::Blocked(op.describe()), &[])?;
+                match self.channel.receive()? {
+                    FromWorker::Status(call) => shared.note(own, call),
+                    FromWorker::Call(_) => {
+                        return Err(channel::Error::Malformed("a call within a call".into()));
                     }
                 }
                 (state, probed) = (lock(&shared.state), Instant::now());

@@ -11,7 +11,8 @@ use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 use std::{env, thread};
 
-use hetr_comm::net::{is_this_host, write_frame};
+use hetr_comm::frame::write_frame;
+use hetr_comm::net::is_this_host;
 #[cfg(unix)]
 use rustix::process::{Pid, Signal, kill_process_group};
 use serde::{Deserialize, Serialize};

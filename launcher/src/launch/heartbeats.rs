@@ -1,17 +1,16 @@
-//! The connection that each worker and parameter server keeps to `hetr launch`. By it the launcher
+//! The channel that each worker and parameter server keeps to `hetr launch`. By it the launcher
 //! finds a process that is stopped or cut off, and a server learns that the job is ending.
 //!
-//! After a `Hello`, the process sends a heartbeat and the launcher answers with the [`Phase`].
+//! The process sends a `Hello` and then heartbeats, and the launcher sends each new [`Phase`].
 
-use std::net::{SocketAddr, TcpListener, TcpStream};
-use std::sync::mpsc::{Receiver, Sender, channel};
-use std::sync::{Arc, Mutex};
+use std::net::{SocketAddr, TcpListener};
+use std::sync::{Arc, Mutex, mpsc};
 use std::thread;
 use std::time::Duration;
 
-use hetr_comm::group::{credentials, heartbeat_timeout};
-use hetr_comm::lock;
-use hetr_comm::net::{self, Listener, Secret, read_frame, write_frame};
+use hetr_comm::channel::{Channel, Error, Listener, Secret, Sender, connect, retry};
+use hetr_comm::group::{cause_of, credentials, heartbeat_timeout};
+use hetr_comm::{lock, net};
 use serde::{Deserialize, Serialize};
 
 use crate::LaunchError;
@@ -23,8 +22,7 @@ const LAUNCHER: &str = "HETR_KVSTORE_LAUNCHER";
 pub(super) const LISTEN: &str = "HETR_KVSTORE_LISTEN";
 pub(super) const ANYWHERE: &str = "anywhere";
 const PURPOSE: &str = "parameter servers";
-const MAX_FRAME: u64 = 1 << 10;
-const BEAT: Duration = Duration::from_millis(100);
+
 /// The peers of a silent process notice first, since they can say which call it has held up.
 const HEAD_START: Duration = Duration::from_secs(1);
 
@@ -43,7 +41,7 @@ pub enum Phase {
 #[derive(Serialize, Deserialize)]
 struct Hello {
     id: String,
-    silence: Duration,
+    heartbeat_timeout: Duration,
     listens_at: Option<SocketAddr>,
 }
 
@@ -69,48 +67,47 @@ pub fn report_as_server() -> Result<Option<(TcpListener, Duty)>, LaunchError> {
     };
     let (timeout, is_restart) = (start_timeout()?, address != ANYWHERE);
     let report = || {
-        let (stream, id) = call(&launcher, timeout)?;
+        let (channel, id) = call(&launcher, timeout)?;
         let socket = match is_restart {
-            true => net::persist(timeout, |_| Ok(TcpListener::bind(&address)?))?,
+            true => retry(timeout, |_| Ok(TcpListener::bind(&address)?))?,
             // The way to the launcher is the way to the other hosts.
-            false => net::bind(stream.local_addr()?.ip())?,
+            false => net::bind(channel.socket().local_addr()?.ip())?,
         };
-        let (silence, listens_at) = (heartbeat_timeout()?, Some(socket.local_addr()?));
-        let phase = beat(stream, &Hello { id, silence, listens_at })?;
+        let (heartbeat_timeout, listens_at) = (heartbeat_timeout()?, Some(socket.local_addr()?));
+        let phase = follow(channel, &Hello { id, heartbeat_timeout, listens_at })?;
         Ok(Some((socket, Duty { phase, is_restart })))
     };
-    report()
-        .map_err(|error: net::Error| LaunchError::Start(format!("a server cannot listen: {error}")))
+    report().map_err(|error: Error| LaunchError::Start(format!("a server cannot listen: {error}")))
 }
 
-/// If `hetr launch` has started this process, has it taken for dead after this much `silence`.
-pub fn report_as_worker(silence: Duration) -> Result<(), LaunchError> {
+/// If `hetr launch` has started this process, has it taken for dead after this much `heartbeat_timeout`.
+pub fn report_as_worker(heartbeat_timeout: Duration) -> Result<(), LaunchError> {
     let Some(launcher) = variable(LAUNCHER) else { return Ok(()) };
     call(&launcher, start_timeout()?)
-        .and_then(|(stream, id)| beat(stream, &Hello { id, silence, listens_at: None }))
+        .and_then(|(channel, id)| {
+            follow(channel, &Hello { id, heartbeat_timeout, listens_at: None })
+        })
         .map(drop)
         .map_err(|error| {
             LaunchError::Start(format!("a worker cannot reach `hetr launch`: {error}"))
         })
 }
 
-fn call(launcher: &str, timeout: Duration) -> Result<(TcpStream, String), net::Error> {
+fn call(launcher: &str, timeout: Duration) -> Result<(Channel, String), Error> {
     let (id, address) = launcher.split_once('@').unwrap_or_default();
     let credentials = credentials(&Secret::from_environment()?, PURPOSE);
-    Ok((net::connect(address, &credentials, timeout)?, id.into()))
+    Ok((connect(address, &credentials, timeout)?, id.into()))
 }
 
-/// Sends heartbeats for as long as the process lasts.
-fn beat(stream: TcpStream, hello: &Hello) -> Result<Arc<Mutex<Phase>>, net::Error> {
-    write_frame(&stream, hello)?;
+/// Keeps `channel` alive for as long as the process lasts, and follows the phase.
+fn follow(mut channel: Channel, hello: &Hello) -> Result<Arc<Mutex<Phase>>, Error> {
+    channel.send(hello, &[])?;
+    channel.keep_alive(hello.heartbeat_timeout)?;
     let phase = Arc::new(Mutex::new(Phase::Running));
-    let heard = phase.clone();
-    thread::Builder::new().name("hetr heartbeat".into()).spawn(move || {
-        while let Ok(phase) =
-            write_frame(&stream, &()).and_then(|()| read_frame(&stream, MAX_FRAME))
-        {
-            *lock(&heard) = phase;
-            thread::sleep(BEAT);
+    let latest = phase.clone();
+    thread::Builder::new().name("hetr phase".into()).spawn(move || {
+        while let Ok(phase) = channel.receive() {
+            *lock(&latest) = phase;
         }
     })?;
     Ok(phase)
@@ -119,23 +116,31 @@ fn beat(stream: TcpStream, hello: &Hello) -> Result<Arc<Mutex<Phase>>, net::Erro
 /// What the launcher hears of a process.
 pub(super) enum Event {
     Listens(SocketAddr),
-    /// It has sent no heartbeat for this long.
-    Silent(Duration),
+    /// Its heartbeats have stopped, as this says.
+    Silent(String),
 }
 
-/// The launcher's end of the connections.
+/// The phase of the job, and the servers that are told of it.
+type Phases = Mutex<(Phase, Vec<Sender>)>;
+
+/// The launcher's end of the channels.
 pub(super) struct Monitor {
     listener: Listener,
-    phase: Arc<Mutex<Phase>>,
-    sender: Sender<(String, Event)>,
-    events: Receiver<(String, Event)>,
+    phases: Arc<Phases>,
+    events: mpsc::Receiver<(String, Event)>,
 }
 
 impl Monitor {
-    pub fn open(socket: TcpListener, secret: &Secret) -> Result<Self, net::Error> {
-        let (listener, (sender, events)) =
-            (Listener::open(socket, credentials(secret, PURPOSE))?, channel());
-        Ok(Self { listener, phase: Arc::default(), sender, events })
+    pub fn open(socket: TcpListener, secret: &Secret) -> Result<Self, Error> {
+        let (phases, (sender, events)) = (Arc::<Phases>::default(), mpsc::channel());
+        let shared = phases.clone();
+        let accept = move |_, arrival| {
+            if let Ok((channel, hello)) = arrival {
+                watch(channel, hello, &shared, &sender);
+            }
+        };
+        let listener = Listener::open(socket, credentials(secret, PURPOSE), accept)?;
+        Ok(Self { listener, phases, events })
     }
 
     /// What tells the process of this `id` where to call.
@@ -144,34 +149,34 @@ impl Monitor {
     }
 
     pub fn announce(&self, phase: Phase) {
-        *lock(&self.phase) = phase;
+        let (current, servers) = &mut *lock(&self.phases);
+        if std::mem::replace(current, phase) != phase {
+            servers.retain(|server| server.send(&phase, &[]).is_ok());
+        }
     }
 
-    /// Takes the calls that have come, and returns the news by the ids of the processes.
+    /// What has happened since the last call, by the ids of the processes.
     pub fn events(&self) -> Vec<(String, Event)> {
-        let arrivals = std::iter::from_fn(|| self.listener.accept(Duration::ZERO));
-        for stream in arrivals.filter_map(|arrival| arrival.stream.ok()) {
-            let (phase, events) = (self.phase.clone(), self.sender.clone());
-            // Without a thread the connection closes, and the process goes unwatched.
-            let _ = thread::Builder::new().spawn(move || watch(&stream, &phase, &events));
-        }
         self.events.try_iter().collect()
     }
 }
 
-fn watch(stream: &TcpStream, phase: &Mutex<Phase>, events: &Sender<(String, Event)>) -> Option<()> {
-    let Hello { id, silence, listens_at } = read_frame(stream, MAX_FRAME).ok()?;
+fn watch(
+    mut channel: Channel,
+    hello: Hello,
+    phases: &Phases,
+    events: &mpsc::Sender<(String, Event)>,
+) {
+    let Hello { id, heartbeat_timeout, listens_at } = hello;
+    channel.set_timeout(Some(heartbeat_timeout.saturating_add(HEAD_START)));
     if let Some(address) = listens_at {
-        events.send((id.clone(), Event::Listens(address))).ok()?;
+        let (phase, servers) = &mut *lock(phases);
+        _ = channel.send(phase, &[]);
+        servers.push(channel.sender().clone());
+        _ = events.send((id.clone(), Event::Listens(address)));
     }
-    stream.set_read_timeout(Some(silence.saturating_add(HEAD_START))).ok()?;
-    loop {
-        let phase = match read_frame(stream, MAX_FRAME) {
-            Ok(()) => *lock(phase),
-            Err(net::Error::Silent) => return events.send((id, Event::Silent(silence))).ok(),
-            // Its exit status tells why.
-            Err(_) => return None,
-        };
-        write_frame(stream, &phase).ok()?;
+    // After any other ending, its exit status tells why.
+    if let Err(error @ Error::TimedOut) = channel.receive::<()>() {
+        _ = events.send((id, Event::Silent(cause_of(&error, heartbeat_timeout))));
     }
 }

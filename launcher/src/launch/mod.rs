@@ -15,9 +15,10 @@ use std::{env, thread};
 use agent::Agent;
 pub use agent::SIGNALLED;
 use hetr_comm::Failure;
+use hetr_comm::channel::Secret;
 use hetr_comm::clock::Instant;
 use hetr_comm::group::{Coordinator, DIED, LEFT_EARLY};
-use hetr_comm::net::{self, Secret};
+use hetr_comm::net;
 pub use signals::Signals;
 #[cfg(unix)]
 pub use supervise::agent;

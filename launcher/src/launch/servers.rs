@@ -8,8 +8,9 @@ use std::thread;
 use std::time::Duration;
 
 use hetr_comm::clock::Instant;
-use hetr_comm::group::silent_for;
-use hetr_comm::net::{self, Secret};
+
+use hetr_comm::channel::Secret;
+use hetr_comm::net;
 
 use super::heartbeats::{ANYWHERE, Event, LISTEN, Monitor, Phase};
 use super::{Agent, GRACE, Launch, POLL, Signals};
@@ -105,7 +106,7 @@ impl Job<'_> {
                 match event {
                     _ if *id != process.id() => {}
                     Event::Listens(address) => process.address = Some(address.to_string()),
-                    Event::Silent(limit) => _ = outcome.get_or_insert(Err(silent_for(*limit))),
+                    Event::Silent(cause) => _ = outcome.get_or_insert(Err(cause.clone())),
                 }
             }
             if let Some(outcome) = outcome {

@@ -1,9 +1,9 @@
 //! Children as `hetr server` processes under `mpirun`.
 //!
-//! The driver links no MPI. It is the coordinator of the job, and has one more connection to each server,
-//! for requests. A server exits when it loses either, so none outlives its driver.
+//! The driver links no MPI. It is the coordinator of the job, and has one more channel to each
+//! server, for requests. A server exits when it loses either, so none outlives its driver.
 //!
-//! On that connection the driver sends a `Setup` and then `Option<Request>`s, of which `None` ends
+//! On that channel the driver sends a `Setup` and then `Option<Request>`s, of which `None` ends
 //! the job. The server answers each request, and the setup, with an `Outcome`.
 
 mod cluster;
@@ -11,34 +11,32 @@ mod mpirun;
 mod server;
 #[cfg(unix)]
 mod suspend;
+mod wire;
 
-use std::io::BufReader;
-use std::net::{Shutdown, TcpListener, TcpStream};
-use std::sync::mpsc::{Receiver, channel};
+use std::sync::mpsc;
 use std::thread;
 use std::time::Duration;
 
 pub use cluster::Cluster;
+use hetr_comm::channel::{self, Secret, Sender};
 use hetr_comm::clock::Instant;
 use hetr_comm::group::{Coordinator, DIED, RankInfo};
-use hetr_comm::net::{self, Secret, read_frame, write_frame};
-use hetr_comm::{AbortSignal, poll};
+use hetr_comm::{AbortSignal, net, poll};
 use hetr_graph::Device;
 use mpirun::Mpirun;
 pub use server::serve;
+use wire::Message;
 
 use crate::child::{Cause, Fault, Outcome};
 use crate::{Children, LaunchError, Options, Reply, Request, rank_mapping, world};
 
-/// The longest request or reply.
-const MAX_FRAME: u64 = 1 << 36;
 /// How long a server lasts after the job has failed, to say what it was doing.
 const REPORT_GRACE: Duration = Duration::from_millis(300);
 
 pub struct Servers {
     devices: Vec<Device>,
-    connections: Vec<TcpStream>,
-    outcomes: Receiver<(usize, Result<Outcome, net::Error>)>,
+    senders: Vec<Sender>,
+    outcomes: mpsc::Receiver<(usize, Result<Outcome, channel::Error>)>,
     coordinator: Coordinator,
     /// None if the user started the servers.
     mpirun: Option<Mpirun>,
@@ -56,15 +54,9 @@ impl Servers {
         let (coordinator, mut mpirun) = match &cluster.attach {
             Some(address) => {
                 let secret = Secret::from_environment().map_err(LaunchError::start)?;
-                let address = world::meeting_point(address, cluster.interface.clone())?;
-                let socket = TcpListener::bind(&address).map_err(|error| {
-                    LaunchError::Start(format!("cannot listen at {address}: {error}"))
-                })?;
-                (
-                    Coordinator::start(socket, &secret, layout.len(), None)
-                        .map_err(LaunchError::start)?,
-                    None,
-                )
+                let socket = world::listen_at(address, cluster.interface.clone())?;
+                let coordinator = Coordinator::start(socket, &secret, layout.len(), None);
+                (coordinator.map_err(LaunchError::start)?, None)
             }
             None => {
                 let hosts: Vec<_> = layout.iter().map(|(host, _)| host.as_str()).collect();
@@ -72,7 +64,7 @@ impl Servers {
                     (Secret::random(), hosts.iter().copied().map(rank_mapping::without_user));
                 let socket = net::bind_towards(names, cluster.interface.as_deref());
                 let coordinator = socket
-                    .and_then(|it| Coordinator::start(it, &secret, hosts.len(), None))
+                    .and_then(|socket| Coordinator::start(socket, &secret, hosts.len(), None))
                     .map_err(LaunchError::start)?;
                 let mpirun = Mpirun::spawn(cluster, &hosts, coordinator.address(), &secret)?;
                 (coordinator, Some(mpirun))
@@ -92,34 +84,32 @@ impl Servers {
             }
         };
 
-        let (sender, outcomes) = channel();
-        let mut servers = Self { devices, connections: Vec::new(), outcomes, coordinator, mpirun };
+        let (arrivals, outcomes) = mpsc::channel();
+        let mut servers = Self { devices, senders: Vec::new(), outcomes, coordinator, mpirun };
         for rank in 0..infos.len() {
-            let connected = servers.coordinator.call(rank).and_then(|stream| {
-                let (mut incoming, sender) = (BufReader::new(stream.try_clone()?), sender.clone());
-                thread::Builder::new().spawn(move || {
+            let connected = servers.coordinator.call(rank).and_then(|channel| {
+                let (mut channel, arrivals) = (wire::prepare(channel), arrivals.clone());
+                servers.senders.push(channel.sender().clone());
+                let forward = move || {
                     loop {
-                        let outcome = read_frame(&mut incoming, MAX_FRAME);
+                        let outcome = Outcome::receive(&mut channel);
                         let is_last = outcome.is_err();
-                        if sender.send((rank, outcome)).is_err() || is_last {
+                        if arrivals.send((rank, outcome)).is_err() || is_last {
                             break;
                         }
                     }
-                })?;
-                Ok(stream)
+                };
+                Ok(thread::Builder::new().spawn(forward)?)
             });
-            match connected {
-                Ok(stream) => servers.connections.push(stream),
-                Err(error) => {
-                    return Err(servers.fail(
-                        rank,
-                        format!("the driver cannot reach it: {error}"),
-                        None,
-                    ));
-                }
+            if let Err(error) = connected {
+                return Err(servers.fail(
+                    rank,
+                    format!("the driver cannot reach it: {error}"),
+                    None,
+                ));
             }
         }
-        drop(sender);
+        drop(arrivals);
         let setup =
             |rank| (rank, rank_mapping::setup(rank, &servers.devices, &infos, options, false));
         servers.ask((0..infos.len()).map(setup).collect())?;
@@ -127,17 +117,15 @@ impl Servers {
         Ok(servers)
     }
 
-    fn ask(
-        &mut self,
-        messages: Vec<(usize, impl serde::Serialize)>,
-    ) -> Result<Vec<Reply>, LaunchError> {
+    fn ask(&mut self, messages: Vec<(usize, impl Message)>) -> Result<Vec<Reply>, LaunchError> {
         let mut replies: Vec<Option<Reply>> = self.devices.iter().map(|_| None).collect();
-        for (rank, message) in &messages {
-            if write_frame(&self.connections[*rank], message).is_err() {
-                return Err(self.fail(*rank, DIED.into(), None));
+        let ranks = Vec::from_iter(messages.iter().map(|(rank, _)| *rank));
+        for (rank, message) in messages {
+            if message.send(&self.senders[rank]).is_err() {
+                return Err(self.fail(rank, DIED.into(), None));
             }
         }
-        let mut awaited = messages.len();
+        let mut awaited = ranks.len();
         while awaited > 0 {
             let arrived = poll(|| self.outcomes.try_recv().ok())
                 .or_else(|| self.outcomes.recv_timeout(AbortSignal::PERIOD).ok());
@@ -150,14 +138,14 @@ impl Servers {
                 Some((rank, Ok(Err(Fault { cause: Cause::Peer(error), op })))) => {
                     (rank, error.to_string(), op)
                 }
-                Some((rank, Err(net::Error::Closed))) => (rank, DIED.into(), None),
+                Some((rank, Err(channel::Error::Closed))) => (rank, DIED.into(), None),
                 Some((rank, Err(error))) => (rank, format!("its connection failed: {error}"), None),
                 None if self.coordinator.failure().is_some() => (0, String::new(), None),
                 None => continue,
             };
             return Err(self.fail(rank, cause, op));
         }
-        Ok(messages.iter().filter_map(|(rank, _)| replies[*rank].take()).collect())
+        Ok(ranks.into_iter().filter_map(|rank| replies[rank].take()).collect())
     }
 
     /// Ends the job. An earlier failure wins over this one.
@@ -217,12 +205,10 @@ impl Children for Servers {
 
 impl Drop for Servers {
     fn drop(&mut self) {
-        self.connections
-            .iter()
-            .for_each(|connection| _ = write_frame(connection, &None::<Request>));
+        self.senders.iter().for_each(|sender| _ = None::<Request>.send(sender));
         drop(self.mpirun.take());
         // mpirun does not wait for the ranks that it kills, so this waits for their connections.
         while self.outcomes.recv_timeout(2 * REPORT_GRACE).is_ok() {}
-        self.connections.iter().for_each(|connection| _ = connection.shutdown(Shutdown::Both));
+        self.senders.iter().for_each(Sender::close);
     }
 }

@@ -10,7 +10,8 @@ use std::sync::mpsc::{Receiver, channel};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use hetr_comm::net::{Secret, is_this_host};
+use hetr_comm::channel::Secret;
+use hetr_comm::net::is_this_host;
 #[cfg(unix)]
 use rustix::process::{Pid, Signal, kill_process};
 

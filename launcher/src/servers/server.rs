@@ -14,14 +14,14 @@ pub fn serve(_driver: &str, _patience: Duration) -> Result<(), LaunchError> {
 /// any failure the process exits.
 #[cfg(feature = "mpi")]
 pub fn serve(driver: &str, timeout: Duration) -> Result<(), LaunchError> {
-    use std::io::BufReader;
     use std::{process, thread};
 
+    use hetr_comm::channel::Secret;
     use hetr_comm::group::Member;
-    use hetr_comm::net::{Secret, read_frame, write_frame};
     use hetr_comm::{AbortSignal, Failure};
 
-    use super::{MAX_FRAME, REPORT_GRACE};
+    use super::REPORT_GRACE;
+    use super::wire::{self, Message};
     use crate::child::{Cause, Child, Fault, Outcome};
     use crate::world;
 
@@ -44,21 +44,21 @@ pub fn serve(driver: &str, timeout: Duration) -> Result<(), LaunchError> {
     let reaper = thread::Builder::new().spawn(reap).map_err(LaunchError::start)?;
     let own = |error: &dyn std::fmt::Display| member.abort(member.rank(), error.to_string());
     let work = || -> Result<(), Failure> {
-        let stream = member.await_coordinator()?;
-        let mut incoming = BufReader::new(&stream);
-        let setup = read_frame(&mut incoming, MAX_FRAME).map_err(|it| own(&it))?;
-        let mut child =
-            Child::open(setup, hetr_comm::link(&member, Some(&mpi))?).map_err(|it| own(&it))?;
+        let mut channel = wire::prepare(member.await_coordinator()?);
+        let setup = Message::receive(&mut channel).map_err(|error| own(&error))?;
+        let link = hetr_comm::link(&member, Some(&mpi))?;
+        let mut child = Child::open(setup, link).map_err(|cause| own(&cause))?;
         let mut outcome: Outcome = Ok(Ok(Default::default()));
         loop {
-            // The coordinator hears first, so that the driver does not blame a server that only waited.
+            // The coordinator hears first, so that the driver does not name a server that only
+            // waited.
             let failure = outcome.as_ref().err().map(|Fault { cause, .. }| match cause {
                 Cause::Own(cause) => own(cause),
                 Cause::Peer(error) => member.abort_on(error),
             });
-            write_frame(&stream, &outcome).map_err(|it| own(&it))?;
+            outcome.send(channel.sender()).map_err(|error| own(&error))?;
             failure.map_or(Ok(()), Err)?;
-            match read_frame(&mut incoming, MAX_FRAME).map_err(|it| own(&it))? {
+            match Message::receive(&mut channel).map_err(|error| own(&error))? {
                 Some(request) => outcome = child.handle(request),
                 None => return Ok(()),
             }

@@ -16,8 +16,8 @@ use std::{process, thread};
 
 use environment::{COORDINATOR, ROOT, variable};
 pub use environment::{place, start_timeout};
+use hetr_comm::channel::Secret;
 use hetr_comm::group::{Coordinator, Member};
-use hetr_comm::net::Secret;
 use hetr_comm::{AbortSignal, Failure, Link, Mpi, all_gather, lock};
 
 use crate::LaunchError;
@@ -131,13 +131,19 @@ pub fn meet_at(
     secret: &Secret,
     (rank, size): (usize, usize),
 ) -> Result<(Member, Option<Coordinator>), LaunchError> {
+    let start = |socket| Coordinator::start(socket, secret, size, Some(0));
+    let socket = (rank == 0).then(|| listen_at(address, None)).transpose()?;
+    let coordinator = socket.map(start).transpose().map_err(LaunchError::start)?;
     let (timeout, address) = (start_timeout()?, meeting_point(address, None)?);
-    let listen = || Coordinator::start(TcpListener::bind(&address)?, secret, size, Some(0));
-    let coordinator = (rank == 0).then(listen).transpose();
-    let coordinator = coordinator
-        .map_err(|it| LaunchError::Start(format!("cannot listen at {address}: {it}")))?;
     let member = Member::join(&address, secret, (rank, size), timeout, timeout);
     Ok((member.map_err(LaunchError::start)?, coordinator))
+}
+
+/// Listens at an `address` that a user has named.
+pub fn listen_at(address: &str, interface: Option<String>) -> Result<TcpListener, LaunchError> {
+    let address = meeting_point(address, interface)?;
+    TcpListener::bind(&address)
+        .map_err(|error| LaunchError::Start(format!("cannot listen at {address}: {error}")))
 }
 
 /// Where to listen or to call when a user names `address` as the place to meet.

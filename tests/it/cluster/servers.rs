@@ -284,10 +284,10 @@ fn servers_that_are_started_by_hand_get_past_strangers() {
 
 #[test]
 fn a_server_of_another_version_is_named() {
-    use hetr_comm::net::{Credentials, Secret, connect};
+    use hetr_comm::channel::{Credentials, Secret, connect};
     let (job, address) = waiting_driver();
     let old = Credentials::new(&Secret::new(SECRET).unwrap(), "hetr 0.0.9+1 hub");
-    assert_fails_with(connect(address, &old, EVENTUALLY), &["use one version of hetr"]);
+    assert_fails_with(connect(address, &old, EVENTUALLY).map(drop), &["use one version of hetr"]);
     job.fails(PROMPTLY, &["did not start", "speaks \"hetr 0.0.9+1 hub\""]);
 }
 

@@ -22,14 +22,17 @@ fn frame(package: &Package) -> Vec<u8> {
 #[test]
 fn no_mutation_of_a_frame_causes_a_panic() {
     let frame = frame(&Package::new(2, network::of_every_dtype()));
+    let header = u64::from_le_bytes(frame[1..9].try_into().unwrap());
     let server = listener(2).limit(1 << 20).connect().unwrap();
     let (mut random, mut outcomes) = (Rng::with_seed(0), [0; 3]);
     for _ in 0..mutations() {
-        // The first frames are damaged within a true header, and the last anywhere.
+        // The first frames are damaged within a true prefix, and the last anywhere.
         let mut socket = bare(&server, 2, 1);
         for _ in 0..10 {
-            let records = mutated(&frame[12..], TELLING, &mut random);
-            socket.write_all(&[frame_header(2, records.len() as u64), records].concat()).unwrap();
+            let rest = mutated(&frame[Prefix::BYTES..], TELLING, &mut random);
+            let header = header.min(rest.len() as u64);
+            let prefix = Prefix { header, bodies: rest.len() as u64 - header }.to_bytes();
+            socket.write_all(&[&prefix[..], &rest].concat()).unwrap();
         }
         socket.write_all(&mutated(&frame, TELLING, &mut random)).unwrap();
         _ = socket.shutdown(Shutdown::Write);

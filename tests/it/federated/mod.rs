@@ -20,7 +20,7 @@ use hetr::data::Arrays;
 use hetr::federated::*;
 use hetr::ndarray::{Array2, arr1};
 use hetr::{Codec, Error};
-use hetr_comm::net::{Credentials, Secret};
+use hetr_comm::channel::{Credentials, Prefix, Secret, connect};
 use tempfile::tempdir;
 
 use crate::common::*;
@@ -51,16 +51,12 @@ fn star(world_size: usize) -> (Network, Vec<Network>) {
 
 /// The socket of a rank that has been let in, for bytes that a `Network` would never send.
 fn bare(server: &Network, world_size: u32, rank: u32) -> TcpStream {
-    use std::io::{Read, Write};
-    let credentials = Credentials::new(&Secret::new(SECRET).unwrap(), "federated 1");
-    let mut socket = hetr_comm::net::connect(server.address(), &credentials, LONG).unwrap();
-    socket.write_all(&[rank, world_size, u32::MAX].map(u32::to_le_bytes).concat()).unwrap();
-    socket.read_exact(&mut [0; 12]).unwrap();
-    socket
-}
-
-fn frame_header(code: u32, len: u64) -> Vec<u8> {
-    [&code.to_le_bytes()[..], &len.to_le_bytes()].concat()
+    let credentials = Credentials::new(&Secret::new(SECRET).unwrap(), "federated 2");
+    let mut channel = connect(server.address(), &credentials, LONG).unwrap();
+    channel.send(&(rank, world_size, Duration::MAX), &[]).unwrap();
+    channel.receive::<()>().unwrap();
+    channel.socket().set_nonblocking(false).unwrap();
+    channel.socket().try_clone().unwrap()
 }
 
 /// A message of the rounds, for tests that play a client by hand.

@@ -44,8 +44,8 @@ fn both_ends_count_alike_unless_told_not_to() {
     assert_eq!([server.received(), server.sent(), others[0].received()], [Volume::default(); 3]);
     next(&server);
     let Volume { payload, wire, .. } = server.received();
-    // A header, and for each array its name's length, name, dtype, axes and one length.
-    assert_eq!((payload, wire), (28, 12 + (2 + 1 + 2 + 8) + (2 + 2 + 2 + 8) + 28));
+    // The prefix, code and count, and for each array its name's length, name, dtype, axes and length.
+    assert_eq!((payload, wire), (28, 17 + 2 + (1 + 1 + 3) + (1 + 2 + 3) + 28));
     assert_eq!(others[0].sent(), server.received());
 }
 
@@ -90,7 +90,8 @@ fn large_packages_cross_both_ways_at_once_with_and_without_tls() {
 fn a_sender_that_stalls_in_a_frame_holds_up_no_one() {
     let (server, package) = (listener(3).connect().unwrap(), Package::new(0, vector(&[1.0; 999])));
     let mut stalled = bare(&server, 3, 1);
-    stalled.write_all(&[frame_header(0, 1 << 26), vec![0; 1 << 23]].concat()).unwrap();
+    let prefix = Prefix { header: 2, bodies: 1 << 26 }.to_bytes();
+    stalled.write_all(&[&prefix[..], &vec![0; 1 << 23]].concat()).unwrap();
     caller(&server, 3, 2).connect().unwrap().send(0, &package).unwrap();
     assert_eq!(next(&server), package);
 }
@@ -190,5 +191,5 @@ fn an_oversize_frame_ends_its_connection() {
     let server = listener(2).limit(100).connect().unwrap();
     let other = caller(&server, 2, 1).connect().unwrap();
     other.send(0, &Package::new(0, vector(&[0.0; 100]))).unwrap();
-    assert_fails_with(server.receive(Some(1), LONG), &["413 bytes is over the limit of 100"]);
+    assert_fails_with(server.receive(Some(1), LONG), &["407 bytes is over the limit of 100"]);
 }

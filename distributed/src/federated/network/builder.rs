@@ -1,28 +1,50 @@
 //! Listening and calling.
 
-use std::io::{self, Read, Write};
-use std::net::{IpAddr, SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
-use std::path::PathBuf;
+use std::net::{IpAddr, SocketAddr, TcpListener, ToSocketAddrs};
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::thread;
 use std::time::Duration;
+use std::{io, thread};
 
-use hetr_comm::net::{self, Credentials, Listener, Secret};
+use hetr_comm::channel::tls::{Certificates, Tls};
+use hetr_comm::channel::{self, Channel, Credentials, Listener, Secret, connect_from, retry};
+use hetr_comm::net;
 use hetr_launcher::world::meeting_point;
-use hetr_runtime::internal::errors;
+use hetr_runtime::internal::{at, errors};
 use hetr_runtime::{Error, Result};
-use rustix::net::{AddressFamily, SocketType};
-use rustls::pki_types::ServerName;
-use rustls::{ClientConnection, ServerConnection};
+use serde::{Deserialize, Serialize};
 
 use super::Network;
-use super::connection::{Connection, Greeting, MIN_TIMEOUT};
-use super::package::HEADER_BYTES;
-use super::pump::Pump;
-use super::stream::{Stream, client_config, server_config};
+use super::connection::Connection;
+use super::event_loop::EventLoop;
 
-/// It changes with the frames, and with the messages of rounds.
-const PROTOCOL: &str = "federated 1";
+/// It changes with the encoding of packages, and with the messages of rounds.
+const PROTOCOL: &str = "federated 2";
+/// Heartbeats cannot keep up with less.
+const MIN_TIMEOUT: Duration = Duration::from_millis(100);
+
+/// The first message of each end.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Hello {
+    pub rank: usize,
+    pub world_size: usize,
+    /// The silence after which this end gives up on the other.
+    pub timeout: Duration,
+}
+
+impl Hello {
+    /// The connection to `peer`, if that fits this end.
+    fn meet(self, peer: Self, mut channel: Channel) -> Result<Connection, channel::Error> {
+        let (Self { rank, world_size, timeout }, own) = (peer, self.world_size);
+        if world_size != own || rank >= own || (rank == 0) == (self.rank == 0) {
+            let problem =
+                format!("it is rank {rank} of {world_size}, and the world here has {own}");
+            return Err(channel::Error::Setting(problem));
+        }
+        channel.set_timeout(Some(self.timeout));
+        channel.keep_alive(timeout).map(|()| Connection::new(channel))
+    }
+}
 
 /// The settings of a network, from [`Network::builder`].
 #[derive(Clone, Debug)]
@@ -31,7 +53,7 @@ pub struct NetworkBuilder {
     address: String,
     world_size: usize,
     rank: usize,
-    secret: Result<Secret, net::Error>,
+    secret: Result<Secret, channel::Error>,
     interface: Option<String>,
     timeout: Duration,
     limit: u64,
@@ -108,21 +130,18 @@ impl NetworkBuilder {
         if let Some(setting) = lacks {
             return Err(Error::Setting(format!("for TLS, rank {rank} needs `{setting}`")));
         }
-        let pump = Arc::new(Pump::new(self.greeting(), self.limit).map_err(|it| self.fail(it))?);
-        let (listener, address) = match rank {
-            0 => self.listen().map(|it| (it.address(), it)).map(|(at, it)| (Some(it), at))?,
-            _ => (None, self.call(&pump)?),
-        };
-        let mut network = Network { settings: self, address, pump, threads: Vec::new() };
-        network.spawn(Pump::run)?;
-        if let Some(listener) = listener {
-            network.spawn(move |pump| pump.admit(&listener))?;
-        }
-        Ok(network)
+        let events = Arc::new(EventLoop::new(self.limit).map_err(|error| self.fail(error))?);
+        let listener = (rank == 0).then(|| self.listen(events.clone())).transpose()?;
+        let address =
+            listener.as_ref().map_or_else(|| self.call(&events), |own| Ok(own.address()))?;
+        let (shared, timeout) = (events.clone(), self.timeout);
+        let thread = thread::Builder::new().name("hetr network".into());
+        let thread = thread.spawn(move || shared.run(timeout)).map_err(|error| self.fail(error))?;
+        Ok(Network { settings: self, address, events, listener, thread: Some(thread) })
     }
 
-    pub(super) fn greeting(&self) -> Greeting {
-        Greeting { rank: self.rank, world_size: self.world_size, timeout: self.timeout }
+    pub(super) fn hello(&self) -> Hello {
+        Hello { rank: self.rank, world_size: self.world_size, timeout: self.timeout }
     }
 
     fn fail(&self, problem: impl ToString) -> Error {
@@ -130,9 +149,9 @@ impl NetworkBuilder {
         errors::federation_connect(address, problem).into()
     }
 
-    fn credentials(&self) -> Result<Credentials> {
+    fn credentials(&self, tls: Option<Tls>) -> Result<Credentials> {
         let secret = self.secret.as_ref().map_err(|error| Error::Setting(error.to_string()))?;
-        Ok(Credentials::new(secret, PROTOCOL))
+        Ok(Credentials::new(secret, PROTOCOL).with_tls(tls))
     }
 
     fn interface_address(&self) -> Result<Option<IpAddr>> {
@@ -157,77 +176,65 @@ impl NetworkBuilder {
         }
     }
 
-    fn listen(&self) -> Result<Listener<Stream>> {
-        let credentials = self.credentials()?;
-        let tls =
-            self.identity.as_ref().map(|(chain, key)| server_config(chain, key)).transpose()?;
-        let addresses = self.resolve(self.interface_address()?, tls.is_some())?;
-        let socket = TcpListener::bind(&addresses[..]).map_err(|error| self.fail(error))?;
-        let wrap = move |socket| {
-            let tls = tls.clone().map(ServerConnection::new).transpose();
-            Ok(Stream::new(socket, tls.map_err(io::Error::other)?.map(Into::into))?)
+    fn listen(&self, events: Arc<EventLoop>) -> Result<Listener> {
+        let identity = |(chain, key): &(PathBuf, PathBuf)| {
+            let chain = read_pem(chain, Certificates::from_pem)?;
+            read_pem(key, |key| Tls::listener(chain, key))
         };
-        Listener::wrapping(socket, credentials, wrap).map_err(|error| self.fail(error))
+        let credentials = self.credentials(self.identity.as_ref().map(identity).transpose()?)?;
+        let addresses = self.resolve(self.interface_address()?, self.identity.is_some())?;
+        let socket = TcpListener::bind(&addresses[..]).map_err(|error| self.fail(error))?;
+        let own = self.hello();
+        let admit = move |(channel, peer): (Channel, Hello)| {
+            // Under the lock, so that two calls of one rank are admitted in their order.
+            let state = &mut *events.state();
+            channel.send(&own, &[])?;
+            // A rank may know before this one does that its connection broke.
+            if state.connections.insert(peer.rank, own.meet(peer, channel)?).is_some() {
+                hetr_comm::warn!("rank {} has connected again, or two claim that rank", peer.rank);
+                state.inbox.push_back((peer.rank, Err(channel::Error::Closed)));
+            }
+            events.wake();
+            Ok(())
+        };
+        let accept = move |from, arrival: Result<_, channel::Error>| {
+            _ = arrival
+                .and_then(&admit)
+                .map_err(|error| hetr_comm::warn!("refused {from}: {error}"));
+        };
+        Listener::open(socket, credentials, accept).map_err(|error| self.fail(error))
     }
 
-    /// Gives `pump` a connection to rank 0, and returns its address.
-    pub(super) fn call(&self, pump: &Pump) -> Result<SocketAddr> {
-        let (credentials, from) = (self.credentials()?, self.interface_address()?);
-        let host = self.address.rsplit_once(':').map_or("", |it| it.0).trim_matches(['[', ']']);
-        let name = || ServerName::try_from(host.to_owned()).map_err(io::Error::other);
-        let tls = self.authorities.as_deref().map(client_config).transpose()?;
-        let (addresses, own) = (self.resolve(None, tls.is_some())?, self.greeting());
+    /// Gives `events` a connection to rank 0, and returns its address.
+    pub(super) fn call(&self, events: &EventLoop) -> Result<SocketAddr> {
+        let host =
+            self.address.rsplit_once(':').map_or("", |(host, _)| host).trim_matches(['[', ']']);
+        let trust = |path| read_pem(path, |pem| Tls::caller(Certificates::from_pem(pem)?, host));
+        let credentials = self.credentials(self.authorities.as_deref().map(trust).transpose()?)?;
+        let (from, own) = (self.interface_address()?, self.hello());
+        let addresses = self.resolve(None, self.authorities.is_some())?;
         let attempt = |left: Duration| {
             let left = left.max(MIN_TIMEOUT);
-            let socket = match from {
-                Some(from) => dial_from(from, &addresses, left)?,
-                None => net::dial(&addresses[..], left)?,
-            };
-            let address = socket.peer_addr()?;
-            let start = |config| ClientConnection::new(config, name()?).map_err(io::Error::other);
-            let tls = tls.clone().map(start).transpose()?;
-            let mut stream = Stream::new(socket, tls.map(Into::into)).map_err(|error| {
-                // A certificate does not get better by waiting.
-                match error.kind() {
-                    io::ErrorKind::InvalidData => net::Error::Setting(format!("TLS: {error}")),
-                    _ => error.into(),
-                }
-            })?;
-            credentials.present(&mut stream)?;
-            let mut answer = [0; HEADER_BYTES];
-            stream.read_exact(&mut answer)?;
-            stream.write_all(&own.to_bytes()).and_then(|()| stream.flush())?;
-            Ok((Connection::new(stream, own, Some(own.answer(answer)?))?, address))
+            let mut channel = connect_from(from, &addresses[..], &credentials, left)?;
+            let address = channel.socket().peer_addr()?;
+            channel.set_timeout(Some(left));
+            channel.send(&own, &[])?;
+            Ok((own.meet(channel.receive()?, channel)?, address))
         };
-        let (connection, address) = net::persist(self.timeout, attempt).map_err(|it| match it {
-            net::Error::Closed => self.fail(format!("{it}; does only one end speak TLS?")),
-            _ => self.fail(it),
+        let (connection, address) = retry(self.timeout, attempt).map_err(|error| match error {
+            channel::Error::Closed => self.fail(format!("{error}; does only one end speak TLS?")),
+            _ => self.fail(error),
         })?;
-        pump.state().connections.insert(0, connection);
-        pump.wake();
+        events.state().connections.insert(0, connection);
+        events.wake();
         Ok(address)
     }
 }
 
-impl Network {
-    fn spawn(&mut self, work: impl FnOnce(&Pump) + Send + 'static) -> Result<()> {
-        let (builder, pump) =
-            (thread::Builder::new().name("hetr network".into()), self.pump.clone());
-        self.threads.push(builder.spawn(move || work(&pump)).map_err(|it| self.settings.fail(it))?);
-        Ok(())
-    }
-}
-
-/// [`net::dial`], from an address of this host.
-fn dial_from(from: IpAddr, to: &[SocketAddr], timeout: Duration) -> io::Result<TcpStream> {
-    let to = to.iter().find(|it| it.is_ipv4() == from.is_ipv4());
-    let to = to.ok_or_else(|| io::Error::other(format!("{from} is of another version of IP")))?;
-    let family = if from.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
-    let socket = TcpStream::from(rustix::net::socket(family, SocketType::STREAM, None)?);
-    rustix::io::fcntl_setfd(&socket, rustix::io::FdFlags::CLOEXEC)?;
-    // The timeout for writing bounds connecting too.
-    socket.set_write_timeout(Some(timeout)).and(socket.set_read_timeout(Some(timeout)))?;
-    rustix::net::bind(&socket, &SocketAddr::new(from, 0))?;
-    rustix::net::connect(&socket, to)?;
-    socket.set_nodelay(true).map(|()| socket)
+/// What `parse` makes of a file, without the byte order mark that some editors add.
+fn read_pem<T>(path: &Path, parse: impl FnOnce(&[u8]) -> io::Result<T>) -> Result<T> {
+    at(path, |path| {
+        let bytes = std::fs::read(path)?;
+        parse(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes))
+    })
 }

@@ -1,340 +1,192 @@
-//! Frames in and out of one socket that never blocks.
-//!
-//! Each end first sends a [`Greeting`]. After that come frames, and heartbeats when it has nothing
-//! else to say.
+//! The packages that are queued for one channel, and the memory of those that arrive from it.
 
 use std::collections::VecDeque;
 use std::fs::File;
-use std::io::{self, ErrorKind, Read, Seek, Write};
-use std::net::{Shutdown, TcpStream};
+use std::io::{self, Read, Seek, Write};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::time::Duration;
 
-use hetr_comm::clock::Instant;
-use hetr_comm::net::Error;
+use hetr_comm::channel::{Channel, Error, Prefix, Sender};
 use rustix::event::PollFlags;
 
-use super::package::{HEADER_BYTES, Records, header, parse_header};
-use super::stream::Stream;
+use super::package::{Outgoing, Package, decode};
 
-/// The memory for frames that are arriving or wait to be received, over all connections. One frame
-/// alone may be larger. Beyond it each connection gets one frame, in a temporary file unless it is
-/// small, so that neither many senders fill the memory nor a slow one holds up the others.
+/// The memory for packages that are arriving or wait to be received, over all connections. One
+/// package alone may be larger. Beyond it each connection gets one package, in a temporary file
+/// unless it is small, so that neither many senders fill the memory nor a slow one holds up others.
 const BUDGET: u64 = 1 << 22;
-/// The least that a frame counts for.
+/// The least that a package counts for.
 const SMALL: u64 = 1 << 10;
-/// The length in the header of a heartbeat.
-const HEARTBEAT: u64 = u64::MAX;
-/// Heartbeats cannot keep up with less.
-pub const MIN_TIMEOUT: Duration = Duration::from_millis(100);
-/// How many reads or writes a connection gets before the next has its turn.
-const TURN: usize = 32;
-
-#[derive(Clone, Copy)]
-pub struct Greeting {
-    pub rank: usize,
-    pub world_size: usize,
-    /// The silence after which this end gives up on the other.
-    pub timeout: Duration,
-}
-
-impl Greeting {
-    pub fn to_bytes(self) -> Vec<u8> {
-        let milliseconds = self.timeout.as_millis().try_into().unwrap_or(u32::MAX);
-        [self.rank as u32, self.world_size as u32, milliseconds].map(u32::to_le_bytes).concat()
-    }
-
-    /// The other end's, if it fits this one.
-    pub fn answer(self, bytes: [u8; HEADER_BYTES]) -> Result<Self, Error> {
-        let word = |at: usize| u32::from_le_bytes(bytes.as_chunks().0[at]);
-        let (rank, world_size, own) = (word(0) as usize, word(1) as usize, self.world_size);
-        if world_size != own || rank >= own || (rank == 0) == (self.rank == 0) {
-            let problem =
-                format!("it is rank {rank} of {world_size}, and the world here has {own}");
-            return Err(Error::Setting(problem));
-        }
-        Ok(Self {
-            rank,
-            world_size,
-            timeout: Duration::from_millis(word(2).into()).max(MIN_TIMEOUT),
-        })
-    }
-}
+/// How many reads or writes a connection gets before the next is served.
+const MAX_CALLS: usize = 32;
 
 /// A count of bytes in use.
 #[derive(Clone, Default)]
-pub struct Account(Arc<AtomicU64>);
+pub struct Usage(Arc<AtomicU64>);
 
-struct Charge(Account, u64);
+/// Bytes that count until this is dropped.
+struct Reservation(Usage, u64);
 
-impl Account {
-    fn balance(&self) -> u64 {
+impl Usage {
+    fn bytes(&self) -> u64 {
         self.0.load(Relaxed)
     }
 
-    fn charge(&self, bytes: u64) -> Charge {
+    fn reserve(&self, bytes: u64) -> Reservation {
         self.0.fetch_add(bytes, Relaxed);
-        Charge(self.clone(), bytes)
+        Reservation(self.clone(), bytes)
     }
 }
 
-impl Drop for Charge {
+impl Drop for Reservation {
     fn drop(&mut self) {
         self.0.0.fetch_sub(self.1, Relaxed);
     }
 }
 
-/// A frame that is arriving, or has arrived.
+/// A package that is arriving, or has arrived.
 pub struct Incoming {
-    pub code: u32,
-    pub len: u64,
-    missing: u64,
+    pub prefix: Prefix,
     bytes: Vec<u8>,
     file: Option<File>,
-    _charges: [Charge; 2],
+    _reservations: [Reservation; 2],
 }
 
 impl Incoming {
-    /// Its records.
-    pub fn read(&mut self) -> io::Result<&[u8]> {
-        if let Some(mut file) = self.file.take() {
-            file.rewind()?;
-            file.read_to_end(&mut self.bytes)?;
+    /// Gives up its room too.
+    pub fn decode(mut self) -> Result<Package, String> {
+        if let Some(file) = &mut self.file {
+            let read = file.rewind().and_then(|()| file.read_to_end(&mut self.bytes));
+            read.map_err(|error| error.to_string())?;
         }
-        Ok(&self.bytes)
-    }
-}
-
-/// A frame that is to be sent.
-pub struct Outgoing {
-    header: Vec<u8>,
-    records: Vec<Arc<Records>>,
-    sent: usize,
-    /// When it is no longer worth starting.
-    pub expires: Option<Instant>,
-}
-
-impl Outgoing {
-    pub fn new(code: u32, records: Vec<Arc<Records>>) -> Self {
-        let len = records.iter().map(|it| it.bytes.len() as u64).sum();
-        Self { records, ..Self::raw(header(code, len)) }
-    }
-
-    fn raw(header: Vec<u8>) -> Self {
-        Self { header, records: Vec::new(), sent: 0, expires: None }
-    }
-
-    fn parts(&self) -> impl Iterator<Item = &[u8]> {
-        [&self.header[..]].into_iter().chain(self.records.iter().map(|it| &it.bytes[..]))
-    }
-
-    pub fn wire(&self) -> u64 {
-        self.parts().map(|part| part.len() as u64).sum()
-    }
-
-    pub fn payload(&self) -> u64 {
-        self.records.iter().map(|it| it.payload).sum()
-    }
-
-    fn next_bytes(&self) -> Option<&[u8]> {
-        let mut skip = self.sent;
-        self.parts().find_map(|part| {
-            let rest = part.get(skip..).filter(|rest| !rest.is_empty());
-            skip = skip.saturating_sub(part.len());
-            rest
-        })
+        let (header, bodies) = self.bytes.split_at(self.prefix.header as usize);
+        decode(header, bodies)
     }
 }
 
 /// What the connections of a network share.
-pub struct Terms {
-    pub own: Greeting,
-    /// Of the records of one frame, in bytes.
+pub struct Context {
+    /// Of one package, in bytes.
     pub limit: u64,
-    pub memory: Account,
+    pub memory: Usage,
     pub is_closing: bool,
-}
-
-pub enum Heard {
-    Greeting,
-    Frame(Incoming),
+    pub scratch: Vec<u8>,
 }
 
 pub struct Connection {
-    stream: Stream,
-    /// Once it has greeted.
-    pub peer: Option<Greeting>,
-    header: Vec<u8>,
+    channel: Channel,
+    /// Whether it may get on without waiting for its socket.
+    pub is_ready: bool,
+    /// The next package, while it waits for room.
+    paused: Option<Prefix>,
     incoming: Option<Incoming>,
-    /// Its frames that have not been received.
-    waiting: Account,
+    /// Its packages that have not been received.
+    waiting: Usage,
     outbox: VecDeque<Outgoing>,
-    /// What is worth trying, because it did not block when last tried.
-    pub ready: PollFlags,
-    /// Whether the next frame has to wait for room.
-    is_paused: bool,
-    is_writing: bool,
-    is_shut: bool,
-    heard: Instant,
-    spoke: Instant,
+    /// How much of the first in `outbox` has gone.
+    sent: usize,
 }
 
 impl Connection {
-    /// Without a `peer`, the greetings are still to be exchanged.
-    pub fn new(stream: Stream, own: Greeting, peer: Option<Greeting>) -> io::Result<Self> {
-        stream.socket.set_nonblocking(true)?;
-        Ok(Self {
-            stream,
-            peer,
-            header: Vec::new(),
-            incoming: None,
-            waiting: Account::default(),
-            outbox: peer.is_none().then(|| Outgoing::raw(own.to_bytes())).into_iter().collect(),
-            ready: PollFlags::IN | PollFlags::OUT,
-            is_paused: false,
-            is_writing: true,
-            is_shut: false,
-            heard: Instant::now(),
-            spoke: Instant::now(),
-        })
+    pub fn new(channel: Channel) -> Self {
+        let (paused, incoming, waiting, outbox, sent) = Default::default();
+        Self { channel, is_ready: true, paused, incoming, waiting, outbox, sent }
     }
 
     pub fn has_unsent(&self) -> bool {
-        self.outbox.iter().any(|it| !it.records.is_empty())
+        !self.outbox.is_empty()
     }
 
     pub fn has_room(&self) -> bool {
-        self.outbox.iter().map(|it| it.wire().max(SMALL)).sum::<u64>() < BUDGET
+        self.outbox.iter().map(|package| package.wire().max(SMALL)).sum::<u64>() < BUDGET
     }
 
-    pub fn push(&mut self, frame: Outgoing) {
-        let now = Instant::now();
-        self.outbox.retain(|it| it.sent > 0 || it.expires.is_none_or(|moment| moment > now));
-        self.outbox.push_back(frame);
-        self.is_writing = true;
+    pub fn push(&mut self, package: Outgoing) {
+        // The first may be under way.
+        let mut is_first = true;
+        self.outbox.retain(|queued| {
+            std::mem::take(&mut is_first)
+                || queued.expires.is_none_or(|end| !end.remaining().is_zero())
+        });
+        self.outbox.push_back(package);
+        self.is_ready = true;
     }
 
-    /// Its socket, and what it has to do there.
-    pub fn interest(&self) -> (Arc<TcpStream>, PollFlags) {
+    /// What holds its socket, and what it waits for there.
+    pub fn interest(&self) -> (Sender, PollFlags) {
         let mut flags = PollFlags::empty();
-        flags.set(PollFlags::IN, !self.is_paused);
-        flags.set(PollFlags::OUT, self.is_writing);
-        (self.stream.socket.clone(), flags)
+        flags.set(PollFlags::IN, self.paused.is_none());
+        flags.set(PollFlags::OUT, self.has_unsent());
+        (self.channel.sender().clone(), flags)
     }
 
-    /// Reads and writes for a turn. An error ends the connection.
-    pub fn advance(&mut self, terms: &Terms, scratch: &mut [u8]) -> Result<Option<Heard>, Error> {
-        if !self.is_writing && self.peer.is_some_and(|it| self.spoke.elapsed() > it.timeout / 4) {
-            self.push(Outgoing::raw(header(0, HEARTBEAT)));
+    /// Writes and reads for a while, or up to the end of a package. An error ends the connection.
+    pub fn advance(&mut self, context: &mut Context) -> Result<Option<Incoming>, Error> {
+        if !self.is_ready && self.paused.is_none() {
+            return Ok(None);
         }
-        match self.write(terms) {
-            Err(error) if would_block(&error) => self.ready.remove(PollFlags::OUT),
-            // What the other end sent before it left is still to be read.
-            Err(_) => self.is_shut = true,
-            Ok(()) => {}
-        }
-        for _ in 0..TURN {
-            if let Some(frame) = self.incoming.take_if(|frame| frame.missing == 0) {
-                return Ok(Some(Heard::Frame(frame)).filter(|_| !terms.is_closing));
-            }
-            if let Ok(header) = <[u8; HEADER_BYTES]>::try_from(&self.header[..]) {
-                self.heard = Instant::now();
-                if self.peer.is_none() {
-                    self.peer = Some(terms.own.answer(header)?);
-                    self.header.clear();
-                    return Ok(Some(Heard::Greeting));
-                }
-                self.begin(parse_header(header), terms)?;
-                if self.is_paused {
-                    break;
-                }
-            } else if !self.ready.contains(PollFlags::IN) || !self.read(scratch)? {
-                self.ready.remove(PollFlags::IN);
-                return match self.heard.elapsed() > terms.own.timeout {
-                    true => Err(Error::Silent),
-                    false => Ok(None),
-                };
+        self.is_ready = (0..MAX_CALLS).all(|_| self.write(context));
+        for _ in 0..MAX_CALLS {
+            if !self.read(context)? {
+                return Ok(None);
+            } else if self.incoming.is_some() && self.channel.unread() == 0 {
+                break;
             }
         }
-        Ok(None)
+        self.is_ready = true;
+        Ok(self.incoming.take_if(|_| self.channel.unread() == 0))
     }
 
-    /// Finds room for the frame that a header announces, or pauses.
-    fn begin(&mut self, (code, len): (u32, u64), terms: &Terms) -> Result<(), Error> {
-        if len != HEARTBEAT {
-            if len > terms.limit {
-                return Err(Error::TooLarge { len, limit: terms.limit });
-            }
-            let (cost, held) = (len.max(SMALL), terms.memory.balance());
-            let fits = held == 0 || held.saturating_add(cost) <= BUDGET;
-            self.is_paused = !fits && self.waiting.balance() > 0;
-            if self.is_paused {
-                return Ok(());
-            }
-            let no_file = |error| Error::Io(format!("no temporary file for its frame: {error}"));
-            let file = (!fits && len > SMALL).then(tempfile::tempfile).transpose();
-            let (file, mut bytes) = (file.map_err(no_file)?, Vec::new());
-            let in_memory = if file.is_some() { 0 } else { cost };
-            bytes.try_reserve_exact(in_memory as usize).map_err(io::Error::from)?;
-            let _charges = [terms.memory.charge(in_memory), self.waiting.charge(cost)];
-            self.incoming = Some(Incoming { code, len, missing: len, bytes, file, _charges });
-        }
-        self.header.clear();
-        Ok(())
-    }
-
-    /// Whether there was anything to read.
-    fn read(&mut self, scratch: &mut [u8]) -> Result<bool, Error> {
-        let wanted = match &self.incoming {
-            Some(frame) => frame.missing.min(scratch.len() as u64) as usize,
-            None => HEADER_BYTES - self.header.len(),
-        };
-        let bytes = match self.stream.read(&mut scratch[..wanted]) {
-            Err(error) if would_block(&error) => return Ok(false),
-            Ok(0) => return Err(Error::Closed),
-            count => &scratch[..count?],
-        };
-        self.heard = Instant::now();
-        let Some(frame) = &mut self.incoming else {
-            self.header.extend_from_slice(bytes);
-            return Ok(true);
-        };
-        frame.missing -= bytes.len() as u64;
-        match &mut frame.file {
-            Some(file) => file.write_all(bytes)?,
-            None => frame.bytes.extend_from_slice(bytes),
-        }
-        Ok(true)
-    }
-
-    fn write(&mut self, terms: &Terms) -> io::Result<()> {
-        if self.is_shut {
-            self.outbox.clear();
-            (self.is_writing, self.spoke) = (false, Instant::now());
-            return Ok(());
-        }
-        for _ in 0..if self.ready.contains(PollFlags::OUT) { TURN } else { 0 } {
-            let Some(frame) = self.outbox.front_mut() else {
-                self.stream.flush()?;
-                (self.is_writing, self.is_shut) = (false, terms.is_closing);
+    /// Whether anything moved.
+    fn write(&mut self, context: &Context) -> bool {
+        let (sender, before) = (self.channel.sender(), self.sent);
+        let Some(package) = self.outbox.front() else {
+            if context.is_closing {
                 // Closing outright would discard what the other end has yet to read.
-                return if self.is_shut {
-                    self.stream.socket.shutdown(Shutdown::Write)
-                } else {
-                    Ok(())
-                };
-            };
-            match frame.next_bytes() {
-                Some(bytes) => frame.sent += self.stream.write(bytes)?,
-                None => _ = self.outbox.pop_front(),
+                sender.finish();
             }
-            self.spoke = Instant::now();
+            return false;
+        };
+        match sender.try_send(package.parts(), &mut self.sent) {
+            Ok(false) => return self.sent > before,
+            Ok(true) => _ = self.outbox.pop_front(),
+            // What the other end sent before it left is still to be read.
+            Err(_) => self.outbox.clear(),
         }
-        Ok(())
+        self.sent = 0;
+        true
     }
-}
 
-fn would_block(error: &io::Error) -> bool {
-    matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted)
+    /// Whether anything moved.
+    fn read(&mut self, context: &mut Context) -> Result<bool, Error> {
+        let Some(package) = &mut self.incoming else {
+            if self.paused.is_none() {
+                self.channel.set_limit(context.limit);
+                self.paused = self.channel.try_begin()?;
+            }
+            let Some(prefix) = self.paused else { return Ok(false) };
+            self.incoming = self.make_room(prefix, &context.memory)?;
+            return Ok(self.paused.take_if(|_| self.incoming.is_some()).is_some());
+        };
+        let count = self.channel.try_read(&mut context.scratch)?;
+        match &mut package.file {
+            Some(file) => file.write_all(&context.scratch[..count])?,
+            None => package.bytes.extend_from_slice(&context.scratch[..count]),
+        }
+        Ok(count > 0)
+    }
+
+    fn make_room(&self, prefix: Prefix, memory: &Usage) -> Result<Option<Incoming>, Error> {
+        let (cost, held) = (prefix.total().max(SMALL), memory.bytes());
+        let fits = held == 0 || held.saturating_add(cost) <= BUDGET;
+        if !fits && self.waiting.bytes() > 0 {
+            return Ok(None);
+        }
+        let no_file = |error| Error::Io(format!("no temporary file for its package: {error}"));
+        let file = (!fits && cost > SMALL).then(tempfile::tempfile).transpose().map_err(no_file)?;
+        let (in_memory, mut bytes) = (if file.is_some() { 0 } else { cost }, Vec::new());
+        bytes.try_reserve_exact(in_memory as usize).map_err(io::Error::from)?;
+        let _reservations = [memory.reserve(in_memory), self.waiting.reserve(cost)];
+        Ok(Some(Incoming { prefix, bytes, file, _reservations }))
+    }
 }

@@ -2,9 +2,8 @@
 
 mod builder;
 mod connection;
+mod event_loop;
 mod package;
-mod pump;
-mod stream;
 
 use std::fmt;
 use std::net::SocketAddr;
@@ -12,16 +11,17 @@ use std::sync::Arc;
 use std::thread::JoinHandle;
 use std::time::Duration;
 
+use builder::Hello;
 pub use builder::NetworkBuilder;
-use connection::{Greeting, Outgoing};
+use event_loop::{EventLoop, State};
+use hetr_comm::channel::{Listener, Prefix};
 use hetr_comm::clock::Instant;
 use hetr_runtime::internal::errors;
 use hetr_runtime::{Error, Result};
 pub use package::Package;
-pub(super) use package::{Records, payload};
-use pump::{Pump, State};
+pub(super) use package::{Outgoing, payload};
 
-use super::{FederationError, after};
+use super::FederationError;
 
 /// Bytes in one direction. The two ends of a connection count alike.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -29,7 +29,7 @@ use super::{FederationError, after};
 pub struct Volume {
     /// Those of the elements of arrays.
     pub payload: u64,
-    /// Those of whole frames, with codes, names and shapes. Handshakes, heartbeats, TLS and TCP are
+    /// Those of whole messages, with codes, names and shapes. Handshakes, heartbeats, TLS and TCP are
     /// left out.
     pub wire: u64,
 }
@@ -63,8 +63,9 @@ impl Volume {
 pub struct Network {
     settings: NetworkBuilder,
     address: SocketAddr,
-    pump: Arc<Pump>,
-    threads: Vec<JoinHandle<()>>,
+    events: Arc<EventLoop>,
+    listener: Option<Listener>,
+    thread: Option<JoinHandle<()>>,
 }
 
 impl Network {
@@ -101,16 +102,16 @@ impl Network {
 
     /// All that it has sent.
     pub fn sent(&self) -> Volume {
-        self.pump.state().sent
+        self.events.state().sent
     }
 
     /// All that it has received.
     pub fn received(&self) -> Volume {
-        self.pump.state().received
+        self.events.state().received
     }
 
     fn check_peer(&self, peer: usize) -> Result<()> {
-        let Greeting { rank, world_size, .. } = self.settings.greeting();
+        let Hello { rank, world_size, .. } = self.settings.hello();
         match peer < world_size && (peer == 0) != (rank == 0) {
             true => Ok(()),
             false => Err(Error::Setting(format!(
@@ -122,17 +123,19 @@ impl Network {
 
     fn transmit(&self, to: usize, package: &Package, is_counted: bool) -> Result<()> {
         self.check_peer(to)?;
-        let mut frame =
-            Some(Outgoing::new(package.code, vec![Records::of(&package.content)?.into()]));
-        let outcome = self.pump.wait(after(self.timeout()), |state| {
+        let content = vec![Arc::new(package.content.clone())];
+        let mut outgoing = Some(Outgoing::new(package.code, content, None)?);
+        let outcome = self.events.wait(Instant::after(self.timeout()), |state| {
             match state.connections.get(&to).map(|it| it.has_room()) {
-                Some(true) => frame.take().map(|it| state.push(to, it, is_counted)).map(Ok),
+                Some(true) => {
+                    outgoing.take().map(|package| state.push(to, package, is_counted)).map(Ok)
+                }
                 None if to == 0 => Some(Err(server_gone())),
                 _ => None,
             }
         });
         outcome.unwrap_or(Err(errors::federation_timeout(to)))?;
-        self.pump.wake();
+        self.events.wake();
         tracing::debug!("sent rank {to} {package:?}");
         Ok(())
     }
@@ -144,7 +147,7 @@ impl Network {
         is_counted: bool,
     ) -> Result<Option<(usize, Package)>> {
         from.map_or(Ok(()), |from| self.check_peer(from))?;
-        let deadline = after(wait);
+        let deadline = Instant::after(wait);
         loop {
             match self.next(from, deadline, is_counted) {
                 Err(FederationError::Gone { rank: 1.., .. }) if from.is_none() => {}
@@ -160,82 +163,72 @@ impl Network {
         deadline: Instant,
         is_counted: bool,
     ) -> Result<Option<(usize, Package)>, FederationError> {
-        let arrival = self.pump.wait(deadline, |state| {
+        let arrival = self.events.wait(deadline, |state| {
             match state.inbox.iter().position(|it| from.is_none_or(|from| from == it.0)) {
                 Some(at) => state.inbox.remove(at).map(Ok),
                 None if self.rank() > 0 && state.connections.is_empty() => Some(Err(server_gone())),
                 None => None,
             }
         });
-        let Some((rank, frame)) = arrival.transpose()? else { return Ok(None) };
-        let mut frame = frame.map_err(|it| errors::federation_gone(rank, it.to_string()))?;
-        let content = frame.read().map_err(|it| it.to_string()).and_then(package::decode);
-        let (code, wire) = (frame.code, frame.len + package::HEADER_BYTES as u64);
-        // That makes room for another.
-        drop(frame);
-        self.pump.wake();
-        let content = content.map_err(|problem| errors::federation_malformed(rank, problem))?;
+        let Some((rank, incoming)) = arrival.transpose()? else { return Ok(None) };
+        let incoming =
+            incoming.map_err(|error| errors::federation_gone(rank, error.to_string()))?;
+        let (prefix, package) = (incoming.prefix, incoming.decode());
+        // That has made room for another.
+        self.events.wake();
+        let package = package.map_err(|problem| errors::federation_malformed(rank, problem))?;
         if is_counted {
-            self.pump.state().received.add(payload(&content), wire);
+            self.events.state().received.add(prefix.bodies, Prefix::BYTES as u64 + prefix.total());
         }
-        let package = Package { code, content };
         tracing::debug!("received from rank {rank} {package:?}");
         Ok(Some((rank, package)))
     }
 
-    /// Queues a frame without waiting, if `to` is connected. It may be dropped once it `expires`.
-    pub(super) fn post(
-        &self,
-        to: usize,
-        code: u32,
-        records: Vec<Arc<Records>>,
-        expires: Option<Instant>,
-    ) {
-        let mut frame = Outgoing::new(code, records);
-        frame.expires = expires;
-        tracing::debug!("sent rank {to} code {code} in {} bytes", frame.wire());
-        self.pump.state().push(to, frame, true);
-        self.pump.wake();
+    /// Queues a package without waiting, if `to` is connected.
+    pub(super) fn post(&self, to: usize, package: Outgoing) {
+        tracing::debug!("sent rank {to} a package of {} bytes", package.wire());
+        self.events.state().push(to, package, true);
+        self.events.wake();
     }
 
     /// Waits, at most for the timeout, while much is queued for `to`.
     pub(super) fn await_room(&self, to: usize) {
         let has_room =
             |state: &mut State| state.connections.get(&to).is_none_or(|it| it.has_room());
-        self.pump.wait(after(self.timeout()), |state| has_room(state).then_some(()));
+        self.events.wait(Instant::after(self.timeout()), |state| has_room(state).then_some(()));
     }
 
     pub(super) fn peers(&self) -> Vec<usize> {
-        self.pump.state().connections.keys().copied().collect()
+        self.events.state().connections.keys().copied().collect()
     }
 
     pub(super) fn reconnect(&self) -> Result<()> {
-        self.settings.call(&self.pump).map(drop)
+        self.settings.call(&self.events).map(drop)
     }
 
-    /// Changes the limit on frames, and returns what it was.
+    /// Changes the limit on packages, and returns what it was.
     pub(super) fn replace_limit(&self, limit: impl FnOnce(u64) -> u64) -> u64 {
-        let terms = &mut self.pump.state().terms;
-        let new = limit(terms.limit);
-        std::mem::replace(&mut terms.limit, new)
+        let context = &mut self.events.state().context;
+        let new = limit(context.limit);
+        std::mem::replace(&mut context.limit, new)
     }
 
     pub(super) fn rank(&self) -> usize {
-        self.settings.greeting().rank
+        self.settings.hello().rank
     }
 
     pub(super) fn timeout(&self) -> Duration {
-        self.settings.greeting().timeout
+        self.settings.hello().timeout
     }
 }
 
 impl State {
-    fn push(&mut self, to: usize, frame: Outgoing, is_counted: bool) {
+    fn push(&mut self, to: usize, package: Outgoing, is_counted: bool) {
         let Some(connection) = self.connections.get_mut(&to) else { return };
         if is_counted {
-            self.sent.add(frame.payload(), frame.wire());
+            self.sent.add(package.payload, package.wire());
         }
-        connection.push(frame);
+        connection.push(package);
     }
 }
 
@@ -245,9 +238,10 @@ fn server_gone() -> FederationError {
 
 impl Drop for Network {
     fn drop(&mut self) {
-        self.pump.state().terms.is_closing = true;
-        self.pump.wake();
-        self.threads.drain(..).for_each(|thread| _ = thread.join());
+        self.listener = None;
+        self.events.state().context.is_closing = true;
+        self.events.wake();
+        self.thread.take().map(JoinHandle::join);
     }
 }
 

@@ -7,11 +7,15 @@
 
 use std::fmt;
 use std::io::{Read, Write};
+use std::net::TcpStream;
+use std::time::Duration;
 
-use ring::hmac;
-use ring::rand::{SystemRandom, generate};
+use hmac::{Hmac, KeyInit, Mac};
+use sha2::Sha256;
 
-use super::Error;
+use super::stream::Stream;
+use super::tls::Tls;
+use super::{Channel, Error};
 
 const MAGIC: &[u8] = b"hetr\0\0\0\0";
 const NONCE: usize = 32;
@@ -61,59 +65,72 @@ impl fmt::Debug for Secret {
     }
 }
 
-fn random<const N: usize>() -> [u8; N]
-where
-    [u8; N]: ring::rand::RandomlyConstructable,
-{
-    generate(&SystemRandom::new()).expect("the system has a source of randomness").expose()
+fn random<const N: usize>() -> [u8; N] {
+    let mut bytes = [0; N];
+    getrandom::fill(&mut bytes).expect("the system has a source of randomness");
+    bytes
 }
 
-/// A secret, and the protocol that is spoken once it has been proved.
-#[derive(Clone, Debug)]
+/// All that makes a socket a channel: a secret, the protocol that is spoken once it has been
+/// proved, and any encryption.
+#[derive(Clone)]
 pub struct Credentials {
-    key: hmac::Key,
+    secret: Secret,
     protocol: String,
+    tls: Option<Tls>,
 }
 
 impl Credentials {
     /// `protocol` names a role and its version, in at most 64 ASCII characters.
     pub fn new(secret: &Secret, protocol: &str) -> Self {
         assert!(protocol.is_ascii() && protocol.len() <= NAME, "{protocol:?} does not fit");
-        let key = hmac::Key::new(hmac::HMAC_SHA256, secret.0.as_bytes());
-        Self { key, protocol: protocol.into() }
+        Self { secret: secret.clone(), protocol: protocol.into(), tls: None }
+    }
+
+    /// With `tls`, the handshake and all that follows it are encrypted.
+    pub fn with_tls(self, tls: Option<Tls>) -> Self {
+        Self { tls, ..self }
     }
 
     /// The caller's half of the handshake.
-    pub fn present(&self, stream: &mut (impl Read + Write)) -> Result<(), Error> {
-        let own = random::<NONCE>();
-        send(stream, &[MAGIC, &own].concat())?;
-        let nonces = [own, receive(stream)?].concat();
-        send(stream, &self.proof(b"caller", &nonces))?;
-        self.compare(self.verify(b"listener", &nonces, &receive(stream)?)?)
+    pub(super) fn present(&self, socket: TcpStream, timeout: Duration) -> Result<Channel, Error> {
+        let (mut stream, own) = (Stream::new(socket, self.tls.as_ref(), timeout)?, random());
+        (&stream).write_all(&[MAGIC, &own].concat())?;
+        let nonces = [own, receive::<NONCE>(&mut stream)?].concat();
+        (&stream).write_all(&self.proof(b"caller", &nonces))?;
+        self.compare(self.verify(b"listener", &nonces, &receive(&mut stream)?)?)?;
+        Channel::new(stream)
     }
 
     /// The listener's half.
-    pub fn demand(&self, stream: &mut (impl Read + Write)) -> Result<(), Error> {
-        if receive::<{ MAGIC.len() }>(stream)? != MAGIC {
-            return Err(Error::Stranger);
+    pub(super) fn demand(&self, socket: TcpStream, timeout: Duration) -> Result<Channel, Error> {
+        let mut stream = Stream::new(socket, self.tls.as_ref(), timeout)?;
+        if receive::<{ MAGIC.len() }>(&mut stream)? != MAGIC {
+            return Err(Error::NotHetr);
         }
-        let nonces = [receive(stream)?, random::<NONCE>()].concat();
-        send(stream, &nonces[NONCE..])?;
-        let theirs = self.verify(b"caller", &nonces, &receive(stream)?);
+        let nonces = [receive(&mut stream)?, random::<NONCE>()].concat();
+        (&stream).write_all(&nonces[NONCE..])?;
+        let theirs = self.verify(b"caller", &nonces, &receive(&mut stream)?);
         let answer = if theirs.is_ok() { self.proof(b"listener", &nonces) } else { vec![0; PROOF] };
-        send(stream, &answer)?;
-        self.compare(theirs?)
+        (&stream).write_all(&answer)?;
+        self.compare(theirs?)?;
+        Channel::new(stream)
+    }
+
+    fn mac(&self, parts: [&[u8]; 3]) -> Hmac<Sha256> {
+        let keyed = Hmac::new_from_slice(self.secret.0.as_bytes()).expect("any length is a key");
+        parts.into_iter().fold(keyed, Mac::chain_update)
     }
 
     fn proof(&self, role: &[u8], nonces: &[u8]) -> Vec<u8> {
         let name = format!("{:NAME$}", self.protocol).into_bytes();
-        [&name, hmac::sign(&self.key, &[role, nonces, &name].concat()).as_ref()].concat()
+        [&name[..], &self.mac([role, nonces, &name]).finalize().into_bytes()].concat()
     }
 
     /// The protocol that a true proof names.
     fn verify(&self, role: &[u8], nonces: &[u8], proof: &[u8; PROOF]) -> Result<String, Error> {
         let (name, tag) = proof.split_at(NAME);
-        hmac::verify(&self.key, &[role, nonces, name].concat(), tag).or(Err(Error::WrongSecret))?;
+        self.mac([role, nonces, name]).verify_slice(tag).or(Err(Error::WrongSecret))?;
         Ok(String::from_utf8_lossy(name).trim_end().into())
     }
 
@@ -123,11 +140,6 @@ impl Credentials {
             false => Err(Error::Protocol { theirs, ours: self.protocol.clone() }),
         }
     }
-}
-
-fn send(stream: &mut impl Write, bytes: &[u8]) -> Result<(), Error> {
-    stream.write_all(bytes)?;
-    Ok(stream.flush()?)
 }
 
 fn receive<const N: usize>(stream: &mut impl Read) -> Result<[u8; N], Error> {

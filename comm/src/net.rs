@@ -4,7 +4,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, ToSocketAddr
 
 use if_addrs::{Interface, get_if_addrs};
 
-use super::Error;
+use crate::channel::Error;
 
 /// The variable that lists the ports on which hetr may listen, such as `7000,7010-7019`.
 const PORTS: &str = "HETR_SERVER_PORTS";
