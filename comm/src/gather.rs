@@ -1,5 +1,8 @@
 //! An all-gather of messages whose lengths only their senders know.
 
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
 use crate::{Error, PIECE, Transport};
 
 /// The first message of a round, which holds a length and as many bytes as fit after it.
@@ -35,6 +38,17 @@ pub fn all_gather(transport: &mut impl Transport, own: Vec<u8>) -> Result<Vec<Ve
     }
     heard.rotate_right(rank);
     Ok(heard)
+}
+
+/// The same for values.
+pub(crate) fn all_gather_values<V: Serialize + DeserializeOwned>(
+    transport: &mut impl Transport,
+    own: &V,
+) -> Result<Vec<V>, Error> {
+    let all = all_gather(transport, postcard::to_stdvec(own).expect("it is plain data"))?;
+    let read =
+        |(bytes, from): (&Vec<u8>, _)| postcard::from_bytes(bytes).or(Err(Error::Garbled { from }));
+    all.iter().zip(0..).map(read).collect()
 }
 
 /// Both `sent` and the result start with room for their length.

@@ -7,7 +7,7 @@ mod abort;
 pub mod channel;
 pub mod clock;
 pub mod codec;
-mod combine;
+
 mod communicator;
 pub mod engine;
 pub mod frame;
@@ -19,6 +19,7 @@ pub mod log;
 mod mpi;
 pub mod net;
 mod poll;
+mod reduce;
 mod shared;
 mod tcp;
 pub mod threads;
@@ -26,12 +27,12 @@ pub mod threads;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use abort::{AbortSignal, Failure};
-pub use combine::{blend, combine_from, scale};
 pub use communicator::{Communicator, Memory};
 pub use gather::all_gather;
 pub use link::{Link, link};
 pub use mpi::Mpi;
 pub use poll::{never_poll, poll};
+pub use reduce::{Reducer, blend, scale};
 
 /// Messages go in pieces of at most this size, which bounds the memory that they need on the way.
 const PIECE: usize = 1 << 20;
@@ -130,6 +131,12 @@ impl<T: Transport + ?Sized> Transport for Box<T> {
     ) -> Result<(), Error> {
         (**self).send_read(send, receive, read)
     }
+}
+
+/// So many bytes of `words`, which grow as needed and are aligned for every dtype.
+fn aligned(words: &mut Vec<u64>, bytes: usize) -> &mut [u8] {
+    words.resize(words.len().max(bytes.div_ceil(size_of::<u64>())), 0);
+    &mut bytemuck::cast_slice_mut(words)[..bytes]
 }
 
 /// Locks `mutex` even after a panic, which must not keep the others from hearing of it.

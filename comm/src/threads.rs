@@ -9,7 +9,7 @@ use std::collections::VecDeque;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 
-use crate::{Error, Transport, lock, poll};
+use crate::{Error, Transport, aligned, lock, poll};
 
 /// How many messages one rank may be ahead of another.
 const MAX_AHEAD: usize = 2;
@@ -166,8 +166,7 @@ impl ThreadTransport {
             (contents.sent_by(self.rank).count() < MAX_AHEAD)
                 .then(|| contents.spare.pop().unwrap_or_default())
         })?;
-        words.resize(words.len().max(bytes.len().div_ceil(size_of::<u64>())), 0);
-        let copy = &mut bytemuck::cast_slice_mut(&mut words)[..bytes.len()];
+        let copy = aligned(&mut words, bytes.len());
         copy.copy_from_slice(bytes);
         let message = Message { sender: self.rank, bytes: copy, owned: Some(words) };
         self.fabric.mailboxes[to].change(|contents| contents.messages.push_back(message));

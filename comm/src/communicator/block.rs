@@ -89,3 +89,12 @@ impl Memory for &mut [u8] {
         (read, write)
     }
 }
+
+/// Sends from the first and receives into the second.
+pub struct Separate<'a>(pub &'a [u8], pub &'a mut [u8]);
+
+impl Memory for Separate<'_> {
+    fn lend(&mut self, read: Range<usize>, write: Range<usize>) -> (&[u8], &mut [u8]) {
+        (&self.0[read], &mut self.1[write])
+    }
+}

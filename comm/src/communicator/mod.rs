@@ -2,47 +2,51 @@
 //!
 //! Everything goes in rounds. In round `s` each member sends to the one `s` places after it and
 //! receives from the one `s` places before, so every send meets its receive even if nothing is
-//! buffered, and terms are always combined in the same order. A collective takes one block of each
-//! member's columns through all its rounds before the next, while that is in the cache.
+//! buffered, and contributions are always reduced in the same order.
 
-mod block;
-pub(crate) mod compressed;
+pub(crate) mod all_reduce;
+pub(crate) mod block;
+mod by_hosts;
+pub(crate) mod spans;
 #[cfg(test)]
 pub mod tests;
 mod topology;
 
 use std::ops::Range;
 
-use hetr_graph::Reduction;
 use hetr_graph::program::{Collective, CollectiveKind};
 
+use self::all_reduce::{Encoders, Owners, Reduce, shards};
 pub use self::block::Memory;
-use self::block::{Block, Runs};
+use self::block::Runs;
+use self::spans::span_of;
 use self::topology::{Topology, rounds};
-use crate::combine::combine_from;
-use crate::{Error, PIECE, Transport};
-
-/// Up to this size, a pair does better to swap whole terms in one round than halves in two.
-const MAX_SWAPPED: usize = 16 << 10;
+use crate::{Error, PIECE, Reducer, Transport, aligned};
 
 /// One rank's end of a job.
 pub struct Communicator<T> {
     transport: T,
-    /// Room for four pieces, aligned for every dtype.
-    scratch: Vec<u64>,
+    /// Room for messages, and for a tensor whose columns are laid end to end.
+    stage: Vec<u64>,
+    packed: Vec<u64>,
     /// The groups that it has been in.
     topologies: Vec<Topology>,
-    encoders: compressed::Encoders,
+    encoders: Encoders,
+    /// The bytes that `reduce_scatter` has sent.
+    pub(crate) pushed: u64,
 }
 
 impl<T: Transport> Communicator<T> {
     /// Communicates over `transport`.
     pub fn new(transport: T) -> Self {
+        let (packed, topologies, encoders, pushed) = Default::default();
         Self {
             transport,
-            scratch: vec![0; 4 * PIECE / size_of::<u64>()],
-            topologies: Vec::new(),
-            encoders: Default::default(),
+            stage: vec![0; 4 * PIECE / size_of::<u64>()],
+            packed,
+            topologies,
+            encoders,
+            pushed,
         }
     }
 
@@ -51,8 +55,8 @@ impl<T: Transport> Communicator<T> {
         self.transport.place().0
     }
 
-    /// Sends and receives ranges of `memory`, at most one to and one from each rank.
-    pub fn exchange(
+    /// [`Self::exchange_in`] plain bytes.
+    pub(crate) fn exchange(
         &mut self,
         mut memory: &mut [u8],
         sends: &[(usize, Range<usize>)],
@@ -61,7 +65,7 @@ impl<T: Transport> Communicator<T> {
         self.exchange_in(&mut memory, sends, receives)
     }
 
-    /// The same, in memory of any kind.
+    /// Sends and receives ranges of `memory`, at most one to and one from each rank.
     pub fn exchange_in(
         &mut self,
         memory: &mut impl Memory,
@@ -69,11 +73,8 @@ impl<T: Transport> Communicator<T> {
         receives: &[(usize, Range<usize>)],
     ) -> Result<(), Error> {
         let (rank, size) = self.transport.place();
-        let find = |messages: &[(usize, Range<usize>)], peer| {
-            messages.iter().find(|it| it.0 == peer).map(|it| it.1.clone()).unwrap_or_default()
-        };
         for (to, from) in rounds(rank, size) {
-            let (sent, room) = memory.lend(find(sends, to), find(receives, from));
+            let (sent, room) = memory.lend(span_of(sends, to), span_of(receives, from));
             let (mut sent, mut room) = (sent.chunks(PIECE), room.chunks_mut(PIECE));
             for _ in 0..sent.len().max(room.len()) {
                 let (send, receive) =
@@ -92,58 +93,28 @@ impl<T: Transport> Communicator<T> {
         input: &[u8],
         output: &mut [u8],
     ) -> Result<(), Error> {
-        if let Some(how) = collective.compression {
-            return self.compressed(collective, how, ranks, input, output);
-        }
-        let Self { transport, scratch, topologies, .. } = self;
-        let (rooms, _) = bytemuck::cast_slice_mut::<_, u8>(scratch).as_chunks_mut::<PIECE>();
-        let [packed, arrived, partial, spare] = rooms else { unreachable!("it has four pieces") };
-        // A sum of two terms has the same bits in either order.
-        if let (CollectiveKind::AllReduce(by @ Reduction::Sum), &[a, b], 1..=MAX_SWAPPED) =
-            (collective.kind, ranks, input.len())
-        {
-            let peer = if a == transport.place().0 { b } else { a };
-            let add =
-                &mut |term: &[u8]| combine_from(by, collective.dtype, output, Some(input), term);
-            return transport.send_read(
-                Some((peer, input)),
-                (peer, &mut arrived[..input.len()]),
-                add,
-            );
-        }
-        let known =
-            topologies.iter().position(|topology| topology.ranks == ranks).unwrap_or_else(|| {
-                topologies.push(Topology::new(ranks, transport));
-                topologies.len() - 1
-            });
-        let topology = &topologies[known];
-        let largest =
-            (0..ranks.len()).map(|member| collective.shard_bytes(member)).fold(0, usize::max);
-        let mut pass =
-            Pass { transport, collective, topology, offset: 0, packed, arrived, partial };
-        for offset in (0..largest).step_by(topology.piece) {
-            pass.offset = offset;
-            let own = pass.block(topology.own);
-            let dense = own.as_ref().map_or(0..0, |own| own.dense.clone());
-            match collective.kind {
-                CollectiveKind::AllGather => {
-                    own.iter().for_each(|own| own.unpack(&input[dense.clone()], output))
-                }
-                CollectiveKind::ReduceScatter(by) => {
-                    pass.reduce(by, input, &mut output[dense])?;
-                    continue;
-                }
-                CollectiveKind::AllReduce(by) => match own.as_ref().and_then(Block::contiguous) {
-                    Some(range) => pass.reduce(by, input, &mut output[range])?,
-                    None => {
-                        pass.reduce(by, input, &mut spare[..dense.len()])?;
-                        own.iter().for_each(|own| own.unpack(spare, output));
-                    }
-                },
+        let Collective { kind, dtype, compression, .. } = *collective;
+        let how = |by| Reduce { members: ranks, reducer: Reducer::new(by, dtype), compression };
+        match kind {
+            CollectiveKind::AllReduce(by) => {
+                self.all_reduce(how(by), Owners::Planned(collective, input), output)
             }
-            pass.gather(output)?;
+            CollectiveKind::ReduceScatter(by) if compression.is_some() => {
+                let (spans, mut words) =
+                    (shards(collective, ranks), std::mem::take(&mut self.packed));
+                let packed = aligned(&mut words, input.len());
+                for (member, (_, span)) in spans.iter().enumerate() {
+                    if let Some(columns) = Runs::columns(collective, member).block(0, span.len()) {
+                        columns.pack(input, &mut packed[span.clone()]);
+                    }
+                }
+                self.reduce_scatter(how(by), &spans, packed)?;
+                output.copy_from_slice(&packed[span_of(&spans, self.rank())]);
+                self.packed = words;
+                Ok(())
+            }
+            _ => self.by_hosts(collective, ranks, input, output),
         }
-        Ok(())
     }
 
     /// Whether `flag` is true on any of `ranks`. Each round doubles how far a flag has spread.
@@ -159,117 +130,5 @@ impl<T: Transport> Communicator<T> {
             flag |= heard[0] != 0;
         }
         Ok(flag)
-    }
-}
-
-/// A collective's work on one block of each member's columns.
-struct Pass<'a, T> {
-    transport: &'a mut T,
-    collective: &'a Collective,
-    topology: &'a Topology,
-    offset: usize,
-    packed: &'a mut [u8],
-    arrived: &'a mut [u8],
-    /// What this host contributes to a member on another.
-    partial: &'a mut [u8],
-}
-
-impl<T: Transport> Pass<'_, T> {
-    fn block(&self, member: usize) -> Option<Block> {
-        Runs::columns(self.collective, member).block(self.offset, self.topology.piece)
-    }
-
-    /// Combines everyone's terms of this member's block into `total`: first those of its host, and
-    /// then one for each other host.
-    fn reduce(&mut self, by: Reduction, input: &[u8], total: &mut [u8]) -> Result<(), Error> {
-        let Self { collective, topology, offset, .. } = *self;
-        let Topology { ranks, neighbours, local_rank, steps, piece, .. } = topology;
-        let Self { transport, packed, arrived, partial, .. } = self;
-        let mut add = |send: Option<(usize, &[u8])>,
-                       from: Option<usize>,
-                       sum: &mut [u8],
-                       first: Option<&[u8]>| {
-            match from.filter(|_| !sum.is_empty()) {
-                Some(from) => {
-                    transport.send_read(send, (from, &mut arrived[..sum.len()]), &mut |term| {
-                        combine_from(by, collective.dtype, sum, first, term)
-                    })
-                }
-                None => transport.send_receive(send, None),
-            }
-        };
-        for (step, is_home) in steps.iter().zip((0..).map(|at| at == 0)) {
-            let block = |local_rank: usize| {
-                Runs::columns(collective, *step.owners.get(local_rank)?).block(offset, *piece)
-            };
-            let served = block(*local_rank);
-            let sum = if is_home {
-                &mut *total
-            } else {
-                &mut partial[..served.as_ref().map_or(0, Block::len)]
-            };
-            // Where it can, the first addition reads this member's term in place.
-            let in_place =
-                served.as_ref().and_then(Block::contiguous).filter(|_| neighbours.len() > 1);
-            let mut first = in_place.map(|range| &input[range]);
-            if let (Some(served), None) = (&served, first) {
-                served.pack(input, sum);
-            }
-            for (to, from) in rounds(*local_rank, neighbours.len()) {
-                let send = block(to).map(|block| (neighbours[to], block.read(input, packed)));
-                add(send, Some(neighbours[from]), sum, first.take())?;
-            }
-            if !is_home {
-                let send =
-                    served.map(|block| (ranks[step.owners[*local_rank]], &partial[..block.len()]));
-                add(send, step.leader, total, None)?;
-            }
-        }
-        Ok(())
-    }
-
-    /// Spreads each member's block of `whole` to all.
-    fn gather(&mut self, whole: &mut [u8]) -> Result<(), Error> {
-        let Topology { ranks, own, neighbours, local_rank, steps, .. } = self.topology;
-        for step in steps {
-            let owner = |local_rank: usize| step.owners.get(local_rank).copied();
-            let abroad = owner(*local_rank).filter(|owner| owner != own);
-            self.swap(
-                whole,
-                step.leader.zip(Some(*own)),
-                abroad.map(|owner| (ranks[owner], owner)),
-            )?;
-            for (to, from) in rounds(*local_rank, neighbours.len()) {
-                let [send, receive] = [(to, *local_rank), (from, from)]
-                    .map(|(peer, of)| Some((neighbours[peer], owner(of)?)));
-                self.swap(whole, send, receive)?;
-            }
-        }
-        Ok(())
-    }
-
-    /// Sends one block of `whole` while receiving another. Each is given as a rank and its owner.
-    fn swap(
-        &mut self,
-        mut whole: &mut [u8],
-        send: Option<(usize, usize)>,
-        receive: Option<(usize, usize)>,
-    ) -> Result<(), Error> {
-        let [send, receive] =
-            [send, receive].map(|it| it.and_then(|(peer, owner)| Some((peer, self.block(owner)?))));
-        let in_place = |side: &Option<(usize, Block)>| {
-            side.as_ref().map_or(Some(0..0), |it| it.1.contiguous())
-        };
-        let peer = |side: &Option<(usize, Block)>| side.as_ref().map(|it| it.0);
-        if let (Some(source), Some(target)) = (in_place(&send), in_place(&receive)) {
-            let (sent, room) = whole.lend(source, target);
-            return self
-                .transport
-                .send_receive(peer(&send).zip(Some(sent)), peer(&receive).zip(Some(room)));
-        }
-        let send = send.map(|(to, block)| (to, block.pack(whole, self.packed)));
-        let Some((from, block)) = receive else { return self.transport.send_receive(send, None) };
-        let room = &mut self.arrived[..block.len()];
-        self.transport.send_read(send, (from, room), &mut |bytes| block.unpack(bytes, whole))
     }
 }

@@ -1,6 +1,6 @@
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use hetr_graph::{DType, Device};
+use hetr_graph::{DType, Device, Reduction};
 
 use super::*;
 use crate::threads::{Fabric, ThreadTransport};

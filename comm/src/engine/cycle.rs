@@ -10,7 +10,8 @@ use super::moves::Mover;
 use super::table::{News, State, Table, Task};
 use super::{Call, Done, FailureHandler, Fault, Kind};
 use crate::codec::Codec;
-use crate::{Error, Link, all_gather};
+use crate::gather::all_gather_values;
+use crate::{Error, Link, aligned};
 
 /// What all ranks of a group must agree on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -46,7 +47,8 @@ impl Core {
         layout: Layout,
         failures: Arc<dyn FailureHandler>,
     ) -> Result<Self, String> {
-        let all = tell(&mut control, &layout).map_err(|error| failures.abort_on(&error))?;
+        let all =
+            all_gather_values(&mut control, &layout).map_err(|error| failures.abort_on(&error))?;
         let Layout { servers, partition } = layout;
         if let Some(rank) = all.iter().position(|it| *it != all[0]) {
             let show =
@@ -85,7 +87,7 @@ impl Core {
             self.held.extend(array.map(|array| (ticket, array)));
             own.1.push((ticket, call));
         }
-        let mut news = match tell(&mut self.control, &own) {
+        let mut news = match all_gather_values(&mut self.control, &own) {
             // That the others have gone first is no failure of the job.
             Err(error) if state == State::Leaving => return Err(error.to_string()),
             outcome => outcome.map_err(|error| self.failures.abort_on(&error))?,
@@ -109,7 +111,7 @@ impl Core {
         {
             moved += self.advance(task, lent).map_err(|error| self.failures.abort_on(&error))?;
         }
-        self.pushed = self.mover.pushed;
+        self.pushed = self.mover.communicator.pushed;
         Ok(has_news || has_work)
     }
 
@@ -137,7 +139,7 @@ impl Core {
         }
         let memory = match ticket {
             Some(ticket) => &mut memory_of(&mut self.held, lent, ticket)[bytes.clone()],
-            None => room(&mut self.fused, bytes.len()),
+            None => aligned(&mut self.fused, bytes.len()),
         };
         self.mover.in_place(&task, memory)?;
         task.done = part.end;
@@ -164,7 +166,7 @@ impl Core {
 
     fn sum_fused(&mut self, tasks: Vec<Task>, lent: &mut Lent<'_>) -> Result<usize, Error> {
         let (rank, bytes) = (self.mover.rank, tasks.iter().map(|it| it.call().bytes()).sum());
-        let fused = room(&mut self.fused, bytes);
+        let fused = aligned(&mut self.fused, bytes);
         let mut each = |fused: &mut [u8], copy: fn(&mut [u8], &mut [u8])| {
             tasks.iter().flat_map(|task| task.ticket_of(rank)).fold(0, |start, ticket| {
                 let own = memory_of(&mut self.held, lent, ticket);
@@ -197,22 +199,4 @@ fn memory_of<'a>(
         Some((own, memory)) if *own == ticket => memory,
         _ => held.get_mut(&ticket).expect("an open call has a tensor").bytes_mut(),
     }
-}
-
-/// So many bytes of `words`, which are aligned for every dtype.
-pub fn room(words: &mut Vec<u64>, bytes: usize) -> &mut [u8] {
-    words.resize(words.len().max(bytes.div_ceil(size_of::<u64>())), 0);
-    &mut bytemuck::cast_slice_mut(words)[..bytes]
-}
-
-/// What each rank passes as `own`.
-fn tell<T>(control: &mut Link, own: &T) -> Result<Vec<T>, Error>
-where
-    T: Serialize + serde::de::DeserializeOwned,
-{
-    let all = all_gather(control, postcard::to_stdvec(own).expect("news is plain data"))?;
-    let read = |(from, bytes): (usize, &Vec<u8>)| {
-        postcard::from_bytes(bytes).map_err(|_| Error::Garbled { from })
-    };
-    all.iter().enumerate().map(read).collect()
 }

@@ -11,7 +11,7 @@
 mod call;
 mod cycle;
 mod moves;
-mod sum;
+
 mod table;
 
 use std::cell::Cell;
@@ -183,7 +183,7 @@ impl Engine {
         })
     }
 
-    /// The bytes of terms that it has sent to other ranks to be summed.
+    /// The bytes that it has sent to other ranks to be summed.
     pub fn bytes_pushed(&self) -> u64 {
         lock(&self.shared.desk).pushed
     }

@@ -7,11 +7,9 @@ use std::sync::Arc;
 use std::sync::atomic::{Ordering, fence};
 use std::time::Instant;
 
-use serde::Serialize;
-use serde::de::DeserializeOwned;
-
 use self::ring::{Ring, Shape};
-use crate::{AbortSignal, Error, Transport, all_gather, poll};
+use crate::gather::all_gather_values;
+use crate::{AbortSignal, Error, Transport, poll};
 
 struct Neighbour {
     outgoing: Ring,
@@ -43,7 +41,7 @@ impl Shared {
         let created = (willing && here.len() > 1).then(|| segment::create(shape.bytes()));
         let (_open_until_all_have_mapped, address) =
             created.and_then(|it| it.inspect_err(note).ok()).unzip();
-        let addresses = tell(transport, &address)?;
+        let addresses = all_gather_values(transport, &address)?;
         let map = |&peer: &usize| {
             let segment =
                 addresses[peer].as_ref().filter(|_| address.is_some())?.map(shape.bytes());
@@ -51,7 +49,8 @@ impl Shared {
         };
         let segments: Vec<_> = here.iter().filter_map(map).collect();
         // Ranks pair up if they reach the same set, so the neighbour of a neighbour is one too.
-        let reached = tell(transport, &Vec::from_iter(segments.iter().map(|it| it.0)))?;
+        let reached =
+            all_gather_values(transport, &Vec::from_iter(segments.iter().map(|it| it.0)))?;
         let mut neighbours = Vec::from_iter((0..size).map(|_| None));
         if let Some((_, own)) = segments.iter().find(|it| it.0 == rank) {
             let ring =
@@ -145,15 +144,6 @@ impl Neighbour {
             segment::wake(waker);
         }
     }
-}
-
-/// What each rank passes as `own`.
-fn tell<V: Serialize + DeserializeOwned + Default>(
-    transport: &mut impl Transport,
-    own: &V,
-) -> Result<Vec<V>, Error> {
-    let all = all_gather(transport, postcard::to_stdvec(own).expect("it is plain data"))?;
-    Ok(all.iter().map(|said| postcard::from_bytes(said).unwrap_or_default()).collect())
 }
 
 impl Transport for Shared {

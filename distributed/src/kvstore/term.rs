@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use hetr_comm::Reducer;
 use hetr_graph::{Array, Kind, Reduction};
 use hetr_runtime::DType;
 use serde::{Deserialize, Serialize};
@@ -34,9 +35,8 @@ pub fn total(terms: Vec<Term>, form: &Form) -> (Option<Vec<usize>>, Array) {
     let weight: f64 = terms.iter().filter_map(|term| term.weight).sum();
     let form = Form { dtype: wide(form.dtype), shape: form.shape.clone() };
     let form = form.with_height(rows.as_ref().map_or(form.height(), Vec::len));
-    let add = |to: &mut [u8], from: &[u8]| {
-        hetr_comm::combine_from(Reduction::Sum, form.dtype, to, None, from)
-    };
+    let reducer = Reducer::new(Reduction::Sum, form.dtype);
+    let add = |to: &mut [u8], from: &[u8]| reducer.apply(&[None, Some(from)], to);
 
     let mut total = None;
     for term in terms {
