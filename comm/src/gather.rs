@@ -69,7 +69,8 @@ fn swap(
     let (mut outgoing, mut incoming) =
         (sent[OPENING..].chunks(PIECE), received[OPENING..].chunks_mut(PIECE));
     loop {
-        match (outgoing.next().map(|it| (to, it)), incoming.next().map(|it| (from, it))) {
+        match (outgoing.next().map(|piece| (to, piece)), incoming.next().map(|piece| (from, piece)))
+        {
             (None, None) => return Ok(received),
             (send, receive) => transport.send_receive(send, receive)?,
         }

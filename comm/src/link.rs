@@ -17,7 +17,8 @@ pub fn link(member: &Member, mpi: Option<&Mpi>) -> Result<Link, Failure> {
         None => Box::new(member.transport()?),
     };
     let infos = member.rank_infos();
-    let hosts = infos.iter().map(|info| infos.iter().take_while(|it| it.host != info.host).count());
+    let hosts =
+        infos.iter().map(|info| infos.iter().take_while(|other| other.host != info.host).count());
     let willing = std::env::var("HETR_SHARED_MEMORY").map_or(true, |value| value.trim() != "0");
     let routed = Routed::new(far, hosts.collect(), willing, member.abort_signal().clone());
     Ok(Box::new(routed.map_err(|error| member.abort_on(&error))?))
@@ -50,7 +51,8 @@ impl Routed {
         receive: impl FnOnce(&mut dyn Transport, Option<(usize, &[u8])>) -> Result<(), Error>,
     ) -> Result<(), Error> {
         let Self { near, far, .. } = self;
-        match [send.map(|it| it.0), from].map(|peer| peer.map(|peer| near.reaches(peer))) {
+        match [send.map(|message| message.0), from].map(|peer| peer.map(|peer| near.reaches(peer)))
+        {
             [Some(true), Some(false)] => {
                 receive(far, None).and_then(|()| near.send_receive(send, None))
             }
@@ -85,7 +87,7 @@ impl Transport for Routed {
         send: Option<(usize, &[u8])>,
         receive: Option<(usize, &mut [u8])>,
     ) -> Result<(), Error> {
-        self.route(send, receive.as_ref().map(|it| it.0), |way, send| {
+        self.route(send, receive.as_ref().map(|message| message.0), |way, send| {
             way.send_receive(send, receive)
         })
     }

@@ -217,9 +217,9 @@ impl MpiTransport {
     /// small share of the time that it has waited.
     fn wait(&mut self) -> Result<(), Error> {
         let mut awaited = || Ok([self.incoming.test()?, self.outgoing.test()?]);
-        if let Some(outcome) =
-            poll(|| Some(awaited()).filter(|it| !matches!(it, Ok([Some(_), _] | [_, Some(_)]))))
-        {
+        if let Some(outcome) = poll(|| {
+            Some(awaited()).filter(|outcome| !matches!(outcome, Ok([Some(_), _] | [_, Some(_)])))
+        }) {
             return outcome.map(drop);
         }
         let since = Instant::now();
@@ -229,7 +229,7 @@ impl MpiTransport {
                 peers => peers
                     .into_iter()
                     .flatten()
-                    .try_for_each(|it| self.abort_signal.check(it, since))?,
+                    .try_for_each(|peer| self.abort_signal.check(peer, since))?,
             }
             thread::sleep((since.elapsed() / 16).clamp(NAPS.0, NAPS.1));
         }

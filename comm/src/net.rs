@@ -27,7 +27,8 @@ pub(crate) fn resolve(host: &str) -> impl Iterator<Item = IpAddr> {
 
 /// Whether `host`, a name or an address, is this one.
 pub fn is_this_host(host: &str) -> bool {
-    let is_own = |ip: IpAddr| ip.is_loopback() || interfaces().iter().any(|it| it.ip() == ip);
+    let is_own =
+        |ip: IpAddr| ip.is_loopback() || interfaces().iter().any(|interface| interface.ip() == ip);
     host == "localhost" || host.eq_ignore_ascii_case(&host_name()) || resolve(host).any(is_own)
 }
 
@@ -35,7 +36,8 @@ pub fn is_this_host(host: &str) -> bool {
 pub fn interface_address(name: &str) -> Result<IpAddr, Error> {
     let all = interfaces();
     all.iter().find(|interface| interface.name == name).map(Interface::ip).ok_or_else(|| {
-        let known: std::collections::BTreeSet<_> = all.iter().map(|it| &it.name).collect();
+        let known: std::collections::BTreeSet<_> =
+            all.iter().map(|interface| &interface.name).collect();
         Error::Setting(format!("{} has no network interface {name:?}, only {known:?}", host_name()))
     })
 }
@@ -63,13 +65,13 @@ pub fn bind_towards<'a>(
 }
 
 fn first_outward() -> Option<IpAddr> {
-    interfaces().iter().find(|it| !it.is_loopback()).map(Interface::ip)
+    interfaces().iter().find(|interface| !interface.is_loopback()).map(Interface::ip)
 }
 
 /// A user's `HOST:PORT` as other hosts see it. Debian gives a host's own name a loopback address,
 /// for which this takes that of `interface`, or else of the first that leads out.
 pub fn as_others_see(address: &str, interface: Option<&str>) -> Result<String, Error> {
-    let Some((host, Ok(port))) = address.rsplit_once(':').map(|(host, it)| (host, it.parse()))
+    let Some((host, Ok(port))) = address.rsplit_once(':').map(|(host, port)| (host, port.parse()))
     else {
         return Ok(address.into());
     };

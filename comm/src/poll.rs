@@ -51,7 +51,7 @@ pub fn poll<R>(mut ready: impl FnMut() -> Option<R>) -> Option<R> {
     });
     spun.or_else(|| {
         let since = Instant::now();
-        let turns = std::iter::repeat_with(thread::yield_now);
-        turns.take_while(|()| since.elapsed() < MAX_POLLING).find_map(|()| ready())
+        let yields = std::iter::repeat_with(thread::yield_now);
+        yields.take_while(|()| since.elapsed() < MAX_POLLING).find_map(|()| ready())
     })
 }

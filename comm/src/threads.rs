@@ -133,7 +133,9 @@ impl Drop for Loan<'_> {
     fn drop(&mut self) {
         // Reading waits for nothing, so neither does this for long.
         self.mailbox.wait_for(|contents| {
-            contents.messages.retain(|it| it.sender != self.lender || it.owned.is_some());
+            contents
+                .messages
+                .retain(|message| message.sender != self.lender || message.owned.is_some());
             (contents.reading != Some(self.lender)).then_some(())
         });
     }
@@ -205,11 +207,13 @@ impl ThreadTransport {
             return self.receive(from, expected, read);
         };
         let loan = Loan { mailbox: &self.fabric.mailboxes[to], lender: self.rank };
-        loan.mailbox
-            .change(|it| it.messages.push_back(Message { sender: self.rank, bytes, owned: None }));
+        loan.mailbox.change(|contents| {
+            contents.messages.push_back(Message { sender: self.rank, bytes, owned: None })
+        });
         self.receive(from, expected, read)?;
-        self.fabric.wait_for(to, |it| {
-            (it.sent_by(self.rank).count() == 0 && it.reading != Some(self.rank)).then_some(())
+        self.fabric.wait_for(to, |contents| {
+            (contents.sent_by(self.rank).count() == 0 && contents.reading != Some(self.rank))
+                .then_some(())
         })
     }
 }

@@ -1,6 +1,6 @@
 //! A child's own slices of tensors that lie whole and row-major in a file.
 //!
-//! CRC-32 is linear, so the checksum of a whole tensor is the XOR of one term per slice, however
+//! CRC-32 is linear, so the checksum of a whole tensor is the XOR of one partial per slice, however
 //! the tensor is cut. No one has to see all of it.
 
 use std::fs::{File, OpenOptions};
@@ -61,7 +61,7 @@ pub struct Request {
 /// What was seen of one slice.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Digest {
-    /// Its term of the whole tensor's CRC-32.
+    /// Its partial of the whole tensor's CRC-32.
     pub crc: u32,
     /// Whether it holds a NaN or an infinity.
     pub has_overflowed: bool,
@@ -75,9 +75,9 @@ impl Digest {
 
     /// Takes in `bytes`, which `after` more bytes follow in their tensor.
     pub fn add(&mut self, dtype: DType, bytes: &[u8], after: usize) {
-        let mut term = Hasher::new_with_initial(crc32fast::hash(bytes));
-        term.combine(&Hasher::new_with_initial_len(0, after as u64));
-        self.crc ^= term.finalize();
+        let mut partial = Hasher::new_with_initial(crc32fast::hash(bytes));
+        partial.combine(&Hasher::new_with_initial_len(0, after as u64));
+        self.crc ^= partial.finalize();
         // Each float has an exponent field, whose bits are all set in just those values.
         fn any_is_full<T: Pod + BitAnd<Output = T> + PartialEq>(bytes: &[u8], exponent: T) -> bool {
             let words = bytes.chunks_exact(size_of::<T>()).map(bytemuck::pod_read_unaligned::<T>);

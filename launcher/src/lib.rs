@@ -60,14 +60,17 @@ impl Method {
             }
             Self::Servers(cluster) => cluster.layout(devices),
             Self::Ranks(ranks) => {
-                let hosts =
-                    world::World::join()?.member().rank_infos().iter().map(|it| it.host.clone());
+                let hosts = world::World::join()?
+                    .member()
+                    .rank_infos()
+                    .iter()
+                    .map(|info| info.host.clone());
                 hosts.zip(ranks.assign(devices)?).collect()
             }
         };
         Ok(devices
             .iter()
-            .filter_map(|it| Some(placed.iter().find(|(_, own)| own == it)?.0.clone()))
+            .filter_map(|device| Some(placed.iter().find(|(_, own)| own == device)?.0.clone()))
             .collect())
     }
 

@@ -26,7 +26,8 @@ pub fn assign(
     infos: &[RankInfo],
     taken: &mut [Option<Device>],
 ) -> Result<(), String> {
-    let mut new: Vec<_> = devices.iter().filter(|&it| !taken.contains(&Some(it.clone()))).collect();
+    let mut new: Vec<_> =
+        devices.iter().filter(|&device| !taken.contains(&Some(device.clone()))).collect();
     new.sort_by_key(|device| device.host().is_none());
     for device in new {
         let suits = |&rank: &usize| {
@@ -78,7 +79,7 @@ pub fn setup(
 ) -> Setup {
     let (own, device) = (&infos[rank], &devices[rank]);
     let count = |ranks: std::ops::Range<usize>, kind, is_near: fn(&RankInfo, &RankInfo) -> bool| {
-        ranks.filter(|&it| devices[it].kind() == kind && is_near(&infos[it], own)).count()
+        ranks.filter(|&other| devices[other].kind() == kind && is_near(&infos[other], own)).count()
     };
     // A GPU's child keeps one core busy, and the CPU devices that share cores divide the rest.
     let [cpus, gpus] = [DeviceKind::Cpu, DeviceKind::Gpu]
@@ -94,16 +95,17 @@ pub fn setup(
         let pins = devices
             .iter()
             .zip(infos)
-            .filter(|(it, info)| it.host().is_some() && info.host == own.host);
-        pins.into_iter().any(|(it, _)| it.kind() == DeviceKind::Gpu && it.id() == ordinal)
+            .filter(|(other, info)| other.host().is_some() && info.host == own.host);
+        pins.into_iter().any(|(other, _)| other.kind() == DeviceKind::Gpu && other.id() == ordinal)
     };
-    let before = (0..rank).filter(|&it| {
-        devices[it].kind() == DeviceKind::Gpu
-            && devices[it].host().is_none()
-            && infos[it].host == own.host
+    let before = (0..rank).filter(|&other| {
+        devices[other].kind() == DeviceKind::Gpu
+            && devices[other].host().is_none()
+            && infos[other].host == own.host
     });
-    let gpu =
-        is_spread.then(|| (0..).filter(|it| !is_pinned_here(it)).nth(before.count())).flatten();
+    let gpu = is_spread
+        .then(|| (0..).filter(|ordinal| !is_pinned_here(ordinal)).nth(before.count()))
+        .flatten();
     let threads = options.threads.unwrap_or(share.max(1));
     Setup { devices: devices.into(), threads, gpu, tf32: options.tf32, shares_process }
 }
@@ -144,7 +146,7 @@ mod tests {
         let devices = devices("cpu:0 cpu:1 gpu:0 cpu:2 gpu:0@b gpu:1");
         let setups =
             [0, 1, 2, 3, 4, 5].map(|rank| setup(rank, &devices, &infos, Options::default(), false));
-        assert_eq!(setups.each_ref().map(|it| it.threads), [4, 3, 1, 2, 1, 1]);
+        assert_eq!(setups.each_ref().map(|setup| setup.threads), [4, 3, 1, 2, 1, 1]);
         assert_eq!([2, 4, 5].map(|rank| setups[rank].gpu), [Some(0), None, Some(1)]);
     }
 }

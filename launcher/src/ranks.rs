@@ -38,7 +38,9 @@ fn all_gather(world: &World, number: u32, mut own: Vec<u8>) -> Result<Vec<Vec<u8
         number
     };
     let numbers = Vec::from_iter(all.iter_mut().map(take_number));
-    let Some(rank) = numbers.iter().position(|it| *it != numbers[0]) else { return Ok(all) };
+    let Some(rank) = numbers.iter().position(|theirs| *theirs != numbers[0]) else {
+        return Ok(all);
+    };
     let cause = format!(
         "it uses transformer number {} while rank 0 uses number {}; all ranks must make and use \
          their transformers in the same order",
@@ -93,7 +95,8 @@ impl Children for Rank {
     }
 
     fn call(&mut self, requests: Vec<(usize, Request)>) -> Result<Vec<Reply>, LaunchError> {
-        let (member, ranks) = (self.world.member(), Vec::from_iter(requests.iter().map(|it| it.0)));
+        let (member, ranks) =
+            (self.world.member(), Vec::from_iter(requests.iter().map(|request| request.0)));
         let failed = |failure, op| LaunchError::of(failure, &self.devices, op);
         let own = requests.into_iter().find(|(rank, _)| *rank == member.rank());
         let reply = match own.map(|(_, request)| self.child.handle(request)).transpose() {
@@ -107,7 +110,7 @@ impl Children for Rank {
         };
         let said = reply.map(|reply| postcard::to_stdvec(&reply).expect("a reply is plain data"));
         let all = all_gather(self.world, self.number, said.unwrap_or_default())
-            .map_err(|it| failed(it, None))?;
+            .map_err(|failure| failed(failure, None))?;
         let reply = |rank: usize| {
             let garbled = |error| member.abort(rank, format!("its reply is malformed: {error}"));
             postcard::from_bytes(&all[rank]).map_err(|error| failed(garbled(error), None))

@@ -47,9 +47,9 @@ fn acceptance(group: &Group) {
     fn check<T: Number + std::fmt::Debug>(group: &Group, from: fn(f64) -> T, to: fn(T) -> f64) {
         for (shape, size) in SHAPES.map(|shape| (shape, group.size())) {
             let name = &format!("{}{shape:?}", T::DTYPE);
-            let input = noise(shape, 1).mapv(|it| from(100.0 * it));
+            let input = noise(shape, 1).mapv(|value| from(100.0 * value));
             let sum = group.push_pull(name, &input, Reduce::Sum).unwrap();
-            assert_eq!(sum, input.mapv(|it| from(to(it) * size as f64)), "{name}");
+            assert_eq!(sum, input.mapv(|value| from(to(value) * size as f64)), "{name}");
             for root in 0..size {
                 let filled = |rank: usize| ArrayD::from_elem(shape, from(rank as f64));
                 let own = filled(group.rank());
@@ -57,12 +57,12 @@ fn acceptance(group: &Group) {
             }
         }
     }
-    check(group, |it| it as i32, f64::from);
-    check(group, |it| it as i64, |it| it as f64);
+    check(group, |value| value as i32, f64::from);
+    check(group, |value| value as i64, |value| value as f64);
     check(group, f16::from_f64, f64::from);
     check(group, bf16::from_f64, f64::from);
-    check(group, |it| it as f32, f64::from);
-    check(group, |it| it, |it| it);
+    check(group, |value| value as f32, f64::from);
+    check(group, |value| value, |value| value);
 
     let (g, hetr, root) = (Graph::new(), Transformer::new(), group.size() - 1);
     let own = Init::Constant(if group.rank() == root { 7.0 } else { f64::NAN });
@@ -70,7 +70,7 @@ fn acceptance(group: &Group) {
     group
         .broadcast_parameters(&hetr, if group.rank() == 0 { [a, b] } else { [b, a] }, root)
         .unwrap();
-    assert!([a, b].iter().all(|&it| hetr.get::<f32>(it).unwrap().iter().eq(&[7.0; 3])));
+    assert!([a, b].iter().all(|&variable| hetr.get::<f32>(variable).unwrap().iter().eq(&[7.0; 3])));
 }
 
 /// 1 + 2 + .. + the number of workers.
@@ -118,7 +118,7 @@ fn one_name_and_new_buffers(group: &Group) {
 fn any_order_gives_the_same_bits(group: &Group) {
     let lengths = [1, 70_001, 3, 0, 255, 9000, 12];
     let term = |at: usize, rank: usize| {
-        noise(&[lengths[at]], (at * 9 + rank) as u64).mapv(|it| it.powi(9) as f32)
+        noise(&[lengths[at]], (at * 9 + rank) as u64).mapv(|value| value.powi(9) as f32)
     };
     let mut order = Vec::from_iter(0..lengths.len());
     fastrand::Rng::with_seed(group.rank() as u64).shuffle(&mut order);
@@ -147,7 +147,7 @@ fn rows_are_gathered_scattered_and_swapped(group: &Group) {
 
     let gathered = group.all_gather("rows", &block(rank, 100 * rank)).unwrap();
     assert_eq!(gathered.shape(), [size * (size - 1) / 2, 3]);
-    assert_eq!(flat(vec![gathered]), flat((0..size).map(|it| block(it, 100 * it)).collect()));
+    assert_eq!(flat(vec![gathered]), flat((0..size).map(|rank| block(rank, 100 * rank)).collect()));
 
     let terms = Array2::from_shape_fn((3, 2), |(row, column)| (2 * row + column) as f32);
     let own = group.reduce_scatter("rows", &(&terms * (rank + 1) as f32), Reduce::Sum).unwrap();
@@ -217,7 +217,7 @@ fn codecs(group: &Group) {
     assert_fails_with(group.push_pull("two-bit", &array![1], Reduce::Sum), &["only f32"]);
 
     // What is left out arrives later, and all workers get the same bits.
-    let term = |rank: usize| noise(&[300], rank as u64).mapv(|it| it as f32);
+    let term = |rank: usize| noise(&[300], rank as u64).mapv(|value| value as f32);
     let mean = (0..group.size()).map(term).reduce(|a, b| a + b).unwrap() / group.size() as f32;
     for name in ["fp16", "bf16", "one-bit", "two-bit:1", "topk:0.3", "randomk:0.5", "dither:4"] {
         group.declare(name, 0, name.parse().unwrap()).unwrap();
@@ -262,7 +262,7 @@ fn a_worker_that_leaves_or_panics_is_named() {
         assert_eq!(catch_unwind(|| Group::builder().on_threads(3, work)).is_err(), panics);
         let errors = errors.into_inner().unwrap();
         assert_eq!(errors.len(), 2);
-        errors.into_iter().for_each(|it| assert_fails_with(it, &["\"barrier\"", saying]));
+        errors.into_iter().for_each(|error| assert_fails_with(error, &["\"barrier\"", saying]));
     }
 }
 

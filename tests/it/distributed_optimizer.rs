@@ -30,14 +30,14 @@ pub fn uneven_batches(group: &Group) {
 
     let hetr = Transformer::new();
     let mut step = optimizer().compile(&hetr, loss, []).unwrap();
-    gradients.iter().for_each(|&it| drop(step.run([x.feed(&array![it])]).unwrap()));
+    gradients.iter().for_each(|&gradient| drop(step.run([x.feed(&array![gradient])]).unwrap()));
     step.join().unwrap();
     assert!(hetr.get::<f32>(w).unwrap().iter().eq(&expected));
 }
 
 fn samples(len: usize) -> Arrays {
     Arrays::new()
-        .with("x", &noise(&[len, 4], 1).mapv(|it| it as f32))
+        .with("x", &noise(&[len, 4], 1).mapv(|value| value as f32))
         .with("y", &array(&[len], (0..).map(|at: i64| at * at % 3)))
         .with("counts", &array(&[len], (0..).map(|at| at % 3 != 1 || at > 8)))
 }
@@ -63,8 +63,8 @@ fn weights(hetr: &Transformer, loss: Tensor) -> Vec<f64> {
 fn figures(epochs: &[Progress]) -> Vec<f64> {
     let metrics = epochs
         .iter()
-        .flat_map(|it| it.metrics.iter().chain(it.validation.as_ref().unwrap().iter()));
-    metrics.map(|(_, value)| value).chain(epochs.iter().map(|it| it.step as f64)).collect()
+        .flat_map(|epoch| epoch.metrics.iter().chain(epoch.validation.as_ref().unwrap().iter()));
+    metrics.map(|(_, value)| value).chain(epochs.iter().map(|epoch| epoch.step as f64)).collect()
 }
 
 /// Trains in steps of 6 samples, alone or as a worker, and returns the weights and the figures.
@@ -99,7 +99,8 @@ fn train(
 fn workers_train_as_one_transformer_does_on_all_their_samples() {
     let alone = train(None, 10, None);
     for (workers, batches) in [(1, 1), (2, 1), (3, 1), (3, 2), (1, 3), (6, 1)] {
-        let all = Group::builder().on_threads(workers, |it| train(Some((it, batches)), 10, None));
+        let all =
+            Group::builder().on_threads(workers, |group| train(Some((group, batches)), 10, None));
         let all = all.unwrap();
         // Rank 1 has two devices, and so rounds the clipping norm in its own way.
         assert!(all.iter().skip(2).all(|own| *own == all[0]));
@@ -142,13 +143,13 @@ fn fit_on_three(
 #[test]
 fn what_ends_the_run_of_one_worker_ends_all() {
     let all = |_| Box::new(samples(12)) as Box<dyn Dataset>;
-    let stops = |it: &Progress| {
-        Ok(if it.step == 4 { ControlFlow::Break(()) } else { ControlFlow::Continue(()) })
+    let stops = |progress: &Progress| {
+        Ok(if progress.step == 4 { ControlFlow::Break(()) } else { ControlFlow::Continue(()) })
     };
     for outcome in fit_on_three(all, |fit, rank| if rank == 1 { fit.on_step(stops) } else { fit }) {
         assert_eq!(outcome.unwrap().last().unwrap().step, 4);
     }
-    let fails = |it: &Progress| match it.epoch {
+    let fails = |progress: &Progress| match progress.epoch {
         3 => Err(Error::data("the disk is full")),
         _ => Ok(ControlFlow::Continue(())),
     };

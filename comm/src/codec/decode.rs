@@ -47,14 +47,15 @@ pub(super) fn apply(codec: Codec, bytes: &[u8], out: &mut [f32], put: impl Fn(&m
     fn all(out: &mut [f32], values: impl Iterator<Item = f32>, put: impl Fn(&mut f32, f32)) {
         out.iter_mut().zip(values).for_each(|(slot, value)| put(slot, value));
     }
-    let floats = |from: usize| bytes[from..].as_chunks().0.iter().map(|it| f32::from_le_bytes(*it));
+    let floats =
+        |from: usize| bytes[from..].as_chunks().0.iter().map(|word| f32::from_le_bytes(*word));
     let (halves, elements) = (bytes.as_chunks().0.iter(), out.len());
     let scale = floats(0).next().unwrap_or(0.0);
     match codec {
         _ if elements == 0 => {}
         Codec::None => all(out, floats(0), put),
-        Codec::Fp16 => all(out, halves.map(|it| f16::from_le_bytes(*it).into()), put),
-        Codec::Bf16 => all(out, halves.map(|it| bf16::from_le_bytes(*it).into()), put),
+        Codec::Fp16 => all(out, halves.map(|half| f16::from_le_bytes(*half).into()), put),
+        Codec::Bf16 => all(out, halves.map(|half| bf16::from_le_bytes(*half).into()), put),
         Codec::OneBit => by_table::<8>(&bytes[4..], &[scale, -scale], out, put),
         Codec::TwoBit { threshold } => {
             by_table::<4>(bytes, &[0.0, f32::NAN, -threshold, threshold], out, put);

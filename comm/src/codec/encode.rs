@@ -72,7 +72,7 @@ fn magnitude(value: f32) -> u32 {
 }
 
 fn largest(values: &[f32]) -> f32 {
-    f32::from_bits(values.iter().map(|&it| magnitude(it)).max().unwrap_or(0))
+    f32::from_bits(values.iter().map(|&value| magnitude(value)).max().unwrap_or(0))
 }
 
 fn fill<const N: usize>(out: &mut [u8], items: impl Iterator<Item = [u8; N]>) {
@@ -97,30 +97,36 @@ fn by_bytes<const N: usize>(values: &[f32], out: &mut [u8], code: impl Fn(f32) -
 
 fn write(codec: Codec, values: &[f32], key: u64, magnitudes: &mut Vec<u32>, out: &mut [u8]) {
     let within = |limit: f32| {
-        values.iter().map(move |&it| if it.is_finite() { it.clamp(-limit, limit) } else { it })
+        values
+            .iter()
+            .map(move |&value| if value.is_finite() { value.clamp(-limit, limit) } else { value })
     };
     match codec {
-        Codec::None => fill(out, values.iter().map(|it| it.to_le_bytes())),
-        Codec::Fp16 => fill(out, within(f16::MAX.into()).map(|it| f16::from_f32(it).to_le_bytes())),
+        Codec::None => fill(out, values.iter().map(|value| value.to_le_bytes())),
+        Codec::Fp16 => {
+            fill(out, within(f16::MAX.into()).map(|value| f16::from_f32(value).to_le_bytes()))
+        }
         Codec::Bf16 => {
-            fill(out, within(bf16::MAX.into()).map(|it| bf16::from_f32(it).to_le_bytes()));
+            fill(out, within(bf16::MAX.into()).map(|value| bf16::from_f32(value).to_le_bytes()));
         }
         Codec::OneBit => {
-            let total: f64 = values.iter().map(|it| f64::from(it.abs())).sum();
+            let total: f64 = values.iter().map(|value| f64::from(value.abs())).sum();
             out[..4].copy_from_slice(&((total / values.len() as f64) as f32).to_le_bytes());
-            by_bytes::<8>(values, &mut out[4..], |it| u8::from(it < 0.0));
+            by_bytes::<8>(values, &mut out[4..], |value| u8::from(value < 0.0));
         }
         // 11 and 10 are the threshold and its negative, and the spare 01 stands for NaN.
-        Codec::TwoBit { threshold } => by_bytes::<4>(values, out, |it| {
-            let is_lost = !it.is_finite();
-            u8::from((it.abs() >= threshold) & !is_lost) << 1
-                | u8::from((it >= threshold) | is_lost)
+        Codec::TwoBit { threshold } => by_bytes::<4>(values, out, |value| {
+            let is_lost = !value.is_finite();
+            u8::from((value.abs() >= threshold) & !is_lost) << 1
+                | u8::from((value >= threshold) | is_lost)
         }),
         // Zero is the middle code, and the code 0 stands for NaN.
         Codec::Steps { step, bits: 4, .. } => {
-            by_bytes::<2>(values, out, |it| (it / step + 8.5) as u8 & 15)
+            by_bytes::<2>(values, out, |value| (value / step + 8.5) as u8 & 15)
         }
-        Codec::Steps { step, .. } => by_bytes::<1>(values, out, |it| (it / step + 128.5) as u8),
+        Codec::Steps { step, .. } => {
+            by_bytes::<1>(values, out, |value| (value / step + 128.5) as u8)
+        }
         Codec::TopK { ratio } => top_k(values, kept(values.len(), ratio), magnitudes, out),
         Codec::RandomK { ratio } => {
             let is_finite = largest(values).is_finite();
@@ -165,9 +171,9 @@ fn halving_level(fraction: f32, top: u64) -> (u64, f32) {
 /// The values, and then their rising indices.
 fn top_k(values: &[f32], count: usize, magnitudes: &mut Vec<u32>, out: &mut [u8]) {
     magnitudes.clear();
-    magnitudes.extend(values.iter().map(|&it| magnitude(it)));
+    magnitudes.extend(values.iter().map(|&value| magnitude(value)));
     let (_, &mut least, above) = magnitudes.select_nth_unstable(values.len() - count);
-    let mut ties = count - above.iter().filter(|&&it| it > least).count();
+    let mut ties = count - above.iter().filter(|&&magnitude| magnitude > least).count();
     let chosen = values.iter().enumerate().filter(|&(_, &value)| {
         let is_tie = magnitude(value) == least && ties > 0;
         ties -= usize::from(is_tie);

@@ -6,7 +6,9 @@ fn all() -> impl Iterator<Item = Codec> {
     "none fp16 bf16 one-bit two-bit:1 topk:0.3 topk:1 randomk:0.3 qsgd:2 qsgd:5 qsgd:16 dither:3 \
      dither:8"
         .split_whitespace()
-        .map(|text| text.parse().inspect(|it: &Codec| assert_eq!(it.to_string(), text)).unwrap())
+        .map(|text| {
+            text.parse().inspect(|codec: &Codec| assert_eq!(codec.to_string(), text)).unwrap()
+        })
 }
 
 fn sent(encoder: &mut Encoder, values: &[f32]) -> Vec<f32> {
@@ -24,7 +26,10 @@ fn codecs_give_the_values_worked_out_by_hand() {
     let mut encoder = Encoder::new(Codec::TwoBit { threshold: 0.5 }, 0);
     assert_eq!(encoder.encode(&[0.7, -0.6, 0.2, 2.0]), [0xE3]);
     assert_eq!(encoder.residual(), [0.7 - 0.5, 0.5 - 0.6, 0.2, 1.5]);
-    assert_eq!([0.4, 0.1, 0.2, 0.3].map(|it| sent(&mut encoder, &[it])[0]), [0.0, 0.5, 0.0, 0.5]);
+    assert_eq!(
+        [0.4, 0.1, 0.2, 0.3].map(|value| sent(&mut encoder, &[value])[0]),
+        [0.0, 0.5, 0.0, 0.5]
+    );
 
     assert_eq!(once("one-bit", &[0.0, -1.0, 5.0]), [2.0, -2.0, 2.0]);
     assert_eq!(once("topk:0.5", &[2.0, -3.0, 1.0, -2.0, 2.0]), [2.0, -3.0, 0.0, -2.0, 0.0]);
@@ -62,11 +67,13 @@ fn random_rounding_has_no_bias() {
 
 #[test]
 fn zeros_stay_zeros_and_a_nan_shows_once() {
-    for (codec, bad) in all().flat_map(|it| [f32::NAN, f32::NEG_INFINITY].map(|bad| (it, bad))) {
+    for (codec, bad) in
+        all().flat_map(|codec| [f32::NAN, f32::NEG_INFINITY].map(|bad| (codec, bad)))
+    {
         let mut encoder = Encoder::new(codec, 0);
         assert_eq!(sent(&mut encoder, &[0.0; 5]), [0.0; 5], "{codec}");
-        assert!(sent(&mut encoder, &[1., 2., bad, 3., 4.]).iter().any(|it| !it.is_finite()));
-        assert!(sent(&mut encoder, &[1.0; 5]).iter().all(|it| it.is_finite()), "{codec}");
+        assert!(sent(&mut encoder, &[1., 2., bad, 3., 4.]).iter().any(|value| !value.is_finite()));
+        assert!(sent(&mut encoder, &[1.0; 5]).iter().all(|value| value.is_finite()), "{codec}");
     }
 }
 
@@ -75,10 +82,10 @@ fn bad_bytes_and_settings_are_refused() {
     for (codec, seed) in all().flat_map(|codec| (0..200).map(move |seed| (codec, seed))) {
         let mut out = vec![7.0; seed % 23];
         let noise = (0..=codec.encoded_len(out.len())).map(|at| threefry(seed as u64, at as u64));
-        let bytes = Vec::from_iter(noise.map(|it| it as u8));
+        let bytes = Vec::from_iter(noise.map(|word| word as u8));
         assert!(decode(codec, &bytes, &mut out).is_err());
         if decode(codec, &bytes[1..], &mut out).is_err() {
-            assert!(matches!(codec, Codec::TopK { .. }) && out.iter().all(|&it| it == 7.0));
+            assert!(matches!(codec, Codec::TopK { .. }) && out.iter().all(|&value| value == 7.0));
         }
     }
     for text in ["", "zip", "topk", "topk:0", "topk:2", "two-bit:nan", "qsgd:1", "fp16:1"] {
@@ -91,9 +98,9 @@ fn bad_bytes_and_settings_are_refused() {
 
 #[test]
 fn a_sum_of_two_bit_tensors_comes_back_exactly() {
-    for (terms, bytes) in [(1, 1), (2, 3), (7, 8), (8, 17), (127, 255)] {
-        let codec = Codec::TwoBit { threshold: 0.3 }.for_sum_of(terms as usize, 1);
-        let sums = Vec::from_iter((-terms..=terms).map(|count| count as f32 * 0.3));
+    for (workers, bytes) in [(1, 1), (2, 3), (7, 8), (8, 17), (127, 255)] {
+        let codec = Codec::TwoBit { threshold: 0.3 }.for_sum_of(workers as usize, 1);
+        let sums = Vec::from_iter((-workers..=workers).map(|count| count as f32 * 0.3));
         assert_eq!(sent(&mut Encoder::new(codec, 0), &sums), sums);
         assert_eq!(codec.encoded_len(sums.len()), bytes);
         assert!(sent(&mut Encoder::new(codec, 0), &[f32::NAN])[0].is_nan());

@@ -150,12 +150,12 @@ impl<T: Transport> Pass<'_, T> {
         send: Option<(usize, usize)>,
         receive: Option<(usize, usize)>,
     ) -> Result<(), Error> {
-        let [send, receive] =
-            [send, receive].map(|it| it.and_then(|(peer, owner)| Some((peer, self.block(owner)?))));
+        let [send, receive] = [send, receive]
+            .map(|side| side.and_then(|(peer, owner)| Some((peer, self.block(owner)?))));
         let in_place = |side: &Option<(usize, Block)>| {
-            side.as_ref().map_or(Some(0..0), |it| it.1.contiguous())
+            side.as_ref().map_or(Some(0..0), |message| message.1.contiguous())
         };
-        let peer = |side: &Option<(usize, Block)>| side.as_ref().map(|it| it.0);
+        let peer = |side: &Option<(usize, Block)>| side.as_ref().map(|message| message.0);
         if let (Some(source), Some(target)) = (in_place(&send), in_place(&receive)) {
             let (sent, room) = whole.lend(source, target);
             return self

@@ -78,7 +78,7 @@ impl<T: Transport> Communicator<T> {
             let (mut sent, mut room) = (sent.chunks(PIECE), room.chunks_mut(PIECE));
             for _ in 0..sent.len().max(room.len()) {
                 let (send, receive) =
-                    (sent.next().map(|it| (to, it)), room.next().map(|it| (from, it)));
+                    (sent.next().map(|piece| (to, piece)), room.next().map(|piece| (from, piece)));
                 self.transport.send_receive(send, receive)?;
             }
         }

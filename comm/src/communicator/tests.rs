@@ -28,8 +28,9 @@ fn check(
     let Collective { kind, rows, bounds, width, .. } = collective;
     let member = ranks.iter().position(|&rank| rank == communicator.rank()).unwrap();
     let columns = bounds[ranks.len()] * width;
-    let term = |member: usize, at: usize| (at * 7 + member * 1_000_003) as i32;
-    let (own, total) = (|at| term(member, at), |at| (0..ranks.len()).map(|it| term(it, at)).sum());
+    let element = |member: usize, at: usize| (at * 7 + member * 1_000_003) as i32;
+    let (own, total) =
+        (|at| element(member, at), |at| (0..ranks.len()).map(|other| element(other, at)).sum());
     let all = 0..rows * columns;
     let owned = all
         .clone()
@@ -74,7 +75,9 @@ impl Transport for Spread<'_> {
         send: Option<(usize, &[u8])>,
         receive: Option<(usize, &mut [u8])>,
     ) -> Result<(), Error> {
-        if let Some((_, bytes)) = send.filter(|it| self.host(it.0) != self.host(self.place().0)) {
+        if let Some((_, bytes)) =
+            send.filter(|message| self.host(message.0) != self.host(self.place().0))
+        {
             self.2.fetch_add(bytes.len(), Ordering::Relaxed);
         }
         self.0.send_receive(send, receive)

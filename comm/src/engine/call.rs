@@ -60,12 +60,15 @@ impl Call {
 
     /// Refuses a call that is senseless among `workers`, of whom `members` have not joined.
     pub(super) fn check(&self, members: &[usize], workers: usize) -> Result<(), String> {
-        let total = |rows: &[usize]| rows.iter().try_fold(0usize, |sum, &it| sum.checked_add(it));
+        let total =
+            |rows: &[usize]| rows.iter().try_fold(0usize, |sum, &count| sum.checked_add(count));
         Err(match &self.kind {
             Kind::PushPull { codec, .. } if *codec != Codec::None && self.dtype != DType::F32 => {
                 "codecs take only f32".into()
             }
-            Kind::PushPull { codec, .. } => return codec.check().map_err(|it| it.to_string()),
+            Kind::PushPull { codec, .. } => {
+                return codec.check().map_err(|error| error.to_string());
+            }
             Kind::Broadcast { root } if *root >= workers => format!("there are {workers} workers"),
             Kind::Broadcast { root } if !members.contains(root) => "the root has joined".into(),
             Kind::Broadcast { .. } | Kind::Barrier => return Ok(()),

@@ -1,4 +1,4 @@
-//! One cycle: telling the news, and then carrying out the most urgent tasks.
+//! One cycle: exchanging the new calls, and then carrying out the most urgent tasks.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -7,7 +7,7 @@ use hetr_graph::{Array, DType};
 use serde::{Deserialize, Serialize};
 
 use super::moves::Mover;
-use super::table::{News, State, Table, Task};
+use super::table::{State, Submission, Table, Task};
 use super::{Call, Done, FailureHandler, Fault, Kind};
 use crate::codec::Codec;
 use crate::gather::all_gather_values;
@@ -50,9 +50,10 @@ impl Core {
         let all =
             all_gather_values(&mut control, &layout).map_err(|error| failures.abort_on(&error))?;
         let Layout { servers, partition } = layout;
-        if let Some(rank) = all.iter().position(|it| *it != all[0]) {
-            let show =
-                |it: Layout| format!("{} servers and partitions of {}", it.servers, it.partition);
+        if let Some(rank) = all.iter().position(|theirs| *theirs != all[0]) {
+            let show = |layout: Layout| {
+                format!("{} servers and partitions of {}", layout.servers, layout.partition)
+            };
             return Err(format!(
                 "rank 0 wants {}, and rank {rank} {}",
                 show(all[0]),
@@ -82,23 +83,23 @@ impl Core {
         state: State,
         lent: &mut Lent<'_>,
     ) -> Result<bool, String> {
-        let mut own: News = (state, Vec::new());
+        let mut own: Submission = (state, Vec::new());
         for (ticket, call, array) in submitted {
             self.held.extend(array.map(|array| (ticket, array)));
             own.1.push((ticket, call));
         }
-        let mut news = match all_gather_values(&mut self.control, &own) {
+        let mut submissions = match all_gather_values(&mut self.control, &own) {
             // That the others have gone first is no failure of the job.
             Err(error) if state == State::Leaving => return Err(error.to_string()),
             outcome => outcome.map_err(|error| self.failures.abort_on(&error))?,
         };
-        news.truncate(self.mover.workers);
-        if let Some(rank) = news.iter().position(|(state, _)| *state == State::Leaving) {
+        submissions.truncate(self.mover.workers);
+        if let Some(rank) = submissions.iter().position(|(state, _)| *state == State::Leaving) {
             self.has_closed = true;
             return Err(format!("rank {rank} has left the group"));
         }
-        let has_news = news.iter().any(|(_, calls)| !calls.is_empty());
-        for (rank, ticket, problem) in self.table.update(news) {
+        let has_calls = submissions.iter().any(|(_, calls)| !calls.is_empty());
+        for (rank, ticket, problem) in self.table.update(submissions) {
             if rank == self.mover.rank {
                 self.held.remove(&ticket);
                 self.finished.push((ticket, Err(Fault::Refused(problem))));
@@ -112,7 +113,7 @@ impl Core {
             moved += self.advance(task, lent).map_err(|error| self.failures.abort_on(&error))?;
         }
         self.pushed = self.mover.communicator.pushed;
-        Ok(has_news || has_work)
+        Ok(has_calls || has_work)
     }
 
     /// Carries out one partition of `task`, or all of it with others. Returns the bytes dealt with.
@@ -131,7 +132,7 @@ impl Core {
             }
             Kind::PushPull { .. } | Kind::Broadcast { .. } => {}
             _ => {
-                if let Some((ticket, input)) = ticket.and_then(|it| self.held.remove_entry(&it)) {
+                if let Some((ticket, input)) = ticket.and_then(|own| self.held.remove_entry(&own)) {
                     self.finished.push((ticket, Ok(self.mover.rearrange(&task, input)?)));
                 }
                 return Ok(len * size);
@@ -165,7 +166,7 @@ impl Core {
     }
 
     fn sum_fused(&mut self, tasks: Vec<Task>, lent: &mut Lent<'_>) -> Result<usize, Error> {
-        let (rank, bytes) = (self.mover.rank, tasks.iter().map(|it| it.call().bytes()).sum());
+        let (rank, bytes) = (self.mover.rank, tasks.iter().map(|task| task.call().bytes()).sum());
         let fused = aligned(&mut self.fused, bytes);
         let mut each = |fused: &mut [u8], copy: fn(&mut [u8], &mut [u8])| {
             tasks.iter().flat_map(|task| task.ticket_of(rank)).fold(0, |start, ticket| {

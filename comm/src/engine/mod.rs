@@ -81,13 +81,13 @@ pub struct Engine {
 
 struct Shared {
     core: Mutex<Core>,
-    desk: Mutex<Desk>,
+    queues: Mutex<Queues>,
     wake: Condvar,
 }
 
 /// What the caller can reach while a cycle is under way.
 #[derive(Default)]
-struct Desk {
+struct Queues {
     submitted: Vec<(u64, Call, Option<Array>)>,
     /// The calls that have not finished, and whether anyone wants their results.
     open: HashMap<u64, bool>,
@@ -121,11 +121,12 @@ impl Engine {
         failures: Arc<dyn FailureHandler>,
     ) -> Result<Self, String> {
         let core = Mutex::new(Core::new(links, layout, failures.clone())?);
-        let shared = Arc::new(Shared { core, desk: Mutex::default(), wake: Condvar::new() });
+        let shared = Arc::new(Shared { core, queues: Mutex::default(), wake: Condvar::new() });
         let own = shared.clone();
         let thread = thread::Builder::new().name("hetr collective".into()).spawn(move || own.run());
-        let thread =
-            thread.map_err(|it| it.to_string()).inspect_err(|it| failures.abort_own(it))?;
+        let thread = thread
+            .map_err(|error| error.to_string())
+            .inspect_err(|cause| failures.abort_own(cause))?;
         Ok(Self { shared, thread: Some(thread), failures, tickets: Cell::new(0) })
     }
 
@@ -141,8 +142,8 @@ impl Engine {
 
     /// Whether [`wait`](Self::wait) would return at once.
     pub fn is_done(&self, ticket: u64) -> bool {
-        let desk = lock(&self.shared.desk);
-        desk.ended.is_some() || !desk.open.contains_key(&ticket)
+        let queues = lock(&self.shared.queues);
+        queues.ended.is_some() || !queues.open.contains_key(&ticket)
     }
 
     /// The result of a call, once.
@@ -155,9 +156,9 @@ impl Engine {
 
     /// Lets a call finish with no one to take its result.
     pub fn forget(&self, ticket: u64) {
-        let mut desk = lock(&self.shared.desk);
-        desk.finished.remove(&ticket);
-        desk.open.entry(ticket).and_modify(|is_wanted| *is_wanted = false);
+        let mut queues = lock(&self.shared.queues);
+        queues.finished.remove(&ticket);
+        queues.open.entry(ticket).and_modify(|is_wanted| *is_wanted = false);
     }
 
     /// A whole push-pull or broadcast in the caller's `memory`, which is aligned for its dtype.
@@ -185,31 +186,31 @@ impl Engine {
 
     /// The bytes that it has sent to other ranks to be summed.
     pub fn bytes_pushed(&self) -> u64 {
-        lock(&self.shared.desk).pushed
+        lock(&self.shared.queues).pushed
     }
 
     fn open(&self, call: Call, array: Option<Array>) -> u64 {
-        let (ticket, mut desk) = (self.tickets.get(), lock(&self.shared.desk));
+        let (ticket, mut queues) = (self.tickets.get(), lock(&self.shared.queues));
         self.tickets.set(ticket + 1);
-        if desk.ended.is_none() {
-            desk.submitted.push((ticket, call, array));
-            desk.open.insert(ticket, true);
+        if queues.ended.is_none() {
+            queues.submitted.push((ticket, call, array));
+            queues.open.insert(ticket, true);
         }
         ticket
     }
 
     fn result(&self, ticket: u64) -> Result<Done, Fault> {
-        let mut desk = lock(&self.shared.desk);
-        let ended = Fault::Ended(desk.ended.clone().unwrap_or_default());
-        desk.finished.remove(&ticket).unwrap_or(Err(ended))
+        let mut queues = lock(&self.shared.queues);
+        let ended = Fault::Ended(queues.ended.clone().unwrap_or_default());
+        queues.finished.remove(&ticket).unwrap_or(Err(ended))
     }
 
     fn driving<R>(&self, work: impl FnOnce(&mut Core) -> R) -> R {
-        lock(&self.shared.desk).is_driven = true;
+        lock(&self.shared.queues).is_driven = true;
         let result = work(&mut lock(&self.shared.core));
-        let mut desk = lock(&self.shared.desk);
-        desk.is_driven = false;
-        if !desk.open.is_empty() {
+        let mut queues = lock(&self.shared.queues);
+        queues.is_driven = false;
+        if !queues.open.is_empty() {
             self.wake();
         }
         result
@@ -222,7 +223,7 @@ impl Engine {
     }
 
     fn flush(&self, core: &mut Core) {
-        let mut open = Vec::from_iter(lock(&self.shared.desk).open.keys().copied());
+        let mut open = Vec::from_iter(lock(&self.shared.queues).open.keys().copied());
         open.sort_unstable();
         open.into_iter().for_each(|ticket| self.finish(core, ticket, None));
     }
@@ -238,7 +239,7 @@ impl Drop for Engine {
                 let _ = self.shared.cycle(core, State::Leaving, &mut None);
             });
         }
-        lock(&self.shared.desk).ended.get_or_insert_default();
+        lock(&self.shared.queues).ended.get_or_insert_default();
         self.wake();
         self.thread.take().map(JoinHandle::join);
     }
@@ -248,41 +249,46 @@ impl Shared {
     /// Returns whether anything happened.
     fn cycle(&self, core: &mut Core, state: State, lent: &mut Lent<'_>) -> Result<bool, String> {
         let submitted = {
-            let mut desk = lock(&self.desk);
-            desk.ended.clone().map_or(Ok(()), Err)?;
-            std::mem::take(&mut desk.submitted)
+            let mut queues = lock(&self.queues);
+            queues.ended.clone().map_or(Ok(()), Err)?;
+            std::mem::take(&mut queues.submitted)
         };
         let outcome = core.cycle(submitted, state, lent);
-        let mut desk = lock(&self.desk);
+        let mut queues = lock(&self.queues);
         for (ticket, result) in core.finished.drain(..) {
-            if desk.open.remove(&ticket) == Some(true) {
-                desk.finished.insert(ticket, result);
+            if queues.open.remove(&ticket) == Some(true) {
+                queues.finished.insert(ticket, result);
             }
         }
-        desk.pushed = core.pushed;
-        outcome.inspect_err(|cause| desk.ended = Some(cause.clone()))
+        queues.pushed = core.pushed;
+        outcome.inspect_err(|cause| queues.ended = Some(cause.clone()))
     }
 
     /// The engine's thread.
     fn run(&self) {
-        let has_work = |desk: &Desk| !desk.is_driven && !desk.open.is_empty();
+        let has_work = |queues: &Queues| !queues.is_driven && !queues.open.is_empty();
         let mut last_event = Instant::now();
         loop {
-            let idle =
-                self.wake.wait_while(lock(&self.desk), |it| it.ended.is_none() && !has_work(it));
+            let idle = self.wake.wait_while(lock(&self.queues), |queues| {
+                queues.ended.is_none() && !has_work(queues)
+            });
             if idle.unwrap_or_else(PoisonError::into_inner).ended.is_some() {
                 return;
             }
             let mut core = lock(&self.core);
             // The caller may have finished everything meanwhile.
-            let is_needed = has_work(&lock(&self.desk));
+            let is_needed = has_work(&lock(&self.queues));
             if !is_needed || self.cycle(&mut core, State::Busy, &mut None) != Ok(false) {
                 last_event = Instant::now();
                 continue;
             }
             drop(core);
             let nap = (last_event.elapsed() / 16).clamp(NAPS.0, NAPS.1);
-            drop(self.wake.wait_timeout_while(lock(&self.desk), nap, |it| it.submitted.is_empty()));
+            drop(
+                self.wake.wait_timeout_while(lock(&self.queues), nap, |queues| {
+                    queues.submitted.is_empty()
+                }),
+            );
         }
     }
 }

@@ -80,13 +80,13 @@ impl Mover {
                 Kind::AllToAll { rows: to } => {
                     rows[member] = to[self.rank];
                     if member == self.rank {
-                        outgoing = end_to_end(to.iter().map(|it| it * row).enumerate());
+                        outgoing = end_to_end(to.iter().map(|count| count * row).enumerate());
                     }
                 }
                 _ => {}
             }
         }
-        let incoming = end_to_end(rows.iter().map(|it| it * row).enumerate());
+        let incoming = end_to_end(rows.iter().map(|count| count * row).enumerate());
         let own = incoming[self.rank].1.clone();
         let array = match task.call().kind {
             Kind::AllGather => {
@@ -104,7 +104,7 @@ impl Mover {
                 self.communicator.exchange_in(&mut memory, &outgoing, &incoming).map(|()| output)?
             }
             Kind::ReduceScatter { is_mean } => {
-                let [in_rows, spans] = [1, row].map(|it| divide(input.shape()[0], it, members));
+                let [in_rows, spans] = [1, row].map(|unit| divide(input.shape()[0], unit, members));
                 self.communicator.reduce_scatter(
                     summing(task, is_mean),
                     &spans,

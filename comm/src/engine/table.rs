@@ -1,4 +1,4 @@
-//! The calls of all workers. Every rank feeds its copy the same news, so all decide alike.
+//! The calls of all workers. Every rank feeds its copy the same submissions, so all decide alike.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, HashMap, VecDeque};
@@ -20,7 +20,7 @@ pub enum State {
 }
 
 /// What a rank tells the others in a cycle: its new calls, with their tickets.
-pub type News = (State, Vec<(u64, Call)>);
+pub type Submission = (State, Vec<(u64, Call)>);
 
 /// A call that all workers have made, but for those that have joined.
 pub struct Task {
@@ -37,7 +37,7 @@ impl Task {
     }
 
     pub fn ticket_of(&self, rank: usize) -> Option<u64> {
-        self.members.iter().position(|&it| it == rank).map(|at| self.calls[at].0)
+        self.members.iter().position(|&member| member == rank).map(|at| self.calls[at].0)
     }
 }
 
@@ -58,10 +58,10 @@ pub struct Table {
 type Refusal = (usize, u64, String);
 
 impl Table {
-    /// Takes in the `news` of each worker, and returns the calls that cannot be carried out.
-    pub fn update(&mut self, news: Vec<News>) -> Vec<Refusal> {
-        let (workers, mut states) = (news.len(), Vec::new());
-        for (rank, (state, calls)) in news.into_iter().enumerate() {
+    /// Takes in the `submissions` of each worker, and returns the calls that cannot be carried out.
+    pub fn update(&mut self, submissions: Vec<Submission>) -> Vec<Refusal> {
+        let (workers, mut states) = (submissions.len(), Vec::new());
+        for (rank, (state, calls)) in submissions.into_iter().enumerate() {
             states.push(state);
             if state == State::Joined && !self.joined.contains(&rank) {
                 self.joined.push(rank);
@@ -71,7 +71,7 @@ impl Table {
                 queues.or_insert_with(|| vec![VecDeque::new(); workers])[rank].push_back(call);
             }
         }
-        let members = Vec::from_iter((0..workers).filter(|&it| states[it] != State::Joined));
+        let members = Vec::from_iter((0..workers).filter(|&rank| states[rank] != State::Joined));
         if members.is_empty() {
             self.last_to_join = std::mem::take(&mut self.joined).pop();
             return Vec::new();
@@ -89,7 +89,10 @@ impl Table {
             match self.check(&task, workers) {
                 Ok(()) => self.enqueue(task),
                 Err(problem) => refusals.extend(
-                    members.iter().zip(task.calls).map(|(&rank, it)| (rank, it.0, problem.clone())),
+                    members
+                        .iter()
+                        .zip(task.calls)
+                        .map(|(&rank, call)| (rank, call.0, problem.clone())),
                 ),
             }
         }
@@ -103,7 +106,7 @@ impl Table {
             (Reverse(task.calls.iter().map(|(_, call)| call.priority).max()), task.calls[0].0)
         };
         let own = order(&task);
-        self.ready.insert(self.ready.partition_point(|it| order(it) <= own), task);
+        self.ready.insert(self.ready.partition_point(|queued| order(queued) <= own), task);
     }
 
     fn check(&mut self, task: &Task, workers: usize) -> Result<(), String> {
@@ -113,7 +116,7 @@ impl Table {
                 return Err(format!("rank {} calls {first}, but rank {rank} {call}", members[0]));
             }
             call.check(members, workers)
-                .map_err(|it| format!("rank {rank} calls {call}, but {it}"))?;
+                .map_err(|problem| format!("rank {rank} calls {call}, but {problem}"))?;
         }
         if let Kind::PushPull { .. } = first.kind {
             let ty = (first.dtype, first.shape.clone());
@@ -128,22 +131,23 @@ impl Table {
 
     /// Withdraws the calls that the workers wait for.
     fn break_deadlock(&mut self, states: &[State]) -> Vec<Refusal> {
-        let (mut awaited, mut doings) = (Vec::new(), Vec::<(usize, String)>::new());
+        let (mut awaited, mut waits) = (Vec::new(), Vec::<(usize, String)>::new());
         for (rank, state) in states.iter().enumerate() {
             let &State::Waiting(ticket) = state else { continue };
             let withdrawn = self.unmatched.values_mut().find_map(|queues| {
                 let at = queues[rank].iter().position(|(own, _)| *own == ticket)?;
                 queues[rank].remove(at)
             });
-            let doing = withdrawn.map(|(_, call)| format!("{:?}, a {call}", call.name));
-            doings.extend(
-                doing.filter(|it| doings.iter().all(|(_, seen)| seen != it)).map(|it| (rank, it)),
+            let wait = withdrawn.map(|(_, call)| format!("{:?}, a {call}", call.name));
+            waits.extend(
+                wait.filter(|awaited| waits.iter().all(|(_, seen)| seen != awaited))
+                    .map(|awaited| (rank, awaited)),
             );
             awaited.push((rank, ticket));
         }
-        let doings = doings.iter().map(|(rank, doing)| format!("rank {rank} for {doing}"));
+        let waits = waits.iter().map(|(rank, wait)| format!("rank {rank} for {wait}"));
         let problem =
-            format!("the ranks wait for different things: {}", Vec::from_iter(doings).join("; "));
+            format!("the ranks wait for different things: {}", Vec::from_iter(waits).join("; "));
         awaited.into_iter().map(|(rank, ticket)| (rank, ticket, problem.clone())).collect()
     }
 }
@@ -160,7 +164,7 @@ mod tests {
         };
         let mut table = Table::default();
         let mut tell = |calls: [Vec<_>; 2]| {
-            assert!(table.update(calls.map(|it| (State::Busy, it)).into()).is_empty());
+            assert!(table.update(calls.map(|new| (State::Busy, new)).into()).is_empty());
             String::from_iter(table.ready.iter().map(|task| &*task.call().name))
         };
         assert_eq!(tell([vec![call(0, "z", 0), call(1, "a", 0)], vec![call(0, "u", 5)]]), "");

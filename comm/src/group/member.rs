@@ -205,10 +205,10 @@ impl Member {
         self.shared.report(&Report::Leave);
         // Exiting sooner could lose the report, and look like a death.
         let coordinator = self.shared.settings.host_rank;
-        self.shared.wait_until(|it| {
-            it.has_left(self.rank())
+        self.shared.wait_until(|signal| {
+            signal.has_left(self.rank())
                 || coordinator.is_some_and(|coordinator| {
-                    coordinator != self.rank() && it.has_left(coordinator)
+                    coordinator != self.rank() && signal.has_left(coordinator)
                 })
         });
     }

@@ -101,8 +101,8 @@ fn a_job_of_another_size_or_version_is_named() {
     assert!(failure.cause.contains("sees a job of 1 ranks, not 2"), "{failure}");
 
     let job = coordinator(2, LONG);
-    let old = Credentials::new(&job.1, "hetr 0.0.1+1 hub");
+    let old = Credentials::new(&job.1, "hetr 0.0.1+1 coordinator");
     assert!(connect(job.0.address(), &old, LONG).is_err());
     let failure = join(&job, 0, 2).err().unwrap();
-    assert!(failure.cause.contains("speaks \"hetr 0.0.1+1 hub\""), "{failure}");
+    assert!(failure.cause.contains("speaks \"hetr 0.0.1+1 coordinator\""), "{failure}");
 }

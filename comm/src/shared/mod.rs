@@ -35,12 +35,12 @@ impl Shared {
         abort_signal: Arc<AbortSignal>,
     ) -> Result<Self, Error> {
         let (rank, size) = transport.place();
-        let here = Vec::from_iter((0..size).filter(|&it| hosts[it] == hosts[rank]));
+        let here = Vec::from_iter((0..size).filter(|&peer| hosts[peer] == hosts[rank]));
         let shape = Shape::new(here.len() - 1);
         let note = |error: &std::io::Error| tracing::info!(%error, "memory cannot be shared");
         let created = (willing && here.len() > 1).then(|| segment::create(shape.bytes()));
         let (_open_until_all_have_mapped, address) =
-            created.and_then(|it| it.inspect_err(note).ok()).unzip();
+            created.and_then(|segment| segment.inspect_err(note).ok()).unzip();
         let addresses = all_gather_values(transport, &address)?;
         let map = |&peer: &usize| {
             let segment =
@@ -50,13 +50,15 @@ impl Shared {
         let segments: Vec<_> = here.iter().filter_map(map).collect();
         // Ranks pair up if they reach the same set, so the neighbour of a neighbour is one too.
         let reached =
-            all_gather_values(transport, &Vec::from_iter(segments.iter().map(|it| it.0)))?;
+            all_gather_values(transport, &Vec::from_iter(segments.iter().map(|mapped| mapped.0)))?;
         let mut neighbours = Vec::from_iter((0..size).map(|_| None));
-        if let Some((_, own)) = segments.iter().find(|it| it.0 == rank) {
-            let ring =
-                |sender, owner| here.iter().filter(|&&it| it < sender && it != owner).count();
-            for (peer, segment) in
-                segments.iter().filter(|it| it.0 != rank && reached[it.0] == reached[rank])
+        if let Some((_, own)) = segments.iter().find(|mapped| mapped.0 == rank) {
+            let ring = |sender, owner| {
+                here.iter().filter(|&&other| other < sender && other != owner).count()
+            };
+            for (peer, segment) in segments
+                .iter()
+                .filter(|mapped| mapped.0 != rank && reached[mapped.0] == reached[rank])
             {
                 neighbours[*peer] = Some(Neighbour {
                     outgoing: Ring::new(segment.clone(), shape, ring(rank, *peer)),
@@ -83,7 +85,8 @@ impl Shared {
         read: &mut dyn FnMut(usize, &[u8]),
     ) -> Result<(), Error> {
         let (mut sent, mut received) = (0, 0);
-        while let Some(awaited) = receive.map(|it| it.0).or(send.map(|it| it.0)) {
+        while let Some(awaited) = receive.map(|message| message.0).or(send.map(|message| message.0))
+        {
             self.wait(awaited, |this| {
                 let mut moved = None;
                 if let Some((to, bytes)) = send

@@ -9,7 +9,7 @@ use ndarray::{Array, ArrayView, ArrayViewMut, AsArray, Dimension};
 
 use super::{Group, error};
 
-/// How the workers' tensors become one. Terms are added in order of rank, so the bits repeat.
+/// How the workers' tensors become one. Tensors are added in order of rank, so the bits repeat.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Reduce {
@@ -189,6 +189,6 @@ fn untyped<T: Number, D: Dimension>(tensor: ArrayView<'_, T, D>) -> hetr_graph::
 }
 
 fn typed<T: Number, D: Dimension>(array: &hetr_graph::Array) -> ArrayView<'_, T, D> {
-    let view = array.view().and_then(|it| it.into_dimensionality().ok());
+    let view = array.view().and_then(|view| view.into_dimensionality().ok());
     view.expect("a collective keeps the dtype and the number of axes")
 }

@@ -10,7 +10,7 @@ use hetr_comm::group::{Coordinator, Member};
 use hetr_comm::threads::Fabric;
 use hetr_comm::{Failure, Link};
 use hetr_launcher::MAX_DEVICES;
-use hetr_launcher::world::{World, keep_transformers_local, meet_at, place};
+use hetr_launcher::world::{World, keep_transformers_local, place, rendezvous_at};
 use hetr_runtime::{Error, LaunchError, Result};
 
 use super::{Declared, Group};
@@ -82,10 +82,10 @@ impl GroupBuilder {
         }
         let secret = self.secret.clone();
         let secret = secret.unwrap_or_else(|| Secret::from_environment().map_err(setting))?;
-        let (member, _coordinator) = meet_at(address, &secret, (rank, size))?;
-        let meeting = Arc::new(Meeting { member, _coordinator });
-        let link = || hetr_comm::link(&meeting, None).map_err(failed);
-        self.start([link()?, link()?], meeting.clone(), &hosts(&meeting))
+        let (member, _coordinator) = rendezvous_at(address, &secret, (rank, size))?;
+        let rendezvous = Arc::new(Rendezvous { member, _coordinator });
+        let link = || hetr_comm::link(&rendezvous, None).map_err(failed);
+        self.start([link()?, link()?], rendezvous.clone(), &hosts(&rendezvous))
     }
 
     /// Runs `work` on as many threads as there are `workers`, with further threads for the servers,
@@ -109,11 +109,11 @@ impl GroupBuilder {
                 threads.push(
                     thread
                         .map_err(setting)
-                        .inspect_err(|it| failures.abort_own(&it.to_string()))?,
+                        .inspect_err(|error| failures.abort_own(&error.to_string()))?,
                 );
             }
             let outcomes =
-                threads.into_iter().map(|it| it.join()).collect::<thread::Result<Vec<_>>>();
+                threads.into_iter().map(|thread| thread.join()).collect::<thread::Result<Vec<_>>>();
             let outcomes = outcomes.unwrap_or_else(|payload| panic::resume_unwind(payload));
             outcomes.into_iter().filter_map(Result::transpose).collect()
         })
@@ -151,12 +151,12 @@ fn hosts(member: &Member) -> Vec<&str> {
 }
 
 /// A rank of a group that has no launcher.
-struct Meeting {
+struct Rendezvous {
     member: Member,
     _coordinator: Option<Coordinator>,
 }
 
-impl Deref for Meeting {
+impl Deref for Rendezvous {
     type Target = Member;
 
     fn deref(&self) -> &Member {

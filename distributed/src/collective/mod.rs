@@ -95,7 +95,7 @@ impl Group {
         root: usize,
     ) -> Result<()> {
         let mut variables = Vec::from_iter(variables);
-        variables.sort_by_cached_key(|it| it.name());
+        variables.sort_by_cached_key(|variable| variable.name());
         variables.into_iter().try_for_each(|variable| {
             let name = variable.name();
             let value = self.run(&name, Kind::Broadcast { root }, hetr.array(variable)?)?.array;

@@ -79,7 +79,8 @@ impl<'a> DistributedOptimizer<'a> {
         let started = hetr.computation_in(Mode::Train, outputs).and_then(|batch| {
             let functions = [ranks.compile(hetr)?.function().clone(), batch.function().clone()];
             let mut variables = loss.graph().variables();
-            variables.retain(|&it| functions.iter().any(|used| !used.sites_of(it).is_empty()));
+            variables
+                .retain(|&tensor| functions.iter().any(|used| !used.sites_of(tensor).is_empty()));
             ranks.start(hetr, &variables, batch.function()).map(|()| batch)
         });
         let batch = started.inspect_err(|error| ranks.tell(error))?;

@@ -63,8 +63,8 @@ impl FedAvg {
     }
 }
 
-/// The terms are cut into multiples of 2^-11 and of 2^-44, which add up without rounding and so in
-/// any order alike, for a million terms whose sum stays under 2^40. Beyond that it is a float sum.
+/// The changes are cut into multiples of 2^-11 and of 2^-44, which add up without rounding and so in
+/// any order alike, for a million of them whose sum stays under 2^40. Beyond that it is a float sum.
 #[derive(Clone, Copy, Debug)]
 struct Sum {
     origin: f64,
@@ -78,10 +78,10 @@ impl Sum {
         // Adding 3 * 2^(k + 51) rounds to a multiple of 2^k.
         const COARSE: f64 = (3u64 << 40) as f64;
         const FINE: f64 = (3u64 << 7) as f64;
-        let term = (value - self.origin) * weight;
-        let coarse = (term + COARSE) - COARSE;
+        let change = (value - self.origin) * weight;
+        let coarse = (change + COARSE) - COARSE;
         self.coarse += coarse;
-        self.fine += (term - coarse + FINE) - FINE;
+        self.fine += (change - coarse + FINE) - FINE;
     }
 }
 

@@ -27,9 +27,10 @@ pub struct Saved {
 }
 
 pub fn save(path: &Path, round: u64, model: &Arrays, state: Option<&Arrays>) -> Result<()> {
-    let state = state.iter().flat_map(|it| it.iter());
+    let state = state.iter().flat_map(|arrays| arrays.iter());
     let state = state.map(|(name, array)| (format!("{STATE_PREFIX}{name}"), array));
-    let all = Vec::from_iter(model.iter().map(|(name, it)| (name.to_owned(), it)).chain(state));
+    let all =
+        Vec::from_iter(model.iter().map(|(name, array)| (name.to_owned(), array)).chain(state));
     let metadata = [(VERSION_KEY, VERSION), (ROUND_KEY, round)];
     let metadata = metadata.map(|(key, value)| (key.into(), value.to_string())).into();
     let all = Vec::from_iter(all.iter().map(|(name, array)| (&**name, *array)));

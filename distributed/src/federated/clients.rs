@@ -16,9 +16,9 @@ use hetr_train::data::Arrays;
 use hetr_train::internal::ArraysExt;
 
 use super::Network;
-use super::ledger::{News, Pool};
 use super::protocol::{Feedback, Task, Upload};
-use super::remote::{Order, Upstream};
+use super::remote::{Command, Upstream};
+use super::round_tracker::{Event, Pool};
 
 type Train<'a> = dyn FnMut(usize, u64, &Arrays) -> Result<(Arrays, u64)> + Send + 'a;
 
@@ -55,7 +55,7 @@ struct Memory {
     feedback: Feedback,
 }
 
-enum Desk {
+enum ClientState {
     Idle(Memory),
     /// With the latest job that has come since.
     Busy(Option<Job>),
@@ -67,13 +67,13 @@ struct Job {
     model: Arc<Arrays>,
     due: Instant,
     /// It is void once the queue is in a later one.
-    era: u64,
+    generation: u64,
 }
 
 /// Jobs for the trainers' threads. Dropping it ends them, after the jobs that they have begun.
 struct Queue<'a> {
     jobs: Sender<Job>,
-    era: &'a AtomicU64,
+    generation: &'a AtomicU64,
 }
 
 impl<'a> Clients<'a> {
@@ -97,10 +97,10 @@ impl<'a> Clients<'a> {
             loop {
                 lock(&failure).take().map_or(Ok(()), Err)?;
                 match server.next()? {
-                    Order::Train(task, model) => queue.push(&task, &model),
-                    Order::Forget => queue.forget(),
-                    Order::Wait => {}
-                    Order::Exit => return Ok(()),
+                    Command::Train(task, model) => queue.push(&task, &model),
+                    Command::Forget => queue.forget(),
+                    Command::Wait => {}
+                    Command::Exit => return Ok(()),
                 }
             }
         })
@@ -118,7 +118,10 @@ impl<'a> Clients<'a> {
             return Err(Error::Setting(format!("clients {numbers:?} are not among 0..{count}")));
         }
         let (sender, uploads) = sync_channel(1);
-        self.run(|it| _ = sender.send(it), |queue| serve(&mut Local { numbers, queue, uploads }))
+        self.run(
+            |upload| _ = sender.send(upload),
+            |queue| serve(&mut Local { numbers, queue, uploads }),
+        )
     }
 
     fn check(&self) -> Result<()> {
@@ -134,39 +137,40 @@ impl<'a> Clients<'a> {
         deliver: impl Fn(Result<(Upload, Arrays)>) + Sync,
         direct: impl FnOnce(Queue<'_>) -> Result<T>,
     ) -> Result<T> {
-        let ((sender, jobs), era) = (channel::<Job>(), AtomicU64::new(0));
-        let (jobs, desks) = (Mutex::new(jobs), Mutex::new(HashMap::<usize, Desk>::new()));
+        let ((sender, jobs), generation) = (channel::<Job>(), AtomicU64::new(0));
+        let (jobs, states) = (Mutex::new(jobs), Mutex::new(HashMap::<usize, ClientState>::new()));
         let work = |mut trainer: Trainer<'_>| {
             let next = || lock(&jobs).recv().ok();
             for mut job in std::iter::from_fn(next) {
                 // A client that is still at an earlier round finishes that first, and holds up no
                 // other trainer meanwhile.
-                let (client, mut all) = (job.client, lock(&desks));
-                let mut memory = match all.insert(client, Desk::Busy(None)) {
-                    Some(Desk::Busy(_)) => {
-                        all.insert(client, Desk::Busy(Some(job)));
+                let (client, mut all) = (job.client, lock(&states));
+                let mut memory = match all.insert(client, ClientState::Busy(None)) {
+                    Some(ClientState::Busy(_)) => {
+                        all.insert(client, ClientState::Busy(Some(job)));
                         continue;
                     }
-                    Some(Desk::Idle(memory)) => memory,
+                    Some(ClientState::Idle(memory)) => memory,
                     None => Memory::default(),
                 };
                 loop {
                     drop(all);
-                    if job.era == era.load(SeqCst) && !job.due.remaining().is_zero() {
+                    if job.generation == generation.load(SeqCst) && !job.due.remaining().is_zero() {
                         deliver(job.run(&mut trainer, &mut memory));
                     }
-                    all = lock(&desks);
-                    let Some(Desk::Busy(Some(waiting))) = all.insert(client, Desk::Busy(None))
+                    all = lock(&states);
+                    let Some(ClientState::Busy(Some(waiting))) =
+                        all.insert(client, ClientState::Busy(None))
                     else {
                         break;
                     };
                     job = waiting;
                 }
-                all.insert(client, Desk::Idle(memory));
+                all.insert(client, ClientState::Idle(memory));
             }
         };
         thread::scope(|scope| {
-            let queue = Queue { jobs: sender, era: &era };
+            let queue = Queue { jobs: sender, generation: &generation };
             for trainer in self.trainers {
                 let thread = thread::Builder::new().name("hetr trainer".into());
                 let spawned = thread.spawn_scoped(scope, || work(trainer));
@@ -179,40 +183,41 @@ impl<'a> Clients<'a> {
 
 impl Job {
     fn run(&self, trainer: &mut Trainer<'_>, memory: &mut Memory) -> Result<(Upload, Arrays)> {
-        let (client, Task { round, form, .. }) = (self.client, &*self.task);
+        let (client, Task { round, encoding, .. }) = (self.client, &*self.task);
         let mut own = None;
-        for (name, array) in memory.local.iter().filter(|it| form.is_local(it.0)) {
+        for (name, array) in memory.local.iter().filter(|named| encoding.is_local(named.0)) {
             own.get_or_insert_with(|| Arrays::clone(&self.model)).insert(name, array.clone());
         }
         let train =
             AssertUnwindSafe(|| trainer.0(client, *round, own.as_ref().unwrap_or(&self.model)));
         let panicked = |_| Error::data(format!("the trainer of client {client} panicked"));
         let (trained, samples) = catch_unwind(train).map_err(panicked)??;
-        if !form.local.is_empty() && super::protocol::check(&trained, &self.model).is_ok() {
-            let local = trained.iter().filter(|it| form.is_local(it.0));
+        if !encoding.local.is_empty() && super::protocol::check(&trained, &self.model).is_ok() {
+            let local = trained.iter().filter(|named| encoding.is_local(named.0));
             local.for_each(|(name, array)| memory.local.insert(name, array.clone()));
         }
-        let content = form.pack(&self.model, trained, client, &mut memory.feedback);
+        let content = encoding.pack(&self.model, trained, client, &mut memory.feedback);
         Ok((Upload { round: *round, clients: vec![client], missing: Vec::new(), samples }, content))
     }
 }
 
 impl Queue<'_> {
     fn push(&self, task: &Task, model: &Arc<Arrays>) {
-        let (shared, due, era) = (Arc::new(task.clone()), task.due(), self.era.load(SeqCst));
+        let (shared, due, generation) =
+            (Arc::new(task.clone()), task.due(), self.generation.load(SeqCst));
         for &client in &task.clients {
             _ = self.jobs.send(Job {
                 client,
                 task: shared.clone(),
                 model: model.clone(),
                 due,
-                era,
+                generation,
             });
         }
     }
 
     fn forget(&self) {
-        self.era.fetch_add(1, SeqCst);
+        self.generation.fetch_add(1, SeqCst);
     }
 }
 
@@ -239,8 +244,8 @@ impl Pool for Local<'_> {
         Ok(())
     }
 
-    fn next(&mut self, deadline: Instant) -> Result<Option<News>> {
+    fn next(&mut self, deadline: Instant) -> Result<Option<Event>> {
         let upload = self.uploads.recv_timeout(deadline.remaining()).ok().transpose()?;
-        Ok(upload.map(|(upload, content)| News::Upload(upload, content)))
+        Ok(upload.map(|(upload, content)| Event::Upload(upload, content)))
     }
 }

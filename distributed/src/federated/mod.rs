@@ -25,23 +25,23 @@
 mod aggregate;
 mod checkpoint;
 mod clients;
-mod ledger;
 mod network;
 mod partition;
 mod protocol;
 mod random;
+mod relay;
 mod remote;
+mod round_tracker;
 mod server;
-mod tier;
 mod training;
 
 pub use aggregate::{Aggregator, FedAvg, Mixing, Staleness, Update};
 pub use clients::{Clients, Trainer};
 
 pub use hetr_runtime::FederationError;
-pub use ledger::Round;
 pub use network::{Network, NetworkBuilder, Package, Volume};
 pub use partition::Partition;
+pub use relay::relay;
+pub use round_tracker::Round;
 pub use server::Server;
-pub use tier::relay;
 pub use training::Training;

@@ -72,7 +72,8 @@ impl Partition {
             Self::Labels(count) => {
                 let held = choose_classes(classes.len(), clients, count, random);
                 for (class, rows) in classes.iter().enumerate() {
-                    let holders = parts.iter_mut().zip(&held).filter(|it| it.1.contains(&class));
+                    let holders =
+                        parts.iter_mut().zip(&held).filter(|holder| holder.1.contains(&class));
                     deal(rows, holders.map(|(part, _)| (part, 0.0)));
                 }
             }
@@ -94,14 +95,14 @@ impl Partition {
                 (clients..=len).contains(&count),
                 "a shard for each client, and a sample for each shard",
             ),
-            Self::Dirichlet(it) | Self::BalancedDirichlet(it) => {
-                ((1e-9..=1e9).contains(&it), "a concentration of 1e-9 to 1e9")
+            Self::Dirichlet(alpha) | Self::BalancedDirichlet(alpha) => {
+                ((1e-9..=1e9).contains(&alpha), "a concentration of 1e-9 to 1e9")
             }
             Self::Labels(count) => (
                 count <= classes && count.saturating_mul(clients) >= classes,
                 "a client for every class, and no more labels than there are classes",
             ),
-            Self::Unbalanced(it) => ((0.0..=1e9).contains(&it), "a deviation of 0 to 1e9"),
+            Self::Unbalanced(sigma) => ((0.0..=1e9).contains(&sigma), "a deviation of 0 to 1e9"),
         };
         if holds { Ok(()) } else { Err(needs) }
     }
@@ -110,8 +111,8 @@ impl Partition {
 /// Cuts `rows` in proportion to weights, which are given as logarithms.
 fn deal<'a>(rows: &[usize], takers: impl Iterator<Item = (&'a mut Vec<usize>, f64)>) {
     let takers = Vec::from_iter(takers);
-    let top = takers.iter().map(|it| it.1).fold(f64::NEG_INFINITY, f64::max);
-    let total: f64 = takers.iter().map(|it| (it.1 - top).exp()).sum();
+    let top = takers.iter().map(|taker| taker.1).fold(f64::NEG_INFINITY, f64::max);
+    let total: f64 = takers.iter().map(|taker| (taker.1 - top).exp()).sum();
     let (mut sum, mut start) = (0.0, 0);
     for (part, weight) in takers {
         // The last sum is the total, bit for bit, so no row is left over.

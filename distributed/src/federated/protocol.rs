@@ -33,7 +33,8 @@ pub trait Message: Serialize + DeserializeOwned {
         content: Option<Arc<Arrays>>,
         expires: Option<Instant>,
     ) -> Result<()> {
-        let fields = postcard::to_stdvec(self).map_err(|it| Error::Internal(it.to_string()))?;
+        let fields =
+            postcard::to_stdvec(self).map_err(|error| Error::Internal(error.to_string()))?;
         let contents =
             [Arc::new(Arrays::new().with(FIELDS, &fields[..]))].into_iter().chain(content);
         network.post(to, Outgoing::new(Self::CODE, contents.collect(), expires)?);
@@ -46,7 +47,8 @@ pub trait Message: Serialize + DeserializeOwned {
             return Err(format!("code {} is unexpected", package.code));
         }
         let (mut arrays, mut content) = (package.content.into_arrays(), Arrays::new());
-        let (_, fields) = arrays.next().filter(|it| it.0 == FIELDS).ok_or("it has no fields")?;
+        let (_, fields) =
+            arrays.next().filter(|named| named.0 == FIELDS).ok_or("it has no fields")?;
         arrays.for_each(|(name, array)| content.insert(&name, array));
         let message = postcard::from_bytes(fields.bytes());
         Ok((message.map_err(|error| format!("its fields are damaged: {error}"))?, content))
@@ -67,7 +69,7 @@ pub struct Task {
     pub round: u64,
     pub clients: Vec<usize>,
     pub deadline: Duration,
-    pub form: Form,
+    pub encoding: Encoding,
 }
 
 /// The answer to a task, which comes with an update unless `clients` is empty.
@@ -105,7 +107,7 @@ impl Task {
 
 /// How an update travels.
 #[derive(Clone, Default, Serialize, Deserialize)]
-pub struct Form {
+pub struct Encoding {
     pub codec: Codec,
     /// The arrays that stay with each client.
     pub local: Vec<String>,
@@ -114,14 +116,14 @@ pub struct Form {
 /// The error feedback of one uploader, by array.
 pub type Feedback = HashMap<String, Encoder>;
 
-impl Form {
+impl Encoding {
     /// Vectors go whole. They are small, and a variance must not turn negative on the way.
     fn compresses(&self, array: &Array) -> bool {
         self.codec != Codec::None && array.dtype() == DType::F32 && array.shape().len() > 1
     }
 
     pub fn is_local(&self, name: &str) -> bool {
-        self.local.iter().any(|it| it == name)
+        self.local.iter().any(|local| local == name)
     }
 
     /// More bytes than any honest upload for `clients` has.
@@ -145,14 +147,14 @@ impl Form {
         let is_sound = self.codec != Codec::None && check(&trained, base).is_ok();
         let (mut content, mut seeds) =
             (Arrays::new(), Random::new(b"encoding", 0, uploader as u64));
-        for (name, array) in trained.into_arrays().filter(|it| !self.is_local(&it.0)) {
-            let Some(old) = base.array(&name).filter(|it| is_sound && self.compresses(it)) else {
+        for (name, array) in trained.into_arrays().filter(|named| !self.is_local(&named.0)) {
+            let Some(old) = base.array(&name).filter(|old| is_sound && self.compresses(old)) else {
                 content.insert(&name, array);
                 continue;
             };
             let change = floats(&array).iter().zip(floats(old)).map(|(new, old)| new - old);
             let fresh = Encoder::new(self.codec, seeds.bits());
-            let kept = feedback.remove(&name).filter(|it| it.codec() == self.codec);
+            let kept = feedback.remove(&name).filter(|encoder| encoder.codec() == self.codec);
             let mut encoder = kept.unwrap_or(fresh);
             let bytes = encoder.encode(&Vec::from_iter(change));
             content.insert(&name, Array::from_buffer(DType::U8, vec![bytes.len()], bytes));
@@ -199,7 +201,8 @@ pub fn check(model: &Arrays, base: &Arrays) -> Result<(), String> {
     }
     for (name, old) in base.iter() {
         let new = model.array(name).ok_or_else(|| format!("it lacks {name:?}"))?;
-        let [found, wanted] = [new, old].map(|it| format!("{}{:?}", it.dtype(), it.shape()));
+        let [found, wanted] =
+            [new, old].map(|array| format!("{}{:?}", array.dtype(), array.shape()));
         if found != wanted {
             return Err(format!("{name:?} is {found}, not {wanted}"));
         } else if !is_finite(new) {

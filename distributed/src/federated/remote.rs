@@ -11,13 +11,13 @@ use hetr_runtime::internal::errors;
 use hetr_runtime::{Error, Result};
 use hetr_train::data::Arrays;
 
-use super::ledger::{News, Pool};
 use super::network::Package;
 use super::protocol::{Exit, Join, Message, Task, Upload};
+use super::round_tracker::{Event, Pool};
 use super::{FederationError, Network};
 
 /// How long a process listens to the server before it looks after its trainers.
-const GLANCE: Duration = Duration::from_millis(500);
+const POLL_INTERVAL: Duration = Duration::from_millis(500);
 /// A connection that breaks this often in this time would only use up the rounds.
 const FLAPPING: (usize, Duration) = (4, Duration::from_secs(2));
 
@@ -41,36 +41,42 @@ impl<'n> Remote<'n> {
     }
 
     /// Tells all that training is over.
-    pub fn dismiss(&self) -> Result<()> {
+    pub fn end_training(&self) -> Result<()> {
         let peers = self.network.peers();
         peers.into_iter().try_for_each(|rank| Exit(None).post(self.network, rank, None, None))
     }
 
-    fn read(&mut self, rank: usize, package: Package) -> Result<News, String> {
+    fn read(&mut self, rank: usize, package: Package) -> Result<Event, String> {
         if package.code != Join::CODE {
             let (upload, content) = Upload::open(package)?;
             let own = self.by_rank.get(&rank).ok_or("it has not joined")?;
-            return match upload.clients.iter().chain(&upload.missing).find(|it| !own.contains(it)) {
+            return match upload
+                .clients
+                .iter()
+                .chain(&upload.missing)
+                .find(|client| !own.contains(client))
+            {
                 Some(client) => Err(format!("client {client} is not one of its own")),
-                None => Ok(News::Upload(upload, content)),
+                None => Ok(Event::Upload(upload, content)),
             };
         }
         let (Join(new), _) = Join::open(package)?;
         let overlaps = |old: &Range<usize>| old.start < new.end && new.start < old.end;
-        let problem = match self.by_rank.iter().find(|it| *it.0 != rank && overlaps(it.1)) {
-            Some((other, old)) => format!("clients {new:?} overlap {old:?} of rank {other}"),
-            None if new.is_empty()
-                || new.start < self.clients.start
-                || new.end > self.clients.end =>
-            {
-                format!("clients {new:?} are not among {:?}", self.clients)
-            }
-            None => {
-                tracing::info!("rank {rank} has joined with clients {new:?}");
-                self.by_rank.insert(rank, new);
-                return Ok(News::Joined);
-            }
-        };
+        let problem =
+            match self.by_rank.iter().find(|joined| *joined.0 != rank && overlaps(joined.1)) {
+                Some((other, old)) => format!("clients {new:?} overlap {old:?} of rank {other}"),
+                None if new.is_empty()
+                    || new.start < self.clients.start
+                    || new.end > self.clients.end =>
+                {
+                    format!("clients {new:?} are not among {:?}", self.clients)
+                }
+                None => {
+                    tracing::info!("rank {rank} has joined with clients {new:?}");
+                    self.by_rank.insert(rank, new);
+                    return Ok(Event::Joined);
+                }
+            };
         _ = Exit(Some(problem.clone())).post(self.network, rank, None, None);
         Err(problem)
     }
@@ -82,10 +88,12 @@ impl Pool for Remote<'_> {
     }
 
     fn assign(&mut self, task: &Task, model: &Arc<Arrays>) -> Result<()> {
-        self.network.replace_limit(|_| self.limit.min(task.form.limit(model, self.clients.len())));
+        self.network
+            .replace_limit(|_| self.limit.min(task.encoding.limit(model, self.clients.len())));
         let mut share = task.clone();
         for (&rank, own) in &self.by_rank {
-            share.clients = task.clients.iter().copied().filter(|it| own.contains(it)).collect();
+            share.clients =
+                task.clients.iter().copied().filter(|client| own.contains(client)).collect();
             if !share.clients.is_empty() {
                 share.post(self.network, rank, Some(model.clone()), Some(task.due()))?;
             }
@@ -93,19 +101,19 @@ impl Pool for Remote<'_> {
         Ok(())
     }
 
-    fn next(&mut self, deadline: Instant) -> Result<Option<News>> {
-        let news = match self.network.next(None, deadline, true) {
+    fn next(&mut self, deadline: Instant) -> Result<Option<Event>> {
+        let event = match self.network.next(None, deadline, true) {
             Ok(None) => return Ok(None),
             Ok(Some((rank, package))) => self
                 .read(rank, package)
                 .map_err(|problem| errors::federation_malformed(rank, problem)),
             Err(error @ FederationError::Gone { rank, .. }) => {
                 tracing::info!("{error}");
-                Ok(News::Left(self.by_rank.remove(&rank).unwrap_or_default()))
+                Ok(Event::Left(self.by_rank.remove(&rank).unwrap_or_default()))
             }
             Err(error) => Err(error),
         };
-        Ok(Some(news.inspect_err(|error| hetr_comm::warn!("{error}")).unwrap_or(News::Garbled)))
+        Ok(Some(event.inspect_err(|error| hetr_comm::warn!("{error}")).unwrap_or(Event::Garbled)))
     }
 }
 
@@ -123,7 +131,7 @@ pub struct Upstream<'n> {
     breaks: Mutex<Vec<Instant>>,
 }
 
-pub enum Order {
+pub enum Command {
     Train(Task, Arc<Arrays>),
     /// The connection is a new one, and the tasks of the old are void.
     Forget,
@@ -141,14 +149,14 @@ impl<'n> Upstream<'n> {
     }
 
     /// It connects again if it must. Heartbeats tell whether a silent server is still there.
-    pub fn next(&self) -> Result<Order> {
+    pub fn next(&self) -> Result<Command> {
         let malformed = |problem| errors::federation_malformed(0, problem);
-        let package = match self.network.next(Some(0), Instant::after(GLANCE), true) {
+        let package = match self.network.next(Some(0), Instant::after(POLL_INTERVAL), true) {
             Ok(Some((_, package))) => package,
-            Ok(None) => return Ok(Order::Wait),
+            Ok(None) => return Ok(Command::Wait),
             Err(FederationError::Gone { rank, cause, .. }) => {
                 let mut breaks = lock(&self.breaks);
-                breaks.retain(|it| it.elapsed() < FLAPPING.1);
+                breaks.retain(|moment| moment.elapsed() < FLAPPING.1);
                 breaks.push(Instant::now());
                 if breaks.len() == FLAPPING.0 {
                     let own = self.network.rank();
@@ -158,18 +166,19 @@ impl<'n> Upstream<'n> {
                 }
                 hetr_comm::warn!("rank {rank} is gone: {cause}; connecting again");
                 self.network.reconnect()?;
-                return Self::join(self.network, self.clients.clone()).map(|_| Order::Forget);
+                return Self::join(self.network, self.clients.clone()).map(|_| Command::Forget);
             }
             Err(error) => return Err(error.into()),
         };
         if package.code == Exit::CODE {
             let (Exit(reason), _) = Exit::open(package).map_err(malformed)?;
-            return reason.map_or(Ok(Order::Exit), |it| Err(FederationError::Refused(it).into()));
+            return reason
+                .map_or(Ok(Command::Exit), |reason| Err(FederationError::Refused(reason).into()));
         }
         let (task, model) = Task::open(package).map_err(malformed)?;
-        match task.clients.iter().find(|it| !self.clients.contains(it)) {
+        match task.clients.iter().find(|client| !self.clients.contains(client)) {
             Some(client) => Err(malformed(format!("client {client} is not here")).into()),
-            None => Ok(Order::Train(task, model.into())),
+            None => Ok(Command::Train(task, model.into())),
         }
     }
 

@@ -12,10 +12,10 @@ use hetr_train::data::Arrays;
 use wildmatch::WildMatch;
 
 use super::checkpoint::{self, STATE_PREFIX};
-use super::ledger::{Ledger, Pool};
-use super::protocol::{FIELDS, Form, Task, check};
+use super::protocol::{Encoding, FIELDS, Task, check};
 use super::random::Random;
 use super::remote::Remote;
+use super::round_tracker::{Pool, RoundTracker};
 use super::{Aggregator, Clients, FedAvg, Network, Round};
 
 /// Sampling takes time and memory for every client, present or not.
@@ -135,7 +135,7 @@ impl<'a> Server<'a> {
     pub fn serve(self, network: &Network) -> Result<Arrays> {
         let mut remote = Remote::new(network, 0..self.clients)?;
         let model = self.run(&mut remote, network.timeout())?;
-        remote.dismiss().map(|()| model)
+        remote.end_training().map(|()| model)
     }
 
     fn cohort(&self) -> usize {
@@ -143,8 +143,8 @@ impl<'a> Server<'a> {
         ((self.ratio * self.clients as f64 + 1e-6) as usize).max(1)
     }
 
-    /// The form of uploads, if the settings make sense.
-    fn prepare(&self) -> Result<Form, String> {
+    /// The encoding of uploads, if the settings make sense.
+    fn prepare(&self) -> Result<Encoding, String> {
         let Self { clients, ratio, quorum, .. } = *self;
         if !(1..=MAX_CLIENTS).contains(&clients) {
             return Err(format!("a server has 1 to {MAX_CLIENTS} clients, not {clients}"));
@@ -156,7 +156,7 @@ impl<'a> Server<'a> {
             return Err("the deadline leaves no time".into());
         }
         let names = || self.model.names();
-        if let Some(name) = names().find(|it| *it == FIELDS || it.starts_with(STATE_PREFIX)) {
+        if let Some(name) = names().find(|name| *name == FIELDS || name.starts_with(STATE_PREFIX)) {
             return Err(format!("the name {name:?} is reserved"));
         }
         check(&self.model, &self.model)
@@ -165,13 +165,14 @@ impl<'a> Server<'a> {
         let mut local = Vec::new();
         for pattern in &self.local {
             let before = local.len();
-            local
-                .extend(names().filter(|it| WildMatch::new(pattern).matches(it)).map(String::from));
+            local.extend(
+                names().filter(|name| WildMatch::new(pattern).matches(name)).map(String::from),
+            );
             if local.len() == before {
                 return Err(format!("{pattern:?} matches nothing in {:?}", self.model));
             }
         }
-        Ok(Form { codec: self.codec, local })
+        Ok(Encoding { codec: self.codec, local })
     }
 
     /// Returns the number of rounds that are over.
@@ -186,18 +187,19 @@ impl<'a> Server<'a> {
         Ok(saved.round)
     }
 
-    fn run(mut self, pool: &mut dyn Pool, patience: Duration) -> Result<Arrays> {
-        let form = self.prepare().map_err(Error::Setting)?;
-        let (done, mut ledger) = (self.resume()?, Ledger::new(pool));
-        ledger.muster(self.clients, patience)?;
+    fn run(mut self, pool: &mut dyn Pool, timeout: Duration) -> Result<Arrays> {
+        let encoding = self.prepare().map_err(Error::Setting)?;
+        let (done, mut tracker) = (self.resume()?, RoundTracker::new(pool));
+        tracker.wait_for_clients(self.clients, timeout)?;
         for number in (done..self.rounds).map(|before| before + 1) {
-            if ledger.busy() == 0 {
-                let (present, quorum) = (ledger.muster(self.quorum, patience)?, self.quorum);
+            if tracker.busy() == 0 {
+                let (present, quorum) =
+                    (tracker.wait_for_clients(self.quorum, timeout)?, self.quorum);
                 if present < quorum {
                     return Err(errors::federation_too_few(present, quorum).into());
                 }
             }
-            let report = self.round(number, &form, &mut ledger)?;
+            let report = self.round(number, &encoding, &mut tracker)?;
             if let Some(path) = &self.checkpoint {
                 checkpoint::save(path, number, &self.model, self.aggregator.state().as_deref())?;
             }
@@ -212,18 +214,29 @@ impl<'a> Server<'a> {
         Ok(Arc::unwrap_or_clone(self.model))
     }
 
-    fn round(&mut self, number: u64, form: &Form, ledger: &mut Ledger<'_>) -> Result<Round> {
+    fn round(
+        &mut self,
+        number: u64,
+        encoding: &Encoding,
+        tracker: &mut RoundTracker<'_>,
+    ) -> Result<Round> {
         let mut drawn = Vec::from_iter(0..self.clients);
         Random::new(b"sampling", self.seed, number).shuffle(&mut drawn);
         self.aggregator.begin(&self.model)?;
         let enough = self.is_asynchronous.then_some(self.quorum);
         let mut report = loop {
-            let (idle, wanted) = (ledger.idle(self.clients), self.cohort() - ledger.busy());
-            let clients = drawn.iter().copied().filter(|&it| idle[it]).take(wanted).collect();
-            let task = Task { round: number, clients, deadline: self.deadline, form: form.clone() };
-            ledger.assign(task, &self.model)?;
+            let (idle, wanted) = (tracker.idle(self.clients), self.cohort() - tracker.busy());
+            let clients =
+                drawn.iter().copied().filter(|&client| idle[client]).take(wanted).collect();
+            let task = Task {
+                round: number,
+                clients,
+                deadline: self.deadline,
+                encoding: encoding.clone(),
+            };
+            tracker.assign(task, &self.model)?;
             if let Some(report) =
-                ledger.collect((number, &self.model), &mut *self.aggregator, enough)?
+                tracker.collect((number, &self.model), &mut *self.aggregator, enough)?
             {
                 break report;
             }

@@ -114,13 +114,15 @@ impl<'g> Training<'g> {
         let (steps, layout) = (steps.collect::<Result<Vec<_>>>()?, self.model(hetr)?);
 
         let counter = g.variables().into_iter().find(|variable| variable.is_counter());
-        let (counter, mut fresh) = (counter.map(|it| (it.name(), it.dtype())), Arrays::new());
+        let (counter, mut fresh) =
+            (counter.map(|counter| (counter.name(), counter.dtype())), Arrays::new());
         for variable in steps[0].function().assigned_among(g.variables()) {
             if layout.array(&variable.name()).is_none() {
                 fresh.insert(&variable.name(), first_value(hetr, variable)?);
             }
         }
-        let dtypes = self.variables()?.into_iter().map(|it| (it.name(), it.dtype()));
+        let dtypes =
+            self.variables()?.into_iter().map(|variable| (variable.name(), variable.dtype()));
         let dtypes = HashMap::<_, _>::from_iter(dtypes);
         let is_narrow = |name: &str| dtypes.get(name).is_some_and(|dtype| dtype.is_narrow());
         let owned = |name: &str| Some((owner_of_residual(name, is_narrow)?.into(), name.into()));
@@ -142,13 +144,13 @@ impl<'g> Training<'g> {
                 anchors.get(name).map(|anchor| set(anchor, value.clone())).transpose()?;
                 set(name, value)?;
             }
-            let (order, draws) = (loader.clone().shuffle(random.bits()), random.bits());
+            let (command, draws) = (loader.clone().shuffle(random.bits()), random.bits());
             if let Some((name, dtype)) = &counter {
                 hetr.session()?.set(name, Array::scalar(*dtype, Scalar::Int(draws.into())))?;
             }
             let own = Part { data, rows: rows(client) };
             for epoch in 0..epochs {
-                order.for_each(&own, epoch, 0, |rows, batch| {
+                command.for_each(&own, epoch, 0, |rows, batch| {
                     step(&steps[rows.len() % COMPUTATIONS], &batch).map(ControlFlow::Continue)
                 })?;
             }
@@ -171,9 +173,14 @@ impl<'g> Training<'g> {
     fn variables(&self) -> Result<Vec<Tensor<'g>>> {
         let train = Function::in_mode(&[self.loss], Some(Mode::Train))?;
         let eval = Function::in_mode(&[self.loss], Some(Mode::Eval))?;
-        let is_read = |it| [&train, &eval].iter().any(|function| !function.sites_of(it).is_empty());
+        let is_read = |variable| {
+            [&train, &eval].iter().any(|function| !function.sites_of(variable).is_empty())
+        };
         let all = self.loss.graph().variables();
-        Ok(all.into_iter().filter(|&it| is_read(it) && !it.is_counter()).collect())
+        Ok(all
+            .into_iter()
+            .filter(|&variable| is_read(variable) && !variable.is_counter())
+            .collect())
     }
 }
 

@@ -10,18 +10,18 @@ use hetr_launcher::MAX_DEVICES;
 use hetr_launcher::launch::heartbeats::report_as_worker;
 use hetr_launcher::launch::servers::{REJOIN, SERVERS};
 use hetr_launcher::world::environment::variable;
-use hetr_launcher::world::{keep_transformers_local, meeting_point, place, start_timeout};
+use hetr_launcher::world::{keep_transformers_local, place, rendezvous_address, start_timeout};
 use hetr_runtime::{Error, Result};
 
 use super::KvStore;
 use super::kind::Kind;
 use super::link::Links;
-use super::protocol::{Hello, Job, Patience, Standing, credentials};
+use super::protocol::{Hello, Job, Timeouts, WorkerState, credentials};
 use super::store::Backing;
 use super::table::Table;
 
 /// A few heartbeats.
-const LEAST_SILENCE: Duration = Duration::from_secs(1);
+const MIN_HEARTBEAT_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// The settings of a store, from [`KvStore::builder`]. What it is not told comes from the
 /// environment, where `hetr launch` puts it.
@@ -32,7 +32,7 @@ pub struct KvStoreBuilder {
     servers: Option<Vec<String>>,
     place: Option<(usize, usize)>,
     secret: Option<Result<Secret>>,
-    silence: Option<Duration>,
+    heartbeat: Option<Duration>,
     start: Option<Duration>,
     rejoin: Option<Duration>,
     staleness: Option<u64>,
@@ -49,16 +49,19 @@ pub(super) fn secret(given: Option<Result<Secret>>) -> Result<Secret> {
 impl KvStore {
     /// Like [`create`](Self::create), with other settings.
     pub fn builder(kind: &str) -> KvStoreBuilder {
-        let (servers, place, secret, silence, start, rejoin, staleness) = Default::default();
+        let (servers, place, secret, heartbeat, start, rejoin, staleness) = Default::default();
         let kind = kind.into();
-        KvStoreBuilder { kind, servers, place, secret, silence, start, rejoin, staleness }
+        KvStoreBuilder { kind, servers, place, secret, heartbeat, start, rejoin, staleness }
     }
 }
 
 impl KvStoreBuilder {
     /// The servers, each as `HOST:PORT`, in the same order on all workers.
     pub fn servers(self, addresses: impl IntoIterator<Item = impl ToString>) -> Self {
-        Self { servers: Some(addresses.into_iter().map(|it| it.to_string()).collect()), ..self }
+        Self {
+            servers: Some(addresses.into_iter().map(|address| address.to_string()).collect()),
+            ..self
+        }
     }
 
     /// This worker's rank, and the number of workers.
@@ -73,7 +76,7 @@ impl KvStoreBuilder {
 
     /// How long a peer may send no heartbeat before it counts as dead. It is at least a second.
     pub fn heartbeat_timeout(self, timeout: Duration) -> Self {
-        Self { silence: Some(timeout), ..self }
+        Self { heartbeat: Some(timeout), ..self }
     }
 
     /// How long to wait for the servers to listen, and for the other workers to come.
@@ -104,7 +107,7 @@ impl KvStoreBuilder {
         }
         let listed = || {
             let list = variable(SERVERS).unwrap_or_default();
-            list.split([',', ' ']).filter(|it| !it.is_empty()).map(String::from).collect()
+            list.split([',', ' ']).filter(|address| !address.is_empty()).map(String::from).collect()
         };
         let servers: Vec<_> = self.servers.unwrap_or_else(listed);
         let (false, Some((rank, workers))) = (servers.is_empty(), self.place.or(place()?)) else {
@@ -113,36 +116,40 @@ impl KvStoreBuilder {
                  --servers M`, or set {SERVERS}, HETR_RANK and HETR_SIZE"
             )));
         };
-        let has_port =
-            |it: &&String| it.rsplit_once(':').is_some_and(|it| it.1.parse::<u16>().is_ok());
-        if let Some(address) = servers.iter().find(|it| !has_port(it)) {
+        let has_port = |address: &&String| {
+            address.rsplit_once(':').is_some_and(|halves| halves.1.parse::<u16>().is_ok())
+        };
+        if let Some(address) = servers.iter().find(|address| !has_port(address)) {
             return Err(setting(format!("the server {address:?} is not HOST:PORT")));
         } else if rank >= workers || workers > MAX_DEVICES {
             return Err(setting(format!(
                 "{rank} of {workers} is no rank of at most {MAX_DEVICES}"
             )));
         }
-        let silence = self.silence.unwrap_or(heartbeat_timeout().map_err(setting)?);
-        let patience = Patience {
-            silence: silence.max(LEAST_SILENCE),
+        let heartbeat = self.heartbeat.unwrap_or(heartbeat_timeout().map_err(setting)?);
+        let timeouts = Timeouts {
+            heartbeat: heartbeat.max(MIN_HEARTBEAT_TIMEOUT),
             start: self.start.map_or_else(start_timeout, Ok)?,
             rejoin: self.rejoin.or(seconds(REJOIN).map_err(setting)?).unwrap_or_default(),
         };
         let is_async = kind == Kind::Asynchronous;
         let job = Job { workers, servers: servers.len(), server: 0, is_async };
-        let (session, standing) = (RandomState::new().hash_one(()), Standing::default());
+        let (session, worker_state) = (RandomState::new().hash_one(()), WorkerState::default());
         let hello = Hello {
             job,
             rank,
             host: host_name(),
             session,
-            patience,
-            standing,
+            timeouts,
+            worker_state,
             pushes: Default::default(),
         };
         keep_transformers_local();
-        report_as_worker(patience.silence)?;
-        let servers = servers.iter().map(|it| meeting_point(it, None)).collect::<Result<_, _>>()?;
+        report_as_worker(timeouts.heartbeat)?;
+        let servers = servers
+            .iter()
+            .map(|address| rendezvous_address(address, None))
+            .collect::<Result<_, _>>()?;
         let links = Links::open(servers, credentials(&secret(self.secret)?), hello)?;
         let place = [rank, workers, job.servers];
         Ok(KvStore::new((name, kind), place, self.staleness, Backing::Servers(links)))

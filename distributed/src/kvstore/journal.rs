@@ -21,9 +21,9 @@ use hetr_graph::Array;
 use hetr_io::refuse;
 use serde::{Deserialize, Serialize};
 
-use super::form::Form;
 use super::protocol::{Op, Packing};
 use super::table::Table;
+use super::tensor_type::TensorType;
 
 /// Changes with the encoding of [`Op`].
 const FORMAT: &[u8] = b"hetr-kvstore-log 1\n";
@@ -37,7 +37,7 @@ enum Record {
     Op {
         rank: usize,
         op: Op,
-        body: Option<Form>,
+        body: Option<TensorType>,
     },
     /// The log goes on in the file of this id.
     Next(u64),
@@ -72,7 +72,7 @@ impl Journal {
     }
 
     pub fn append(&mut self, rank: usize, op: &Op, body: Option<&Array>) -> io::Result<()> {
-        let record = Record::Op { rank, op: op.clone(), body: body.map(Form::of) };
+        let record = Record::Op { rank, op: op.clone(), body: body.map(TensorType::of) };
         self.write(&record, body.map_or(&[], Array::bytes))
     }
 
@@ -101,7 +101,7 @@ fn checksum(head: &[u8], body: &[u8]) -> [u8; 4] {
 fn read(file: &mut impl Read) -> Option<(Record, Option<Arc<Array>>)> {
     let (record, mut bytes, mut stored) = (read_frame(&mut *file, MAX_FRAME).ok()?, vec![], [0; 4]);
     let packing = match &record {
-        Record::Op { body: Some(form), .. } => Some(Packing { form: form.clone(), codec: None }),
+        Record::Op { body: Some(ty), .. } => Some(Packing { ty: ty.clone(), codec: None }),
         _ => None,
     };
     let len = packing.as_ref().map_or(Ok(0), Packing::len).ok()?;
@@ -140,7 +140,7 @@ pub fn replay(snapshot: &Path, id: u64, table: &mut Table) -> io::Result<()> {
             match record {
                 Record::Next(id) => next = Some(id),
                 // Only the last declaration of a key is logged, on which all agree.
-                Record::Op { op: Op::Declare(key, form), .. } => _ = table.forms.insert(key, form),
+                Record::Op { op: Op::Declare(key, ty), .. } => _ = table.types.insert(key, ty),
                 Record::Op { rank, op, .. } if rank < table.workers.len() => {
                     table.apply(rank, &op, &mut body).map_err(|error| {
                         io::Error::other(format!("its log cannot be applied: {error}"))

@@ -5,7 +5,7 @@ use std::ops::Range;
 use hetr_runtime::internal::errors;
 use hetr_runtime::{Key, StoreError};
 
-use super::form::Form;
+use super::tensor_type::TensorType;
 
 /// Keys of this many elements are spread over all servers.
 const LARGE: usize = 1_000_000;
@@ -17,7 +17,7 @@ pub(super) trait KeyExt {
     fn name(&self) -> String;
 
     /// Each server that holds rows of this key, with those rows. Snapshots rely on it.
-    fn spread(&self, form: &Form, servers: usize) -> Vec<(usize, Range<usize>)>;
+    fn spread(&self, ty: &TensorType, servers: usize) -> Vec<(usize, Range<usize>)>;
 
     fn error(&self, problem: impl ToString) -> StoreError;
 }
@@ -35,9 +35,9 @@ impl KeyExt for Key {
         }
     }
 
-    fn spread(&self, form: &Form, servers: usize) -> Vec<(usize, Range<usize>)> {
-        let (height, count) = (form.height(), servers as i128);
-        if form.elements() >= LARGE {
+    fn spread(&self, ty: &TensorType, servers: usize) -> Vec<(usize, Range<usize>)> {
+        let (height, count) = (ty.height(), servers as i128);
+        if ty.elements() >= LARGE {
             let bound = |server: usize| height * server / servers;
             let parts = (0..servers).map(|server| (server, bound(server)..bound(server + 1)));
             return parts.filter(|(_, rows)| !rows.is_empty()).collect();
@@ -57,10 +57,10 @@ mod tests {
 
     #[test]
     fn small_keys_have_one_server_and_large_ones_all() {
-        let form = |shape: &[usize]| Form { dtype: DType::F32, shape: shape.into() };
-        assert_eq!(Key::from(3).spread(&form(&[999, 1000]), 4), [(3 * 9973 % 4, 0..999)]);
-        assert_eq!(Key::from(-1).spread(&form(&[]), 4), [(3, 0..1)]);
+        let ty = |shape: &[usize]| TensorType { dtype: DType::F32, shape: shape.into() };
+        assert_eq!(Key::from(3).spread(&ty(&[999, 1000]), 4), [(3 * 9973 % 4, 0..999)]);
+        assert_eq!(Key::from(-1).spread(&ty(&[]), 4), [(3, 0..1)]);
         let thirds = [(0, 0..333), (1, 333..666), (2, 666..1000)];
-        assert_eq!(Key::from("w").spread(&form(&[1000, 1000]), 3), thirds);
+        assert_eq!(Key::from("w").spread(&ty(&[1000, 1000]), 3), thirds);
     }
 }

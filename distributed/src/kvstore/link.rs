@@ -16,7 +16,7 @@ use super::Outcome;
 use super::StoreError;
 use super::builder::setting;
 use super::protocol::{
-    Answer, FromServer, FromWorker, Hello, Job, Op, Order, Packing, REPORT_INTERVAL, Reply,
+    Answer, FromServer, FromWorker, Hello, Job, Op, Packing, REPORT_INTERVAL, Reply, Request,
     Welcome, prepare,
 };
 
@@ -60,7 +60,7 @@ pub struct Links {
 
 impl Links {
     pub fn open(addresses: Vec<String>, credentials: Credentials, hello: Hello) -> Result<Self> {
-        let (start, count) = (hello.patience.start, addresses.len());
+        let (start, count) = (hello.timeouts.start, addresses.len());
         let link = |address| Link { address, channel: Mutex::new(Err(Error::Closed)) };
         let shared = Arc::new(Shared {
             links: addresses.into_iter().map(link).collect(),
@@ -91,26 +91,27 @@ impl Links {
         Ok(links)
     }
 
-    /// Gives each server its orders, all at once.
-    pub fn call(&mut self, orders: Vec<Vec<Order<'_>>>) -> Outcome<Vec<Reply>> {
+    /// Gives each server its requests, all at once.
+    pub fn call(&mut self, requests: Vec<Vec<Request<'_>>>) -> Outcome<Vec<Reply>> {
         self.failure.clone().map_or(Ok(()), Err)?;
         let shared = &*self.shared;
-        let activity = |it: &Vec<_>| if it.is_empty() { Activity::Idle } else { Activity::Busy };
+        let activity = |own: &Vec<_>| if own.is_empty() { Activity::Idle } else { Activity::Busy };
         let mut call = lock(&shared.call);
-        *call = (call.0 + 1, orders.iter().map(activity).collect());
+        *call = (call.0 + 1, requests.iter().map(activity).collect());
         drop(call);
-        let last = orders.iter().rposition(|it| !it.is_empty());
+        let last = requests.iter().rposition(|own| !own.is_empty());
         let replies = thread::scope(|scope| {
-            let start = |(server, mut orders): (usize, Vec<_>)| match orders.is_empty()
+            let start = |(server, mut requests): (usize, Vec<_>)| match requests.is_empty()
                 || Some(server) == last
             {
-                true => Ok(shared.call(server, &mut orders)),
-                false => Err(scope.spawn(move || shared.call(server, &mut orders))),
+                true => Ok(shared.call(server, &mut requests)),
+                false => Err(scope.spawn(move || shared.call(server, &mut requests))),
             };
-            let started = Vec::from_iter(orders.into_iter().enumerate().map(start));
-            let end = |it: Result<_, thread::ScopedJoinHandle<'_, _>>| {
-                it.or_else(|thread| thread.join())
-                    .unwrap_or_else(|it| std::panic::resume_unwind(it))
+            let started = Vec::from_iter(requests.into_iter().enumerate().map(start));
+            let end = |started: Result<_, thread::ScopedJoinHandle<'_, _>>| {
+                started
+                    .or_else(|thread| thread.join())
+                    .unwrap_or_else(|panic| std::panic::resume_unwind(panic))
             };
             started.into_iter().map(end).collect::<Outcome<Vec<_>>>()
         });
@@ -123,7 +124,7 @@ impl Drop for Links {
         for (server, link) in self.shared.links.iter().enumerate() {
             let mut channel = lock(&link.channel);
             if let (Ok(channel), false) = (&mut *channel, thread::panicking()) {
-                let _ = self.shared.exchange(server, channel, &mut [Order::new(Op::Leave)]);
+                let _ = self.shared.exchange(server, channel, &mut [Request::new(Op::Leave)]);
             }
             *channel = Err(Error::Setting("the store was dropped".into()));
         }
@@ -137,15 +138,15 @@ impl Shared {
     }
 
     fn rejoin(&self) -> Duration {
-        lock(&self.hello).patience.rejoin
+        lock(&self.hello).timeouts.rejoin
     }
 
     fn connect(&self, server: usize) -> Result<(Channel, Welcome), Error> {
         let mut hello = lock(&self.hello).clone();
         hello.job = Job { server, ..hello.job };
-        let (address, silence) = (&*self.links[server].address, hello.patience.silence);
-        let channel = connect(address, &self.credentials, silence)?;
-        let mut channel = prepare(channel, silence)?;
+        let (address, heartbeat) = (&*self.links[server].address, hello.timeouts.heartbeat);
+        let channel = connect(address, &self.credentials, heartbeat)?;
+        let mut channel = prepare(channel, heartbeat)?;
         channel.send(&hello, &[])?;
         let welcome: Result<Welcome, String> = channel.receive()?;
         Ok((channel, welcome.map_err(Error::Setting)?))
@@ -185,15 +186,15 @@ impl Shared {
         }
     }
 
-    fn call(&self, server: usize, orders: &mut [Order<'_>]) -> Outcome<Reply> {
-        if orders.is_empty() {
+    fn call(&self, server: usize, requests: &mut [Request<'_>]) -> Outcome<Reply> {
+        if requests.is_empty() {
             return Ok(Reply { answers: Vec::new(), error: None });
         }
         let (mut channel, mut attempts) = (lock(&self.links[server].channel), 0);
         let outcome = loop {
             let open = channel.as_mut().map_err(|error| error.clone());
             attempts += 1;
-            match open.and_then(|open| self.exchange(server, open, orders)) {
+            match open.and_then(|open| self.exchange(server, open, requests)) {
                 Err(error)
                     if error.is_transient()
                         && !self.rejoin().is_zero()
@@ -220,13 +221,14 @@ impl Shared {
         &self,
         server: usize,
         channel: &mut Channel,
-        orders: &mut [Order<'_>],
+        requests: &mut [Request<'_>],
     ) -> Result<Reply, Error> {
-        let packing = |order: &Order<'_>| order.body.as_ref().map(|(packing, _)| packing.clone());
-        let ops = orders.iter().map(|order| (order.op.clone(), packing(order)));
-        let bodies = orders.iter().flat_map(|order| &order.body).map(|(_, bytes)| &**bytes);
+        let packing =
+            |request: &Request<'_>| request.body.as_ref().map(|(packing, _)| packing.clone());
+        let ops = requests.iter().map(|request| (request.op.clone(), packing(request)));
+        let bodies = requests.iter().flat_map(|request| &request.body).map(|(_, bytes)| &**bytes);
         let sent = channel.send(&FromWorker::Call(ops.collect()), &Vec::from_iter(bodies))?;
-        if orders.iter().any(|order| matches!(order.op, Op::Push(..))) {
+        if requests.iter().any(|request| matches!(request.op, Op::Push(..))) {
             self.pushed.fetch_add(sent, Ordering::Relaxed);
         }
         let Reply { answers: announced, error } = loop {
@@ -240,16 +242,17 @@ impl Shared {
         };
         lock(&self.call).1[server] = Activity::Busy;
         let mut answers = Vec::new();
-        for (Answer { number, rows, arrays: forms }, order) in announced.into_iter().zip(orders) {
+        for (Answer { number, rows, arrays: types }, request) in announced.into_iter().zip(requests)
+        {
             let mut arrays = Vec::new();
-            for (name, form) in forms {
-                match &mut order.sink {
-                    Some(sink) if sink.len() == form.height() * form.row_bytes() => {
+            for (name, ty) in types {
+                match &mut request.sink {
+                    Some(sink) if sink.len() == ty.height() * ty.row_bytes() => {
                         channel.read_into(sink)?
                     }
-                    Some(_) => return Err(Error::Malformed(format!("no {form} was pulled"))),
+                    Some(_) => return Err(Error::Malformed(format!("no {ty} was pulled"))),
                     None => {
-                        let packing = Packing { form, codec: None };
+                        let packing = Packing { ty, codec: None };
                         let array = packing.unpack(packing.read(channel)?);
                         arrays.push((name, Arc::new(array.map_err(Error::Malformed)?)));
                     }

@@ -21,7 +21,7 @@
 // whose connection breaks is simply sent again.
 
 mod builder;
-mod form;
+mod contribution;
 mod journal;
 mod key;
 mod kind;
@@ -37,7 +37,7 @@ mod snapshot;
 mod stepper;
 mod store;
 mod table;
-mod term;
+mod tensor_type;
 mod trainer;
 mod transfer;
 mod values;

@@ -11,11 +11,11 @@ use ndarray::{ArrayViewD, ArrayViewMutD};
 use serde::{Deserialize, Serialize};
 
 use super::Key;
-use super::form::Form;
+use super::contribution::{Contribution, cast, distinct, gather, scatter, total, wide};
 use super::key::KeyExt;
-use super::protocol::{Answer, Packing, Rows, Rule};
+use super::protocol::{Answer, OptimizerConfig, Packing, Rows};
 use super::stepper::{States, Stepper};
-use super::term::{Term, cast, distinct, gather, scatter, total, wide};
+use super::tensor_type::TensorType;
 
 /// How many row-sparse updates a part remembers the rows of.
 const MAX_CHANGES: usize = 256;
@@ -43,7 +43,7 @@ impl Updater {
 
 /// What a table can update with.
 #[derive(Default)]
-pub struct Tools {
+pub struct Updaters {
     pub updater: Option<Updater>,
     stepper: Stepper,
 }
@@ -53,7 +53,7 @@ pub struct Tools {
 pub enum Action {
     /// It goes to the updater, or without one is stored.
     Default,
-    Optimize(Rule),
+    Optimize(OptimizerConfig),
     Replace,
 }
 
@@ -69,7 +69,7 @@ impl Action {
 }
 
 /// The pushes of one round, by rank.
-pub type Round<A = Arc<Array>> = BTreeMap<usize, (Term<A>, Action)>;
+pub type Round<A = Arc<Array>> = BTreeMap<usize, (Contribution<A>, Action)>;
 
 pub struct Part {
     /// A pull shares it, and only an update during the pull copies it.
@@ -104,33 +104,47 @@ impl Part {
     }
 
     /// Refuses a push that could not be applied.
-    pub fn check(&self, term: &Term, action: &Action, tools: &Tools) -> Result<(), String> {
-        let form = Form::of(&self.value);
-        check_term(&form, term.rows.as_deref(), &term.values)?;
-        let is_float = form.dtype.kind() == Kind::Float;
-        match (action, &tools.updater) {
-            _ if term.weight.is_some() && !is_float => Err(format!("is {form}, which has no mean")),
-            (Action::Optimize(_), _) if !is_float => {
-                Err(format!("is {form}, and an optimizer needs floats"))
+    pub fn check(
+        &self,
+        contribution: &Contribution,
+        action: &Action,
+        updaters: &Updaters,
+    ) -> Result<(), String> {
+        let ty = TensorType::of(&self.value);
+        check_contribution(&ty, contribution.rows.as_deref(), &contribution.values)?;
+        let is_float = ty.dtype.kind() == Kind::Float;
+        match (action, &updaters.updater) {
+            _ if contribution.weight.is_some() && !is_float => {
+                Err(format!("is {ty}, which has no mean"))
             }
-            (Action::Default, Some(Updater { dtype, .. })) if *dtype != form.dtype => {
-                Err(format!("is {form}, and the updater takes {dtype}"))
+            (Action::Optimize(_), _) if !is_float => {
+                Err(format!("is {ty}, and an optimizer needs floats"))
+            }
+            (Action::Default, Some(Updater { dtype, .. })) if *dtype != ty.dtype => {
+                Err(format!("is {ty}, and the updater takes {dtype}"))
             }
             _ => Ok(()),
         }
     }
 
-    pub fn update(&mut self, key: &Key, terms: Vec<Term>, action: &Action, tools: &mut Tools) {
-        let form = Form::of(&self.value);
-        let (mut rows, sum) = total(terms, &form);
-        let outcome = match (action, &mut tools.updater) {
+    pub fn update(
+        &mut self,
+        key: &Key,
+        contributions: Vec<Contribution>,
+        action: &Action,
+        updaters: &mut Updaters,
+    ) {
+        let ty = TensorType::of(&self.value);
+        let (mut rows, sum) = total(contributions, &ty);
+        let outcome = match (action, &mut updaters.updater) {
             (Action::Optimize(rule), _) => {
                 let stored = (Arc::make_mut(&mut self.value), &mut self.states);
-                let step = tools.stepper.step(rule, &key.name(), stored, (rows.as_deref(), &sum));
+                let step =
+                    updaters.stepper.step(rule, &key.name(), stored, (rows.as_deref(), &sum));
                 step.map_err(|error| error.to_string())
             }
             (Action::Default, Some(Updater { update, .. })) => {
-                let (sum, value) = (cast(sum, form.dtype), Arc::make_mut(&mut self.value));
+                let (sum, value) = (cast(sum, ty.dtype), Arc::make_mut(&mut self.value));
                 let run = AssertUnwindSafe(|| match &rows {
                     None => update(key, &sum, value),
                     Some(rows) => {
@@ -141,7 +155,7 @@ impl Part {
                 });
                 catch_unwind(run).map_err(|_| "the updater panicked".into())
             }
-            _ => whole(&form, rows.take().as_deref(), cast(sum, form.dtype))
+            _ => whole(&ty, rows.take().as_deref(), cast(sum, ty.dtype))
                 .map(|value| self.value = Arc::new(value)),
         };
         self.damage = self.damage.take().or(outcome.err());
@@ -151,17 +165,17 @@ impl Part {
     /// Takes the value from the start of `bytes`, and any `states` from the rest.
     pub fn replace(
         &mut self,
-        states: Option<&[(String, Form)]>,
+        states: Option<&[(String, TensorType)]>,
         mut bytes: &[u8],
     ) -> Result<(), String> {
-        let mut take = |form: &Form| {
-            let packing = Packing { form: form.clone(), codec: None };
+        let mut take = |ty: &TensorType| {
+            let packing = Packing { ty: ty.clone(), codec: None };
             let own = bytes.split_off(..packing.len()?).ok_or("came with too few bytes")?;
             packing.unpack(own.to_vec()).map(Arc::new)
         };
-        let value = take(&Form::of(&self.value))?;
+        let value = take(&TensorType::of(&self.value))?;
         if let Some(states) = states {
-            let states = states.iter().map(|(name, form)| Ok((name.clone(), take(form)?)));
+            let states = states.iter().map(|(name, ty)| Ok((name.clone(), take(ty)?)));
             self.states = states.collect::<Result<_, String>>()?;
         }
         self.value = value;
@@ -181,7 +195,9 @@ impl Part {
         let rows = match wanted {
             Rows::None => return Ok(answer),
             Rows::All => None,
-            Rows::These(rows) => check_rows(&Form::of(&self.value), rows).map(|()| Some(rows))?,
+            Rows::These(rows) => {
+                check_rows(&TensorType::of(&self.value), rows).map(|()| Some(rows))?
+            }
             Rows::Changed(since) => {
                 let missed = self.version.wrapping_sub(*since);
                 let changes = self.changes.iter().take(missed as usize).flatten().copied();
@@ -190,39 +206,44 @@ impl Part {
                 answer.rows.as_ref()
             }
         };
-        let array = rows.map_or_else(|| self.value.clone(), |it| Arc::new(gather(&self.value, it)));
+        let array =
+            rows.map_or_else(|| self.value.clone(), |rows| Arc::new(gather(&self.value, rows)));
         answer.arrays.push((String::new(), array));
         Ok(answer)
     }
 }
 
 /// The tensor that has `values` in these `rows`, and zeros in any others.
-pub fn whole(form: &Form, rows: Option<&[usize]>, values: Array) -> Result<Array, String> {
+pub fn whole(ty: &TensorType, rows: Option<&[usize]>, values: Array) -> Result<Array, String> {
     let Some(rows) = rows else { return Ok(values) };
-    let mut array = form.zeros()?;
+    let mut array = ty.zeros()?;
     scatter(&mut array, rows, &values);
     Ok(array)
 }
 
-pub fn check_rows(form: &Form, rows: &[usize]) -> Result<(), String> {
-    match rows.iter().find(|&&row| row >= form.height()) {
-        _ if form.shape.is_empty() => Err(format!("is {form}, which has no rows")),
-        Some(row) => Err(format!("is {form}, which has no row {row}")),
+pub fn check_rows(ty: &TensorType, rows: &[usize]) -> Result<(), String> {
+    match rows.iter().find(|&&row| row >= ty.height()) {
+        _ if ty.shape.is_empty() => Err(format!("is {ty}, which has no rows")),
+        Some(row) => Err(format!("is {ty}, which has no row {row}")),
         None => Ok(()),
     }
 }
 
-/// Whether `values` can be these `rows` of a tensor of this `form`, or else all of it.
-pub fn check_fit(form: &Form, rows: Option<&[usize]>, values: &Array) -> Result<(), String> {
-    rows.map_or(Ok(()), |rows| check_rows(form, rows))?;
-    match Form::of(values) {
-        given if given == form.with_height(rows.map_or(form.height(), <[_]>::len)) => Ok(()),
-        given => Err(format!("is {form} on its server, not {given}")),
+/// Whether `values` can be these `rows` of a tensor of this `ty`, or else all of it.
+pub fn check_fit(ty: &TensorType, rows: Option<&[usize]>, values: &Array) -> Result<(), String> {
+    rows.map_or(Ok(()), |rows| check_rows(ty, rows))?;
+    match TensorType::of(values) {
+        given if given == ty.with_height(rows.map_or(ty.height(), <[_]>::len)) => Ok(()),
+        given => Err(format!("is {ty} on its server, not {given}")),
     }
 }
 
 /// The same for a push, which may be a sum that is still [`wide`].
-pub fn check_term(form: &Form, rows: Option<&[usize]>, values: &Array) -> Result<(), String> {
-    let dtype = Some(values.dtype()).filter(|&dtype| dtype == wide(form.dtype));
-    check_fit(&Form { dtype: dtype.unwrap_or(form.dtype), ..form.clone() }, rows, values)
+pub fn check_contribution(
+    ty: &TensorType,
+    rows: Option<&[usize]>,
+    values: &Array,
+) -> Result<(), String> {
+    let dtype = Some(values.dtype()).filter(|&dtype| dtype == wide(ty.dtype));
+    check_fit(&TensorType { dtype: dtype.unwrap_or(ty.dtype), ..ty.clone() }, rows, values)
 }

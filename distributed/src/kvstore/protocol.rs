@@ -14,7 +14,7 @@ use hetr_train::internal::Portable;
 use serde::{Deserialize, Serialize};
 
 use super::Outcome;
-use super::form::Form;
+use super::tensor_type::TensorType;
 use super::{Key, StoreError};
 
 /// How often both ends report a call that waits for other workers.
@@ -53,8 +53,8 @@ impl std::fmt::Display for Job {
 
 /// How long to wait for a peer that is silent, that has yet to come, and that has gone.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
-pub struct Patience {
-    pub silence: Duration,
+pub struct Timeouts {
+    pub heartbeat: Duration,
     pub start: Duration,
     pub rejoin: Duration,
 }
@@ -67,16 +67,16 @@ pub struct Hello {
     pub host: String,
     /// Tells a worker that calls again from another of the same rank.
     pub session: u64,
-    pub patience: Patience,
-    pub standing: Standing,
+    pub timeouts: Timeouts,
+    pub worker_state: WorkerState,
     /// How many of each key each server has acknowledged, so that one which has lost some says so.
     pub pushes: std::collections::BTreeMap<(usize, Key), u64>,
 }
 
 /// All that a server must know of a worker besides its pushes.
 #[derive(Clone, Default, Serialize, Deserialize)]
-pub struct Standing {
-    pub rule: Option<Rule>,
+pub struct WorkerState {
+    pub rule: Option<OptimizerConfig>,
     /// How many it has entered.
     pub barriers: u64,
     pub has_finished: bool,
@@ -84,7 +84,7 @@ pub struct Standing {
 
 /// An optimizer, and what has been changed since it was set.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Rule {
+pub struct OptimizerConfig {
     /// Counts its worker's changes. The highest prevails.
     pub revision: u64,
     pub optimizer: Portable,
@@ -126,20 +126,20 @@ pub struct Restore {
     /// Those that the worker had made.
     pub pushes: u64,
     /// Without any, the server keeps its own.
-    pub states: Option<Vec<(String, Form)>>,
+    pub states: Option<Vec<(String, TensorType)>>,
 }
 
 /// Rows count from the start of the server's part. A server's log holds these too, so a change to
 /// them changes its format.
 #[derive(Clone, Serialize, Deserialize)]
 pub enum Op {
-    Stand(Box<Standing>),
+    SetWorkerState(Box<WorkerState>),
     /// Tells the first server of a whole key.
-    Declare(Key, Form),
+    Declare(Key, TensorType),
     /// Waits until all have declared it alike.
     Agree(Key),
     /// Makes a part from the tensor, which is all of it or these rows, unless it exists.
-    Create(Key, Form, Option<Vec<usize>>),
+    Create(Key, TensorType, Option<Vec<usize>>),
     /// Waits for the part, and answers how many pushes it has from this worker.
     Count(Key),
     Push(Key, Push),
@@ -168,20 +168,20 @@ pub enum Op {
 /// How a tensor travels.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Packing {
-    pub form: Form,
+    pub ty: TensorType,
     pub codec: Option<Codec>,
 }
 
 impl Packing {
     pub fn len(&self) -> Result<usize, String> {
-        Type::check_shape(self.form.shape.iter().copied())?;
-        match (self.form.dtype, self.codec) {
+        Type::check_shape(self.ty.shape.iter().copied())?;
+        match (self.ty.dtype, self.codec) {
             (DType::F32, Some(codec)) => {
                 codec.check().map_err(|error| error.to_string())?;
-                Ok(codec.encoded_len(self.form.elements()))
+                Ok(codec.encoded_len(self.ty.elements()))
             }
-            (DType::Bool, _) | (_, Some(_)) => Err(format!("{} cannot travel so", self.form)),
-            (dtype, None) => Ok(self.form.elements() * dtype.size()),
+            (DType::Bool, _) | (_, Some(_)) => Err(format!("{} cannot travel so", self.ty)),
+            (dtype, None) => Ok(self.ty.elements() * dtype.size()),
         }
     }
 
@@ -192,29 +192,29 @@ impl Packing {
 
     pub fn unpack(&self, bytes: Vec<u8>) -> Result<Array, String> {
         let Some(codec) = self.codec else {
-            return Ok(Array::from_buffer(self.form.dtype, self.form.shape.clone(), bytes));
+            return Ok(Array::from_buffer(self.ty.dtype, self.ty.shape.clone(), bytes));
         };
-        let mut array = self.form.zeros()?;
+        let mut array = self.ty.zeros()?;
         let decoded = decode(codec, &bytes, bytemuck::cast_slice_mut(array.bytes_mut()));
         decoded.map(|()| array).map_err(|error| error.to_string())
     }
 }
 
 /// An op as a worker holds it.
-pub struct Order<'a> {
+pub struct Request<'a> {
     pub op: Op,
     pub body: Option<(Packing, Cow<'a, [u8]>)>,
     /// Where the tensor of its answer goes, if not into a new array.
     pub sink: Option<&'a mut [u8]>,
 }
 
-impl<'a> Order<'a> {
+impl<'a> Request<'a> {
     pub fn new(op: Op) -> Self {
         Self { op, body: None, sink: None }
     }
 
-    pub fn with(op: Op, form: Form, bytes: impl Into<Cow<'a, [u8]>>) -> Self {
-        Self { op, body: Some((Packing { form, codec: None }, bytes.into())), sink: None }
+    pub fn with(op: Op, ty: TensorType, bytes: impl Into<Cow<'a, [u8]>>) -> Self {
+        Self { op, body: Some((Packing { ty, codec: None }, bytes.into())), sink: None }
     }
 }
 
@@ -243,7 +243,9 @@ pub struct Reply<A = Arc<Array>> {
 impl Reply {
     pub fn of(outcomes: impl Iterator<Item = Outcome<Answer>>) -> Self {
         let mut error = None;
-        let answers = outcomes.map_while(|it| it.map_err(|it| error = Some(it)).ok()).collect();
+        let answers = outcomes
+            .map_while(|outcome| outcome.map_err(|cause| error = Some(cause)).ok())
+            .collect();
         Self { answers, error }
     }
 }
@@ -260,5 +262,5 @@ pub enum FromWorker {
 pub enum FromServer {
     /// The call waits for other workers in this op. The worker answers with its status.
     Blocked(String),
-    Reply(Reply<Form>),
+    Reply(Reply<TensorType>),
 }

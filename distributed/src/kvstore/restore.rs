@@ -6,8 +6,8 @@ use hetr_graph::Array;
 use hetr_runtime::{DType, Result};
 use hetr_train::internal::State;
 
-use super::form::Form;
-use super::protocol::{Op, Order, Restore};
+use super::protocol::{Op, Request, Restore};
+use super::tensor_type::TensorType;
 use super::{Key, KvStore};
 
 impl KvStore {
@@ -15,17 +15,17 @@ impl KvStore {
     /// has applied. With a name for it, the value is among them. It waits for no push.
     pub(super) fn state_of(&mut self, key: &Key, value_as: Option<&str>) -> Result<(State, u64)> {
         let entry = self.entry(key)?;
-        let (form, parts) = (entry.form.clone(), entry.parts.clone());
+        let (ty, parts) = (entry.ty.clone(), entry.parts.clone());
         let op = Op::States(key.clone(), value_as.map(String::from));
-        let orders = parts.iter().map(|(server, _)| (*server, Order::new(op.clone())));
-        let (answers, mut state, mut rounds) = (self.call(orders.collect())?, BTreeMap::new(), 0);
+        let requests = parts.iter().map(|(server, _)| (*server, Request::new(op.clone())));
+        let (answers, mut state, mut rounds) = (self.call(requests.collect())?, BTreeMap::new(), 0);
         for ((_, range), answer) in parts.iter().zip(answers) {
             rounds = answer.number.max(rounds);
             for (name, part) in answer.arrays {
                 let is_scalar = part.shape().is_empty();
-                let shape = if is_scalar { Vec::new() } else { form.shape.clone() };
+                let shape = if is_scalar { Vec::new() } else { ty.shape.clone() };
                 let whole = state.entry(name).or_insert_with(|| Array::zeros(part.dtype(), shape));
-                let bytes = Form::of(whole).bytes_of(if is_scalar { &(0..1) } else { range });
+                let bytes = TensorType::of(whole).bytes_of(if is_scalar { &(0..1) } else { range });
                 whole.bytes_mut()[bytes].copy_from_slice(part.bytes());
             }
         }
@@ -41,23 +41,23 @@ impl KvStore {
         value: &Array,
         state: Option<&State>,
     ) -> Result<()> {
-        let mut orders = Vec::new();
+        let mut requests = Vec::new();
         for (server, range) in &self.entry(key)?.parts {
             let mut bytes = Vec::new();
             let mut append = |array: &Array| {
-                let form = Form::of(array);
-                let rows = if form.shape.is_empty() { &(0..1) } else { range };
-                bytes.extend_from_slice(&array.bytes()[form.bytes_of(rows)]);
-                form.with_height(rows.len())
+                let ty = TensorType::of(array);
+                let rows = if ty.shape.is_empty() { &(0..1) } else { range };
+                bytes.extend_from_slice(&array.bytes()[ty.bytes_of(rows)]);
+                ty.with_height(rows.len())
             };
             append(value);
-            let forms = |state: &State| {
+            let types = |state: &State| {
                 state.iter().map(|(name, array)| (name.clone(), append(array))).collect()
             };
-            let op = Op::Restore(key.clone(), Restore { pushes, states: state.map(forms) });
-            let form = Form { dtype: DType::U8, shape: vec![bytes.len()] };
-            orders.push((*server, Order::with(op, form, bytes)));
+            let op = Op::Restore(key.clone(), Restore { pushes, states: state.map(types) });
+            let ty = TensorType { dtype: DType::U8, shape: vec![bytes.len()] };
+            requests.push((*server, Request::with(op, ty, bytes)));
         }
-        self.call(orders).map(drop)
+        self.call(requests).map(drop)
     }
 }

@@ -9,11 +9,11 @@ use std::time::Duration;
 use hetr_comm::channel::{Listener, Secret};
 use hetr_comm::clock::Instant;
 use hetr_comm::lock;
-use hetr_launcher::launch::heartbeats::{Duty, Phase, report_as_server};
+use hetr_launcher::launch::heartbeats::{Phase, Supervision, report_as_server};
 use hetr_launcher::launch::servers::{SNAPSHOT, SNAPSHOT_EVERY};
 use hetr_launcher::signal::Catcher;
 use hetr_launcher::world::environment::variable;
-use hetr_launcher::world::{meeting_point, start_timeout};
+use hetr_launcher::world::{rendezvous_address, start_timeout};
 use hetr_runtime::{Number, Result};
 use ndarray::{ArrayViewD, ArrayViewMutD};
 
@@ -41,7 +41,7 @@ pub struct Server {
     secret: Option<Result<Secret>>,
     snapshot: Option<(PathBuf, Duration)>,
     updater: Option<Updater>,
-    duty: Option<Duty>,
+    supervision: Option<Supervision>,
     /// Whether it is all that its process does, and so may catch signals.
     owns_process: bool,
 }
@@ -54,23 +54,27 @@ pub fn owning_process(server: Server) -> Server {
 impl Server {
     /// Listens at `address`, which is `HOST:PORT`. Port 0 takes any that is free.
     pub fn bind(address: &str) -> Result<Self> {
-        let socket = TcpListener::bind(meeting_point(address, None)?);
+        let socket = TcpListener::bind(rendezvous_address(address, None)?);
         Self::on(socket.map_err(|error| setting(format!("cannot listen at {address}: {error}")))?)
     }
 
     /// The server that `hetr launch` has started this process to be, or `None` in a worker.
     pub fn from_environment() -> Result<Option<Self>> {
-        let Some((socket, duty)) = report_as_server()? else { return Ok(None) };
+        let Some((socket, supervision)) = report_as_server()? else { return Ok(None) };
         let every =
-            variable(SNAPSHOT_EVERY).and_then(|it| it.parse().ok()).map(Duration::from_millis);
+            variable(SNAPSHOT_EVERY).and_then(|text| text.parse().ok()).map(Duration::from_millis);
         let snapshot = variable(SNAPSHOT).map(PathBuf::from).zip(every);
-        Ok(Some(owning_process(Self { snapshot, duty: Some(duty), ..Self::on(socket)? })))
+        Ok(Some(owning_process(Self {
+            snapshot,
+            supervision: Some(supervision),
+            ..Self::on(socket)?
+        })))
     }
 
     fn on(socket: TcpListener) -> Result<Self> {
         let address = socket.local_addr().map_err(setting)?;
-        let (secret, snapshot, updater, duty) = Default::default();
-        Ok(Self { socket, address, secret, snapshot, updater, duty, owns_process: false })
+        let (secret, snapshot, updater, supervision) = Default::default();
+        Ok(Self { socket, address, secret, snapshot, updater, supervision, owns_process: false })
     }
 
     /// Where it listens.
@@ -103,11 +107,11 @@ impl Server {
     /// come in ten minutes, or if the last snapshot cannot be written.
     pub fn run(self) -> Result<()> {
         let (secret, mut state) = (secret(self.secret)?, State::default());
-        state.table.tools.updater = self.updater;
+        state.table.updaters.updater = self.updater;
         let open = |(path, every)| Saver::open(path, every, &mut state.table);
         let (saver, job) = self.snapshot.map(open).transpose()?.unzip();
         state.job = job.flatten();
-        if self.duty.as_ref().is_some_and(|duty| !duty.is_restart) {
+        if self.supervision.as_ref().is_some_and(|supervision| !supervision.is_restart) {
             // Those were the workers of an earlier job.
             state.table.workers.clear();
         }
@@ -123,15 +127,16 @@ impl Server {
 
         let ending = thread::scope(|scope| {
             // It has a thread of its own, so that a long update or snapshot keeps no worker waiting.
-            let keeper = scope.spawn(|| keep(shared, self.duty, interrupts, unused));
-            while !keeper.is_finished() {
+            let maintenance =
+                scope.spawn(|| maintain(shared, self.supervision, interrupts, unused));
+            while !maintenance.is_finished() {
                 let Ok((channel, hello)) = arrivals.recv_timeout(POLL) else { continue };
                 // Without a thread, or after an error, the channel closes, which its worker reports.
                 let serve = move || shared.serve(channel, hello);
                 let _ =
                     thread::Builder::new().name("hetr worker".into()).spawn_scoped(scope, serve);
             }
-            keeper.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+            maintenance.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
         });
         let save = |saver| Saver::save(&mut lock(saver), lock(&shared.state), true);
         shared.saver.as_ref().map_or(Ok(()), save).and(ending)
@@ -139,20 +144,20 @@ impl Server {
 }
 
 /// Writes the periodic snapshots, and returns how the job ends.
-fn keep(
+fn maintain(
     shared: &Shared,
-    duty: Option<Duty>,
+    supervision: Option<Supervision>,
     interrupts: Option<Catcher>,
     unused: Duration,
 ) -> Result<()> {
     let (since, mut interrupt) = (Instant::now(), None);
     loop {
         thread::sleep(POLL);
-        let phase = duty.as_ref().map_or(Phase::Running, Duty::phase);
+        let phase = supervision.as_ref().map_or(Phase::Running, Supervision::phase);
         interrupt = interrupt.or_else(|| Some((interrupts.as_ref()?.received()?, Instant::now())));
         // If the whole job has got the signal, its workers need the server for their checkpoints.
         let fatal = interrupt.filter(|(_, when)| {
-            phase == Phase::Running && (duty.is_none() || when.elapsed() > LAUNCHER_DELAY)
+            phase == Phase::Running && (supervision.is_none() || when.elapsed() > LAUNCHER_DELAY)
         });
         if let Err(error) = shared.save(|saver, state| fatal.is_some() || saver.is_due(state)) {
             hetr_comm::error!("no snapshot was written: {error}");

@@ -13,16 +13,16 @@ use hetr_runtime::{Error, Result};
 
 use super::Outcome;
 use super::StoreError;
-use super::form::Form;
 use super::journal::Journal;
 use super::protocol::{
-    Answer, FromServer, FromWorker, Hello, Job, Op, Patience, REPORT_INTERVAL, Reply, Welcome,
+    Answer, FromServer, FromWorker, Hello, Job, Op, REPORT_INTERVAL, Reply, Timeouts, Welcome,
     prepare,
 };
 use super::saver::Saver;
 use super::table::{Progress, Table};
+use super::tensor_type::TensorType;
 
-/// How long all workers must be held at once. Far longer than their reports can be out of date.
+/// How long all workers must be blocked at once. Far longer than their reports can be out of date.
 const DEADLOCK: Duration = Duration::from_secs(2);
 
 #[derive(Default)]
@@ -35,14 +35,14 @@ enum Presence {
 }
 
 #[derive(Default)]
-struct Seat {
+struct Peer {
     presence: Presence,
     host: String,
     session: u64,
     /// Counts its connections, so that the end of an old one means nothing.
-    visit: u64,
-    /// What ends the call in which it is held, and since when.
-    verdict: Option<(Instant, StoreError)>,
+    connection: u64,
+    /// What ends the call in which it is blocked, and since when.
+    deadlock: Option<(Instant, StoreError)>,
 }
 
 #[derive(Default)]
@@ -55,13 +55,13 @@ pub struct State {
     pub is_ending: bool,
     /// Why the server cannot keep its word, and so serves no more.
     failure: Option<String>,
-    seats: Vec<Seat>,
+    peers: Vec<Peer>,
     /// When the first worker came, and the timeouts of the latest.
-    opened: Option<(Instant, Patience)>,
+    opened: Option<(Instant, Timeouts)>,
 }
 
 /// A worker's reports that one call of its waits for other workers.
-struct Hold {
+struct Blocked {
     call: (u64, String),
     first: Instant,
     last: Instant,
@@ -75,7 +75,7 @@ pub struct Shared {
     is_exact: bool,
     changed: Condvar,
     /// Apart from `state`, so that a slow update keeps no one from reporting.
-    holds: Mutex<std::collections::BTreeMap<usize, Hold>>,
+    blocked: Mutex<std::collections::BTreeMap<usize, Blocked>>,
 }
 
 impl State {
@@ -85,14 +85,14 @@ impl State {
 
     /// Why `rank` is no longer waited for, if it is not.
     fn loss(&self, rank: usize) -> Option<String> {
-        let ((opened, patience), Seat { presence, host, .. }) = (self.opened?, &self.seats[rank]);
+        let ((opened, timeouts), Peer { presence, host, .. }) = (self.opened?, &self.peers[rank]);
         match presence {
-            Presence::Absent if opened.elapsed() > patience.start => {
-                Some(format!("has not come within {:?}", patience.start))
+            Presence::Absent if opened.elapsed() > timeouts.start => {
+                Some(format!("has not come within {:?}", timeouts.start))
             }
             Presence::Absent if self.is_ending => Some("has not come before the job's end".into()),
             Presence::Gone(since, cause)
-                if self.is_ending || since.elapsed() >= patience.rejoin =>
+                if self.is_ending || since.elapsed() >= timeouts.rejoin =>
             {
                 Some(match cause {
                     Some(cause) => format!("on {host} is gone ({cause})"),
@@ -104,12 +104,12 @@ impl State {
     }
 
     fn has_left(&self, rank: usize) -> bool {
-        matches!(self.seats[rank].presence, Presence::Gone(_, None))
+        matches!(self.peers[rank].presence, Presence::Gone(_, None))
     }
 
     /// Whether all workers have said goodbye.
     pub fn is_over(&self) -> bool {
-        (0..self.seats.len()).all(|rank| self.has_left(rank))
+        (0..self.peers.len()).all(|rank| self.has_left(rank))
     }
 
     pub fn cannot_save(&mut self, error: &Error) {
@@ -124,7 +124,7 @@ impl State {
         if self.failure.is_none() {
             progress = self.table.apply(rank, op, body);
         }
-        let has_changed = self.table.changes != before || matches!(op, Op::Stand(_));
+        let has_changed = self.table.changes != before || matches!(op, Op::SetWorkerState(_));
         if let Some(journal) = &mut self.journal
             && (has_changed && progress.is_ok() && self.failure.is_none())
             && let Err(error) =
@@ -145,13 +145,13 @@ impl State {
     /// How the job has ended, once no worker is here or expected.
     pub fn ending(&self) -> Option<Result<()>> {
         let mut ending = self.opened.map(|_| Ok(()))?;
-        for rank in (0..self.seats.len()).rev() {
-            let is_here = matches!(self.seats[rank].presence, Presence::Here(_));
-            if self.table.workers[rank].standing.has_finished && self.has_left(rank) {
+        for rank in (0..self.peers.len()).rev() {
+            let is_here = matches!(self.peers[rank].presence, Presence::Here(_));
+            if self.table.workers[rank].state.has_finished && self.has_left(rank) {
                 continue;
             }
             let problem = self.loss(rank).filter(|_| !is_here)?;
-            if !self.has_left(rank) && !self.table.workers[rank].standing.has_finished {
+            if !self.has_left(rank) && !self.table.workers[rank].state.has_finished {
                 ending = Err(errors::store_worker(rank, problem).into());
             }
         }
@@ -159,7 +159,7 @@ impl State {
         Some(self.failure.as_ref().map_or(ending, failed))
     }
 
-    fn open(&mut self, job: Job, patience: Patience) -> Result<(), String> {
+    fn open(&mut self, job: Job, timeouts: Timeouts) -> Result<(), String> {
         let place = |job: Job| (job.server, job.servers);
         match self.job {
             Some(own) if own != job && self.has_opened() => {
@@ -173,18 +173,18 @@ impl State {
                 if own != Some(job) || self.table.workers.len() != job.workers {
                     self.table.begin(job.workers, job.is_async);
                 }
-                self.seats.resize_with(job.workers, Seat::default);
+                self.peers.resize_with(job.workers, Peer::default);
             }
         }
         self.job = Some(job);
-        self.opened = Some((self.opened.map_or_else(Instant::now, |(since, _)| since), patience));
+        self.opened = Some((self.opened.map_or_else(Instant::now, |(since, _)| since), timeouts));
         Ok(())
     }
 }
 
 impl Shared {
     pub fn new(state: State, saver: Option<Saver>) -> Self {
-        let is_exact = saver.as_ref().is_some_and(|it| it.every.is_zero());
+        let is_exact = saver.as_ref().is_some_and(|saver| saver.every.is_zero());
         Self { state: Mutex::new(state), saver: saver.map(Mutex::new), is_exact, ..Self::default() }
     }
 
@@ -200,28 +200,28 @@ impl Shared {
         if is_over || is_due(&saver, &state) { saver.save(state, is_over) } else { Ok(()) }
     }
 
-    /// Gives the worker its seat, and returns the number of this visit.
+    /// Gives the worker its place, and returns the number of this connection.
     fn admit(&self, hello: &Hello, sender: Sender) -> Result<u64, String> {
-        let &Hello { job, rank, session, patience, .. } = hello;
+        let &Hello { job, rank, session, timeouts, .. } = hello;
         if rank >= job.workers || job.workers > MAX_DEVICES {
             return Err(format!("there is no rank {rank} of {}", job.workers));
         }
         let (mut state, since) = (lock(&self.state), Instant::now());
-        state.open(job, patience)?;
-        while let Seat { presence: Presence::Here(old), session: theirs, host, .. } =
-            &state.seats[rank]
+        state.open(job, timeouts)?;
+        while let Peer { presence: Presence::Here(old), session: theirs, host, .. } =
+            &state.peers[rank]
         {
             if *theirs == session {
                 old.close();
                 break;
-            } else if since.elapsed() > patience.silence + 4 * REPORT_INTERVAL {
+            } else if since.elapsed() > timeouts.heartbeat + 4 * REPORT_INTERVAL {
                 // By now a dead one would have been found out.
                 return Err(format!("another rank {rank} is there already, on {host}"));
             }
             state = self.wait(state, REPORT_INTERVAL);
         }
-        let is_over = state.table.workers[rank].standing.has_finished && state.has_left(rank);
-        if is_over && patience.rejoin.is_zero() {
+        let is_over = state.table.workers[rank].state.has_finished && state.has_left(rank);
+        if is_over && timeouts.rejoin.is_zero() {
             return Err(format!("rank {rank} has finished, and servers serve only one store"));
         }
         let mut own = hello.pushes.iter().filter(|((server, _), _)| *server == job.server);
@@ -229,56 +229,60 @@ impl Shared {
         {
             state.failure.get_or_insert(loss.to_string());
         }
-        let _ = state.apply(rank, &Op::Stand(Box::new(hello.standing.clone())), &mut None);
+        let _ =
+            state.apply(rank, &Op::SetWorkerState(Box::new(hello.worker_state.clone())), &mut None);
         state.failure.clone().map_or(Ok(()), Err)?;
-        let (visit, host) = (state.seats[rank].visit + 1, hello.host.clone());
-        state.seats[rank] =
-            Seat { presence: Presence::Here(sender), host, session, visit, verdict: None };
+        let (connection, host) = (state.peers[rank].connection + 1, hello.host.clone());
+        state.peers[rank] =
+            Peer { presence: Presence::Here(sender), host, session, connection, deadlock: None };
         self.changed.notify_all();
-        Ok(visit)
+        Ok(connection)
     }
 
-    fn dismiss(&self, rank: usize, visit: u64, cause: Option<channel::Error>) {
-        let seat = &mut lock(&self.state).seats[rank];
-        if seat.visit == visit && matches!(seat.presence, Presence::Here(_)) {
+    fn disconnect(&self, rank: usize, connection: u64, cause: Option<channel::Error>) {
+        let peer = &mut lock(&self.state).peers[rank];
+        if peer.connection == connection && matches!(peer.presence, Presence::Here(_)) {
             tracing::info!(rank, ?cause, "a worker has gone");
-            seat.presence = Presence::Gone(Instant::now(), cause);
+            peer.presence = Presence::Gone(Instant::now(), cause);
             self.note(rank, None);
             self.changed.notify_all();
         }
     }
 
     fn note(&self, rank: usize, call: Option<(u64, String)>) {
-        let (mut holds, last) = (lock(&self.holds), Instant::now());
-        let earlier = holds.remove(&rank).filter(|hold| Some(&hold.call) == call.as_ref());
-        let first = earlier.map_or(last, |hold| hold.first);
-        holds.extend(call.map(|call| (rank, Hold { call, first, last })));
+        let (mut blocked, last) = (lock(&self.blocked), Instant::now());
+        let earlier = blocked.remove(&rank).filter(|report| Some(&report.call) == call.as_ref());
+        let first = earlier.map_or(last, |report| report.first);
+        blocked.extend(call.map(|call| (rank, Blocked { call, first, last })));
     }
 
     /// Fails the calls of all workers if none can go on.
     fn find_deadlock(&self, state: &mut State) -> Option<()> {
-        let (holds, ranks) = (lock(&self.holds), state.table.active(|_, _| true));
-        let all = ranks.iter().map(|rank| holds.get(rank)).collect::<Option<Vec<_>>>()?;
-        let (from, to) =
-            (all.iter().map(|it| it.first).max()?, all.iter().map(|it| it.last).min()?);
+        let (blocked, ranks) = (lock(&self.blocked), state.table.active(|_, _| true));
+        let all = ranks.iter().map(|rank| blocked.get(rank)).collect::<Option<Vec<_>>>()?;
+        let (from, to) = (
+            all.iter().map(|report| report.first).max()?,
+            all.iter().map(|report| report.last).min()?,
+        );
         (to - from >= DEADLOCK).then(|| {
-            let calls = holds.iter().map(|(rank, hold)| format!("rank {rank} in {}", hold.call.1));
+            let calls =
+                blocked.iter().map(|(rank, report)| format!("rank {rank} in {}", report.call.1));
             let error = StoreError::Deadlock(Vec::from_iter(calls).join(", "));
-            for &rank in holds.keys() {
-                state.seats[rank].verdict.get_or_insert((Instant::now(), error.clone()));
+            for &rank in blocked.keys() {
+                state.peers[rank].deadlock.get_or_insert((Instant::now(), error.clone()));
             }
         })
     }
 
     /// Serves one channel to its end.
     pub fn serve(&self, channel: Channel, hello: Hello) -> Result<(), channel::Error> {
-        let channel = prepare(channel, hello.patience.silence)?;
-        let visit = match self.admit(&hello, channel.sender().clone()) {
-            Ok(visit) => visit,
+        let channel = prepare(channel, hello.timeouts.heartbeat)?;
+        let connection = match self.admit(&hello, channel.sender().clone()) {
+            Ok(connection) => connection,
             Err(problem) => return channel.send(&Err::<Welcome, _>(problem), &[]).map(drop),
         };
-        let Err(cause) = Session { shared: self, rank: hello.rank, visit, channel }.run();
-        self.dismiss(hello.rank, visit, Some(cause));
+        let Err(cause) = Session { shared: self, rank: hello.rank, connection, channel }.run();
+        self.disconnect(hello.rank, connection, Some(cause));
         Ok(())
     }
 }
@@ -286,7 +290,7 @@ impl Shared {
 struct Session<'a> {
     shared: &'a Shared,
     rank: usize,
-    visit: u64,
+    connection: u64,
     channel: Channel,
 }
 
@@ -311,12 +315,14 @@ impl Session<'_> {
                 bodies.push(packing.as_ref().map(|body| body.read(&mut self.channel)).transpose()?);
             }
             self.shared.note(self.rank, None);
-            lock(&self.shared.state).seats[self.rank].verdict = None;
+            lock(&self.shared.state).peers[self.rank].deadlock = None;
 
             let mut reply = Reply { answers: Vec::new(), error: None };
             for ((op, packing), bytes) in ops.iter().zip(bodies) {
-                let body =
-                    packing.as_ref().zip(bytes).map(|(it, bytes)| it.unpack(bytes).map(Arc::new));
+                let body = packing
+                    .as_ref()
+                    .zip(bytes)
+                    .map(|(packing, bytes)| packing.unpack(bytes).map(Arc::new));
                 match self.carry_out(op, body.transpose().map_err(channel::Error::Malformed)?)? {
                     Ok(answer) => reply.answers.push(answer),
                     Err(error) => {
@@ -349,14 +355,19 @@ impl Session<'_> {
     }
 
     fn send(&self, Reply { answers, error }: Reply) -> Result<(), channel::Error> {
-        let announce = |it: &Answer| Answer {
-            number: it.number,
-            rows: it.rows.clone(),
-            arrays: it.arrays.iter().map(|(name, array)| (name.clone(), Form::of(array))).collect(),
+        let announce = |answer: &Answer| Answer {
+            number: answer.number,
+            rows: answer.rows.clone(),
+            arrays: answer
+                .arrays
+                .iter()
+                .map(|(name, array)| (name.clone(), TensorType::of(array)))
+                .collect(),
         };
         let header =
             FromServer::Reply(Reply { answers: answers.iter().map(announce).collect(), error });
-        let bodies = answers.iter().flat_map(|it| &it.arrays).map(|(_, array)| array.bytes());
+        let bodies =
+            answers.iter().flat_map(|answer| &answer.arrays).map(|(_, array)| array.bytes());
         self.channel.send(&header, &Vec::from_iter(bodies)).map(drop)
     }
 
@@ -368,7 +379,7 @@ impl Session<'_> {
     ) -> Result<Outcome<Answer>, channel::Error> {
         let (shared, own) = (self.shared, self.rank);
         if matches!(op, Op::Leave) {
-            shared.dismiss(own, self.visit, None);
+            shared.disconnect(own, self.connection, None);
         }
         let (mut state, mut probed) = (lock(&shared.state), Instant::now());
         loop {
@@ -389,8 +400,8 @@ impl Session<'_> {
                 let problem = format!("{loss}, and rank {own} waits for it in {}", op.describe());
                 errors::store_worker(rank, problem)
             });
-            match (&state.seats[own].verdict, lost) {
-                // The worker stays held for a while, so that the other servers find the deadlock too.
+            match (&state.peers[own].deadlock, lost) {
+                // The worker stays blocked for a while, so that the other servers find the deadlock too.
                 (Some((since, error)), _) if since.elapsed() >= 4 * REPORT_INTERVAL => {
                     return Ok(Err(error.clone()));
                 }

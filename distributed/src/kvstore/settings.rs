@@ -12,12 +12,12 @@ use ndarray::{ArrayViewD, ArrayViewMutD};
 
 use super::Key;
 use super::builder::setting;
-use super::form::Form;
 use super::key::KeyExt;
 use super::kind::Kind;
 use super::part::Updater;
-use super::protocol::{Op, Order, Rows, Rule};
+use super::protocol::{Op, OptimizerConfig, Request, Rows};
 use super::store::{Backing, KvStore};
+use super::tensor_type::TensorType;
 
 impl KvStore {
     /// Compresses the dense f32 pushes that follow, and carries what each loses over to the next.
@@ -44,8 +44,8 @@ impl KvStore {
         let Backing::Table(table) = &mut self.backing else {
             return Err(setting("a distributed store has its updater from `Server::updater`"));
         };
-        table.tools.updater = Some(Updater::new(updater));
-        (table.workers[0].standing.rule, self.standing.rule) = (None, None);
+        table.updaters.updater = Some(Updater::new(updater));
+        (table.workers[0].state.rule, self.worker_state.rule) = (None, None);
         Ok(())
     }
 
@@ -61,8 +61,9 @@ impl KvStore {
             )
         })?;
         optimizer.check(&[]).map_err(setting)?;
-        let revision = self.standing.rule.as_ref().map_or(0, |rule| rule.revision);
-        self.standing.rule = Some(Rule { revision, optimizer, rate: None, gradient_scale: 1.0 });
+        let revision = self.worker_state.rule.as_ref().map_or(0, |rule| rule.revision);
+        self.worker_state.rule =
+            Some(OptimizerConfig { revision, optimizer, rate: None, gradient_scale: 1.0 });
         self.revise(0.0, |_| {})
     }
 
@@ -76,15 +77,15 @@ impl KvStore {
         self.revise(scale, |rule| rule.gradient_scale = scale)
     }
 
-    fn revise(&mut self, number: f64, change: impl FnOnce(&mut Rule)) -> Result<()> {
+    fn revise(&mut self, number: f64, change: impl FnOnce(&mut OptimizerConfig)) -> Result<()> {
         if !(0.0..f64::INFINITY).contains(&number) {
             return Err(setting(format!("a rate or a scale cannot be {number}")));
         }
-        let rule = self.standing.rule.as_mut();
+        let rule = self.worker_state.rule.as_mut();
         let rule = rule.ok_or_else(|| setting("this worker has not called `set_optimizer`"))?;
         rule.revision = rule.revision.max(self.least_revision) + 1;
         change(rule);
-        self.stand(None)
+        self.send_worker_state(None)
     }
 
     /// Writes the optimizer's state, as it is after this worker's pushes, to a `.safetensors` or
@@ -94,8 +95,9 @@ impl KvStore {
         for key in Vec::from_iter(self.entries.keys().cloned()) {
             let entry = &self.entries[&key];
             let wait = self.pull_op(&key, entry.pushes, Rows::None);
-            let orders = entry.parts.iter().map(|(server, _)| (*server, Order::new(wait.clone())));
-            self.call(orders.collect())?;
+            let requests =
+                entry.parts.iter().map(|(server, _)| (*server, Request::new(wait.clone())));
+            self.call(requests.collect())?;
             for (name, state) in self.state_of(&key, None)?.0 {
                 arrays.insert(&format!("{}/{name}", key.name()), state);
             }
@@ -110,37 +112,36 @@ impl KvStore {
         if self.is_repeating() {
             return Ok(());
         }
-        let (arrays, mut orders) = (Arrays::read(&path)?, Vec::new());
+        let (arrays, mut requests) = (Arrays::read(&path)?, Vec::new());
         let misfit = |problem| errors::file(path.as_ref().into(), problem);
         for (key, entry) in &self.entries {
             let clear =
-                |(server, _): &(usize, _)| (*server, Order::new(Op::SetState(key.clone(), None)));
-            orders.extend(entry.parts.iter().map(clear));
+                |(server, _): &(usize, _)| (*server, Request::new(Op::SetState(key.clone(), None)));
+            requests.extend(entry.parts.iter().map(clear));
         }
-        let by_name = BTreeMap::from_iter(self.entries.iter().map(|it| (it.0.name(), it)));
+        let by_name = BTreeMap::from_iter(self.entries.iter().map(|named| (named.0.name(), named)));
         for (label, array) in arrays.iter() {
             let found =
                 label.rsplit_once('/').and_then(|(key, name)| Some((by_name.get(key)?, name)));
             let (&(key, entry), name) =
                 found.ok_or_else(|| misfit(format!("{label:?} is the state of no key")))?;
-            let (form, is_count) = (Form::of(array), name.ends_with(".step"));
+            let (ty, is_count) = (TensorType::of(array), name.ends_with(".step"));
             let expected = match is_count {
-                true => Form { dtype: DType::I64, shape: Vec::new() },
-                false => Form { dtype: entry.form.dtype.widened(), ..entry.form.clone() },
+                true => TensorType { dtype: DType::I64, shape: Vec::new() },
+                false => TensorType { dtype: entry.ty.dtype.widened(), ..entry.ty.clone() },
             };
-            if form != expected {
-                return Err(misfit(format!("{label:?} is {form}, and key {key} needs {expected}")));
+            if ty != expected {
+                return Err(misfit(format!("{label:?} is {ty}, and key {key} needs {expected}")));
             }
             for (server, range) in &entry.parts {
                 let rows = if is_count { &(0..1) } else { range };
-                let (op, bytes) =
-                    (Op::SetState(key.clone(), Some(name.into())), form.bytes_of(rows));
-                orders.push((
+                let (op, bytes) = (Op::SetState(key.clone(), Some(name.into())), ty.bytes_of(rows));
+                requests.push((
                     *server,
-                    Order::with(op, form.with_height(rows.len()), &array.bytes()[bytes]),
+                    Request::with(op, ty.with_height(rows.len()), &array.bytes()[bytes]),
                 ));
             }
         }
-        self.call(orders).map(drop)
+        self.call(requests).map(drop)
     }
 }

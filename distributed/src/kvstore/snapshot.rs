@@ -14,19 +14,21 @@ use hetr_io::safetensors::Reader;
 use serde::{Deserialize, Serialize};
 
 use super::Key;
-use super::form::Form;
+use super::contribution::Contribution;
 use super::journal;
-use super::part::{Part, Round, check_term};
-use super::protocol::{Job, Standing};
+use super::part::{Part, Round, check_contribution};
+use super::protocol::{Job, WorkerState};
 use super::table::Table;
-use super::term::Term;
+use super::tensor_type::TensorType;
 
 #[derive(Serialize, Deserialize)]
 struct Contents {
     job: Job,
     /// By rank. There are none if the workers had all left.
-    standings: Vec<Standing>,
-    forms: Vec<(Key, Form)>,
+    #[serde(rename = "standings")]
+    worker_states: Vec<WorkerState>,
+    #[serde(rename = "forms")]
+    types: Vec<(Key, TensorType)>,
     parts: Vec<Stored>,
     /// The id of the log of later changes.
     #[serde(default)]
@@ -52,13 +54,17 @@ pub struct Snapshot {
 
 fn convert<A, B>(
     rounds: &BTreeMap<u64, Round<A>>,
-    mut to: impl FnMut(&Term<A>) -> io::Result<B>,
+    mut to: impl FnMut(&Contribution<A>) -> io::Result<B>,
 ) -> io::Result<BTreeMap<u64, Round<B>>> {
     let mut converted = BTreeMap::<_, Round<B>>::new();
     for (&number, round) in rounds {
-        for (&rank, (term, action)) in round {
-            let term = Term { values: to(term)?, rows: term.rows.clone(), weight: term.weight };
-            converted.entry(number).or_default().insert(rank, (term, action.clone()));
+        for (&rank, (contribution, action)) in round {
+            let contribution = Contribution {
+                values: to(contribution)?,
+                rows: contribution.rows.clone(),
+                weight: contribution.weight,
+            };
+            converted.entry(number).or_default().insert(rank, (contribution, action.clone()));
         }
     }
     Ok(converted)
@@ -82,16 +88,27 @@ impl Snapshot {
             parts.push(Stored {
                 key: key.clone(),
                 value: keep(&part.value),
-                states: part.states.iter().map(|(name, it)| (name.clone(), keep(it))).collect(),
+                states: part
+                    .states
+                    .iter()
+                    .map(|(name, state)| (name.clone(), keep(state)))
+                    .collect(),
                 pushes: if is_complete { vec![0; job.workers] } else { part.pushes.clone() },
-                rounds: convert(&part.rounds, |term| Ok(keep(&term.values)))?,
+                rounds: convert(&part.rounds, |contribution| Ok(keep(&contribution.values)))?,
                 is_new: part.is_new,
             });
         }
-        let standings = table.workers.iter().filter(|_| !is_over).map(|it| it.standing.clone());
-        let forms = table.forms.clone().into_iter().collect();
+        let worker_states =
+            table.workers.iter().filter(|_| !is_over).map(|worker| worker.state.clone());
+        let types = table.types.clone().into_iter().collect();
         Ok(Self {
-            contents: Contents { job, standings: standings.collect(), forms, parts, log: None },
+            contents: Contents {
+                job,
+                worker_states: worker_states.collect(),
+                types,
+                parts,
+                log: None,
+            },
             arrays,
         })
     }
@@ -112,22 +129,28 @@ impl Snapshot {
             return refuse("it is not the snapshot of a parameter server");
         };
         let damaged = || io::Error::other("it is damaged: its contents do not fit its tensors");
-        let Contents { job, standings, forms, parts, log } =
+        let Contents { job, worker_states, types, parts, log } =
             serde_json::from_str(metadata.get("contents").ok_or_else(damaged)?)?;
         let arrays =
             BTreeMap::from_iter(arrays.into_iter().map(|(name, array)| (name, Arc::new(array))));
         let array = |at: usize| arrays.get(&at.to_string()).cloned().ok_or_else(damaged);
 
-        table.begin(standings.len(), job.is_async);
-        table.workers.iter_mut().zip(standings).for_each(|(worker, it)| worker.standing = it);
-        table.forms = forms.into_iter().collect();
+        table.begin(worker_states.len(), job.is_async);
+        table
+            .workers
+            .iter_mut()
+            .zip(worker_states)
+            .for_each(|(worker, state)| worker.state = state);
+        table.types = types.into_iter().collect();
         for Stored { key, value, states, pushes, rounds, is_new } in parts {
             let mut part = Part::new(array(value)?, 0);
             part.is_new = is_new;
-            let (form, is_whole) = (Form::of(&part.value), pushes.len() == job.workers);
-            part.rounds = convert(&rounds, |term| {
-                let values = array(term.values)?;
-                check_term(&form, term.rows.as_deref(), &values).or_else(refuse).map(|()| values)
+            let (ty, is_whole) = (TensorType::of(&part.value), pushes.len() == job.workers);
+            part.rounds = convert(&rounds, |contribution| {
+                let values = array(contribution.values)?;
+                check_contribution(&ty, contribution.rows.as_deref(), &values)
+                    .or_else(refuse)
+                    .map(|()| values)
             })?;
             let states = states.into_iter().map(|(name, at)| Ok((name, array(at)?)));
             (part.states, part.pushes) = (states.collect::<io::Result<_>>()?, pushes);
@@ -135,7 +158,7 @@ impl Snapshot {
         }
         log.map_or(Ok(()), |log| journal::replay(path, log, table))?;
         // Any optimizer that a worker brings prevails over these, be it of this job or of a later one.
-        let rules = table.workers.iter_mut().flat_map(|worker| &mut worker.standing.rule);
+        let rules = table.workers.iter_mut().flat_map(|worker| &mut worker.state.rule);
         rules.for_each(|rule| rule.revision = 0);
         Ok(job)
     }

@@ -9,9 +9,9 @@ use hetr_runtime::{Computation, DType, Error, Feed, Graph, Launcher, Result, Ten
 use hetr_train::internal::Portable;
 use hetr_train::optim::Schedule;
 
-use super::form::Form;
-use super::protocol::Rule;
-use super::term::{gather, scatter};
+use super::contribution::{gather, scatter};
+use super::protocol::OptimizerConfig;
+use super::tensor_type::TensorType;
 
 /// The elements of one call. They stay in the cache, and no key needs much memory beside itself.
 const CHUNK: usize = 1 << 16;
@@ -51,7 +51,7 @@ impl Stepper {
     /// Moves `value` and its `states` on by one step, in just these `rows` if there are any.
     pub fn step(
         &mut self,
-        rule: &Rule,
+        rule: &OptimizerConfig,
         name: &str,
         (value, states): (&mut Array, &mut States),
         (rows, gradient): (Option<&[usize]>, &Array),
@@ -63,18 +63,19 @@ impl Stepper {
         let mut own = Vec::new();
         for slot in &compiled.slots[1..] {
             let shape = if slot.is_scalar { &[] } else { value.shape() };
-            let (name, form) = (state_name(slot), Form { dtype: slot.dtype, shape: shape.into() });
+            let (name, ty) =
+                (state_name(slot), TensorType { dtype: slot.dtype, shape: shape.into() });
             own.push(match states.remove(&name) {
-                None => form.zeros().map_err(Error::Setting)?,
-                Some(state) if Form::of(&state) == form => Arc::unwrap_or_clone(state),
-                Some(_) => return Err(Error::Setting(format!("its state {name} is not {form}"))),
+                None => ty.zeros().map_err(Error::Setting)?,
+                Some(state) if TensorType::of(&state) == ty => Arc::unwrap_or_clone(state),
+                Some(_) => return Err(Error::Setting(format!("its state {name} is not {ty}"))),
             });
         }
         let mut arrays = Vec::from_iter([value].into_iter().chain(&mut own));
         if let Some(rows) = rows {
             let slots = || compiled.slots.iter();
-            let take = |(slot, it): (&Slot, &&mut Array)| {
-                if slot.is_scalar { Array::clone(it) } else { gather(it, rows) }
+            let take = |(slot, array): (&Slot, &&mut Array)| {
+                if slot.is_scalar { Array::clone(array) } else { gather(array, rows) }
             };
             let mut taken = Vec::from_iter(slots().zip(&arrays).map(take));
             compiled.run(rule, &mut Vec::from_iter(&mut taken), gradient)?;
@@ -125,10 +126,15 @@ impl Stepper {
 
 impl Compiled {
     /// `arrays` go by slot.
-    fn run(&self, rule: &Rule, arrays: &mut [&mut Array], gradient: &Array) -> Result<()> {
+    fn run(
+        &self,
+        rule: &OptimizerConfig,
+        arrays: &mut [&mut Array],
+        gradient: &Array,
+    ) -> Result<()> {
         let numbers = [("scale", Some(rule.gradient_scale)), ("rate", rule.rate)];
-        let numbers =
-            numbers.map(|(name, it)| Some((name, Array::scalar(DType::F64, Scalar::Float(it?)))));
+        let numbers = numbers
+            .map(|(name, number)| Some((name, Array::scalar(DType::F64, Scalar::Float(number?)))));
         let total = gradient.elements();
         // A step without rows still counts.
         for start in (0..total.max(1)).step_by(CHUNK) {
@@ -148,7 +154,8 @@ impl Compiled {
                 ));
             }
             let feeds = inputs.iter().chain(numbers.iter().flatten());
-            let results = self.computation.run(feeds.map(|(name, it)| Feed::of_array(name, it)))?;
+            let results =
+                self.computation.run(feeds.map(|(name, array)| Feed::of_array(name, array)))?;
             for (slot, array) in self.slots.iter().zip(&mut *arrays) {
                 let (next, size) = (results.arrays()[slot.result].bytes(), size(array));
                 if !slot.is_scalar {

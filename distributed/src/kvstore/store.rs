@@ -13,12 +13,12 @@ use indexmap::IndexMap;
 
 use super::Outcome;
 use super::builder::setting;
-use super::form::Form;
 use super::key::KeyExt;
 use super::kind::Kind;
 use super::link::Links;
-use super::protocol::{Answer, Op, Order, Reply, Standing};
+use super::protocol::{Answer, Op, Reply, Request, WorkerState};
 use super::table::{Progress, Table};
+use super::tensor_type::TensorType;
 use super::transfer::{reduce, slice};
 use super::{Key, Keys, Values};
 
@@ -29,7 +29,7 @@ pub(super) enum Backing {
 
 /// What a worker knows of a key.
 pub(super) struct Entry {
-    pub form: Form,
+    pub ty: TensorType,
     /// Each server that has rows of it, with those rows.
     pub parts: Vec<(usize, Range<usize>)>,
     /// How many this worker has made.
@@ -52,15 +52,15 @@ pub struct KvStore {
     pub(super) staleness: Option<u64>,
     pub(super) backing: Backing,
     pub(super) entries: IndexMap<Key, Entry>,
-    pub(super) standing: Standing,
+    pub(super) worker_state: WorkerState,
     pub(super) codec: Option<Codec>,
     /// What the next change of the optimizer must exceed to prevail.
     pub(super) least_revision: u64,
     gatherings: u64,
 }
 
-/// Orders, each with its server.
-pub(super) type Orders<'a> = Vec<(usize, Order<'a>)>;
+/// Requests, each with its server.
+pub(super) type Requests<'a> = Vec<(usize, Request<'a>)>;
 
 impl KvStore {
     /// A store of this type: `local`, `device`, `dist_sync`, `dist_async` or one of their aliases.
@@ -74,7 +74,7 @@ impl KvStore {
         staleness: Option<u64>,
         backing: Backing,
     ) -> Self {
-        let (entries, standing, codec, least_revision, gatherings) = Default::default();
+        let (entries, worker_state, codec, least_revision, gatherings) = Default::default();
         Self {
             name,
             kind,
@@ -84,7 +84,7 @@ impl KvStore {
             staleness,
             backing,
             entries,
-            standing,
+            worker_state,
             codec,
             least_revision,
             gatherings,
@@ -119,7 +119,7 @@ impl KvStore {
         for (key, mut values) in paired(keys.batch(), values.batch())? {
             let first = self.entries.keys().chain(new.iter().map(|(key, _)| key)).next();
             if let Some(other) =
-                first.filter(|it| matches!(it, Key::Int(_)) != matches!(key, Key::Int(_)))
+                first.filter(|other| matches!(other, Key::Int(_)) != matches!(key, Key::Int(_)))
             {
                 return Err(key
                     .error(format!("cannot join key {other}: use integers or strings"))
@@ -128,34 +128,33 @@ impl KvStore {
                 return Err(key.error("is initialised already").into());
             }
             values.truncate(1);
-            let form = values[0].form.clone();
-            hetr_graph::Type::check_shape(form.shape.iter().copied())
-                .map_err(|problem| key.error(format!("cannot be {form}: {problem}")))?;
-            new.push((key, reduce(values, &form, false)));
+            let ty = values[0].ty.clone();
+            hetr_graph::Type::check_shape(ty.shape.iter().copied())
+                .map_err(|problem| key.error(format!("cannot be {ty}: {problem}")))?;
+            new.push((key, reduce(values, &ty, false)));
         }
-        let declare = new.iter().map(|(key, value)| Op::Declare(key.clone(), value.form.clone()));
+        let declare = new.iter().map(|(key, value)| Op::Declare(key.clone(), value.ty.clone()));
         let agree = new.iter().map(|(key, _)| Op::Agree(key.clone()));
-        self.call(declare.chain(agree).map(|op| (0, Order::new(op))).collect())?;
+        self.call(declare.chain(agree).map(|op| (0, Request::new(op))).collect())?;
 
         let (mut creations, mut counts) = (Vec::new(), Vec::new());
         for (key, value) in &new {
-            for (server, range) in key.spread(&value.form, self.servers) {
+            for (server, range) in key.spread(&value.ty, self.servers) {
                 if self.rank == 0 {
-                    let (rows, form, bytes) = slice(value, &range);
-                    let op = Op::Create(key.clone(), value.form.with_height(range.len()), rows);
-                    creations.push((server, Order::with(op, form, bytes)));
+                    let (rows, ty, bytes) = slice(value, &range);
+                    let op = Op::Create(key.clone(), value.ty.with_height(range.len()), rows);
+                    creations.push((server, Request::with(op, ty, bytes)));
                 }
-                counts.push((server, Order::new(Op::Count(key.clone()))));
+                counts.push((server, Request::new(Op::Count(key.clone()))));
             }
         }
         self.call(creations)?;
         let mut counts = self.call(counts)?.into_iter().map(|answer| answer.number);
         for (key, value) in new {
-            let parts = key.spread(&value.form, self.servers);
+            let parts = key.spread(&value.ty, self.servers);
             // A push that reached only some servers is made again.
             let pushes = counts.by_ref().take(parts.len()).min().unwrap_or(0);
-            self.entries
-                .insert(key, Entry { form: value.form, parts, pushes, encoders: Vec::new() });
+            self.entries.insert(key, Entry { ty: value.ty, parts, pushes, encoders: Vec::new() });
         }
         Ok(())
     }
@@ -187,23 +186,24 @@ impl KvStore {
 
     /// Waits until every worker that has not finished is here too.
     pub fn barrier(&mut self) -> Result<()> {
-        self.standing.barriers += 1;
-        self.stand(Some(Op::Barrier(self.standing.barriers)))
+        self.worker_state.barriers += 1;
+        self.send_worker_state(Some(Op::Barrier(self.worker_state.barriers)))
     }
 
     /// Says that this worker will push no more, so that the others go on without it, and waits
     /// until all have said so. A pull then gives every worker the final values.
     pub fn finish(&mut self) -> Result<()> {
-        self.standing.has_finished = true;
-        self.stand(Some(Op::Finish))
+        self.worker_state.has_finished = true;
+        self.send_worker_state(Some(Op::Finish))
     }
 
     /// What each worker passes.
     pub(super) fn all_gather(&mut self, own: Vec<u8>) -> Result<Vec<Vec<u8>>> {
         self.gatherings += 1;
-        let form = Form { dtype: DType::U8, shape: vec![own.len()] };
-        let offer = Order::with(Op::Offer(self.gatherings), form, own);
-        let answers = self.call(vec![(0, offer), (0, Order::new(Op::Gather(self.gatherings)))])?;
+        let ty = TensorType { dtype: DType::U8, shape: vec![own.len()] };
+        let offer = Request::with(Op::Offer(self.gatherings), ty, own);
+        let answers =
+            self.call(vec![(0, offer), (0, Request::new(Op::Gather(self.gatherings)))])?;
         Ok(answers[1].arrays.iter().map(|(_, array)| array.bytes().to_vec()).collect())
     }
 
@@ -218,44 +218,48 @@ impl KvStore {
         self.entries.get(key).ok_or_else(|| key.error("is not initialised"))
     }
 
-    /// Tells all servers this worker's standing, and `then` has them do that.
-    pub(super) fn stand(&mut self, then: Option<Op>) -> Result<()> {
+    /// Tells all servers this worker's state, and `then` has them do that.
+    pub(super) fn send_worker_state(&mut self, then: Option<Op>) -> Result<()> {
         if let Some(links) = self.links() {
-            lock(&links.shared.hello).standing = self.standing.clone();
+            lock(&links.shared.hello).worker_state = self.worker_state.clone();
         }
-        let ops = [Some(Op::Stand(Box::new(self.standing.clone()))), then];
-        let orders = |server| ops.iter().flatten().map(move |op| (server, Order::new(op.clone())));
-        self.call((0..self.servers).flat_map(orders).collect()).map(drop)
+        let ops = [Some(Op::SetWorkerState(Box::new(self.worker_state.clone()))), then];
+        let requests =
+            |server| ops.iter().flatten().map(move |op| (server, Request::new(op.clone())));
+        self.call((0..self.servers).flat_map(requests).collect()).map(drop)
     }
 
     /// Whether a worker that fails is waited for.
     pub(super) fn may_rejoin(&self) -> bool {
-        self.links().is_some_and(|it| !lock(&it.shared.hello).patience.rejoin.is_zero())
+        self.links().is_some_and(|links| !lock(&links.shared.hello).timeouts.rejoin.is_zero())
     }
 
     /// Whether this worker has rejoined, and is still repeating the start of its program.
     pub(super) fn is_repeating(&self) -> bool {
-        let has_pushed = self.links().is_some_and(|it| !lock(&it.shared.hello).pushes.is_empty());
+        let has_pushed =
+            self.links().is_some_and(|links| !lock(&links.shared.hello).pushes.is_empty());
         self.may_rejoin() && !has_pushed && self.entries.values().any(|entry| entry.pushes > 0)
     }
 
-    /// The answers, in the order of `orders`.
-    pub(super) fn call(&mut self, orders: Orders<'_>) -> Result<Vec<Answer>> {
+    /// The answers, in the order of `requests`.
+    pub(super) fn call(&mut self, requests: Requests<'_>) -> Result<Vec<Answer>> {
         let (mut by_server, mut route) =
             (Vec::from_iter((0..self.servers).map(|_| Vec::new())), Vec::new());
-        for (server, order) in orders {
-            let push = if let Op::Push(key, push) = &order.op {
+        for (server, request) in requests {
+            let push = if let Op::Push(key, push) = &request.op {
                 Some((key.clone(), push.number))
             } else {
                 None
             };
             route.push((server, by_server[server].len(), push));
-            by_server[server].push(order);
+            by_server[server].push(request);
         }
         let replies = match &mut self.backing {
             Backing::Servers(links) => links.call(by_server)?,
             Backing::Table(table) => {
-                vec![Reply::of(by_server.into_iter().flatten().map(|it| carry_out(table, it)))]
+                vec![Reply::of(
+                    by_server.into_iter().flatten().map(|request| carry_out(table, request)),
+                )]
             }
         };
         for (server, at, push) in &route {
@@ -284,7 +288,7 @@ impl KvStore {
 }
 
 /// In a table whose only worker this is.
-fn carry_out(table: &mut Table, Order { op, body, sink }: Order<'_>) -> Outcome<Answer> {
+fn carry_out(table: &mut Table, Request { op, body, sink }: Request<'_>) -> Outcome<Answer> {
     let unpack = |(packing, bytes): (super::protocol::Packing, std::borrow::Cow<'_, [u8]>)| {
         Arc::new(packing.unpack(bytes.into_owned()).expect("only a link packs with a codec"))
     };

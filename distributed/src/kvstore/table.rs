@@ -7,11 +7,11 @@ use hetr_graph::Array;
 
 use super::Key;
 use super::Outcome;
-use super::form::Form;
+use super::contribution::Contribution;
 use super::key::KeyExt;
-use super::part::{Action, Part, Tools, check_fit, whole};
-use super::protocol::{Answer, Op, Push, Restore, Rows, Standing, Welcome};
-use super::term::Term;
+use super::part::{Action, Part, Updaters, check_fit, whole};
+use super::protocol::{Answer, Op, Push, Restore, Rows, Welcome, WorkerState};
+use super::tensor_type::TensorType;
 
 /// How many rounds of a key may wait for their last worker, which bounds their memory.
 const MAX_ROUNDS: u64 = 16;
@@ -24,9 +24,9 @@ pub enum Progress {
 
 #[derive(Default)]
 pub struct Worker {
-    pub standing: Standing,
+    pub state: WorkerState,
     /// The keys that it has declared and others have not, or why they could not agree.
-    declared: BTreeMap<Key, Result<Form, String>>,
+    declared: BTreeMap<Key, Result<TensorType, String>>,
     /// To the last two gatherings, since it may be one ahead of another worker.
     offers: BTreeMap<u64, Arc<Array>>,
 }
@@ -36,9 +36,9 @@ pub struct Table {
     pub is_async: bool,
     pub workers: Vec<Worker>,
     /// The whole keys that all workers have declared.
-    pub forms: BTreeMap<Key, Form>,
+    pub types: BTreeMap<Key, TensorType>,
     pub parts: BTreeMap<Key, Part>,
-    pub tools: Tools,
+    pub updaters: Updaters,
     /// Counts what a snapshot would want.
     pub changes: u64,
 }
@@ -74,23 +74,27 @@ impl Table {
     }
 
     pub fn welcome(&self) -> Welcome {
-        let standings = || self.workers.iter().map(|worker| &worker.standing);
-        let barriers = standings().filter(|it| !it.has_finished).map(|it| it.barriers).min();
-        let revision = standings().filter_map(|it| Some(it.rule.as_ref()?.revision)).max();
+        let worker_states = || self.workers.iter().map(|worker| &worker.state);
+        let barriers =
+            worker_states().filter(|state| !state.has_finished).map(|state| state.barriers).min();
+        let revision =
+            worker_states().filter_map(|state| Some(state.rule.as_ref()?.revision)).max();
         Welcome { barriers: barriers.unwrap_or(0), revision: revision.unwrap_or(0) }
     }
 
     /// Nothing moves back when a worker that has rejoined repeats itself.
-    pub fn stand(&mut self, rank: usize, new: &Standing) {
-        let old = &mut self.workers[rank].standing;
-        let revision = |it: &Standing| it.rule.as_ref().map(|rule| rule.revision);
+    pub fn set_worker_state(&mut self, rank: usize, new: &WorkerState) {
+        let old = &mut self.workers[rank].state;
+        let revision = |state: &WorkerState| state.rule.as_ref().map(|rule| rule.revision);
         if revision(new) >= revision(old) {
             old.rule = new.rule.clone();
         }
         old.barriers = old.barriers.max(new.barriers);
         if new.has_finished && !std::mem::replace(&mut old.has_finished, true) {
             self.changes += 1;
-            Vec::from_iter(self.parts.keys().cloned()).iter().for_each(|key| self.settle(key));
+            Vec::from_iter(self.parts.keys().cloned())
+                .iter()
+                .for_each(|key| self.apply_rounds(key));
         }
     }
 
@@ -105,17 +109,17 @@ impl Table {
         let mut awaited = Vec::new();
         let missing = |key: &Key| key.error("came without its tensor");
         match op {
-            Op::Stand(standing) => self.stand(rank, standing),
-            Op::Declare(key, form) => self.declare(rank, key, form)?,
+            Op::SetWorkerState(worker_state) => self.set_worker_state(rank, worker_state),
+            Op::Declare(key, ty) => self.declare(rank, key, ty)?,
             Op::Agree(key) => match self.workers[rank].declared.get(key) {
                 Some(Err(dispute)) => return Err(key.error(dispute)),
                 Some(Ok(_)) => awaited = self.undeclared(key),
                 None => {}
             },
-            Op::Create(key, form, rows) if !self.parts.contains_key(key) => {
+            Op::Create(key, ty, rows) if !self.parts.contains_key(key) => {
                 let values = Arc::unwrap_or_clone(body.take().ok_or_else(|| missing(key))?);
-                let value = check_fit(form, rows.as_deref(), &values)
-                    .and_then(|()| whole(form, rows.as_deref(), values));
+                let value = check_fit(ty, rows.as_deref(), &values)
+                    .and_then(|()| whole(ty, rows.as_deref(), values));
                 let value = Arc::new(value.map_err(|problem| key.error(problem))?);
                 self.parts.insert(key.clone(), Part::new(value, self.workers.len()));
                 self.changes += 1;
@@ -152,15 +156,18 @@ impl Table {
                 }
                 self.changes += 1;
             }
-            Op::Barrier(number) => awaited = self.active(|_, it| it.standing.barriers < *number),
+            Op::Barrier(number) => {
+                awaited = self.active(|_, worker| worker.state.barriers < *number)
+            }
             Op::Offer(number) => {
                 let offers = &mut self.workers[rank].offers;
                 offers.retain(|earlier, _| earlier.saturating_add(1) >= *number);
                 offers.extend(body.take().map(|offer| (*number, offer)));
             }
             Op::Gather(number) => {
-                awaited = self.active(|_, it| !it.offers.contains_key(number));
-                let offers = self.workers.iter().filter_map(|it| it.offers.get(number).cloned());
+                awaited = self.active(|_, worker| !worker.offers.contains_key(number));
+                let offers =
+                    self.workers.iter().filter_map(|worker| worker.offers.get(number).cloned());
                 answer.arrays.extend(offers.map(|offer| (String::new(), offer)));
             }
             Op::Finish => awaited = self.active(|_, _| true),
@@ -172,7 +179,8 @@ impl Table {
     /// The ranks that have not finished, and of which `holds` is true.
     pub fn active(&self, holds: impl Fn(usize, &Worker) -> bool) -> Vec<usize> {
         let workers = self.workers.iter().enumerate();
-        let found = workers.filter(|&(rank, it)| !it.standing.has_finished && holds(rank, it));
+        let found =
+            workers.filter(|&(rank, worker)| !worker.state.has_finished && holds(rank, worker));
         found.map(|(rank, _)| rank).collect()
     }
 
@@ -189,20 +197,20 @@ impl Table {
         self.active(|_, worker| !matches!(worker.declared.get(key), Some(Ok(_))))
     }
 
-    fn declare(&mut self, rank: usize, key: &Key, form: &Form) -> Outcome<()> {
-        match self.forms.get(key) {
-            Some(known) if known != form => {
-                return Err(key.error(format!("is {known}, and rank {rank} makes it {form}")));
+    fn declare(&mut self, rank: usize, key: &Key, ty: &TensorType) -> Outcome<()> {
+        match self.types.get(key) {
+            Some(known) if known != ty => {
+                return Err(key.error(format!("is {known}, and rank {rank} makes it {ty}")));
             }
             Some(_) => return Ok(()),
-            None => self.workers[rank].declared.insert(key.clone(), Ok(form.clone())),
+            None => self.workers[rank].declared.insert(key.clone(), Ok(ty.clone())),
         };
         if !self.undeclared(key).is_empty() {
             return Ok(());
         }
         let declared = self.workers.iter_mut().enumerate();
         let declared =
-            declared.filter_map(|(rank, it)| Some((rank, it.declared.remove(key)?.ok()?)));
+            declared.filter_map(|(rank, worker)| Some((rank, worker.declared.remove(key)?.ok()?)));
         let declared = Vec::from_iter(declared);
         let (first, expected) = &declared[0];
         if let Some((other, given)) = declared.iter().find(|(_, given)| given != expected) {
@@ -211,7 +219,7 @@ impl Table {
                 self.workers[*rank].declared.insert(key.clone(), Err(dispute.clone()));
             }
         } else {
-            self.forms.insert(key.clone(), form.clone());
+            self.types.insert(key.clone(), ty.clone());
             self.changes += 1;
         }
         Ok(())
@@ -263,9 +271,11 @@ impl Table {
     }
 
     /// The optimizer that prevails among the workers of which `counts` is true.
-    fn action(&self, counts: impl Fn(usize, &Standing) -> bool) -> Action {
-        let standings = self.workers.iter().map(|it| &it.standing).enumerate().rev();
-        let rules = standings.filter(|&(rank, it)| counts(rank, it)).flat_map(|(_, it)| &it.rule);
+    fn action(&self, counts: impl Fn(usize, &WorkerState) -> bool) -> Action {
+        let worker_states = self.workers.iter().map(|worker| &worker.state).enumerate().rev();
+        let rules = worker_states
+            .filter(|&(rank, state)| counts(rank, state))
+            .flat_map(|(_, state)| &state.rule);
         rules.max_by_key(|rule| rule.revision).cloned().map_or(Action::Default, Action::Optimize)
     }
 
@@ -273,7 +283,7 @@ impl Table {
         // It was sent again after a broken connection, or by a worker that has started again.
         if push.number <= self.part(key)?.pushes[rank] {
             return Ok(());
-        } else if self.workers[rank].standing.has_finished {
+        } else if self.workers[rank].state.has_finished {
             return Err(key.error(format!("cannot be pushed: rank {rank} has finished")));
         }
         self.check_count(rank, key, push.number - 1)?;
@@ -282,46 +292,48 @@ impl Table {
             true => Action::Replace,
             false => self.action(|other, _| self.is_async || other == rank),
         };
-        let term = Term { rows: push.rows.clone(), values, weight: push.weight };
+        let contribution = Contribution { rows: push.rows.clone(), values, weight: push.weight };
         let part = self.parts.get_mut(key).expect("it was found above");
-        part.check(&term, &action, &self.tools).map_err(|problem| key.error(problem))?;
+        part.check(&contribution, &action, &self.updaters).map_err(|problem| key.error(problem))?;
         if self.is_async {
-            if matches!(action, Action::Default) && self.tools.updater.is_none() {
+            if matches!(action, Action::Default) && self.updaters.updater.is_none() {
                 return Err(
                     key.error("cannot be pushed asynchronously without an optimizer or updater")
                 );
             }
-            part.update(key, vec![term], &action, &mut self.tools);
+            part.update(key, vec![contribution], &action, &mut self.updaters);
         } else {
             let round = part.rounds.entry(push.number).or_default();
-            let differs =
-                |(_, (it, _)): &(_, &(Term, _))| it.weight.is_some() != push.weight.is_some();
+            let differs = |(_, (theirs, _)): &(_, &(Contribution, _))| {
+                theirs.weight.is_some() != push.weight.is_some()
+            };
             if let Some((other, _)) = round.iter().find(differs) {
                 return Err(
                     key.error(format!("gets a sum and a mean from ranks {other} and {rank}"))
                 );
             }
-            round.insert(rank, (term, action));
+            round.insert(rank, (contribution, action));
         }
         part.pushes[rank] = push.number;
         self.changes += 1;
-        self.settle(key);
+        self.apply_rounds(key);
         self.part(key).map(drop)
     }
 
     /// Applies the rounds that no one will add to. Each is summed in the order of its ranks.
-    fn settle(&mut self, key: &Key) {
+    fn apply_rounds(&mut self, key: &Key) {
         let complete = self.applied(key);
         while let Some(round) = self.parts.get_mut(key).and_then(|part| {
             let first = part.rounds.first_entry()?;
             complete.is_none_or(|last| *first.key() <= last).then(|| first.remove())
         }) {
-            let bequeathed = self.action(|rank, it| it.has_finished && !round.contains_key(&rank));
-            let (terms, actions): (_, Vec<_>) = round.into_values().unzip();
-            let actions = actions.into_iter().chain([bequeathed]).rev();
+            let of_finished =
+                self.action(|rank, state| state.has_finished && !round.contains_key(&rank));
+            let (contributions, actions): (_, Vec<_>) = round.into_values().unzip();
+            let actions = actions.into_iter().chain([of_finished]).rev();
             let action = actions.max_by_key(Action::precedence).expect("there is one");
             let part = self.parts.get_mut(key).expect("it has a round");
-            part.update(key, terms, &action, &mut self.tools);
+            part.update(key, contributions, &action, &mut self.updaters);
         }
     }
 
@@ -335,7 +347,9 @@ impl Table {
         self.check_count(rank, key, pushes)?;
         match self.behind(key, floor, rank)? {
             awaited if !awaited.is_empty() => Ok(Progress::Awaits(awaited)),
-            _ => self.part(key)?.read(rows).map(Progress::Done).map_err(|it| key.error(it)),
+            _ => {
+                self.part(key)?.read(rows).map(Progress::Done).map_err(|problem| key.error(problem))
+            }
         }
     }
 }

@@ -7,7 +7,7 @@ use hetr_runtime::internal::Batch;
 use hetr_runtime::{Error, Number, Result};
 use ndarray::{ArrayBase, ArrayD, ArrayView, ArrayViewMut, Axis, Data, DataMut, Dimension};
 
-use super::form::Form;
+use super::tensor_type::TensorType;
 
 /// Some rows of a tensor whose other rows are zero.
 #[derive(Clone, Debug, PartialEq)]
@@ -51,22 +51,22 @@ impl<T: Number> RowSparse<T> {
     where
         T: std::ops::Add<Output = T>,
     {
-        let mut dense = ArrayD::from_elem(self.form().shape, T::zeroed());
+        let mut dense = ArrayD::from_elem(self.ty().shape, T::zeroed());
         for (&row, values) in self.rows.iter().zip(self.values.outer_iter()) {
             dense.index_axis_mut(Axis(0), row).zip_mut_with(&values, |sum, &x| *sum = *sum + x);
         }
         dense
     }
 
-    fn form(&self) -> Form {
-        Form { dtype: T::DTYPE, shape: self.values.shape().into() }.with_height(self.height)
+    fn ty(&self) -> TensorType {
+        TensorType { dtype: T::DTYPE, shape: self.values.shape().into() }.with_height(self.height)
     }
 }
 
 /// A tensor of any dtype on its way to a store.
 pub struct Value<'a> {
     /// Of the whole tensor.
-    pub(super) form: Form,
+    pub(super) ty: TensorType,
     /// Those that `bytes` hold, if not all.
     pub(super) rows: Option<Vec<usize>>,
     pub(super) bytes: Cow<'a, [u8]>,
@@ -76,11 +76,11 @@ impl<'a> Value<'a> {
     fn dense<T: Number, D: Dimension>(view: ArrayView<'a, T, D>) -> Self {
         let copy = || Vec::from_iter(view.iter().flat_map(bytemuck::bytes_of).copied()).into();
         let bytes = view.to_slice().map_or_else(copy, |all| bytemuck::cast_slice(all).into());
-        Self { form: Form { dtype: T::DTYPE, shape: view.shape().into() }, rows: None, bytes }
+        Self { ty: TensorType { dtype: T::DTYPE, shape: view.shape().into() }, rows: None, bytes }
     }
 
     pub(super) fn of(array: &'a Array) -> Self {
-        Self { form: Form::of(array), rows: None, bytes: array.bytes().into() }
+        Self { ty: TensorType::of(array), rows: None, bytes: array.bytes().into() }
     }
 }
 
@@ -121,7 +121,7 @@ impl<'a, T: Number, S: Data<Elem = T>, D: Dimension> Values<'a> for &'a ArrayBas
 impl<'a, T: Number> Values<'a> for &'a RowSparse<T> {
     fn batch(self) -> Batch<Vec<Value<'a>>> {
         let bytes = Value::dense(self.values.view()).bytes;
-        one(Value { form: self.form(), rows: Some(self.rows.clone()), bytes })
+        one(Value { ty: self.ty(), rows: Some(self.rows.clone()), bytes })
     }
 }
 
@@ -139,7 +139,7 @@ impl<'a, V: Values<'a>, const N: usize> Values<'a> for [V; N] {
 
 /// A tensor of any dtype that a pull fills.
 pub trait Sink {
-    fn form(&self) -> Form;
+    fn ty(&self) -> TensorType;
 
     /// Its memory, if that is row-major.
     fn dense(&mut self) -> Option<&mut [u8]>;
@@ -150,8 +150,8 @@ pub trait Sink {
 pub type Output<'a> = Box<dyn Sink + 'a>;
 
 impl<T: Number, D: Dimension> Sink for ArrayViewMut<'_, T, D> {
-    fn form(&self) -> Form {
-        Form { dtype: T::DTYPE, shape: self.shape().into() }
+    fn ty(&self) -> TensorType {
+        TensorType { dtype: T::DTYPE, shape: self.shape().into() }
     }
 
     fn dense(&mut self) -> Option<&mut [u8]> {
@@ -168,8 +168,8 @@ impl<T: Number, D: Dimension> Sink for ArrayViewMut<'_, T, D> {
 }
 
 impl Sink for &mut Array {
-    fn form(&self) -> Form {
-        Form::of(self)
+    fn ty(&self) -> TensorType {
+        TensorType::of(self)
     }
 
     fn dense(&mut self) -> Option<&mut [u8]> {

@@ -27,13 +27,13 @@ pub const SIGNALLED: i32 = 128;
 const SSH_FAILED: i32 = 255;
 
 #[derive(Serialize, Deserialize)]
-pub struct Order {
+pub struct Program {
     pub folder: OsString,
     pub command: Vec<OsString>,
     pub variables: Vec<(OsString, OsString)>,
 }
 
-/// What follows the order.
+/// What follows the [`Program`].
 #[derive(Serialize, Deserialize)]
 pub enum Control {
     /// With SIGINT or SIGTERM.
@@ -79,7 +79,7 @@ impl Agent {
         };
         let variables =
             forwarded().chain(variables.iter().map(|(name, value)| (name.into(), value.into())));
-        let order = Order {
+        let program = Program {
             folder: env::current_dir()?.into(),
             command: command.into(),
             variables: variables.collect(),
@@ -89,7 +89,7 @@ impl Agent {
         if is_remote {
             let _ = input.write_all(&[hetr.as_os_str().as_encoded_bytes(), b"\n"].concat());
         }
-        let _ = write_frame(input, &order);
+        let _ = write_frame(input, &program);
         Ok(Self { process, is_remote })
     }
 

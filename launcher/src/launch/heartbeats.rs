@@ -47,13 +47,13 @@ struct Hello {
 
 /// What a server knows of the launcher that has started it.
 #[derive(Debug)]
-pub struct Duty {
+pub struct Supervision {
     phase: Arc<Mutex<Phase>>,
     /// Whether it takes the place of a server of the same job.
     pub is_restart: bool,
 }
 
-impl Duty {
+impl Supervision {
     /// As the launcher has last said.
     pub fn phase(&self) -> Phase {
         *lock(&self.phase)
@@ -61,7 +61,7 @@ impl Duty {
 }
 
 /// Where this process is to listen, if it was started as a parameter server.
-pub fn report_as_server() -> Result<Option<(TcpListener, Duty)>, LaunchError> {
+pub fn report_as_server() -> Result<Option<(TcpListener, Supervision)>, LaunchError> {
     let (Some(launcher), Some(address)) = (variable(LAUNCHER), variable(LISTEN)) else {
         return Ok(None);
     };
@@ -75,7 +75,7 @@ pub fn report_as_server() -> Result<Option<(TcpListener, Duty)>, LaunchError> {
         };
         let (heartbeat_timeout, listens_at) = (heartbeat_timeout()?, Some(socket.local_addr()?));
         let phase = follow(channel, &Hello { id, heartbeat_timeout, listens_at })?;
-        Ok(Some((socket, Duty { phase, is_restart })))
+        Ok(Some((socket, Supervision { phase, is_restart })))
     };
     report().map_err(|error: Error| LaunchError::Start(format!("a server cannot listen: {error}")))
 }

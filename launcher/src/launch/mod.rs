@@ -74,7 +74,8 @@ impl Launch {
         let (hosts, secret) = (self.hosts.deal(self.size), Secret::random());
         let socket =
             net::bind_towards(hosts.iter().copied().map(without_user), self.interface.as_deref());
-        let coordinator = socket.and_then(|it| Coordinator::start(it, &secret, self.size, None));
+        let coordinator =
+            socket.and_then(|socket| Coordinator::start(socket, &secret, self.size, None));
         let coordinator = coordinator.map_err(LaunchError::start)?;
         let spawn = |(rank, host): (usize, &&str)| {
             let variables = [

@@ -121,7 +121,7 @@ impl Job<'_> {
     }
 
     /// Where each server listens, unless a signal comes first.
-    fn muster(&mut self) -> Result<Option<Vec<String>>, LaunchError> {
+    fn wait_for_servers(&mut self) -> Result<Option<Vec<String>>, LaunchError> {
         let (since, timeout) = (Instant::now(), start_timeout()?);
         loop {
             let failure = self.poll().into_iter().next();
@@ -181,7 +181,7 @@ impl Job<'_> {
     }
 
     /// Kills the workers that are left, and lets the servers write their last snapshots.
-    fn wind_up(&mut self) {
+    fn shut_down(&mut self) {
         self.processes.truncate(self.servers);
         self.monitor.announce(Phase::Over);
         let since = Instant::now();
@@ -247,7 +247,7 @@ impl Launch {
             ));
             job.start(number)?;
         }
-        let Some(addresses) = job.muster()? else { return Ok(()) };
+        let Some(addresses) = job.wait_for_servers()? else { return Ok(()) };
         for (rank, host) in self.hosts.deal(self.size).into_iter().enumerate() {
             let own = vec![
                 (RANK, rank.to_string()),
@@ -259,7 +259,7 @@ impl Launch {
         }
         let outcome = job.supervise(restarts, remark);
         if servers.snapshots.is_some() {
-            job.wind_up();
+            job.shut_down();
         }
         outcome
     }

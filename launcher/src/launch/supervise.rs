@@ -14,10 +14,10 @@ use hetr_comm::frame::read_frame;
 use rustix::process::{Pid, Signal, WaitOptions, kill_process_group, wait};
 use signal_hook::consts::{SIGINT, SIGTERM};
 
-use super::agent::{Control, Order, SIGNALLED};
+use super::agent::{Control, Program, SIGNALLED};
 use crate::signal::Catcher;
 
-const MAX_ORDER: u64 = 16 << 20;
+const MAX_FRAME: u64 = 16 << 20;
 /// How long Slurm or systemd may take to signal all processes of a job on one host.
 const BROADCAST: Duration = Duration::from_millis(100);
 /// How long the program's last processes get to end once they are killed.
@@ -25,8 +25,8 @@ const GRACE: Duration = Duration::from_secs(2);
 
 /// Runs the program that standard input names, and ends as that does.
 pub fn agent() -> Result<ExitCode, String> {
-    let Order { folder, command, variables } =
-        read_frame(io::stdin(), MAX_ORDER).map_err(|error| {
+    let Program { folder, command, variables } =
+        read_frame(io::stdin(), MAX_FRAME).map_err(|error| {
             format!("only `hetr launch` of the same version starts an agent: {error}")
         })?;
     let (program, arguments) = command.split_first().ok_or("there is no program to run")?;
@@ -43,7 +43,7 @@ pub fn agent() -> Result<ExitCode, String> {
     let child = command.spawn().map_err(|error| format!("cannot run {program:?}: {error}"))?;
     let (group, is_stopping) = (Pid::from_child(&child), Arc::new(AtomicBool::new(false)));
     let told_to_stop = is_stopping.clone();
-    thread::spawn(move || obey(group, &told_to_stop));
+    thread::spawn(move || follow_launcher(group, &told_to_stop));
 
     let mut code = None;
     // A script that a signal ends leaves the program that it ran, which may be saving its work.
@@ -65,9 +65,9 @@ pub fn agent() -> Result<ExitCode, String> {
 }
 
 /// Carries out what the launcher says, and kills the program when the launcher has gone.
-fn obey(group: Pid, is_stopping: &AtomicBool) {
+fn follow_launcher(group: Pid, is_stopping: &AtomicBool) {
     let send = |signal| _ = kill_process_group(group, signal);
-    while let Ok(control) = read_frame(io::stdin(), MAX_ORDER) {
+    while let Ok(control) = read_frame(io::stdin(), MAX_FRAME) {
         match control {
             Control::Interrupt(signal) => {
                 is_stopping.store(true, Ordering::SeqCst);

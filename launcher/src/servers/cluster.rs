@@ -37,12 +37,13 @@ impl Cluster {
         let mut all: Vec<_> =
             devices.iter().cloned().chain(spares).take(self.least.max(devices.len())).collect();
         let used: HashSet<_> = all.iter().cloned().collect();
-        all.extend(self.listed.iter().filter(|it| !used.contains(it)).cloned());
+        all.extend(self.listed.iter().filter(|device| !used.contains(device)).cloned());
         all.sort();
-        let (pinned, free): (Vec<_>, Vec<_>) = all.into_iter().partition(|it| it.host().is_some());
+        let (pinned, free): (Vec<_>, Vec<_>) =
+            all.into_iter().partition(|device| device.host().is_some());
         // The hostfile may know the host's user or its full name.
         let listed = |pin: &str| {
-            self.hosts.hosts().find(|it| is_same_host(it, pin)).unwrap_or(pin).to_owned()
+            self.hosts.hosts().find(|host| is_same_host(host, pin)).unwrap_or(pin).to_owned()
         };
         let mut layout: Vec<_> =
             self.hosts.deal(free.len()).into_iter().map(String::from).zip(free).collect();
@@ -50,7 +51,7 @@ impl Cluster {
             .extend(pinned.into_iter().filter_map(|device| Some((listed(device.host()?), device))));
         layout.retain(|(_, device)| used.contains(device));
         let order: Vec<_> = layout.iter().map(|(host, _)| host.clone()).collect();
-        layout.sort_by_cached_key(|(host, _)| order.iter().position(|it| it == host));
+        layout.sort_by_cached_key(|(host, _)| order.iter().position(|other| other == host));
         layout
     }
 }
@@ -64,7 +65,8 @@ mod tests {
         let cluster =
             Cluster { hosts: "me@a:2\nb".parse().unwrap(), least: 5, ..Cluster::default() };
         let devices = ["cpu:1", "gpu:0@a", "cpu:0@c"].map(|name| name.parse().unwrap());
-        let layout = cluster.layout(&devices).into_iter().map(|(host, it)| format!("{it} {host}"));
+        let layout =
+            cluster.layout(&devices).into_iter().map(|(host, device)| format!("{device} {host}"));
         assert_eq!(
             Vec::from_iter(layout),
             ["cpu:0 me@a", "cpu:1 me@a", "gpu:0@a me@a", "cpu:2 b", "cpu:0@c c"]

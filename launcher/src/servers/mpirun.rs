@@ -224,7 +224,7 @@ impl Mpirun {
         }
         // These would have mpirun ask Slurm for hosts, which only helps where there is a Slurm.
         let has_srun = env::split_paths(&env::var_os("PATH").unwrap_or_default())
-            .any(|it| it.join("srun").is_file());
+            .any(|folder| folder.join("srun").is_file());
         for (name, _) in env::vars_os() {
             let is_slurms = name.as_encoded_bytes().starts_with(b"SLURM_");
             if is_slurms && (is_local || !has_srun) || is_of_own_rank(&name) {

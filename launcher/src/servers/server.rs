@@ -26,7 +26,7 @@ pub fn serve(driver: &str, timeout: Duration) -> Result<(), LaunchError> {
     use crate::world;
 
     let secret = Secret::from_environment().map_err(LaunchError::start)?;
-    let (driver, mpi) = (world::meeting_point(driver, None)?, world::join_mpi()?);
+    let (driver, mpi) = (world::rendezvous_address(driver, None)?, world::join_mpi()?);
     let member = Member::join(&driver, &secret, mpi.place(), timeout, Duration::MAX)
         .map_err(LaunchError::start)?;
 

@@ -86,11 +86,11 @@ impl World {
             // The launcher knows whether a late rank is still alive.
             (Some(address), _) => (join(&address, &secret()?, Duration::MAX)?, None, None),
             (None, Some(address)) => {
-                let (member, coordinator) = meet_at(&address, &secret()?, place)?;
+                let (member, coordinator) = rendezvous_at(&address, &secret()?, place)?;
                 (member, None, coordinator)
             }
             (None, None) => {
-                let (mpi, coordinator, address, secret) = meet_by_mpi(place.1)?;
+                let (mpi, coordinator, address, secret) = rendezvous_by_mpi(place.1)?;
                 (join(&address, &secret, start_timeout()?)?, Some(mpi), coordinator)
             }
         };
@@ -126,7 +126,7 @@ impl World {
 }
 
 /// Forms a job without a launcher. Rank 0 listens at `address`, and gets the coordinator.
-pub fn meet_at(
+pub fn rendezvous_at(
     address: &str,
     secret: &Secret,
     (rank, size): (usize, usize),
@@ -134,26 +134,28 @@ pub fn meet_at(
     let start = |socket| Coordinator::start(socket, secret, size, Some(0));
     let socket = (rank == 0).then(|| listen_at(address, None)).transpose()?;
     let coordinator = socket.map(start).transpose().map_err(LaunchError::start)?;
-    let (timeout, address) = (start_timeout()?, meeting_point(address, None)?);
+    let (timeout, address) = (start_timeout()?, rendezvous_address(address, None)?);
     let member = Member::join(&address, secret, (rank, size), timeout, timeout);
     Ok((member.map_err(LaunchError::start)?, coordinator))
 }
 
 /// Listens at an `address` that a user has named.
 pub fn listen_at(address: &str, interface: Option<String>) -> Result<TcpListener, LaunchError> {
-    let address = meeting_point(address, interface)?;
+    let address = rendezvous_address(address, interface)?;
     TcpListener::bind(&address)
         .map_err(|error| LaunchError::Start(format!("cannot listen at {address}: {error}")))
 }
 
 /// Where to listen or to call when a user names `address` as the place to meet.
-pub fn meeting_point(address: &str, interface: Option<String>) -> Result<String, LaunchError> {
+pub fn rendezvous_address(address: &str, interface: Option<String>) -> Result<String, LaunchError> {
     let interface = interface.or_else(|| variable(environment::INTERFACE));
     hetr_comm::net::as_others_see(address, interface.as_deref()).map_err(LaunchError::start)
 }
 
 #[cfg(not(feature = "mpi"))]
-fn meet_by_mpi(size: usize) -> Result<(Mpi, Option<Coordinator>, String, Secret), LaunchError> {
+fn rendezvous_by_mpi(
+    size: usize,
+) -> Result<(Mpi, Option<Coordinator>, String, Secret), LaunchError> {
     Err(LaunchError::Start(format!(
         "this program is one of {size} ranks, but its hetr {WITHOUT_MPI}. `hetr launch` needs no MPI"
     )))
@@ -161,15 +163,17 @@ fn meet_by_mpi(size: usize) -> Result<(Mpi, Option<Coordinator>, String, Secret)
 
 /// Has rank 0 open a coordinator, and tell the others its address and secret.
 #[cfg(feature = "mpi")]
-fn meet_by_mpi(size: usize) -> Result<(Mpi, Option<Coordinator>, String, Secret), LaunchError> {
+fn rendezvous_by_mpi(
+    size: usize,
+) -> Result<(Mpi, Option<Coordinator>, String, Secret), LaunchError> {
     use std::sync::mpsc::{RecvTimeoutError, channel};
 
     use hetr_comm::net;
 
     // MPI waits for ever for a rank that has ended without coming, and cannot be interrupted.
-    let (timeout, (_is_meeting, has_met)) = (start_timeout()?, channel::<()>());
+    let (timeout, (_is_joining, has_joined)) = (start_timeout()?, channel::<()>());
     let give_up = move || {
-        if has_met.recv_timeout(timeout) == Err(RecvTimeoutError::Timeout) {
+        if has_joined.recv_timeout(timeout) == Err(RecvTimeoutError::Timeout) {
             eprintln!(
                 "error: not all {size} ranks joined MPI within {timeout:?}; one has ended without \
                  using hetr, or needs a longer HETR_START_TIMEOUT"
@@ -183,7 +187,7 @@ fn meet_by_mpi(size: usize) -> Result<(Mpi, Option<Coordinator>, String, Secret)
     let mut transport = mpi.transport(Default::default());
     let mut share = |text: String| {
         let all = all_gather(&mut transport, text.into_bytes()).map_err(LaunchError::start)?;
-        Ok(all.iter().map(|it| String::from_utf8_lossy(it).into_owned()).collect::<Vec<_>>())
+        Ok(all.iter().map(|bytes| String::from_utf8_lossy(bytes).into_owned()).collect::<Vec<_>>())
     };
     let (hosts, secret) = (share(net::host_name())?, Secret::random());
     let open = || {
@@ -229,7 +233,7 @@ pub(crate) fn warn_if_bound(member: &Member) {
     #[cfg(target_os = "linux")]
     {
         let count =
-            |pid| rustix::thread::sched_getaffinity(pid).map_or(0, |it| it.count() as usize);
+            |pid| rustix::thread::sched_getaffinity(pid).map_or(0, |cores| cores.count() as usize);
         let (own, offered) = (count(None), count(rustix::process::getppid()));
         let (local_rank, local_size) = member.local_place();
         if local_rank == 0 && own * local_size < offered {

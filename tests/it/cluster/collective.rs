@@ -45,7 +45,9 @@ fn scenarios_hold(start: fn(usize) -> String) {
     for (workers, servers) in [(1, 0), (2, 0), (3, 0), (4, 0), (2, 2)] {
         let job = Job::new().start(&start(workers + servers), &format!("collective:{servers}"));
         let log = job.succeeds().log();
-        assert!((0..workers).all(|it| log.contains(&format!("worker {it} of {workers} is done"))));
+        assert!(
+            (0..workers).all(|rank| log.contains(&format!("worker {rank} of {workers} is done")))
+        );
         assert_eq!(log.matches("a server is done").count(), servers, "{log}");
     }
 }

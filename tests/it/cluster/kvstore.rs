@@ -24,9 +24,9 @@ pub fn program(failure: &str) -> hetr::Result<()> {
     }
     // A transformer that is made before the store stays inside its worker too.
     let (hetr, is_first) =
-        (Transformer::new(), env::var("HETR_RESTARTS").is_ok_and(|it| it == "0"));
+        (Transformer::new(), env::var("HETR_RESTARTS").is_ok_and(|restarts| restarts == "0"));
     let scenario = SCENARIOS.iter().find(|(name, ..)| *name == failure);
-    let mut store = KvStore::create(scenario.map_or("dist_sync", |it| it.1))?;
+    let mut store = KvStore::create(scenario.map_or("dist_sync", |scenario| scenario.1))?;
     let (rank, id) = (store.rank(), std::process::id() as i32);
     if let Some((.., scenario)) = scenario {
         return scenario(&mut store).map(|()| println!("worker {rank} is done"));
@@ -83,7 +83,10 @@ fn scenarios_hold_with_one_to_four_workers() {
             let own = if name == "updater" { "--own-servers" } else { "" };
             let starter = launch(&format!("-n {workers} --servers {servers} {own}"));
             let log = Job::new().start(&starter, &format!("kvstore:{name}")).succeeds().log();
-            assert!((0..workers).all(|it| log.contains(&format!("worker {it} is done"))), "{log}");
+            assert!(
+                (0..workers).all(|rank| log.contains(&format!("worker {rank} is done"))),
+                "{log}"
+            );
         }
     }
 }
@@ -110,8 +113,10 @@ fn a_worker_rejoins_alone_and_its_repeated_pushes_count_once() {
         assert!(log.contains("rank 1 on localhost failed"), "{log}");
         assert_eq!(log.matches(ending).count(), 2, "{log}");
         assert_eq!(ids_in(job.path("all")).len() / 2, 3, "only one starts twice");
-        let names = fs::read_dir(&job.folder).unwrap().map(|it| it.unwrap().file_name());
-        assert!(!names.map(|it| it.into_string().unwrap()).any(|it| it.contains("snapshots")));
+        let names = fs::read_dir(&job.folder).unwrap().map(|entry| entry.unwrap().file_name());
+        assert!(
+            !names.map(|name| name.into_string().unwrap()).any(|name| name.contains("snapshots"))
+        );
     }
 }
 
@@ -167,8 +172,9 @@ fn a_server_is_started_by_hand_and_ends_with_its_workers() {
     command.env("HETR_JOB_SECRET", secret).stderr(File::create(&log).unwrap());
     let mut server = Job::new();
     server.process = Some(command.spawn().unwrap());
-    let said = within(EVENTUALLY, || fs::read_to_string(&log).ok().filter(|it| it.ends_with('\n')))
-        .unwrap();
+    let said =
+        within(EVENTUALLY, || fs::read_to_string(&log).ok().filter(|text| text.ends_with('\n')))
+            .unwrap();
     let worker = |rank, secret| {
         let job = Job::new()
             .with("HETR_RANK", rank)

@@ -203,7 +203,7 @@ impl Job {
     fn fails(mut self, limit: Duration, saying: &[&str]) -> Self {
         let (is_done, log) = (self.ends(limit), self.log());
         assert!(
-            !is_done && saying.iter().all(|it| log.contains(it)),
+            !is_done && saying.iter().all(|part| log.contains(part)),
             "expected {saying:?} in:\n{log}"
         );
         self

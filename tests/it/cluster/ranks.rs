@@ -60,7 +60,7 @@ fn a_failing_rank_ends_all_and_is_named(start: Starter) {
         let is_named_by_mpirun = start(3).contains("mpirun")
             && ["rank 1 with PID", ",1]\n  Exit code", "BAD TERMINATION"]
                 .iter()
-                .any(|it| log.contains(it));
+                .any(|part| log.contains(part));
         assert!(
             is_named(0) && is_named(2)
                 || is_named_by_mpirun
@@ -94,7 +94,7 @@ fn ticks(id: i32) -> u64 {
         .split(' ')
         .skip(11)
         .take(2)
-        .map(|it| it.parse::<u64>().unwrap())
+        .map(|ticks| ticks.parse::<u64>().unwrap())
         .sum()
 }
 
@@ -189,7 +189,7 @@ fn no_rank_outlives_the_launcher_however_that_ends() {
         assert!(job.survivors().len() == 6 && signal(job.starter(), name) && !job.ends(PROMPTLY));
         let shared = maps
             .lines()
-            .filter_map(|line| line.split_whitespace().find(|it| it.starts_with("/dev/shm/")));
+            .filter_map(|line| line.split_whitespace().find(|word| word.starts_with("/dev/shm/")));
         assert_eq!(shared.filter(|path| Path::new(path).exists()).count(), 0);
     }
 }

@@ -216,7 +216,7 @@ fn no_server_outlives_its_driver_however_that_ends() {
         assert!(job.survivors().len() == 6 && signal(job.starter(), name) && !job.ends(PROMPTLY));
         let shared = maps
             .lines()
-            .filter_map(|line| line.split_whitespace().find(|it| it.starts_with("/dev/shm/")));
+            .filter_map(|line| line.split_whitespace().find(|word| word.starts_with("/dev/shm/")));
         assert_eq!(Vec::from_iter(shared.filter(|path| Path::new(path).exists())), [""; 0]);
     }
 }
@@ -264,7 +264,7 @@ fn servers_that_are_started_by_hand_get_past_strangers() {
     let (job, address) = waiting_driver();
     let garbage: [&[u8]; 4] = [b"", b"GET / HTTP/1.1\r\n\r\n", &[0xff; 4096], b"hetr\0\0\0\0"];
     let _strangers = garbage.map(|bytes| {
-        TcpStream::connect(&address).and_then(|mut it| it.write_all(bytes).map(|()| it))
+        TcpStream::connect(&address).and_then(|mut stream| stream.write_all(bytes).map(|()| stream))
     });
     let serve = |secret: &str| {
         let line = mpirun(3);
@@ -286,9 +286,9 @@ fn servers_that_are_started_by_hand_get_past_strangers() {
 fn a_server_of_another_version_is_named() {
     use hetr_comm::channel::{Credentials, Secret, connect};
     let (job, address) = waiting_driver();
-    let old = Credentials::new(&Secret::new(SECRET).unwrap(), "hetr 0.0.9+1 hub");
+    let old = Credentials::new(&Secret::new(SECRET).unwrap(), "hetr 0.0.9+1 coordinator");
     assert_fails_with(connect(address, &old, EVENTUALLY).map(drop), &["use one version of hetr"]);
-    job.fails(PROMPTLY, &["did not start", "speaks \"hetr 0.0.9+1 hub\""]);
+    job.fails(PROMPTLY, &["did not start", "speaks \"hetr 0.0.9+1 coordinator\""]);
 }
 
 #[test]

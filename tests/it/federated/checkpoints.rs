@@ -76,7 +76,7 @@ fn a_file_that_cannot_be_resumed_is_refused_and_left_alone() {
     climb(&path, &[0.0; 2], 1).unwrap();
     let sound = fs::read(&path).unwrap();
     let changed = |from: &str, to: &str| {
-        let at = sound.windows(from.len()).position(|it| it == from.as_bytes()).unwrap();
+        let at = sound.windows(from.len()).position(|window| window == from.as_bytes()).unwrap();
         [&sound[..at], to.as_bytes(), &sound[at + from.len()..]].concat()
     };
     let newer = "of version 2, and this hetr reads only version 1";

@@ -72,7 +72,7 @@ fn no_mutation_of_an_upload_spoils_the_model() {
         });
         served(server, &network)
     });
-    assert!(history.iter().all(|(_, model)| elements(model).iter().all(|it| it.is_finite())));
+    assert!(history.iter().all(|(_, model)| elements(model).iter().all(|value| value.is_finite())));
     let failed = history.iter().filter(|(round, _)| round.failure.is_some()).count();
     assert!(0 < failed && failed < mutations(), "{failed}");
 }

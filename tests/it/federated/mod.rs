@@ -101,7 +101,7 @@ fn pulling<'a>(numbers: Range<usize>) -> Clients<'a> {
 
 fn pull(client: usize, model: &Arrays) -> hetr::Result<(Arrays, u64)> {
     let w = model.get::<f32>("w")?;
-    let target = noise(w.shape(), client as u64).mapv(|it| it as f32);
+    let target = noise(w.shape(), client as u64).mapv(|value| value as f32);
     Ok((Arrays::new().with("w", &((&w + &target) / 2.0)), client as u64 + 1))
 }
 

@@ -63,8 +63,8 @@ fn logs_describe_packages_without_their_values() {
 
 #[test]
 fn large_packages_cross_both_ways_at_once_with_and_without_tls() {
-    let packages =
-        [1, 2, 3].map(|it| Package::new(it, Arrays::new().with("w", &vec![it as u8; 3 << 20])));
+    let packages = [1, 2, 3]
+        .map(|code| Package::new(code, Arrays::new().with("w", &vec![code as u8; 3 << 20])));
     for has_tls in [false, true] {
         let server = if has_tls { with_tls(listener(4)) } else { listener(4) }.connect().unwrap();
         thread::scope(|scope| {

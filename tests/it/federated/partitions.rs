@@ -17,7 +17,7 @@ fn split(partition: Partition, len: usize, clients: usize, seed: u64) -> Vec<Vec
     let mut all = parts.concat();
     all.sort();
     assert_eq!(all, Vec::from_iter(0..len), "{partition:?}");
-    assert!(parts.len() == clients && parts.iter().all(|it| !it.is_empty()), "{partition:?}");
+    assert!(parts.len() == clients && parts.iter().all(|part| !part.is_empty()), "{partition:?}");
     parts
 }
 

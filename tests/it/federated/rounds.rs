@@ -3,16 +3,20 @@ use super::*;
 #[test]
 fn fedavg_is_the_weighted_mean() {
     for count in 1..=10 {
-        let own = |client: usize| noise(&[10_000], client as u64).mapv(|it| it as f32);
+        let own = |client: usize| noise(&[10_000], client as u64).mapv(|value| value as f32);
         let samples = |client: usize| 1 + 37 * client as u64;
-        let clients = scripted(0..count, |it, _| (Arrays::new().with("w", &own(it)), samples(it)));
+        let clients = scripted(0..count, |client, _| {
+            (Arrays::new().with("w", &own(client)), samples(client))
+        });
         let mean = elements(&Server::new(vector(&[0.5; 10_000]), count).simulate(clients).unwrap());
         let total = (0..count).map(samples).sum::<u64>() as f64;
-        let terms = (0..count).map(|it| own(it).mapv(f64::from) * (samples(it) as f64 / total));
-        let expected = terms.reduce(|a, b| a + b).unwrap();
+        let shares =
+            (0..count).map(|client| own(client).mapv(f64::from) * (samples(client) as f64 / total));
+        let expected = shares.reduce(|a, b| a + b).unwrap();
         assert!(mean.iter().zip(expected).all(|(&a, b)| (f64::from(a) - b).abs() < 1e-7));
     }
-    let two = || scripted(0..2, |it, _| (vector(&[[1., 2.], [3., 6.]][it]), [1, 3][it]));
+    let two =
+        || scripted(0..2, |client, _| (vector(&[[1., 2.], [3., 6.]][client]), [1, 3][client]));
     let server = || Server::new(vector(&[0.0; 2]), 2);
     assert_eq!(server().simulate(two()), Ok(vector(&[2.5, 5.0])));
     assert_eq!(server().aggregator(FedAvg::unweighted()).simulate(two()), Ok(vector(&[2.0, 4.0])));
@@ -64,7 +68,7 @@ fn buffers_are_merged_unless_they_are_kept_local() {
     let history = simulated(server().rounds(2).keep_local("*.running_*"), clients());
     assert_eq!((&history[1].1, history[1].0.uploaded), (&model(1.0, 7), 16));
     let mut second = seen.lock().unwrap().split_off(2);
-    second.sort_by_key(|it| it.0);
+    second.sort_by_key(|entry| entry.0);
     assert_eq!(second, [(0, 0.0), (1, 4.0)]);
 }
 
@@ -80,7 +84,10 @@ fn stale_updates_count_for_less() {
     // One trainer works through seven clients, so the last has a model that is six rounds old.
     for (staleness, parts) in [
         (Staleness::Constant, [0.5; 7]),
-        (Staleness::Polynomial { a: 2.0 }, [1., 4., 9., 16., 25., 36., 49.].map(|it| 0.5 / it)),
+        (
+            Staleness::Polynomial { a: 2.0 },
+            [1., 4., 9., 16., 25., 36., 49.].map(|divisor| 0.5 / divisor),
+        ),
         (Staleness::HINGE, [0.5, 0.5, 0.5, 0.5, 0.5, 1.0 / 40.0, 1.0 / 60.0]),
     ] {
         let server = Server::new(vector(&[0.0]), 7).rounds(7).asynchronous();
@@ -116,7 +123,9 @@ fn sampling_takes_its_part_of_the_clients_by_the_seed() {
     };
     for (ratio, size) in [(0.29, 29), (0.119, 11), (0.001, 1)] {
         assert!(
-            cohorts(ratio, 0).iter().all(|it| it.len() == size && it.is_sorted_by(|a, b| a < b))
+            cohorts(ratio, 0)
+                .iter()
+                .all(|cohort| cohort.len() == size && cohort.is_sorted_by(|a, b| a < b))
         );
     }
     assert_eq!(cohorts(0.29, 0), cohorts(0.29, 0));
@@ -140,7 +149,7 @@ fn what_compression_leaves_out_arrives_later() {
 
 #[test]
 fn the_simulation_gives_the_networked_model() {
-    for codec in ["none", "topk:0.1", "qsgd:4"].map(|it| it.parse::<Codec>().unwrap()) {
+    for codec in ["none", "topk:0.1", "qsgd:4"].map(|text| text.parse::<Codec>().unwrap()) {
         let server = || Server::new(matrix(), 12).rounds(6).sample(0.5, 3).compress(codec);
         let (network, others) = star(4);
         let history = thread::scope(|scope| {
@@ -150,7 +159,8 @@ fn the_simulation_gives_the_networked_model() {
             served(server(), &network)
         });
         assert_eq!(history, simulated(server(), pulling(0..12)));
-        let sum = |of: fn(&Network) -> Volume| others.iter().map(|it| of(it).wire).sum::<u64>();
+        let sum =
+            |of: fn(&Network) -> Volume| others.iter().map(|other| of(other).wire).sum::<u64>();
         assert_eq!(network.sent().wire, sum(Network::received));
         assert_eq!(network.received().wire, sum(Network::sent));
     }

@@ -21,7 +21,9 @@ fn bad_updates_are_rejected_and_logged() {
     ];
     let ((network, others), mut history) = (star(2), Vec::new());
     let log = thread::scope(|scope| {
-        scope.spawn(|| scripted(0..6, |it, _| (updates[it].clone(), 1)).join(&others[0]).unwrap());
+        scope.spawn(|| {
+            scripted(0..6, |client, _| (updates[client].clone(), 1)).join(&others[0]).unwrap()
+        });
         logged(|| history = served(Server::new(vector(&[0.0]), 6), &network))
     });
     let (round, model) = &history[0];

@@ -65,13 +65,13 @@ fn trained(groups: &[(Range<usize>, Transformer)]) -> Arrays {
     let loss = logits.cross_entropy(g.input::<i64>("y", batch), class).mean(batch);
     let training = Training::new(loss, Sgd::new(0.1).momentum(0.9)).batch(6).proximal(0.1);
 
-    let x = noise(&[40, 3], 0).mapv(|it| it as f32);
+    let x = noise(&[40, 3], 0).mapv(|value| value as f32);
     let labels = Vec::from_iter(x.outer_iter().map(|row| i64::from(row[0] > 0.0)));
     let data = Arrays::new().with("x", &x).with("y", &labels[..]);
     let parts = Partition::Iid.split(labels, 4, 0).unwrap();
     let server = Server::new(training.model(&groups[0].1).unwrap(), 4).rounds(3);
     let mut all = Vec::from_iter(groups.iter().map(|(numbers, hetr)| {
-        Clients::new(numbers.clone(), training.trainer(hetr, &data, |it| parts[it].clone()))
+        Clients::new(numbers.clone(), training.trainer(hetr, &data, |client| parts[client].clone()))
     }));
     if groups.len() == 1 {
         return server.simulate(all.remove(0)).unwrap();
@@ -92,7 +92,7 @@ fn trained(groups: &[(Range<usize>, Transformer)]) -> Arrays {
 fn networked_training_has_the_bits_of_the_simulation() {
     let model = trained(&[(0..4, Transformer::new())]);
     assert_eq!(trained(&[(0..1, Transformer::new()), (1..4, Transformer::new())]), model);
-    assert!(model.get::<f32>("norm.running_mean").unwrap().iter().all(|&it| it != 0.0));
+    assert!(model.get::<f32>("norm.running_mean").unwrap().iter().all(|&value| value != 0.0));
     assert_eq!(model.names().count(), 8, "{model:?}");
 }
 
@@ -100,7 +100,7 @@ on_both_launchers!(a_client_trains_on_any_placement);
 fn a_client_trains_on_any_placement(launcher: Launcher) {
     let flat = |model: Arrays| {
         let arrays = model.names().flat_map(|name| model.get::<f32>(name).unwrap());
-        Vec::from_iter(arrays.map(|&it| f64::from(it)))
+        Vec::from_iter(arrays.map(|&value| f64::from(value)))
     };
     let expected = flat(trained(&[(0..4, Transformer::new())]));
     for split in ["data", "fsdp"] {

@@ -23,7 +23,7 @@ fn zeroed(kind: &str) -> KvStore {
 #[track_caller]
 fn assert_holds(store: &mut KvStore, keys: &[i32], expected: f32) {
     let mut outputs = vec![[all(-1.), all(-1.)]; keys.len()];
-    store.pull(keys, Vec::from_iter(outputs.iter_mut().map(|it| it.each_mut()))).unwrap();
+    store.pull(keys, Vec::from_iter(outputs.iter_mut().map(|pair| pair.each_mut()))).unwrap();
     assert_eq!(outputs, vec![[all(expected), all(expected)]; keys.len()]);
 }
 

@@ -28,8 +28,8 @@ impl Servers {
         let server = |at| prepare(Server::bind("127.0.0.1:0").unwrap().secret(SECRET), at);
         let servers = Vec::from_iter((0..count).map(server));
         Self {
-            addresses: servers.iter().map(|it| it.address().to_string()).collect(),
-            threads: servers.into_iter().map(|it| thread::spawn(|| it.run())).collect(),
+            addresses: servers.iter().map(|server| server.address().to_string()).collect(),
+            threads: servers.into_iter().map(|server| thread::spawn(|| server.run())).collect(),
         }
     }
 
@@ -59,7 +59,9 @@ impl Servers {
         workers: usize,
         work: impl Fn(&mut KvStore) -> R + Sync,
     ) -> Vec<R> {
-        self.run(workers, |it, rank| work(&mut it.worker(kind, rank, workers).build().unwrap()))
+        self.run(workers, |servers, rank| {
+            work(&mut servers.worker(kind, rank, workers).build().unwrap())
+        })
     }
 }
 

@@ -106,8 +106,8 @@ fn sync(store: &mut KvStore) -> hetr::Result<()> {
         &RowSparse::new(1001, [1000, 500 + rank, 1000], Array2::from_elem([3, 1000], own))?,
     )?;
     assert!(store.bytes_pushed() - before < 9000);
-    table.row_mut(1000).mapv_inplace(|it| it - 2.0 * all);
-    (0..n).for_each(|it| table.row_mut(500 + it).mapv_inplace(|x| x - (it + 1) as f32));
+    table.row_mut(1000).mapv_inplace(|value| value - 2.0 * all);
+    (0..n).for_each(|rank| table.row_mut(500 + rank).mapv_inplace(|x| x - (rank + 1) as f32));
     let some = store.row_sparse_pull::<f32>("table", [1000, 0, 500, 1000])?;
     assert_eq!(some.values(), table.slice(s![..;500, ..]).into_dyn());
     let mut whole = Array2::<f32>::zeros([1001, 1000]);
@@ -138,6 +138,6 @@ fn unsynced(store: &mut KvStore) -> hetr::Result<()> {
 fn scenarios_hold_among_threads() {
     for (name, kind, scenario) in SCENARIOS {
         Servers::start(3, |server, _| prepared(server, name))
-            .job(kind, 2, |it| scenario(it).unwrap());
+            .job(kind, 2, |store| scenario(store).unwrap());
     }
 }

@@ -70,7 +70,7 @@ fn a_newer_or_damaged_snapshot_is_refused_and_kept() {
         outcome
     };
     let mut newer = FIXTURE.to_vec();
-    newer[FIXTURE.windows(11).position(|it| it == br#""version":""#).unwrap() + 11] = b'2';
+    newer[FIXTURE.windows(11).position(|window| window == br#""version":""#).unwrap() + 11] = b'2';
     assert_fails_with(refusal(&newer), &["snapshot", "version 2", "only version 1"]);
     assert_fails_with(refusal(&FIXTURE[..FIXTURE.len() - 1]), &["cut short"]);
     let checkpoint = include_bytes!("../fixtures/checkpoint-v1.safetensors");

@@ -24,7 +24,13 @@ fn model(g: &Graph) -> (Tensor<'_>, Tensor<'_>) {
         Embedding::new("words", g.axis("word", WORDS), feature).apply(g.input::<i64>("x", batch));
     let logits = Linear::new("out", feature, class).apply(features);
     let loss = logits.cross_entropy(g.input::<i64>("y", batch), class).mean(batch);
-    (loss, loss.parameters().into_iter().find(|it| it.name().starts_with("words")).unwrap())
+    (
+        loss,
+        loss.parameters()
+            .into_iter()
+            .find(|parameter| parameter.name().starts_with("words"))
+            .unwrap(),
+    )
 }
 
 fn weights(hetr: &Transformer, loss: Tensor) -> Vec<f64> {
@@ -125,7 +131,9 @@ fn update_on_kvstore_follows_the_table() {
                     _ => Trainer::new(store, Sgd::new(1.0)),
                 };
                 let trainer = wish.into_iter().fold(trainer, Trainer::update_on_kvstore);
-                trainer.store_updates(w.sum(axis)).map_or("error".into(), |it| it.to_string())
+                trainer
+                    .store_updates(w.sum(axis))
+                    .map_or("error".into(), |on_store| on_store.to_string())
             };
             [None, Some(true), Some(false)].map(outcome).join(" ")
         };

@@ -9,7 +9,7 @@ use std::{io, thread};
 use hetr_comm::channel::tls::{Certificates, Tls};
 use hetr_comm::channel::{self, Channel, Credentials, Listener, Secret, connect_from, retry};
 use hetr_comm::net;
-use hetr_launcher::world::meeting_point;
+use hetr_launcher::world::rendezvous_address;
 use hetr_runtime::internal::{at, errors};
 use hetr_runtime::{Error, Result};
 use serde::{Deserialize, Serialize};
@@ -161,14 +161,16 @@ impl NetworkBuilder {
 
     /// What the address stands for, on `host` if one is given.
     fn resolve(&self, host: Option<IpAddr>, has_tls: bool) -> Result<Vec<SocketAddr>> {
-        let address = meeting_point(&self.address, self.interface.clone());
+        let address = rendezvous_address(&self.address, self.interface.clone());
         let all = address
             .map_err(|error| self.fail(error))?
             .to_socket_addrs()
             .map_err(|error| self.fail(error))?;
-        let on_host = |it: SocketAddr| host.map_or(it, |host| SocketAddr::new(host, it.port()));
+        let on_host = |address: SocketAddr| {
+            host.map_or(address, |host| SocketAddr::new(host, address.port()))
+        };
         let all = Vec::from_iter(all.map(on_host));
-        match all.iter().find(|it| !it.ip().to_canonical().is_loopback()) {
+        match all.iter().find(|address| !address.ip().to_canonical().is_loopback()) {
             Some(address) if !has_tls && !self.allows_plaintext => Err(Error::Setting(format!(
                 "{address} is beyond loopback, so set up TLS, or else allow plaintext"
             ))),

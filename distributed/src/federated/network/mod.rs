@@ -126,7 +126,7 @@ impl Network {
         let content = vec![Arc::new(package.content.clone())];
         let mut outgoing = Some(Outgoing::new(package.code, content, None)?);
         let outcome = self.events.wait(Instant::after(self.timeout()), |state| {
-            match state.connections.get(&to).map(|it| it.has_room()) {
+            match state.connections.get(&to).map(|connection| connection.has_room()) {
                 Some(true) => {
                     outgoing.take().map(|package| state.push(to, package, is_counted)).map(Ok)
                 }
@@ -164,7 +164,7 @@ impl Network {
         is_counted: bool,
     ) -> Result<Option<(usize, Package)>, FederationError> {
         let arrival = self.events.wait(deadline, |state| {
-            match state.inbox.iter().position(|it| from.is_none_or(|from| from == it.0)) {
+            match state.inbox.iter().position(|arrival| from.is_none_or(|from| from == arrival.0)) {
                 Some(at) => state.inbox.remove(at).map(Ok),
                 None if self.rank() > 0 && state.connections.is_empty() => Some(Err(server_gone())),
                 None => None,
@@ -193,8 +193,9 @@ impl Network {
 
     /// Waits, at most for the timeout, while much is queued for `to`.
     pub(super) fn await_room(&self, to: usize) {
-        let has_room =
-            |state: &mut State| state.connections.get(&to).is_none_or(|it| it.has_room());
+        let has_room = |state: &mut State| {
+            state.connections.get(&to).is_none_or(|connection| connection.has_room())
+        };
         self.events.wait(Instant::after(self.timeout()), |state| has_room(state).then_some(()));
     }
 

@@ -1,17 +1,17 @@
 //! Training a graph through a store.
 
-mod through;
+mod exchange;
 
 use std::collections::BTreeMap;
 use std::fmt;
 
+use exchange::StoreExchange;
 use hetr_graph::Function;
 use hetr_launcher::world::environment::variable;
 use hetr_runtime::{Mode, Result, Results, Tensor, Transformer};
 use hetr_train::internal::{Exchanged, Method};
 use hetr_train::optim::Optimizer;
 use hetr_train::train::Learner;
-use through::Through;
 
 use super::KvStore;
 use super::builder::setting;
@@ -52,7 +52,7 @@ const LARGEST_LOCAL: usize = 1 << 24;
 pub struct Trainer<'a> {
     store: &'a mut KvStore,
     optimizer: Box<dyn Optimizer + 'a>,
-    wish: Option<bool>,
+    preference: Option<bool>,
     /// The parameters with row-sparse gradients, and whether they are pulled by rows too.
     sparse: BTreeMap<String, bool>,
 }
@@ -60,13 +60,13 @@ pub struct Trainer<'a> {
 impl<'a> Trainer<'a> {
     /// Trains through `store`, which must not have the parameters' keys yet.
     pub fn new(store: &'a mut KvStore, optimizer: impl Optimizer + 'a) -> Self {
-        Self { store, optimizer: Box::new(optimizer), wish: None, sparse: BTreeMap::new() }
+        Self { store, optimizer: Box::new(optimizer), preference: None, sparse: BTreeMap::new() }
     }
 
     /// Whether the store runs the optimizer and workers pull weights, or else workers pull the sum
     /// of the gradients and each runs it. Unless told, it [decides](Self::store_updates).
     pub fn update_on_kvstore(self, on_store: bool) -> Self {
-        Self { wish: Some(on_store), ..self }
+        Self { preference: Some(on_store), ..self }
     }
 
     /// Pushes only those rows of this parameter's gradient that are not zero.
@@ -85,7 +85,8 @@ impl<'a> Trainer<'a> {
     /// the workers can.
     pub fn store_updates(&self, loss: Tensor<'_>) -> Result<bool> {
         let (kind, parameters) = (self.store.kind, loss.parameters());
-        let is_parameter = |name: &String| parameters.iter().any(|it| it.name() == *name);
+        let is_parameter =
+            |name: &String| parameters.iter().any(|parameter| parameter.name() == *name);
         if let Some(name) = self.sparse.keys().find(|name| !is_parameter(name)) {
             return Err(setting(format!(
                 "{name:?} is marked sparse, but is no parameter of the loss"
@@ -100,24 +101,25 @@ impl<'a> Trainer<'a> {
             _ if self.store.may_rejoin() => Some("workers that may rejoin need"),
             _ => None,
         };
-        let elements =
-            |it: &Tensor<'_>| it.axes().iter().filter_map(|it| it.len()).product::<usize>();
-        let is_large =
-            kind == Kind::Local && parameters.iter().any(|it| elements(it) > LARGEST_LOCAL);
+        let elements = |parameter: &Tensor<'_>| {
+            parameter.axes().iter().filter_map(|axis| axis.len()).product::<usize>()
+        };
+        let is_large = kind == Kind::Local
+            && parameters.iter().any(|parameter| elements(parameter) > LARGEST_LOCAL);
         let is_preferred = match variable(PREFERENCE).as_deref() {
             None | Some("1") => self.sparse.is_empty() && !is_large,
             Some("0") => false,
             Some(other) => return Err(setting(format!("{PREFERENCE} is {other:?}, not 0 or 1"))),
         };
         let is_able = self.optimizer.portable().is_some();
-        match (need, self.wish) {
+        match (need, self.preference) {
             (Some(need), Some(false)) => Err(setting(format!("{need} update_on_kvstore"))),
             (Some(_), _) | (_, Some(true)) if !is_able => Err(setting(format!(
                 "{} an optimizer that a store can run: Sgd, Adam or AdamW, without `clip_norm` or \
                  `Schedule::scaled_by`",
                 need.unwrap_or("update_on_kvstore needs")
             ))),
-            (_, Some(wish)) => Ok(wish),
+            (_, Some(preference)) => Ok(preference),
             (need, None) => Ok(need.is_some() || is_able && is_preferred),
         }
     }
@@ -127,7 +129,7 @@ impl<'a> Trainer<'a> {
     #[track_caller]
     pub fn start<'g>(self, hetr: &'a Transformer, loss: Tensor<'g>) -> Result<Steps<'g, 'a>> {
         self.store_updates(loss)?;
-        let mut exchanged = Exchanged::new(loss, Through::new(self, loss));
+        let mut exchanged = Exchanged::new(loss, StoreExchange::new(self, loss));
         exchanged.compile(hetr)?;
         let batch = Function::in_mode(&[loss], Some(Mode::Train))?;
         exchanged.start(hetr, &loss.graph().variables(), &batch)?;
@@ -137,7 +139,7 @@ impl<'a> Trainer<'a> {
 
 impl<'a> Learner<'a> for Trainer<'a> {
     fn method<'g>(self, loss: Tensor<'g>) -> Method<'g, 'a> {
-        Method::exchanged(loss, Through::new(self, loss))
+        Method::exchanged(loss, StoreExchange::new(self, loss))
     }
 }
 

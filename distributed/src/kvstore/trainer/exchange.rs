@@ -11,15 +11,15 @@ use hetr_train::optim::Optimizer;
 use super::Trainer;
 use crate::kvstore::Key;
 use crate::kvstore::builder::setting;
-use crate::kvstore::form::Form;
+use crate::kvstore::contribution::gather;
 use crate::kvstore::key::KeyExt;
 use crate::kvstore::kind::Kind;
-use crate::kvstore::term::gather;
-use crate::kvstore::transfer::Manner;
+use crate::kvstore::tensor_type::TensorType;
+use crate::kvstore::transfer::PushOptions;
 use crate::kvstore::values::{Output, Value};
 
 /// A trainer at work.
-pub struct Through<'a> {
+pub struct StoreExchange<'a> {
     trainer: Trainer<'a>,
     on_store: Result<bool>,
     keys: Vec<Key>,
@@ -36,7 +36,7 @@ pub struct Through<'a> {
     is_in_step: bool,
 }
 
-impl<'a> Through<'a> {
+impl<'a> StoreExchange<'a> {
     pub fn new(trainer: Trainer<'a>, loss: Tensor<'_>) -> Self {
         let (on_store, weight) = (trainer.store_updates(loss), 1.0);
         let (keys, statistics, copies, steps, restored, is_in_step) = Default::default();
@@ -44,9 +44,9 @@ impl<'a> Through<'a> {
     }
 
     /// Workers in step have weighed their values already.
-    fn manner(&self, replaces: bool) -> Manner {
+    fn options(&self, replaces: bool) -> PushOptions {
         let weight = (!self.is_synchronous()).then_some(self.weight.max(f64::MIN_POSITIVE));
-        Manner { weight, replaces }
+        PushOptions { weight, replaces }
     }
 
     /// Creates `keys`, and has the servers agree with this worker on the number of its next push.
@@ -98,12 +98,12 @@ impl<'a> Through<'a> {
 
     /// Pushes the statistics if it `must_push`, and pulls them.
     fn transfer_statistics(&mut self, values: &mut [Array], must_push: bool) -> Result<()> {
-        let (own, manner) =
-            (if must_push { values.to_vec() } else { Vec::new() }, self.manner(true));
+        let (own, options) =
+            (if must_push { values.to_vec() } else { Vec::new() }, self.options(true));
         let keys = || self.statistics.iter().cloned();
         let pushes = keys().zip(own.iter().map(|value| vec![Value::of(value)]));
         let pulls = keys().zip(values.iter_mut().map(|value| vec![Box::new(value) as Output<'_>]));
-        self.trainer.store.transfer(pushes.collect(), manner, pulls.collect())
+        self.trainer.store.transfer(pushes.collect(), options, pulls.collect())
     }
 
     fn is_on_store(&self) -> bool {
@@ -123,10 +123,11 @@ impl<'a> Through<'a> {
         let pushes = self.keys.iter().zip(gradients).map(value).collect();
         let (sparse, dense): (Vec<_>, Vec<_>) =
             self.keys.iter().zip(outputs).partition(|(key, _)| self.is_sparse(key) == Some(true));
-        let pulls =
-            dense.into_iter().map(|(key, it)| (key.clone(), vec![Box::new(it) as Output<'_>]));
-        let manner = self.manner(!self.is_on_store());
-        self.trainer.store.transfer(pushes, manner, pulls.collect())?;
+        let pulls = dense
+            .into_iter()
+            .map(|(key, output)| (key.clone(), vec![Box::new(output) as Output<'_>]));
+        let options = self.options(!self.is_on_store());
+        self.trainer.store.transfer(pushes, options, pulls.collect())?;
         for (key, output) in sparse {
             let (copy, versions) =
                 self.copies.entry(key.clone()).or_insert_with(|| (output.clone(), Vec::new()));
@@ -146,22 +147,22 @@ fn keeps_state(optimizer: &dyn Optimizer) -> bool {
 }
 
 fn nonzero_rows(gradient: &Array) -> Value<'_> {
-    let form = Form::of(gradient);
-    if form.shape.is_empty() {
+    let ty = TensorType::of(gradient);
+    if ty.shape.is_empty() {
         return Value::of(gradient);
     }
     let is_used = |row: &usize| {
-        let elements = gradient.bytes()[form.bytes_of(&(*row..row + 1))].chunks(form.dtype.size());
+        let elements = gradient.bytes()[ty.bytes_of(&(*row..row + 1))].chunks(ty.dtype.size());
         // All but the sign, since -0 is zero too.
         elements
             .filter_map(<[u8]>::split_last)
-            .any(|(top, rest)| top << 1 != 0 || rest.iter().any(|&it| it != 0))
+            .any(|(top, rest)| top << 1 != 0 || rest.iter().any(|&byte| byte != 0))
     };
-    let rows = Vec::from_iter((0..form.height()).filter(is_used));
-    Value { bytes: gather(gradient, &rows).bytes().to_vec().into(), rows: Some(rows), form }
+    let rows = Vec::from_iter((0..ty.height()).filter(is_used));
+    Value { bytes: gather(gradient, &rows).bytes().to_vec().into(), rows: Some(rows), ty }
 }
 
-impl Exchange for Through<'_> {
+impl Exchange for StoreExchange<'_> {
     fn rank(&self) -> usize {
         self.trainer.store.rank()
     }
@@ -200,7 +201,7 @@ impl Exchange for Through<'_> {
             self.check_state()?;
         }
         let Trainer { store, optimizer, .. } = &mut self.trainer;
-        optimizer.portable().map_or(Ok(()), |it| it.check(names)).map_err(setting)?;
+        optimizer.portable().map_or(Ok(()), |portable| portable.check(names)).map_err(setting)?;
         store.set_optimizer(optimizer)?;
         self.transfer(&[], weights)
     }
@@ -229,8 +230,9 @@ impl Exchange for Through<'_> {
     }
 
     fn exchange(&mut self, arrays: &mut [Array]) -> Result<()> {
-        let mut returned =
-            Vec::from_iter(arrays.iter().map(|it| Array::zeros(it.dtype(), it.shape().into())));
+        let mut returned = Vec::from_iter(
+            arrays.iter().map(|array| Array::zeros(array.dtype(), array.shape().into())),
+        );
         self.is_in_step = true;
         self.transfer(arrays, &mut returned)?;
         (self.is_in_step, self.steps) = (false, self.steps + 1);

@@ -10,9 +10,9 @@ use hetr_runtime::internal::errors;
 use hetr_runtime::{Error, Result};
 use hetr_train::data::Arrays;
 
-use super::ledger::Ledger;
 use super::protocol::{Feedback, Task, Upload};
-use super::remote::{Order, Remote, Upstream};
+use super::remote::{Command, Remote, Upstream};
+use super::round_tracker::RoundTracker;
 use super::{Aggregator, Network};
 
 /// The part of a round's deadline that a relay gives its group. The rest is for its own upload.
@@ -30,37 +30,39 @@ pub fn relay(
     mut aggregator: impl Aggregator,
 ) -> Result<()> {
     let mut remote = Remote::new(group, clients.clone())?;
-    let (mut ledger, mut feedback) = (Ledger::new(&mut remote), Feedback::new());
-    if ledger.muster(clients.len(), group.timeout())? == 0 {
+    let (mut tracker, mut feedback) = (RoundTracker::new(&mut remote), Feedback::new());
+    if tracker.wait_for_clients(clients.len(), group.timeout())? == 0 {
         return Err(errors::federation_too_few(0, 1).into());
     }
     let server = Upstream::join(upstream, clients.clone())?;
     let mut pass_on = |mut task: Task, model: Arc<Arrays>| {
-        if ledger.muster(1, group.timeout())? == 0 {
+        if tracker.wait_for_clients(1, group.timeout())? == 0 {
             return Err(errors::federation_too_few(0, 1).into());
         }
-        let (round, form, idle) = (task.round, task.form.clone(), ledger.idle(clients.end));
+        let (round, encoding, idle) =
+            (task.round, task.encoding.clone(), tracker.idle(clients.end));
         let mut missing = task.clients.clone();
         task.clients.retain(|&client| idle[client]);
         task.deadline = task.deadline.mul_f64(GROUP_SHARE);
         aggregator.begin(&model)?;
-        ledger.assign(task, &model)?;
-        let report = ledger.collect((round, &model), &mut aggregator, None)?.unwrap_or_default();
+        tracker.assign(task, &model)?;
+        let report = tracker.collect((round, &model), &mut aggregator, None)?.unwrap_or_default();
         let merged = if report.accepted.is_empty() { None } else { aggregator.finish()? };
         let accepted = if merged.is_some() { report.accepted } else { Vec::new() };
         missing.retain(|client| accepted.binary_search(client).is_err());
-        let content = merged.map(|it| form.pack(&model, it, !clients.start, &mut feedback));
+        let content =
+            merged.map(|merged| encoding.pack(&model, merged, !clients.start, &mut feedback));
         let upload = Upload { round, clients: accepted, missing, samples: report.samples };
         server.upload(&upload, content.unwrap_or_default())
     };
     // A server that starts again must be joined at once, and not only after the group's round.
-    let ((sender, orders), is_over) = (channel(), AtomicBool::new(false));
+    let ((sender, commands), is_over) = (channel(), AtomicBool::new(false));
     let listen = || {
         let mut goes_on = true;
         while goes_on && !is_over.load(SeqCst) {
-            let order = server.next();
-            goes_on = !matches!(order, Err(_) | Ok(Order::Exit));
-            _ = sender.send(order);
+            let command = server.next();
+            goes_on = !matches!(command, Err(_) | Ok(Command::Exit));
+            _ = sender.send(command);
         }
     };
     thread::scope(|scope| {
@@ -68,14 +70,14 @@ pub fn relay(
         listener.map_err(|error| Error::Setting(format!("no thread to listen: {error}")))?;
         let _ending = Ending(&is_over);
         loop {
-            match orders.recv().expect("the sender lives on")? {
-                Order::Train(task, model) => pass_on(task, model)?,
-                Order::Exit => return Ok::<_, Error>(()),
-                Order::Forget | Order::Wait => {}
+            match commands.recv().expect("the sender lives on")? {
+                Command::Train(task, model) => pass_on(task, model)?,
+                Command::Exit => return Ok::<_, Error>(()),
+                Command::Forget | Command::Wait => {}
             }
         }
     })?;
-    remote.dismiss()
+    remote.end_training()
 }
 
 /// Sets a flag when it is dropped, also by a panic.

@@ -1,5 +1,5 @@
-//! Who owes an update, and for which round. Only an upload that settles such a debt counts, so a
-//! late or repeated one never does.
+//! Which clients have been given a task, and in which round. Only an upload for such an assignment
+//! counts, so a late or repeated one never does.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -11,7 +11,7 @@ use hetr_runtime::{Codec, Result};
 use hetr_train::data::Arrays;
 
 use super::network::payload;
-use super::protocol::{Form, Task, Upload};
+use super::protocol::{Encoding, Task, Upload};
 use super::{Aggregator, Update};
 
 /// How a round went.
@@ -43,10 +43,10 @@ pub trait Pool {
     fn assign(&mut self, task: &Task, model: &Arc<Arrays>) -> Result<()>;
 
     /// `None` if nothing happens before `deadline`.
-    fn next(&mut self, deadline: Instant) -> Result<Option<News>>;
+    fn next(&mut self, deadline: Instant) -> Result<Option<Event>>;
 }
 
-pub enum News {
+pub enum Event {
     Joined,
     Upload(Upload, Arrays),
     /// A package was of no use, and it is not known whose update it was.
@@ -55,36 +55,41 @@ pub enum News {
     Left(Range<usize>),
 }
 
-struct Debt {
+struct Assignment {
     round: u64,
     due: Instant,
     /// What a compressed update is relative to.
     base: Option<Arc<Arrays>>,
 }
 
-pub struct Ledger<'p> {
+pub struct RoundTracker<'p> {
     pub pool: &'p mut dyn Pool,
-    debts: BTreeMap<usize, Debt>,
-    form: Form,
+    assignments: BTreeMap<usize, Assignment>,
+    encoding: Encoding,
     /// Of the round under way.
     report: Round,
 }
 
-impl<'p> Ledger<'p> {
+impl<'p> RoundTracker<'p> {
     pub fn new(pool: &'p mut dyn Pool) -> Self {
-        Self { pool, debts: BTreeMap::new(), form: Form::default(), report: Round::default() }
+        Self {
+            pool,
+            assignments: BTreeMap::new(),
+            encoding: Encoding::default(),
+            report: Round::default(),
+        }
     }
 
     /// How many clients are at work.
     pub fn busy(&self) -> usize {
-        self.debts.len()
+        self.assignments.len()
     }
 
     /// For each of the first `clients`, whether it is present, and has had no task in this round.
     pub fn idle(&self, clients: usize) -> Vec<bool> {
         let mut idle = vec![false; clients];
         self.pool.present().into_iter().for_each(|range| idle[range].fill(true));
-        self.debts
+        self.assignments
             .keys()
             .chain(&self.report.accepted)
             .chain(&self.report.lost)
@@ -93,15 +98,15 @@ impl<'p> Ledger<'p> {
     }
 
     /// While no one is at work: catches up with who has come and gone, and waits at most for
-    /// `patience` until `wanted` clients are present. Returns how many are.
-    pub fn muster(&mut self, wanted: usize, patience: Duration) -> Result<usize> {
-        let end = Instant::after(patience);
+    /// `timeout` until `wanted` clients are present. Returns how many are.
+    pub fn wait_for_clients(&mut self, wanted: usize, timeout: Duration) -> Result<usize> {
+        let end = Instant::after(timeout);
         loop {
             let present = self.pool.present().iter().map(Range::len).sum();
             match self.pool.next(if present < wanted { end } else { Instant::now() })? {
                 None => return Ok(present),
-                Some(News::Upload(upload, _)) => self.reject(&upload, "it is late or repeated"),
-                Some(News::Garbled) => self.report.rejected += 1,
+                Some(Event::Upload(upload, _)) => self.reject(&upload, "it is late or repeated"),
+                Some(Event::Garbled) => self.report.rejected += 1,
                 Some(_) => {}
             }
             if end.remaining().is_zero() {
@@ -113,10 +118,13 @@ impl<'p> Ledger<'p> {
     pub fn assign(&mut self, task: Task, model: &Arc<Arrays>) -> Result<()> {
         self.pool.assign(&task, model)?;
         let (round, due) = (task.round, task.due());
-        let base = (task.form.codec != Codec::None).then(|| model.clone());
-        let debts = task.clients.iter().map(|&it| (it, Debt { round, due, base: base.clone() }));
-        self.debts.extend(debts);
-        self.form = task.form;
+        let base = (task.encoding.codec != Codec::None).then(|| model.clone());
+        let assignments = task
+            .clients
+            .iter()
+            .map(|&client| (client, Assignment { round, due, base: base.clone() }));
+        self.assignments.extend(assignments);
+        self.encoding = task.encoding;
         Ok(())
     }
 
@@ -129,24 +137,27 @@ impl<'p> Ledger<'p> {
         enough: Option<usize>,
     ) -> Result<Option<Round>> {
         self.report.number = number;
-        // No debt falls due before this.
+        // No assignment falls due before this.
         let mut due = Instant::now();
-        while enough.is_none_or(|it| self.report.accepted.len() < it) && !self.debts.is_empty() {
+        while enough.is_none_or(|enough| self.report.accepted.len() < enough)
+            && !self.assignments.is_empty()
+        {
             match self.pool.next(due)? {
-                Some(News::Upload(upload, content)) => {
-                    if let Some(update) = self.settle(upload, content, model) {
+                Some(Event::Upload(upload, content)) => {
+                    if let Some(update) = self.accept(upload, content, model) {
                         aggregator.add(update)?;
                     }
                 }
-                Some(News::Left(clients)) => self.write_off(|client, _| clients.contains(&client)),
-                Some(News::Garbled) => self.report.rejected += 1,
-                Some(News::Joined) if enough.is_some() => return Ok(None),
-                Some(News::Joined) | None => {}
+                Some(Event::Left(clients)) => self.mark_lost(|client, _| clients.contains(&client)),
+                Some(Event::Garbled) => self.report.rejected += 1,
+                Some(Event::Joined) if enough.is_some() => return Ok(None),
+                Some(Event::Joined) | None => {}
             }
             let now = Instant::now();
             if due <= now {
-                self.write_off(|_, debt| debt.due <= now);
-                due = self.debts.values().map(|debt| debt.due).min().unwrap_or(now);
+                self.mark_lost(|_, assignment| assignment.due <= now);
+                due =
+                    self.assignments.values().map(|assignment| assignment.due).min().unwrap_or(now);
             }
         }
         self.report.accepted.sort_unstable();
@@ -154,35 +165,36 @@ impl<'p> Ledger<'p> {
         Ok(Some(std::mem::take(&mut self.report)))
     }
 
-    fn owes(&self, client: usize, round: u64) -> bool {
-        self.debts.get(&client).is_some_and(|debt| debt.round == round)
+    fn is_assigned(&self, client: usize, round: u64) -> bool {
+        self.assignments.get(&client).is_some_and(|assignment| assignment.round == round)
     }
 
-    fn write_off(&mut self, is_lost: impl Fn(usize, &Debt) -> bool) {
-        self.debts.retain(|&client, debt| {
-            let is_lost = is_lost(client, debt);
+    fn mark_lost(&mut self, is_lost: impl Fn(usize, &Assignment) -> bool) {
+        self.assignments.retain(|&client, assignment| {
+            let is_lost = is_lost(client, assignment);
             self.report.lost.extend(is_lost.then_some(client));
             !is_lost
         });
     }
 
-    fn settle(&mut self, mut upload: Upload, content: Arrays, model: &Arrays) -> Option<Update> {
+    fn accept(&mut self, mut upload: Upload, content: Arrays, model: &Arrays) -> Option<Update> {
         let round = upload.round;
         for &client in &upload.missing {
-            if self.owes(client, round) {
-                self.debts.remove(&client);
+            if self.is_assigned(client, round) {
+                self.assignments.remove(&client);
                 self.report.lost.push(client);
             }
         }
         upload.clients.sort_unstable();
         upload.clients.dedup();
-        if !upload.clients.iter().all(|&client| self.owes(client, round)) {
+        if !upload.clients.iter().all(|&client| self.is_assigned(client, round)) {
             self.reject(&upload, "it is late or repeated");
             return None;
         }
-        let debt = upload.clients.iter().fold(None, |_, client| self.debts.remove(client))?;
+        let assignment =
+            upload.clients.iter().fold(None, |_, client| self.assignments.remove(client))?;
         let bytes = payload(&content);
-        match self.form.unpack(debt.base.as_deref().unwrap_or(model), content) {
+        match self.encoding.unpack(assignment.base.as_deref().unwrap_or(model), content) {
             Ok(model) => {
                 let (Upload { clients, samples, .. }, report) = (upload, &mut self.report);
                 report.accepted.extend(&clients);

@@ -9,12 +9,12 @@ use serde::{Deserialize, Serialize};
 
 /// The type of a tensor. Its rows lie along the first axis, and a scalar is one row.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Form {
+pub struct TensorType {
     pub dtype: DType,
     pub shape: Vec<usize>,
 }
 
-impl Form {
+impl TensorType {
     pub fn of(array: &Array) -> Self {
         Self { dtype: array.dtype(), shape: array.shape().into() }
     }
@@ -37,9 +37,9 @@ impl Form {
     }
 
     pub fn with_height(&self, height: usize) -> Self {
-        let mut form = self.clone();
-        form.shape.first_mut().into_iter().for_each(|len| *len = height);
-        form
+        let mut ty = self.clone();
+        ty.shape.first_mut().into_iter().for_each(|len| *len = height);
+        ty
     }
 
     /// The system gives such an array memory only where it is written.
@@ -49,7 +49,7 @@ impl Form {
     }
 }
 
-impl fmt::Display for Form {
+impl fmt::Display for TensorType {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}{:?}", self.dtype, self.shape)
     }
