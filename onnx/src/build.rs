@@ -10,7 +10,7 @@ use hetr_graph::{Axis, DType, Emitter, Graph, Head, ImportedOp, Mode, Tensor, Va
 use crate::call::{self, Scope};
 use crate::data::{Content, Data, Files, dtype};
 use crate::program::{self, Node};
-use crate::pytorch::Origin;
+use crate::pytorch::Exporter;
 use crate::recognise::recognise;
 use crate::roles::{Role, Roles};
 use crate::{Result, copies, ensure, modes, proto};
@@ -28,9 +28,14 @@ pub struct Imported<'g> {
     pub rewritten: Vec<String>,
 }
 
-/// The operands of a node of the main graph are the values that it reads, and then a random number
+/// One node of the main graph. Its operands are the values that it reads, and then a random number
 /// if it draws any.
-impl ImportedOp for Node {
+struct ImportedNode {
+    node: Node,
+    file: Arc<Path>,
+}
+
+impl ImportedOp for ImportedNode {
     fn lower<'e>(
         &'e self,
         emitter: &'e Emitter,
@@ -38,18 +43,24 @@ impl ImportedOp for Node {
         mode: Mode,
     ) -> Result<Vec<Val<'e>>> {
         let trains = mode == Mode::Train;
-        if !trains && self.modes.in_evaluation.is_some() {
+        if !trains && self.node.modes.in_evaluation.is_some() {
             return Ok(operands.into());
         }
-        let names = self.reads().map(|name| &**name).chain([call::RANDOM]);
+        let names = self.node.reads().map(|name| &**name).chain([call::RANDOM]);
         let scope: Scope<'_> = names.zip(operands.iter().copied()).collect();
-        let values = call::lower(emitter, self, &scope, trains)?;
-        let is_detached = self.modes.is_detached && trains;
+        // While the model is being imported, the caller names the file.
+        let in_file = |problem| match emitter.is_probe() {
+            true => problem,
+            false => format!("{problem} (in {})", self.file.display()),
+        };
+        let values = call::lower(emitter, &self.node, &scope, trains).map_err(in_file)?;
+        let is_detached = self.node.modes.is_detached && trains;
         Ok(if is_detached { values.into_iter().map(Val::detach).collect() } else { values })
     }
 
     fn head(&self) -> Option<Head> {
-        match self.operator.name {
+        match self.node.operator.name {
+            _ if self.node.logits.is_some() => Some(Head::Softmax),
             "Softmax" => Some(Head::Softmax),
             "Sigmoid" => Some(Head::Sigmoid),
             "Identity" | "Cast" | "Reshape" | "Flatten" | "Squeeze" | "Unsqueeze" | "Transpose" => {
@@ -63,9 +74,9 @@ impl ImportedOp for Node {
     }
 }
 
-impl fmt::Display for Node {
+impl fmt::Display for ImportedNode {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(self.operator.name)
+        f.write_str(self.node.operator.name)
     }
 }
 
@@ -75,7 +86,7 @@ impl fmt::Display for Node {
 pub fn import<'g>(path: &Path, allow_outside: bool, graph: &'g Graph) -> Result<Imported<'g>> {
     let (mut files, model) = Files::open(path, allow_outside)?;
     let mut body = program::read(&model, &mut files)?;
-    let origin = Origin::of(&model);
+    let exporter = Exporter::of(&model);
     let file = model.graph.unwrap_or_default();
     ensure!(!body.outputs.is_empty(), "it has no outputs");
     let declared: HashMap<_, _> = file.input.iter().map(|input| (&input.name, input)).collect();
@@ -83,10 +94,10 @@ pub fn import<'g>(path: &Path, allow_outside: bool, graph: &'g Graph) -> Result<
         declaration(declared[name]).map_err(|problem| format!("input {name:?}: {problem}"))
     });
     let types = types.collect::<Result<Vec<_>>>()?;
-    recognise(&mut body, &origin);
-    let separated = copies::separate(&mut body, &origin);
-    modes::mark(&mut body, &origin);
-    let roles = Roles::of(&body, &origin);
+    recognise(&mut body, &exporter);
+    let separated = copies::separate(&mut body, &exporter);
+    modes::mark(&mut body, &exporter);
+    let roles = Roles::of(&body, &exporter);
 
     let mut builder =
         Builder { graph, values: HashMap::new(), named: HashMap::new(), rows: Vec::new() };
@@ -108,14 +119,14 @@ pub fn import<'g>(path: &Path, allow_outside: bool, graph: &'g Graph) -> Result<
             graph.note_separated(copy, original);
         }
     }
-    let made = builder.nodes(&body.nodes);
+    let made = builder.nodes(&body.nodes, &path.into());
     file.output.iter().for_each(|output| builder.declare(output));
     let named = |names: &[String]| -> Vec<_> {
         names.iter().map(|name| (name.clone(), builder.values[&**name])).collect()
     };
     graph.forecast(&made).map_err(|error| error.to_string())?;
     let (names, weights): (Vec<_>, _) = weights.into_iter().unzip();
-    let rewritten = origin.rewritten(&names);
+    let rewritten = exporter.rewritten(&names);
     Ok(Imported { inputs: named(&body.inputs), outputs: named(&body.outputs), weights, rewritten })
 }
 
@@ -188,7 +199,7 @@ impl<'g, 'b> Builder<'g, 'b> {
         })
     }
 
-    fn nodes(&mut self, nodes: &'b [Node]) -> Vec<Tensor<'g>> {
+    fn nodes(&mut self, nodes: &'b [Node], file: &Arc<Path>) -> Vec<Tensor<'g>> {
         let (g, mut made) = (self.graph, Vec::new());
         for node in nodes {
             let mut operands: Vec<_> = node.reads().map(|name| self.values[&**name]).collect();
@@ -205,8 +216,10 @@ impl<'g, 'b> Builder<'g, 'b> {
                 operands.push(g.following(buffer, || g.scope(&node.name, || buffer.assign(value))));
             }
             let operands = operands.split_at(in_both_modes).into();
-            let op: Arc<dyn ImportedOp> = Arc::new(node.clone());
-            for (position, name) in node.outputs.iter().enumerate().filter(|(_, it)| !it.is_empty())
+            let op: Arc<dyn ImportedOp> =
+                Arc::new(ImportedNode { node: node.clone(), file: file.clone() });
+            for (position, name) in
+                node.outputs.iter().enumerate().filter(|(_, name)| !name.is_empty())
             {
                 made.push(g.imported(&node.name, &op, operands, (position, name)));
                 self.values.insert(name, made[made.len() - 1]);

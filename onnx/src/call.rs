@@ -49,7 +49,8 @@ pub fn lower<'a>(
         return Err(format!("it cannot be trained: {problem}"));
     }
     let find = |name: &'a str| scope.get(name).map(|&value| (name, value));
-    let operand = |name: &'a String| find(name).filter(|_| !name.is_empty()).map(|it| it.1);
+    let operand =
+        |name: &'a String| find(name).filter(|_| !name.is_empty()).map(|(_, value)| value);
     let operands: Vec<_> = node.inputs.iter().map(operand).collect();
     let captured =
         node.captures.iter().map(|name| &**name).chain([RANDOM]).filter_map(find).collect();
@@ -59,7 +60,8 @@ pub fn lower<'a>(
 
     // A formula rounds once, like any single op.
     let is_half = |dtype: &DType| dtype.kind() == Kind::Float && dtype.is_narrow();
-    let narrow = call.optional(0).map(Val::dtype).filter(|it| operator.is_formula && is_half(it));
+    let narrow =
+        call.optional(0).map(Val::dtype).filter(|dtype| operator.is_formula && is_half(dtype));
     for operand in call.operands.iter_mut().flatten().filter(|_| narrow.is_some()) {
         *operand = if is_half(&operand.dtype()) { operand.widened() } else { *operand };
     }
@@ -86,7 +88,7 @@ pub fn axis(axis: i64, rank: usize) -> Result<usize> {
 /// The positions of `axes`, which must differ.
 pub fn axes(axes: &[i64], rank: usize) -> Result<Vec<usize>> {
     ensure!(axes.len() <= rank, "it names {} axes of {rank}", axes.len());
-    let found = axes.iter().map(|&it| axis(it, rank)).collect::<Result<Vec<_>>>()?;
+    let found = axes.iter().map(|&given| axis(given, rank)).collect::<Result<Vec<_>>>()?;
     let differ = (0..found.len()).all(|at| !found[..at].contains(&found[at]));
     ensure!(differ, "the axes {axes:?} repeat");
     Ok(found)
@@ -181,33 +183,35 @@ impl<'a> Call<'a> {
     pub fn ints(&self, name: &str) -> Option<&'a [i64]> {
         self.attribute(
             name,
-            |it| if let Attribute::Ints(ints) = it { Some(&ints[..]) } else { None },
+            |found| if let Attribute::Ints(ints) = found { Some(&ints[..]) } else { None },
         )
     }
 
     pub fn floats(&self, name: &str) -> Option<&'a [f32]> {
         self.attribute(
             name,
-            |it| if let Attribute::Floats(all) = it { Some(&all[..]) } else { None },
+            |found| if let Attribute::Floats(all) = found { Some(&all[..]) } else { None },
         )
     }
 
     pub fn texts(&self, name: &str) -> Option<&'a [String]> {
         self.attribute(
             name,
-            |it| if let Attribute::Texts(all) = it { Some(&all[..]) } else { None },
+            |found| if let Attribute::Texts(all) = found { Some(&all[..]) } else { None },
         )
     }
 
     pub fn tensor(&self, name: &str) -> Result<Option<Arc<Array>>> {
-        let data = self
-            .attribute(name, |it| if let Attribute::Tensor(data) = it { Some(data) } else { None });
+        let data = self.attribute(name, |found| {
+            if let Attribute::Tensor(data) = found { Some(data) } else { None }
+        });
         data.map(|data| data.read()).transpose()
     }
 
     pub fn body(&self, name: &str) -> Result<&'a Body> {
-        let body = self
-            .attribute(name, |it| if let Attribute::Graph(body) = it { Some(body) } else { None });
+        let body = self.attribute(name, |found| {
+            if let Attribute::Graph(body) = found { Some(body) } else { None }
+        });
         body.ok_or_else(|| format!("it lacks {name}"))
     }
 
@@ -242,7 +246,8 @@ impl<'a> Call<'a> {
     /// `len` small numbers, each at least `least`, which is also their default.
     pub fn counts(&self, name: &str, len: usize, least: i64) -> Result<Vec<usize>> {
         let counts = self.ints(name).map_or(vec![least; len], Vec::from);
-        let valid = counts.len() == len && counts.iter().all(|it| (least..=MAX_COUNT).contains(it));
+        let valid =
+            counts.len() == len && counts.iter().all(|count| (least..=MAX_COUNT).contains(count));
         ensure!(valid, "{name} must be {len} of {least} to {MAX_COUNT}, not {counts:?}");
         Ok(counts.into_iter().map(|count| count as usize).collect())
     }
@@ -274,7 +279,7 @@ impl<'a> Call<'a> {
         }
         for node in &body.nodes {
             let values = lower(self.emitter, node, &scope, self.trains)
-                .map_err(|it| format!("{}: {it}", node.name))?;
+                .map_err(|problem| format!("{}: {problem}", node.name))?;
             define(&mut scope, &node.outputs, &values);
         }
         let output =

@@ -4,19 +4,19 @@
 use std::collections::{BTreeMap, HashMap, HashSet};
 
 use crate::program::{Body, Node};
-use crate::pytorch::Origin;
+use crate::pytorch::Exporter;
 use crate::roles::{Role, Roles};
 
 /// Returns the copies that the graph of the file does not name, each with its original. It also
 /// removes the nodes and initializers that no output needs.
-pub fn separate(body: &mut Body, origin: &Origin) -> BTreeMap<String, String> {
-    let unnamed = from_calls(body, origin);
-    from_identities(body, origin);
+pub fn separate(body: &mut Body, exporter: &Exporter) -> BTreeMap<String, String> {
+    let unnamed = from_calls(body, exporter);
+    from_identities(body, exporter);
     unnamed
 }
 
 /// The newer exporter has a node read the one that it kept, but its ATen call names the right one.
-fn from_calls(body: &mut Body, origin: &Origin) -> BTreeMap<String, String> {
+fn from_calls(body: &mut Body, exporter: &Exporter) -> BTreeMap<String, String> {
     let stored: HashMap<_, _> = body.initializers.iter().cloned().collect();
     let mut readers = HashMap::new();
     for name in body.nodes.iter().flat_map(Node::reads) {
@@ -24,12 +24,12 @@ fn from_calls(body: &mut Body, origin: &Origin) -> BTreeMap<String, String> {
     }
     let mut restored = BTreeMap::new();
     for node in &mut body.nodes {
-        let mut targets = Vec::from_iter(origin.targets(&node.aten));
+        let mut targets = Vec::from_iter(exporter.targets(&node.aten));
         // A linear layer may end in a node that adds just its bias.
         if node.operator.name == "Add" && node.aten.is("linear") {
             targets.drain(..targets.len().min(1));
         }
-        let is_declared = |name: &&mut String| origin.is_parameter(name).is_some();
+        let is_declared = |name: &&mut String| exporter.is_parameter(name).is_some();
         let inputs = Vec::from_iter(node.inputs.iter_mut().filter(is_declared));
         if inputs.len() != targets.len() {
             continue;
@@ -48,8 +48,8 @@ fn from_calls(body: &mut Body, origin: &Origin) -> BTreeMap<String, String> {
 }
 
 /// The older exporter names the copies with `Identity`.
-fn from_identities(body: &mut Body, origin: &Origin) {
-    let (roles, stored) = (Roles::of(body, origin), body.initializers.iter());
+fn from_identities(body: &mut Body, exporter: &Exporter) {
+    let (roles, stored) = (Roles::of(body, exporter), body.initializers.iter());
     let stored: HashMap<_, _> = stored.map(|(name, data)| (name, data)).collect();
     let copy = |node: &Node| match (node.operator.name, &node.inputs[..], &node.outputs[..]) {
         ("Identity", [from], [to]) if node.name.starts_with("Identity_") => {

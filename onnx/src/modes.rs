@@ -7,7 +7,7 @@ use std::collections::{HashMap, HashSet};
 
 use crate::ops::{RUNNING_STATISTICS, batch_norm_trains};
 use crate::program::{Attribute, Body, Node};
-use crate::pytorch::Origin;
+use crate::pytorch::Exporter;
 use crate::roles::{Role, Roles};
 
 const EXPORT_AGAIN: &str = "export the model with optimize=False";
@@ -28,7 +28,7 @@ pub struct Modes {
 }
 
 struct Marker<'o> {
-    origin: &'o Origin,
+    exporter: &'o Exporter,
     /// The values that depend on an input.
     fed: HashSet<String>,
     /// For each value that is a buffer or a copy of one, that buffer.
@@ -37,20 +37,20 @@ struct Marker<'o> {
     latest: HashMap<String, String>,
 }
 
-pub fn mark(body: &mut Body, origin: &Origin) {
-    let roles = Roles::of(body, origin);
+pub fn mark(body: &mut Body, exporter: &Exporter) {
+    let roles = Roles::of(body, exporter);
     let stored =
         body.initializers.iter().filter(|(name, data)| !roles.is_surely_weight(name, data));
     let buffers = stored.map(|(name, _)| (name.clone(), name.clone())).collect();
     let frozen =
         body.initializers.iter().filter(|(name, data)| roles.role(name, data) == Role::Frozen);
     let frozen: HashSet<_> = frozen.map(|(name, _)| name.clone()).collect();
-    let mut marker = Marker { origin, fed: HashSet::new(), buffers, latest: HashMap::new() };
+    let mut marker = Marker { exporter, fed: HashSet::new(), buffers, latest: HashMap::new() };
     marker.body(body, false);
-    for (buffer, value) in &origin.mutations {
-        let makers =
+    for (buffer, value) in &exporter.mutations {
+        let producers =
             body.nodes.iter_mut().filter(|node| node.outputs == std::slice::from_ref(value));
-        makers.for_each(|node| node.modes.is_detached = true);
+        producers.for_each(|node| node.modes.is_detached = true);
         if frozen.contains(buffer) && !marker.latest.contains_key(buffer) {
             store_buffer(body, buffer, value);
         }
@@ -128,7 +128,7 @@ impl Marker<'_> {
             return Vec::new();
         };
         let is_merged = |position, name| {
-            self.origin.target(node.aten.argument(position)).is_some_and(|own| own != name)
+            self.exporter.target(node.aten.argument(position)).is_some_and(|own| own != name)
         };
         node.modes.follows_mode = true;
         if is_subgraph {

@@ -38,6 +38,8 @@ pub struct Node {
     pub captures: Vec<String>,
     pub aten: AtenCall,
     pub modes: Modes,
+    /// What it is the softmax of, if it ends one that is spelled out.
+    pub logits: Option<String>,
 }
 
 #[derive(Clone, Default)]
@@ -52,7 +54,7 @@ impl Node {
     /// The names of all the values that it reads.
     pub fn reads(&self) -> impl Iterator<Item = &String> {
         let inputs = self.inputs.iter().filter(|name| !name.is_empty());
-        self.modes.in_evaluation.iter().chain(inputs).chain(&self.captures)
+        self.modes.in_evaluation.iter().chain(&self.logits).chain(inputs).chain(&self.captures)
     }
 
     /// The first integer of an attribute.
@@ -82,7 +84,7 @@ impl Body {
     }
 
     /// The position of the node that makes each value.
-    pub fn makers(&self) -> HashMap<&str, usize> {
+    pub fn producers(&self) -> HashMap<&str, usize> {
         let nodes = self.nodes.iter().enumerate();
         nodes.flat_map(|(at, node)| node.outputs.iter().map(move |name| (&**name, at))).collect()
     }
@@ -94,12 +96,12 @@ impl Body {
         for name in given.chain(self.nodes.iter().flat_map(|node| &node.outputs)) {
             ensure!(name.is_empty() || names.insert(name), "the value {name:?} is made twice");
         }
-        let (makers, count) = (self.makers(), self.nodes.len());
+        let (producers, count) = (self.producers(), self.nodes.len());
         let (mut waits_for, mut readers) = (vec![0; count], vec![Vec::new(); count]);
         for (at, node) in self.nodes.iter().enumerate() {
-            for &maker in node.reads().filter_map(|name| makers.get(&**name)) {
+            for &producer in node.reads().filter_map(|name| producers.get(&**name)) {
                 waits_for[at] += 1;
-                readers[maker].push(at);
+                readers[producer].push(at);
             }
         }
         let mut ready: BTreeSet<_> = (0..count).filter(|&at| waits_for[at] == 0).collect();
@@ -168,7 +170,10 @@ fn opset(imports: &[proto::Opset]) -> Option<i64> {
 pub fn read(model: &proto::Model, files: &mut Files) -> Result<Body> {
     let graph = model.graph.as_ref().ok_or("it has no graph: it is truncated or not ONNX")?;
     ensure!(!model.opset_import.is_empty(), "it names no opset: it is truncated or too old");
-    let functions = model.functions.iter().map(|it| ([&*it.domain, &it.name, &it.overload], it));
+    let functions = model
+        .functions
+        .iter()
+        .map(|function| ([&*function.domain, &function.name, &function.overload], function));
     let (functions, unsupported) = (functions.collect(), BTreeMap::new());
     let mut reader = Reader { functions, files, unsupported, bad_tensor: None, nodes: 0 };
     let body =
@@ -230,7 +235,12 @@ impl<'m> Reader<'m> {
             ensure!(
                 depth <= MAX_DEPTH,
                 "{:?} is cyclic, or nests more than {MAX_DEPTH} functions and subgraphs",
-                frame.prefix.split('.').next().filter(|it| !it.is_empty()).unwrap_or(&name)
+                frame
+                    .prefix
+                    .split('.')
+                    .next()
+                    .filter(|outermost| !outermost.is_empty())
+                    .unwrap_or(&name)
             );
             let values = |names: &[String]| names.iter().map(|name| frame.value(name)).collect();
             let (inputs, outputs): (Vec<_>, Vec<_>) = (values(&node.input), values(&node.output));
@@ -261,7 +271,7 @@ impl<'m> Reader<'m> {
                     OPSETS.contains(&opset),
                     "it has opset {opset}; hetr reads {first} to {last}"
                 );
-                let (captures, modes) = Default::default();
+                let (captures, modes, logits) = Default::default();
                 let mut node = Node {
                     name,
                     operator,
@@ -272,6 +282,7 @@ impl<'m> Reader<'m> {
                     captures,
                     aten,
                     modes,
+                    logits,
                 };
                 let free: BTreeSet<_> = node.bodies().flat_map(Body::free).cloned().collect();
                 node.captures.extend(free);
@@ -301,25 +312,27 @@ impl<'m> Reader<'m> {
         const STRINGS: i32 = 8;
         let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
         let mut found = BTreeMap::new();
-        for it in attributes {
-            let attribute = match (it.kind, &it.t, &it.g) {
-                _ if !it.ref_attr_name.is_empty() => {
-                    frame.attributes.get(&it.ref_attr_name).cloned()
+        for given in attributes {
+            let attribute = match (given.kind, &given.t, &given.g) {
+                _ if !given.ref_attr_name.is_empty() => {
+                    frame.attributes.get(&given.ref_attr_name).cloned()
                 }
                 (_, Some(tensor), _) => self.data(tensor, node).map(Attribute::Tensor),
                 (_, _, Some(graph)) => {
                     Some(Attribute::Graph(self.body(graph, frame, depth + 1)?))
                 }
-                (FLOAT, ..) => Some(Attribute::Floats(vec![it.f.unwrap_or(0.0)])),
-                (INT, ..) => Some(Attribute::Ints(vec![it.i.unwrap_or(0)])),
-                (STRING, ..) => Some(Attribute::Texts(vec![text(it.s.as_deref().unwrap_or(b""))])),
-                (FLOATS, ..) => Some(Attribute::Floats(it.floats.clone())),
-                (STRINGS, ..) => {
-                    Some(Attribute::Texts(it.strings.iter().map(|s| text(s)).collect()))
+                (FLOAT, ..) => Some(Attribute::Floats(vec![given.f.unwrap_or(0.0)])),
+                (INT, ..) => Some(Attribute::Ints(vec![given.i.unwrap_or(0)])),
+                (STRING, ..) => {
+                    Some(Attribute::Texts(vec![text(given.s.as_deref().unwrap_or(b""))]))
                 }
-                _ => Some(Attribute::Ints(it.ints.clone())),
+                (FLOATS, ..) => Some(Attribute::Floats(given.floats.clone())),
+                (STRINGS, ..) => {
+                    Some(Attribute::Texts(given.strings.iter().map(|s| text(s)).collect()))
+                }
+                _ => Some(Attribute::Ints(given.ints.clone())),
             };
-            found.extend(attribute.map(|attribute| (it.name.clone(), attribute)));
+            found.extend(attribute.map(|attribute| (given.name.clone(), attribute)));
         }
         Ok(found)
     }

@@ -48,7 +48,7 @@ impl AtenCall {
 }
 
 /// What a file says of its exporter.
-pub struct Origin {
+pub struct Exporter {
     pub is_pytorch: bool,
     /// The module's parameters and buffers, each with whether it is a parameter.
     declared: HashMap<String, bool>,
@@ -60,7 +60,7 @@ pub struct Origin {
     arguments: HashSet<String>,
 }
 
-impl Origin {
+impl Exporter {
     /// Reads lines such as `p_fc_weight: PARAMETER target='fc.weight'`.
     pub fn of(model: &proto::Model) -> Self {
         let graph = model.graph.as_ref();

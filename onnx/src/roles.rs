@@ -6,7 +6,7 @@ use hetr_graph::Kind;
 
 use crate::data::Data;
 use crate::program::{Body, Node};
-use crate::pytorch::{Origin, is_generated};
+use crate::pytorch::{Exporter, is_generated};
 
 /// A tensor that is not trained becomes a variable if it is larger, so that plans do not hold it.
 const MAX_CONSTANT_ELEMENTS: usize = 1 << 16;
@@ -31,7 +31,7 @@ pub struct Roles<'b> {
     statistics: HashSet<&'b str>,
     /// The values that must be known to compile.
     deciding: HashSet<&'b str>,
-    origin: &'b Origin,
+    exporter: &'b Exporter,
 }
 
 /// The nodes of `body` and of its subgraphs, in order.
@@ -45,10 +45,10 @@ fn inputs_at<'b>(node: &'b Node, positions: &'static [usize]) -> impl Iterator<I
 }
 
 impl<'b> Roles<'b> {
-    pub fn of(body: &'b Body, origin: &'b Origin) -> Self {
+    pub fn of(body: &'b Body, exporter: &'b Exporter) -> Self {
         let (layer_weights, computed_with, statistics, deciding) = Default::default();
 
-        let mut roles = Self { layer_weights, computed_with, statistics, deciding, origin };
+        let mut roles = Self { layer_weights, computed_with, statistics, deciding, exporter };
         let nodes = all_nodes(body);
         for node in nodes.iter().rev() {
             let operator = node.operator;
@@ -122,15 +122,17 @@ impl<'b> Roles<'b> {
     /// Whether `name` is a parameter or a buffer, if the file or the name tells.
     fn is_parameter(&self, name: &str) -> Option<bool> {
         let is_buffer = name.rsplit('.').next().is_some_and(|last| BUFFERS.contains(&last));
-        self.origin.is_parameter(name).or((self.origin.is_pytorch && is_buffer).then_some(false))
+        self.exporter
+            .is_parameter(name)
+            .or((self.exporter.is_pytorch && is_buffer).then_some(false))
     }
 
     pub fn role(&self, name: &str, data: &Data) -> Role {
-        let (origin, is_statistic) = (self.origin, self.statistics.contains(name));
+        let (exporter, is_statistic) = (self.exporter, self.statistics.contains(name));
         let may_vary = self.may_be_weight(name, data) && !self.decides(name);
         // PyTorch names only a module's own tensors. Other exporters name epsilons too.
-        let is_named = !is_generated(name) && (origin.is_pytorch || data.elements() > 1);
-        let seems_weight = !origin.has_list() && is_named && may_vary && !is_statistic;
+        let is_named = !is_generated(name) && (exporter.is_pytorch || data.elements() > 1);
+        let seems_weight = !exporter.has_list() && is_named && may_vary && !is_statistic;
         let is_listed = self.is_parameter(name).is_some();
         if self.is_surely_weight(name, data) || seems_weight && !is_listed {
             Role::Weight

@@ -9,7 +9,7 @@ use crate::model::Action;
 use crate::op::{Assign, Broadcast, CheckIndex, Constant, Identity, Signature, Variable};
 use crate::{
     Binding, Dim, Emitter, GraphError, Mode, Model, NodeId, Op, Origin, Phase, Scalar, SiteId,
-    Type, Val, autodiff,
+    Type, Val, autodiff, simplify,
 };
 
 pub(super) struct Binder<'a> {
@@ -98,7 +98,11 @@ impl<'a> Binder<'a> {
         let key = (Arc::as_ptr(&imported.op).cast(), operands.iter().map(|x| x.id).collect());
         if !self.emitted.contains_key(&key) {
             let (emitter, mode) = (self.emitter, imported.mode.unwrap_or(self.mode));
-            let lower = || imported.op.lower(emitter, operands, mode);
+            let first_new = NodeId::new(emitter.module().nodes.len());
+            let lower = || {
+                let values = imported.op.lower(emitter, operands, mode)?.into_iter();
+                Ok(values.map(|value| simplify::recognise(value, first_new)).collect())
+            };
             self.emitted.insert(key.clone(), emitter.importing(imported.unnamed, lower)?);
         }
         let value = self.emitted[&key].get(imported.position);

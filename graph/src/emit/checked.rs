@@ -39,6 +39,11 @@ impl Emitter {
         self.import.borrow().is_some()
     }
 
+    /// Whether the module will be thrown away, so that only its types matter.
+    pub fn is_probe(&self) -> bool {
+        self.folder.is_probe
+    }
+
     /// Notes a problem of the imported op, and goes on with `placeholder`.
     pub fn fail<T>(&self, problem: String, placeholder: T) -> T {
         match &mut *self.import.borrow_mut() {
@@ -118,7 +123,7 @@ impl Val<'_> {
 
     /// The same for its [base](Self::base), where knowing them only makes the plan faster.
     pub fn known_base(self, work: u64) -> Option<Arc<Array>> {
-        (!self.emitter.folder.is_probe).then(|| self.base().0.known_within(work))?
+        (!self.emitter.is_probe()).then(|| self.base().0.known_within(work))?
     }
 
     /// Its one element, if that is a constant.

@@ -134,7 +134,9 @@ impl<'e> Val<'e> {
 
     /// A cast whose rounding is part of the op's meaning.
     pub fn rounded_to(self, dtype: DType) -> Self {
-        if self.dtype() == dtype { self } else { self.elementwise(Elementwise::Cast, &[], dtype) }
+        let unrounded = self.unrounded().filter(|_| self.emitter.is_importing());
+        let same = [Some(self), unrounded].into_iter().flatten().find(|x| x.dtype() == dtype);
+        same.unwrap_or_else(|| self.elementwise(Elementwise::Cast, &[], dtype))
     }
 
     pub fn widened(self) -> Self {
@@ -144,24 +146,6 @@ impl<'e> Val<'e> {
     /// The same values, through which no gradient flows.
     pub fn detach(self) -> Self {
         self.emitter.on_bases(&[self], &[], |x, _| x[0].apply(Identity::Detach, &[], x[0].ty()))
-    }
-
-    /// Its values, with the gradient of the finite value `other`.
-    pub fn with_gradient_of(self, other: Self) -> Self {
-        self.detach() + (other - other.detach())
-    }
-
-    /// The `p`-th root of a sum of powers. As in PyTorch, a norm of zero has no gradient.
-    pub fn root(self, p: f64) -> Self {
-        let (is_zero, root) =
-            (self.eq(0), |x: Self| if p == 2.0 { x.sqrt() } else { x.pow(1.0 / p) });
-        is_zero.select(self.like(0), root(is_zero.select(self.like(1), self)))
-    }
-
-    /// The remainder that has the sign of the divisor.
-    pub fn modulo(self, divisor: impl Operand<'e>) -> Self {
-        let (divisor, rest) = (divisor.beside(self), self.remainder(divisor));
-        (rest.ne(0) & rest.lt(0).ne(divisor.lt(0))).select(rest + divisor, rest)
     }
 
     /// Combines the elements along `axes`, which ascend and which the result lacks.

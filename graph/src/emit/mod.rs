@@ -7,10 +7,13 @@
 
 #![allow(missing_docs)]
 
+mod attention;
 mod checked;
+mod formulas;
 mod index;
 mod math;
 mod view;
+mod window;
 
 use std::cell::{Cell, Ref, RefCell};
 use std::collections::HashMap;
@@ -23,6 +26,7 @@ use checked::Import;
 pub use checked::MAX_NODES;
 use math::Number;
 pub use math::contract;
+pub use window::Windows;
 
 /// The most elements of a [table](Emitter::table).
 const MAX_TABLE: usize = 1 << 24;

@@ -198,6 +198,12 @@ impl<'e> Val<'e> {
         self.rearranged(&dims, |own| Some(own + usize::from(own >= axis)))
     }
 
+    /// With a new `axis`, along which it is repeated.
+    pub fn repeated(self, axis: usize, count: usize) -> Self {
+        let x = self.unsqueeze(axis);
+        x.expand(&x.ty().with_len(axis, count).dims)
+    }
+
     /// Without `axes`, which have length one.
     pub fn squeeze(self, axes: &[usize]) -> Self {
         let kept: Vec<_> = other_axes(self.rank(), axes).collect();

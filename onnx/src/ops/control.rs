@@ -53,7 +53,7 @@ fn stacked<'a>(
             parts.reverse();
         }
         Ok(c.emitter
-            .stack(&parts, call::axis(axes.get(output).map_or(0, |it| *it), value.rank() + 1)?))
+            .stack(&parts, call::axis(axes.get(output).map_or(0, |axis| *axis), value.rank() + 1)?))
     };
     first.iter().enumerate().map(stack).collect()
 }
@@ -73,7 +73,8 @@ fn condition_varies(body: &Body) -> bool {
 fn repeat<'a>(c: &Call<'a>) -> Result<Values<'a>> {
     let most = c.optional(0).map_or(Ok(i64::MAX), |_| c.known_scalar(0))?;
     let mut goes_on = c.optional(1).map_or(Ok(true), |_| c.known_scalar(1))?;
-    let mut state = (2..c.operands.len()).map(|it| c.input(it)).collect::<Result<Vec<_>>>()?;
+    let mut state =
+        (2..c.operands.len()).map(|position| c.input(position)).collect::<Result<Vec<_>>>()?;
     let (body, mut rounds) = (c.body("body")?, Vec::new());
     ensure!(body.outputs.len() > state.len(), "its body has too few outputs");
     let can_stop = c.optional(1).is_some() && condition_varies(body);
@@ -110,7 +111,8 @@ fn scan<'a>(c: &Call<'a>) -> Result<Values<'a>> {
     ensure!(body.outputs.len() >= carried, "its body has too few outputs");
     let mut scanned = Vec::new();
     for (number, x) in state.split_off(carried).into_iter().enumerate() {
-        let axis = call::axis(list("scan_input_axes").get(number).map_or(0, |it| *it), x.rank())?;
+        let axis =
+            call::axis(list("scan_input_axes").get(number).map_or(0, |axis| *axis), x.rank())?;
         scanned.push((x, axis, list("scan_input_directions").get(number) == Some(&1)));
     }
     let (len, mut rounds) = (scanned[0].0.len(scanned[0].1), Vec::new());

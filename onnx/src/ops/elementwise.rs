@@ -32,7 +32,7 @@ pub const TABLE: &[Operator] = &[
     map("Sinh", |_, x| (x.expm1() - (-x).expm1()) * 0.5),
     map("Cosh", |_, x| (x - LN_2).exp() + (-x - LN_2).exp()),
     map("Tanh", |_, x| x.tanh()),
-    map("Asinh", |_, x| asinh(x)),
+    map("Asinh", |_, x| x.asinh()),
     map("Acosh", |_, x| (x - 1.0 + (x - 1.0).sqrt() * (x + 1.0).sqrt()).log1p()),
     map("Atanh", |_, x| (x.log1p() - (-x).log1p()) * 0.5),
     map("IsNaN", |_, x| x.is_nan()),
@@ -42,8 +42,8 @@ pub const TABLE: &[Operator] = &[
     map("Relu", |_, x| x.max(0)),
     map("LeakyRelu", |c, x| x.gt(0).select(x, x * c.float("alpha", 0.01))),
     map("ThresholdedRelu", |c, x| x.gt(c.float("alpha", 1.0)).select(x, 0)),
-    map("Elu", |c, x| elu(x, c.float("alpha", 1.0))),
-    map("Selu", |c, x| elu(x, c.float("alpha", 1.673_263_2)) * c.float("gamma", 1.050_701)),
+    map("Elu", |c, x| x.elu(c.float("alpha", 1.0))),
+    map("Selu", |c, x| x.elu(c.float("alpha", 1.673_263_2)) * c.float("gamma", 1.050_701)),
     map("Celu", |c, x| {
         let (alpha, below) = (c.float("alpha", 1.0), x.gt(0).select(x.like(0), x));
         x.gt(0).select(x, (below / alpha).expm1() * alpha)
@@ -52,9 +52,9 @@ pub const TABLE: &[Operator] = &[
     map("HardSigmoid", |c, x| (x * c.float("alpha", 0.2) + c.float("beta", 0.5)).clamp(0, 1)),
     map("HardSwish", |_, x| x * (x / 6.0 + 0.5).clamp(0, 1)),
     map("Swish", swish),
-    map("Softplus", |_, x| softplus(x)),
+    map("Softplus", |_, x| x.softplus()),
     map("Softsign", |_, x| x / (1.0 + x.abs())),
-    map("Mish", |_, x| x * softplus(x).tanh()),
+    map("Mish", |_, x| x * x.softplus().tanh()),
     map("Shrink", |c, x| {
         x.abs().gt(c.float("lambd", 0.5)).select(x - x.sign() * c.float("bias", 0.0), 0)
     }),
@@ -72,12 +72,12 @@ pub const TABLE: &[Operator] = &[
         c.inputs().map(|[a, b]| if c.flag("fmod", false) { a.remainder(b) } else { a.modulo(b) })
     })
     .formula(),
-    one("Pow", |c| c.inputs().map(|[a, b]| power(a, b))).formula().settings(&[1]),
+    one("Pow", |c| c.inputs().map(|[a, b]| a.power(b))).formula().settings(&[1]),
     one("Sum", |c| combine(c, Binary::Add)).formula(),
     one("Mean", |c| Ok(combine(c, Binary::Add)? / c.operands.len())).formula(),
     one("Max", |c| extreme(c, Binary::Max)),
     one("Min", |c| extreme(c, Binary::Min)),
-    one("And", |c| c.inputs().map(|[a, b]| both(a, b))),
+    one("And", |c| c.inputs().map(|[a, b]| a.and_mask(b))),
     one("Or", |c| c.inputs().map(|[a, b]| a | b)),
     one("Xor", |c| c.inputs().map(|[a, b]| a.ne(b))),
     one("BitwiseAnd", |c| combine(c, Binary::BitAnd)),
@@ -96,8 +96,6 @@ pub const TABLE: &[Operator] = &[
     one("BitCast", bit_cast),
     many("Dropout", dropout).formula().known(&[2]).settings(&[1]),
 ];
-
-pub const SPELLED_OUT_GELU: &Operator = &map("Gelu", |_, x| x.unary(Unary::Gelu));
 
 fn combine<'a>(c: &Call<'a>, op: Binary) -> Result<Val<'a>> {
     let all = c.all()?;
@@ -127,40 +125,9 @@ fn extreme<'a>(c: &Call<'a>, op: Binary) -> Result<Val<'a>> {
     }
 }
 
-/// Masks are often joined with one that hides nothing, which would only add to their axes.
-fn both<'a>(a: Val<'a>, b: Val<'a>) -> Val<'a> {
-    let is_all_true = |x: Val<'a>| {
-        let known = x.known_base(1 << 14);
-        known.is_some_and(|known| known.scalars().all(|it| it == Scalar::Bool(true)))
-    };
-    let other =
-        [(a, b), (b, a)].into_iter().find(|&(x, _)| a.dtype() == b.dtype() && is_all_true(x));
-    other.map_or_else(
-        || a & b,
-        |(_, other)| other.expand(&a.emitter.broadcast_dims([a.dims(), b.dims()])),
-    )
-}
-
-fn asinh(x: Val<'_>) -> Val<'_> {
-    let sign = x.lt(0).select(x.like(-1), 1);
-    // The square of a large value would overflow, and the ones no longer matter.
-    let (large, near) = ((x * sign).max(1e9), (x * sign).min(1e9));
-    let of_near = (near + near * near / (1.0 + (1.0 + near * near).sqrt())).log1p();
-    sign * large.gt(1e9).select(large.log() + LN_2, of_near)
-}
-
 fn is_infinite<'a>(c: &Call<'a>, x: Val<'a>) -> Val<'a> {
     let is = |name, infinity: f64| x.eq(if c.flag(name, true) { infinity } else { f64::NAN });
     is("detect_positive", f64::INFINITY) | is("detect_negative", f64::NEG_INFINITY)
-}
-
-pub fn elu(x: Val<'_>, alpha: f64) -> Val<'_> {
-    // The inner select keeps an overflow in the unused branch out of the gradient.
-    x.gt(0).select(x, x.gt(0).select(x.like(0), x).expm1() * alpha)
-}
-
-pub fn softplus(x: Val<'_>) -> Val<'_> {
-    x.gt(0).select(x, 0) + x.gt(0).select(-x, x).exp().log1p()
 }
 
 fn swish<'a>(c: &Call<'a>, x: Val<'a>) -> Val<'a> {
@@ -193,30 +160,6 @@ fn clip<'a>(c: &Call<'a>) -> Result<Val<'a>> {
         None => x,
     };
     Ok(limit(limit(x, Binary::Max, low), Binary::Min, high))
-}
-
-fn power<'a>(base: Val<'a>, exponent: Val<'a>) -> Val<'a> {
-    let dims = base.emitter.broadcast_dims([base.dims(), exponent.dims()]);
-    let in_doubles = || base.cast(DType::F64).pow(exponent.cast(DType::F64)).cast(base.dtype());
-    match exponent.number() {
-        Some(2.0) => (base * base).expand(&dims),
-        Some(3.0) => (base * base * base).expand(&dims),
-        _ if base.is_float() => base.pow(exponent.cast(base.dtype())),
-        _ if exponent.is_float() => in_doubles(),
-        _ => {
-            // By squaring, which is exact. A higher power overflows unless the base is -1, 0 or 1.
-            let (exponent, mut square, mut product) =
-                (exponent.cast(DType::I64), base, base.like(1));
-            for bit in 0..6 {
-                product = exponent
-                    .binary(Binary::BitAnd, 1 << bit)
-                    .ne(0)
-                    .select(product * square, product);
-                square = square * square;
-            }
-            (exponent.ge(0) & exponent.lt(64)).select(product, in_doubles())
-        }
-    }
 }
 
 /// Multiplies or divides by a power of two from a table, beyond which a lookup gives zero, as does

@@ -81,7 +81,7 @@ fn one_hot<'a>(c: &Call<'a>) -> Result<Val<'a>> {
     let (axis, values) = (c.axis(-1, indices.rank() + 1)?, c.input(2)?.reshape(&[2]));
     let indices =
         if c.opset() < 11 { indices } else { indices.lt(0).select(indices + depth, indices) };
-    let spread = super::shape::repeated(indices, axis, depth);
+    let spread = indices.repeated(axis, depth);
     Ok(spread.eq(spread.positions(axis)).select(values.at(0, 1), values.at(0, 0)))
 }
 
@@ -117,21 +117,10 @@ pub fn reversed<'a>(x: Val<'a>, lengths: Val<'a>) -> Val<'a> {
     x.gather(1, time.lt(lengths).select(lengths - time - 1, time).expand(&x.dims()[..2]))
 }
 
-/// The position of the first or the last extreme. A NaN is one.
-pub fn extreme(x: Val<'_>, which: Reduction, axis: usize, last: bool) -> Val<'_> {
-    (x.eq(x.reduce_keepdims(which, &[axis])) | x.is_nan()).find(axis, last)
-}
-
-/// The extreme along `axis`, all of whose gradient goes to the first element that has it.
-pub fn first_extreme(x: Val<'_>, which: Reduction, axis: usize) -> Val<'_> {
-    let is_first = x.positions(axis).eq(extreme(x, which, axis, false));
-    is_first.select(x, which.identity(x.dtype())).reduce_keepdims(which, &[axis])
-}
-
 fn arg<'a>(c: &Call<'a>, which: Reduction) -> Result<Val<'a>> {
     let x = c.input(0)?;
     let axis = c.axis(0, x.rank())?;
-    let found = extreme(x, which, axis, c.flag("select_last_index", false));
+    let found = x.arg_extreme(which, axis, c.flag("select_last_index", false));
     Ok(if c.flag("keepdims", true) { found } else { found.squeeze(&[axis]) })
 }
 

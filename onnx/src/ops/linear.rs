@@ -70,7 +70,7 @@ fn einsum<'a>(c: &Call<'a>) -> Result<Val<'a>> {
     let (equation, operands) = (equation.replace(' ', ""), c.all()?);
     let (left, right) = equation.split_once("->").map_or((&*equation, None), |(a, b)| (a, Some(b)));
     let is_term =
-        |term: &str| term.replacen("...", "", 1).bytes().all(|it| it.is_ascii_alphabetic());
+        |term: &str| term.replacen("...", "", 1).bytes().all(|letter| letter.is_ascii_alphabetic());
     let fits =
         left.split(',').count() == operands.len() && left.split(',').chain(right).all(is_term);
     ensure!(
@@ -88,7 +88,7 @@ fn einsum<'a>(c: &Call<'a>) -> Result<Val<'a>> {
     }
     let count = |letter: &u8| left.bytes().filter(|other| other == letter).count();
     let implied =
-        || (0..dots as u8).rev().chain((b'A'..=b'z').filter(|it| count(it) == 1)).collect();
+        || (0..dots as u8).rev().chain((b'A'..=b'z').filter(|letter| count(letter) == 1)).collect();
     let result: Vec<u8> = right.map_or_else(implied, |right| letters(right, dots));
 
     let (mut product, mut held) = (None, Vec::new());
@@ -96,13 +96,13 @@ fn einsum<'a>(c: &Call<'a>) -> Result<Val<'a>> {
         let later = terms[number + 1..].iter().flat_map(|(_, letters)| letters);
         let needed: Vec<u8> = result.iter().chain(later).copied().collect();
         let (x, own) = simplified(*x, own.clone(), &[&needed[..], &held].concat());
-        let both = held.iter().chain(own.iter().filter(|it| !held.contains(it))).copied();
+        let both = held.iter().chain(own.iter().filter(|letter| !held.contains(letter))).copied();
         let next: Vec<_> = both.filter(|letter| needed.contains(letter)).collect();
         product = Some(product.map_or(x, |y| contract([(y, &held), (x, &own)], &next)));
         held = next;
     }
     let order =
-        result.iter().map(|letter| held.iter().position(|it| it == letter).map(|at| at as i64));
+        result.iter().map(|letter| held.iter().position(|own| own == letter).map(|at| at as i64));
     let order =
         order.collect::<Option<Vec<_>>>().ok_or("its result has a letter that no input has")?;
     Ok(product.ok_or("it has no inputs")?.permute(&call::axes(&order, held.len())?))
@@ -144,7 +144,7 @@ fn fourier<'a>(
 fn dft<'a>(c: &Call<'a>) -> Result<Val<'a>> {
     let (x, is_inverse, one_sided) =
         (c.ranked(0, 2..)?, c.flag("inverse", false), c.flag("onesided", false));
-    let axis = c.ints_or_input("axis", 2)?.and_then(|it| it.first().copied());
+    let axis = c.ints_or_input("axis", 2)?.and_then(|axes| axes.first().copied());
     let (axis, at) =
         (call::axis(axis.unwrap_or(if c.opset() < 20 { 1 } else { -2 }), x.rank())?, x.rank() - 2);
     ensure!(axis <= at && [1, 2].contains(&x.len(at + 1)), "{:?} is not a signal", x.shape());

@@ -20,11 +20,7 @@ use hetr_graph::Val;
 
 use crate::Result;
 use crate::call::Call;
-pub use attention::{GUARDED_SOFTMAX, SPELLED_OUT_ATTENTION};
-pub use elementwise::SPELLED_OUT_GELU;
-pub use normalise::{
-    RUNNING_STATISTICS, SPELLED_OUT_LAYER_NORM, SPELLED_OUT_SOFTMAX, batch_norm_trains,
-};
+pub use normalise::{RUNNING_STATISTICS, batch_norm_trains};
 pub use quantize::FAKE_QUANTIZE;
 
 const TABLES: &[&[Operator]] = &[

@@ -2,17 +2,15 @@
 
 use hetr_graph::{DType, Reduction, Val};
 
-use super::indexed::extreme;
-use super::reduce::{log_softmax, reduced_axes};
 use super::{Operator, Values, many, one};
 use crate::call::{self, Call};
 use crate::program::Node;
 use crate::{Result, ensure};
 
 pub const TABLE: &[Operator] = &[
-    one("Softmax", |c| over_classes(c, c.input(0)?, Val::softmax)),
-    one("LogSoftmax", |c| over_classes(c, c.input(0)?, log_softmax)).formula(),
-    one("Hardmax", |c| over_classes(c, c.input(0)?, hardmax)),
+    one("Softmax", |c| over_classes(c, Val::softmax)),
+    one("LogSoftmax", |c| over_classes(c, Val::log_softmax)).formula(),
+    one("Hardmax", |c| over_classes(c, hardmax)),
     many("LayerNormalization", layer_norm).weights(&[1, 2]),
     one("RMSNormalization", rms_norm).weights(&[1]),
     many("BatchNormalization", batch_norm).formula().weights(&[1, 2]).statistics(&[3, 4]),
@@ -25,26 +23,6 @@ pub const TABLE: &[Operator] = &[
     one("LRN", local_response_norm).formula(),
 ];
 
-/// `(x, epsilon)`, along the last axis.
-pub const SPELLED_OUT_LAYER_NORM: &Operator = &one("LayerNormalization", |c| {
-    let (x, epsilon) = (c.ranked(0, 1..)?, c.input(1)?);
-    let y = x.layer_norm(x.rank() - 1, epsilon.number().ok_or("its epsilon is not a number")?);
-    Ok(y.expand(&c.emitter.broadcast_dims([x.dims(), epsilon.dims()])))
-})
-.settings(&[1]);
-
-/// `(x, axes)`, with the attributes of its `ReduceSum`.
-pub const SPELLED_OUT_SOFTMAX: &Operator = &one("Softmax", |c| {
-    let (x, axes) = (c.input(0)?, reduced_axes(c)?);
-    if let [axis] = axes[..] {
-        return Ok(x.softmax(axis));
-    }
-    let weights = (x - x.reduce_keepdims(Reduction::Max, &axes)).exp();
-    Ok(weights / weights.sum(&axes))
-})
-.formula()
-.known(&[1]);
-
 /// `(x, old value)` to the next running mean and variance, with the attributes of their batch norm.
 pub static RUNNING_STATISTICS: [Operator; 2] = [
     one("BatchNormalization", |c| running_statistic(c, false)).statistics(&[1]),
@@ -52,11 +30,8 @@ pub static RUNNING_STATISTICS: [Operator; 2] = [
 ];
 
 /// Before opset 13, the classes are `axis` and all the axes after it.
-pub fn over_classes<'a>(
-    c: &Call<'a>,
-    x: Val<'a>,
-    op: fn(Val<'a>, usize) -> Val<'a>,
-) -> Result<Val<'a>> {
+fn over_classes<'a>(c: &Call<'a>, op: fn(Val<'a>, usize) -> Val<'a>) -> Result<Val<'a>> {
+    let x = c.input(0)?;
     if c.opset() >= 13 {
         return Ok(op(x, c.axis(-1, x.rank())?));
     }
@@ -65,13 +40,7 @@ pub fn over_classes<'a>(
 }
 
 fn hardmax(x: Val<'_>, axis: usize) -> Val<'_> {
-    x.positions(axis).eq(extreme(x, Reduction::Max, axis, false)).cast(x.dtype())
-}
-
-/// The mean and the biased variance.
-fn moments<'a>(x: Val<'a>, axes: &[usize]) -> (Val<'a>, Val<'a>) {
-    let mean = x.mean(axes);
-    (mean, ((x - mean) * (x - mean)).mean(axes))
+    x.positions(axis).eq(x.arg_extreme(Reduction::Max, axis, false)).cast(x.dtype())
 }
 
 fn layer_norm<'a>(c: &Call<'a>) -> Result<Values<'a>> {
@@ -81,9 +50,11 @@ fn layer_norm<'a>(c: &Call<'a>) -> Result<Values<'a>> {
         x.merge(axis..x.rank()).layer_norm(axis, epsilon).reshape_to(&x.dims()) * scale.widened();
     let mut values = vec![c.optional(2).map_or(y, |bias| y + bias.widened()).cast(scale.dtype())];
     if c.wants(1) || c.wants(2) {
-        let (mean, variance) = moments(x, &Vec::from_iter(axis..x.rank()));
+        let (mean, variance) = x.moments(&Vec::from_iter(axis..x.rank()));
         let stash = c.dtype("stash_type", DType::F32)?;
-        values.extend([mean, 1.0 / (variance + epsilon).sqrt()].map(|it| it.cast(stash)));
+        values.extend(
+            [mean, 1.0 / (variance + epsilon).sqrt()].map(|statistic| statistic.cast(stash)),
+        );
     }
     Ok(values)
 }
@@ -102,7 +73,7 @@ pub fn batch_norm_trains(node: &Node) -> bool {
 }
 
 fn batch_moments(x: Val<'_>) -> (Val<'_>, Val<'_>) {
-    moments(x, &Vec::from_iter((0..x.rank()).filter(|&axis| axis != 1)))
+    x.moments(&Vec::from_iter((0..x.rank()).filter(|&axis| axis != 1)))
 }
 
 /// The variance is the unbiased estimate, as in PyTorch. Instance norm is exported as a batch norm
@@ -127,8 +98,8 @@ fn running_statistic<'a>(c: &Call<'a>, is_variance: bool) -> Result<Val<'a>> {
 fn batch_norm<'a>(c: &Call<'a>) -> Result<Values<'a>> {
     let [x, rest @ ..] = c.inputs::<5>()?;
     let rank = x.rank().max(2) - 1;
-    ensure!(x.rank() > 0 && rest.iter().all(|it| it.rank() <= rank), "the ranks do not fit");
-    let [scale, bias, mean, variance] = rest.map(|it| it.cast(x.dtype()).trailing(rank));
+    ensure!(x.rank() > 0 && rest.iter().all(|input| input.rank() <= rank), "the ranks do not fit");
+    let [scale, bias, mean, variance] = rest.map(|input| input.cast(x.dtype()).trailing(rank));
     let normal = |mean: Val<'a>, variance: Val<'a>| {
         (x - mean) * (scale / (variance + c.float("epsilon", 1e-5)).sqrt()) + bias
     };
@@ -137,7 +108,8 @@ fn batch_norm<'a>(c: &Call<'a>) -> Result<Values<'a>> {
         return Ok(vec![normal(mean, variance), rest[2], rest[3], rest[2], rest[3]]);
     }
     let (new_mean, new_variance) = batch_moments(x);
-    let [mean, variance] = [new_mean, new_variance].map(|it| it.merge(0..it.rank()));
+    let [mean, variance] =
+        [new_mean, new_variance].map(|statistic| statistic.merge(0..statistic.rank()));
     let kept = c.float("momentum", 0.9);
     let running = |old: Val<'a>, new: Val<'a>| old * kept + new.cast(old.dtype()) * (1.0 - kept);
     let y = normal(new_mean, new_variance);
@@ -147,7 +119,7 @@ fn batch_norm<'a>(c: &Call<'a>) -> Result<Values<'a>> {
 fn group_norm<'a>(c: &Call<'a>, groups: usize) -> Result<Val<'a>> {
     let (x, scale, bias) = (c.ranked(0, 2..)?, c.input(1)?, c.input(2)?);
     let grouped = x.split(1, groups);
-    let (mean, variance) = moments(grouped, &Vec::from_iter(2..grouped.rank()));
+    let (mean, variance) = grouped.moments(&Vec::from_iter(2..grouped.rank()));
     let y = (grouped - mean) * (1.0 / (variance + c.float("epsilon", 1e-5)).sqrt());
     // Opset 18 has one scale for each group.
     let y = if scale.elements() == x.len(1) { y.reshape(&x.shape()) } else { y };
@@ -157,8 +129,7 @@ fn group_norm<'a>(c: &Call<'a>, groups: usize) -> Result<Val<'a>> {
 fn mean_variance_norm<'a>(c: &Call<'a>) -> Result<Val<'a>> {
     let x = c.input(0)?;
     let axes = call::axes(c.ints("axes").unwrap_or(&[0, 2, 3]), x.rank())?;
-    let (mean, variance) =
-        moments(x, &if axes.is_empty() { (0..x.rank()).collect() } else { axes });
+    let (mean, variance) = x.moments(&if axes.is_empty() { (0..x.rank()).collect() } else { axes });
     Ok((x - mean) / (variance.sqrt() + c.float("epsilon", 1e-9)))
 }
 

@@ -3,7 +3,6 @@
 use hetr_graph::{DType, Reduction, Val};
 
 use super::convolution::conv;
-use super::shape::repeated;
 use super::{Operator, Values, many, one};
 use crate::call::Call;
 use crate::{Result, ensure};
@@ -13,10 +12,10 @@ pub const TABLE: &[Operator] = &[
         .settings(&[1]),
     one("DequantizeLinear", dequantize).settings(&[1]),
     many("DynamicQuantizeLinear", quantize_dynamically),
-    one("MatMulInteger", |c| product(c, [0, 2], [1, 3])),
+    one("MatMulInteger", |c| matmul(c, [0, 2], [1, 3])),
     one("ConvInteger", |c| convolution(c, [0, 2], [1, 3], None)),
     one("QLinearMatMul", |c| {
-        rescaled(c, product(c, [0, 2], [3, 5])?, per_row(c.input(1)?), c.input(4)?)
+        rescaled(c, matmul(c, [0, 2], [3, 5])?, per_row(c.input(1)?), c.input(4)?)
     })
     .settings(&[1, 4, 6]),
     one("QLinearConv", quantized_convolution).settings(&[1, 4, 6]),
@@ -36,7 +35,7 @@ fn spread<'a>(c: &Call<'a>, parameter: Val<'a>, x: Val<'a>) -> Result<Val<'a>> {
     ensure!(parameter.rank() == if block == 0 { 1 } else { x.rank() }, "its scale does not fit");
     Ok(match block {
         0 => parameter.along(axis, x.rank()),
-        _ => repeated(parameter, axis + 1, block).merge(axis..axis + 2).slice(axis, 0..x.len(axis)),
+        _ => parameter.repeated(axis + 1, block).merge(axis..axis + 2).slice(axis, 0..x.len(axis)),
     })
 }
 
@@ -103,7 +102,7 @@ fn centred<'a>(
     Ok(c.optional(zero).map_or(x, |zero| x - placed(zero).widened()))
 }
 
-fn product<'a>(c: &Call<'a>, a: [usize; 2], b: [usize; 2]) -> Result<Val<'a>> {
+fn matmul<'a>(c: &Call<'a>, a: [usize; 2], b: [usize; 2]) -> Result<Val<'a>> {
     Ok(centred(c, a, per_row)?.matmul(centred(c, b, |zero| zero)?))
 }
 

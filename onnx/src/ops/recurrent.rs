@@ -2,7 +2,6 @@
 
 use hetr_graph::Val;
 
-use super::elementwise::{elu, softplus};
 use super::indexed::reversed;
 use super::{Operator, Values, many};
 use crate::call::Call;
@@ -62,9 +61,9 @@ impl<'a> Cell<'a, '_> {
             "thresholdedrelu" => x.gt(alpha).select(x, 0),
             "scaledtanh" => (x * beta).tanh() * alpha,
             "hardsigmoid" => (x * alpha + beta).clamp(0, 1),
-            "elu" => elu(x, alpha),
+            "elu" => x.elu(alpha),
             "softsign" => x / (1.0 + x.abs()),
-            "softplus" => softplus(x),
+            "softplus" => x.softplus(),
             _ => x.emitter.fail(format!("there is no activation {name:?}"), x),
         }
     }
@@ -130,11 +129,11 @@ fn layer<'a>(
     let way = c.choice("direction", &["forward", "reverse", "bidirectional"])?;
     let (directions, size) = (if way == "bidirectional" { 2 } else { 1 }, weights.len(2));
     let fits = weights.shape()[..2] == [directions, gates * size]
-        && c.optional(7).is_none_or(|it| it.rank() == 2);
+        && c.optional(7).is_none_or(|peepholes| peepholes.rank() == 2);
     ensure!(fits, "its weights {:?} do not fit", weights.shape());
     let names = c
         .texts("activations")
-        .map_or(usual.repeat(directions), |all| all.iter().map(|it| &**it).collect());
+        .map_or(usual.repeat(directions), |all| all.iter().map(|name| &**name).collect());
     ensure!(names.len() >= usual.len() * directions, "it has too few activations");
     let (activations, batch_axis) = (activations(c, names), usize::from(!c.flag("layout", false)));
     let (x, lengths) = (x.move_axis(batch_axis, 0), c.optional(4));
@@ -164,7 +163,7 @@ fn layer<'a>(
         let first = |position| -> Result<Val<'a>> {
             let given = c.optional(position).map(|_| c.ranked(position, 3..=3)).transpose()?;
             Ok(given
-                .map_or(x.like(0), |it| it.move_axis(batch_axis, 0))
+                .map_or(x.like(0), |state| state.move_axis(batch_axis, 0))
                 .expand(&state_dims)
                 .at(1, direction))
         };

@@ -2,7 +2,6 @@
 
 use hetr_graph::{DType, Reduction, Val};
 
-use super::indexed::first_extreme;
 use super::{Operator, Values, many, one};
 use crate::call::{self, Call};
 use crate::{Result, ensure};
@@ -19,7 +18,7 @@ pub const TABLE: &[Operator] = &[
     reduction("ReduceMean", |c| over_axes(c, |x, axes| x.mean(axes))),
     reduction("ReduceMax", |c| extremes(c, Reduction::Max)),
     reduction("ReduceMin", |c| extremes(c, Reduction::Min)),
-    reduction("ReduceProd", |c| over_axes(c, |x, axes| axes.iter().copied().fold(x, product))),
+    reduction("ReduceProd", |c| over_axes(c, |x, axes| axes.iter().copied().fold(x, Val::prod))),
     reduction("ReduceL1", |c| over_axes(c, |x, axes| x.abs().sum(axes))),
     reduction("ReduceL2", |c| {
         over_axes(c, |x, axes| real(x * x).sum(axes).root(2.0).cast(x.dtype()))
@@ -27,14 +26,12 @@ pub const TABLE: &[Operator] = &[
     reduction("ReduceSumSquare", |c| over_axes(c, |x, axes| (x * x).sum(axes))),
     reduction("ReduceLogSum", |c| over_axes(c, |x, axes| real(x).sum(axes).log().cast(x.dtype()))),
     reduction("ReduceLogSumExp", |c| {
-        over_axes(c, |x, axes| log_sum_exp(real(x), axes).cast(x.dtype()))
+        over_axes(c, |x, axes| real(x).log_sum_exp(axes).cast(x.dtype()))
     }),
     reduction("CumSum", |c| running(c, 0, Val::cumulative_sum)),
-    reduction("CumProd", |c| {
-        running(c, 1, |x, axis, reverse| scan(x, axis, reverse, |a, b| a * b))
-    }),
+    reduction("CumProd", |c| running(c, 1, |x, axis, reverse| x.scan(axis, reverse, |a, b| a * b))),
     one("LogCumSumExp", |c| {
-        Ok(scan(c.input(0)?, c.axis(0, c.input(0)?.rank())?, false, log_add_exp))
+        Ok(c.input(0)?.scan(c.axis(0, c.input(0)?.rank())?, false, Val::log_add_exp))
     })
     .formula(),
     one("NegativeLogLikelihoodLoss", |c| likelihood_loss(c, c.ranked(0, 2..)?))
@@ -47,7 +44,7 @@ fn real(x: Val<'_>) -> Val<'_> {
     if x.is_float() { x } else { x.cast(DType::F64) }
 }
 
-pub fn reduced_axes(c: &Call<'_>) -> Result<Vec<usize>> {
+fn reduced_axes(c: &Call<'_>) -> Result<Vec<usize>> {
     let rank = c.input(0)?.rank();
     let axes = call::axes(&c.ints_or_input("axes", 1)?.unwrap_or_default(), rank)?;
     let is_all = axes.is_empty() && !c.flag("noop_with_empty_axes", false);
@@ -66,55 +63,8 @@ fn over_axes<'a>(
 /// Ties share the gradient, but in PyTorch's `max(dim)` and `min(dim)` the first gets it.
 fn extremes<'a>(c: &Call<'a>, which: Reduction) -> Result<Val<'a>> {
     over_axes(c, |x, axes| match (&*c.node.aten.op, axes) {
-        ("max.dim" | "min.dim", &[axis]) if c.trains => first_extreme(x, which, axis),
+        ("max.dim" | "min.dim", &[axis]) if c.trains => x.first_extreme(which, axis),
         _ => x.reduce_keepdims(which, axes),
-    })
-}
-
-/// Multiplies one half by the other until one element is left.
-pub fn product(mut x: Val<'_>, axis: usize) -> Val<'_> {
-    while x.len(axis) != 1 {
-        let half = x.len(axis).div_ceil(2).max(1);
-        let even = x.pad(axis, [0, 2 * half - x.len(axis)], 1);
-        x = even.slice(axis, 0..half) * even.slice(axis, half..2 * half);
-    }
-    x
-}
-
-/// The maximum, which keeps `exp` from overflowing, or zero where it is not finite.
-fn finite(maximum: Val<'_>) -> Val<'_> {
-    maximum.abs().lt(f64::INFINITY).select(maximum, 0)
-}
-
-fn log_sum_exp<'a>(x: Val<'a>, axes: &[usize]) -> Val<'a> {
-    let shift = finite(x.reduce_keepdims(Reduction::Max, axes));
-    (x - shift).exp().sum(axes).log() + shift
-}
-
-fn log_add_exp<'a>(a: Val<'a>, b: Val<'a>) -> Val<'a> {
-    a.eq(b).select(a + std::f64::consts::LN_2, a.max(b) + (-(a - b).abs()).exp().log1p())
-}
-
-pub fn log_softmax(x: Val<'_>, axis: usize) -> Val<'_> {
-    let shifted = x - x.reduce_keepdims(Reduction::Max, &[axis]);
-    shifted - shifted.exp().sum(&[axis]).log()
-}
-
-/// Each round doubles how far the results reach (Hillis and Steele).
-fn scan<'a>(
-    x: Val<'a>,
-    axis: usize,
-    reverse: bool,
-    op: fn(Val<'a>, Val<'a>) -> Val<'a>,
-) -> Val<'a> {
-    let len = x.len(axis);
-    let reaches = (0..usize::BITS).map(|round| 1 << round).take_while(|&reach| reach < len);
-    reaches.fold(x, |x, reach| {
-        let paired = op(x.slice(axis, 0..len - reach), x.slice(axis, reach..len));
-        match reverse {
-            true => x.emitter.concat(&[paired, x.slice(axis, len - reach..len)], axis),
-            false => x.emitter.concat(&[x.slice(axis, 0..reach), paired], axis),
-        }
     })
 }
 
@@ -133,7 +83,7 @@ fn running<'a>(
 }
 
 fn cross_entropy<'a>(c: &Call<'a>) -> Result<Values<'a>> {
-    let logs = log_softmax(c.ranked(0, 2..)?, 1);
+    let logs = c.ranked(0, 2..)?.log_softmax(1);
     Ok(vec![likelihood_loss(c, logs)?, logs])
 }
 
@@ -145,8 +95,9 @@ fn likelihood_loss<'a>(c: &Call<'a>, logs: Val<'a>) -> Result<Val<'a>> {
         None => c.emitter.scalar(DType::Bool, 1).expand(&labels.dims()),
     };
     let labels = counts.select(labels, 0).checked_on(logs.dims()[1]);
-    let weights =
-        c.optional(2).map_or(logs.like(1), |it| it.reshape(&[logs.len(1)]).take(0, labels));
+    let weights = c
+        .optional(2)
+        .map_or(logs.like(1), |weights| weights.reshape(&[logs.len(1)]).take(0, labels));
     let picked = logs.take_along(1, labels.unsqueeze(1)).squeeze(&[1]);
     let (losses, all) = (counts.select(-picked * weights, 0), Vec::from_iter(0..labels.rank()));
     Ok(match c.choice("reduction", &["mean", "sum", "none"])? {

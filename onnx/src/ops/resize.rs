@@ -53,7 +53,7 @@ impl Stretch {
 
 /// The axes to resize, each with its stretch.
 fn stretches(c: &Call<'_>, x: Val<'_>, crops: bool) -> Result<Vec<(usize, Stretch)>> {
-    let given = |position| c.optional(position).is_some_and(|it| it.elements() > 0);
+    let given = |position| c.optional(position).is_some_and(|input| input.elements() > 0);
     let has_sizes = c.opset() > 10 && given(3);
     let numbers: Vec<f64> = match c.floats("scales") {
         Some(scales) => scales.iter().map(|&scale| scale.into()).collect(),

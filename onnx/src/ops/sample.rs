@@ -13,8 +13,10 @@ pub const TABLE: &[Operator] = &[
 
 fn affine_grid<'a>(c: &Call<'a>) -> Result<Val<'a>> {
     let (theta, size) = (c.ranked(0, 3..=3)?, call::shape(&c.known_as(1)?)?);
-    let space =
-        size.get(2..).filter(|it| it.len() + 1 == theta.len(2)).ok_or("its size does not fit")?;
+    let space = size
+        .get(2..)
+        .filter(|space| space.len() + 1 == theta.len(2))
+        .ok_or("its size does not fit")?;
     let ones = theta.like(1).expand(&c.emitter.dims(space));
     let coordinate = |axis: usize| {
         let (at, len) = (ones.positions(axis).cast(theta.dtype()), space[axis] as f64);

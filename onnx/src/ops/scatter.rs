@@ -1,9 +1,9 @@
 //! Ops that write by index.
 
-use hetr_graph::{DType, Reduction, Val};
+use hetr_graph::{DType, Reduction, Scalar, Val};
 
 use super::indexed::flat_indices;
-use super::{Operator, one, reduce};
+use super::{Operator, one};
 use crate::call::{self, Call};
 use crate::{Result, ensure};
 
@@ -42,11 +42,7 @@ fn scatter<'a>(table: Val<'a>, indices: Val<'a>, rows: Val<'a>, how: &str) -> Va
     };
     match how {
         "add" => table + sums(),
-        "mul" => {
-            table
-                * reduce::product(spread(hetr_graph::Scalar::Int(1)), batch + 1)
-                    .squeeze(&[batch + 1])
-        }
+        "mul" => table * spread(Scalar::Int(1)).prod(batch + 1).squeeze(&[batch + 1]),
         "max" => extreme(Reduction::Max),
         "min" => extreme(Reduction::Min),
         "mean" if table.is_float() => (table + sums()) / (counts() + 1),
@@ -68,7 +64,7 @@ fn scatter_elements<'a>(c: &Call<'a>) -> Result<Val<'a>> {
         let margins = [0, x.len(other).saturating_sub(indices.len(other))];
         (indices, rows) = (indices.pad(other, margins, -1), rows.pad(other, margins, 0));
     }
-    let [x, indices, rows] = [x, indices, rows].map(|it| it.move_axis(axis, rank - 1));
+    let [x, indices, rows] = [x, indices, rows].map(|operand| operand.move_axis(axis, rank - 1));
     Ok(scatter(x, indices, rows, c.choice("reduction", REDUCTIONS)?).move_axis(rank - 1, axis))
 }
 
@@ -85,7 +81,8 @@ fn scatter_nd<'a>(c: &Call<'a>) -> Result<Val<'a>> {
 fn tensor_scatter<'a>(c: &Call<'a>) -> Result<Val<'a>> {
     let cache = c.ranked(0, 2..)?;
     let (axis, update) = (c.axis(-2, cache.rank())?, c.ranked(1, cache.rank()..=cache.rank())?);
-    let start = c.optional(2).map_or(c.emitter.scalar(DType::I64, 0), |it| it.along(0, axis + 1));
+    let start =
+        c.optional(2).map_or(c.emitter.scalar(DType::I64, 0), |start| start.along(0, axis + 1));
     let mut from = c.emitter.iota(cache.dims()[axis]) - start;
     if c.choice("mode", &["linear", "circular"])? == "circular" {
         from = from.modulo(cache.len(axis));
@@ -104,7 +101,8 @@ fn unpool<'a>(c: &Call<'a>) -> Result<Val<'a>> {
         *len = (len.saturating_sub(1) * strides[axis] + sizes[axis])
             .saturating_sub(pads[axis] + pads[space + axis]);
     }
-    let shape = c.ints_or_input("output_shape", 2)?.map_or(Ok(shape), |it| call::shape(&it))?;
+    let shape =
+        c.ints_or_input("output_shape", 2)?.map_or(Ok(shape), |given| call::shape(&given))?;
     let zeros = x.like(0).expand(&c.emitter.dims(&shape)).merge(0..shape.len());
     let indices = indices.merge(0..indices.rank()).indices_on(zeros.dims()[0]);
     Ok(scatter(zeros, indices, x.merge(0..x.rank()), "none").reshape(&shape))

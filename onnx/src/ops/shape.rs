@@ -93,15 +93,9 @@ fn tile<'a>(c: &Call<'a>) -> Result<Val<'a>> {
     ensure!(repeats.len() == x.rank(), "there are {} repeats for {} axes", repeats.len(), x.rank());
     let repeat = |x: Val<'a>, (axis, count): (usize, usize)| match count {
         1 => x,
-        _ => repeated(x, axis, count).merge(axis..axis + 2),
+        _ => x.repeated(axis, count).merge(axis..axis + 2),
     };
     Ok(repeats.into_iter().enumerate().fold(x, repeat))
-}
-
-/// `x` with a new `axis` of this length.
-pub fn repeated(x: Val<'_>, axis: usize, count: usize) -> Val<'_> {
-    let x = x.unsqueeze(axis);
-    x.expand(&x.ty().with_len(axis, count).dims)
 }
 
 fn split<'a>(c: &Call<'a>) -> Result<Values<'a>> {

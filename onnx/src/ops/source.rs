@@ -52,7 +52,8 @@ fn range<'a>(c: &Call<'a>) -> Result<Val<'a>> {
         ensure!(count.is_finite(), "it has {count} elements");
         count as i64
     } else {
-        let [start, limit, step] = [0, 1, 2].map(|it| c.known_scalar::<i64>(it).map(i128::from));
+        let [start, limit, step] =
+            [0, 1, 2].map(|position| c.known_scalar::<i64>(position).map(i128::from));
         let (span, step) = (limit? - start?, step?);
         ensure!(step != 0, "its step is zero");
         ((span + step - step.signum()) / step).clamp(0, i64::MAX.into()) as i64

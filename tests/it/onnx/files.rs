@@ -141,7 +141,7 @@ fn a_bad_file_is_refused_by_name_and_adds_nothing_to_the_graph() {
     let doubling =
         (0..30).fold(start().function("F0", &[node("y = Neg x", &[])]), |model, level| {
             let calls = ["t = local:F# x", "y = local:F# t"]
-                .map(|it| node(&it.replace('#', &level.to_string()), &[]));
+                .map(|line| node(&line.replace('#', &level.to_string()), &[]));
             model.function(&format!("F{}", level + 1), &calls)
         });
     let unsupported = with_data("missing").nodes("a = Det x; b = Det x; c = com.example:Fused x");
@@ -184,7 +184,10 @@ fn an_endless_loop_is_refused() {
     let body = Onnx::new(21).input("i", I64, "").input("go", BOOL, "").input("a", F32, "");
     let body = body.nodes("on = Equal i i; b = Neg a").output("on", BOOL, "").output("b", F32, "");
     let model =
-        Onnx::new(21).input("x", F32, "").initializer(header("yes", BOOL, &[]).bytes(9, [1]));
+        Onnx::new(21).input("x", F32, "batch").initializer(header("yes", BOOL, &[]).bytes(9, [1]));
     let model = model.node("y = Loop - yes x", &[subgraph("body", body)]).output("y", F32, "");
-    assert_fails_with(run(&model, [Feed::new("x", &arr0(1f32))]), &["node_y", "4096"]);
+    assert_fails_with(
+        run(&model, [Feed::new("x", &arr1(&[1f32]))]),
+        &["node_y", "4096", "model.onnx"],
+    );
 }

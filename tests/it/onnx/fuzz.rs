@@ -23,15 +23,16 @@ fn runs(bytes: &[u8], given: Option<&Arrays>, random: &mut Rng) -> bool {
         }
         let ints = ArrayD::from_shape_simple_fn(shape, || random.i64(-1..3));
         inputs = match input.dtype() {
-            DType::Bool => inputs.with(name, &ints.mapv(|it| it > 0)),
+            DType::Bool => inputs.with(name, &ints.mapv(|int| int > 0)),
             DType::I64 => inputs.with(name, &ints),
-            _ => inputs.with(name, &ints.mapv(|it| it as f32)),
+            _ => inputs.with(name, &ints.mapv(|int| int as f32)),
         };
     }
     let settings = Transformer::builder().memory(1 << 22).threads(1).split("data".parse().unwrap());
     let hetr = settings.devices(Devices::cpu(0..random.u32(1..3))).build().unwrap();
     let computation = hetr.computation(model.outputs().iter().map(|output| output.1));
-    let outcome = computation.and_then(|it| it.run(given.unwrap_or(&inputs).feeds()));
+    let outcome =
+        computation.and_then(|computation| computation.run(given.unwrap_or(&inputs).feeds()));
     assert!(!matches!(outcome, Err(Error::Internal(_) | Error::Launch(_))), "{outcome:?}");
     outcome.is_ok()
 }
@@ -44,8 +45,10 @@ fn survives(bytes: &[u8], given: Option<&Arrays>, random: &mut Rng) -> bool {
 
 #[test]
 fn no_mutation_causes_a_panic() {
-    let mut samples = Vec::from([cnn(), block(causal_mask)].map(|it| (it.to_bytes(), None)));
-    for case in std::env::var("HETR_ONNX_CASES").iter().flat_map(|it| fs::read_dir(it).unwrap()) {
+    let mut samples = Vec::from([cnn(), block(causal_mask)].map(|model| (model.to_bytes(), None)));
+    for case in
+        std::env::var("HETR_ONNX_CASES").iter().flat_map(|folder| fs::read_dir(folder).unwrap())
+    {
         let path = |name| case.as_ref().unwrap().path().join(name);
         samples
             .push((fs::read(path("model.onnx")).unwrap(), Arrays::read(path("inputs.npz")).ok()));
@@ -107,14 +110,14 @@ fn random_model(op: &str, random: &mut Rng) -> Onnx {
     }
     let body = Onnx::new(18).input("a", F32, "").nodes("b = Neg a").output("b", F32, "");
     let mut attributes =
-        Vec::from(["body", "then_branch", "else_branch"].map(|it| subgraph(it, body.clone())));
+        Vec::from(["body", "then_branch", "else_branch"].map(|name| subgraph(name, body.clone())));
     let mut some =
         |all: &'static str| Vec::from_iter(all.split(' ').filter(|_| random.u8(..4) == 0));
     let [single, lists, texts] = [NUMBERS, LISTS, TEXTS].map(&mut some);
     attributes.extend(single.iter().map(|name| int(name, number(random))));
     attributes.extend(lists.iter().map(|name| list(name, &numbers(random))));
     attributes.extend(
-        texts.iter().filter_map(|it| it.split_once('=')).map(|(name, value)| text(name, value)),
+        texts.iter().filter_map(|pair| pair.split_once('=')).map(|(name, value)| text(name, value)),
     );
     let outputs = &["y", "y2", "y3", "y4"][..random.choice([1, 1, 1, 2, 4]).unwrap()];
     model.node(&(outputs.join(" ") + &line), &attributes).output("y", F32, "")

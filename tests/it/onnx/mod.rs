@@ -4,6 +4,7 @@
 pub mod files;
 mod fuzz;
 mod placement;
+mod recognition;
 mod training;
 pub mod writer;
 
@@ -70,7 +71,7 @@ fn built_block(g: &Graph, is_causal: bool) -> Tensor<'_> {
     let padding = g.input::<f32>("padding", [batch, position]).rename(position, key);
     let normal = x.layer_norm(width, 1e-5);
     let [q, k, v] = ["q", "k", "v"]
-        .map(|it| normal.dot(weight(g, &format!("{it}.weight"), &[width, head, depth])));
+        .map(|name| normal.dot(weight(g, &format!("{name}.weight"), &[width, head, depth])));
     let scores = (q * k.rename(position, key)).sum(depth) / 2;
     let masked = if is_causal {
         g.iota(key).le(g.iota(position)).select(scores, -1e30)
@@ -131,7 +132,8 @@ fn a_cnn_trains_like_the_built_one_under_every_strategy(launcher: Launcher) {
 on_both_launchers!(a_transformer_trains_like_the_built_one_under_every_strategy);
 fn a_transformer_trains_like_the_built_one_under_every_strategy(launcher: Launcher) {
     let hidden = |shape: &[usize]| pixels(shape).mapv(|x| if x > 0.4 { f32::MIN } else { x });
-    let sets = [[5, 4], [1, 7]].map(|it| (tokens(&it, 1, 11), hidden(&it), tokens(&it, 2, 11)));
+    let sets = [[5, 4], [1, 7]]
+        .map(|shape| (tokens(&shape, 1, 11), hidden(&shape), tokens(&shape, 2, 11)));
     let feeds = |set: usize| {
         let (ids, padding, labels) = &sets[set];
         vec![Feed::new("ids", ids), Feed::new("padding", padding), Feed::new("labels", labels)]

@@ -34,7 +34,7 @@ fn what_is_spelled_out_becomes_composites_and_uneven_shards_need_no_transfer() {
         let kinds: Vec<_> = plan(&model, "tensor", &lengths)
             .transfers()
             .iter()
-            .map(|it| it.kind.to_string())
+            .map(|transfer| transfer.kind.to_string())
             .collect();
         assert_eq!(kinds, ["all-reduce"; 2]);
     }

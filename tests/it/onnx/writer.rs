@@ -56,7 +56,7 @@ pub fn message() -> Message {
 
 /// A tensor without its elements.
 pub fn header(name: &str, dtype: i64, shape: &[i64]) -> Message {
-    shape.iter().fold(message(), |it, &len| it.int(1, len)).int(2, dtype).bytes(8, name)
+    shape.iter().fold(message(), |message, &len| message.int(1, len)).int(2, dtype).bytes(8, name)
 }
 
 pub fn floats(name: &str, shape: &[i64], values: &[f32]) -> Message {
@@ -64,12 +64,12 @@ pub fn floats(name: &str, shape: &[i64], values: &[f32]) -> Message {
 }
 
 pub fn ints(name: &str, shape: &[i64], values: &[i64]) -> Message {
-    values.iter().fold(header(name, I64, shape), |it, &value| it.int(7, value))
+    values.iter().fold(header(name, I64, shape), |message, &value| message.int(7, value))
 }
 
 /// Values that depend on the name and the count alone.
 pub fn weights_of(name: &str, count: usize) -> Vec<f32> {
-    noise(&[count], name.bytes().fold(0, |seed: u64, it| seed.wrapping_mul(31) ^ u64::from(it)))
+    noise(&[count], name.bytes().fold(0, |seed: u64, byte| seed.wrapping_mul(31) ^ u64::from(byte)))
         .iter()
         .map(|&x| x as f32)
         .collect()
@@ -86,7 +86,7 @@ pub fn int(name: &str, value: i64) -> Message {
 }
 
 pub fn list(name: &str, values: &[i64]) -> Message {
-    values.iter().fold(message().bytes(1, name).int(20, 7), |it, &value| it.int(8, value))
+    values.iter().fold(message().bytes(1, name).int(20, 7), |message, &value| message.int(8, value))
 }
 
 pub fn float(name: &str, value: f32) -> Message {

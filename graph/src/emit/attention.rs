@@ -1,0 +1,97 @@
+//! Attention with an additive mask, for the masks that the graph's own op can express.
+
+use super::Val;
+use crate::op::{Attention, Real};
+use crate::{Dim, Element, Reduction, for_each_index};
+
+/// The most work that goes into finding out whether a mask is causal.
+const MASK_WORK: u64 = 1 << 21;
+/// Added to a score, this much or less leaves it no weight beside one that is not masked.
+const MASKED: f64 = -1e4;
+/// It swallows any score, and can still be scaled in f32.
+const FAR_BELOW: f64 = -1e30;
+
+/// What an additive mask `[.., query, key]` amounts to.
+#[derive(PartialEq)]
+enum Mask {
+    Nothing,
+    Causal,
+    Other,
+}
+
+fn classify(mask: Val<'_>) -> Mask {
+    let (axes, rank) = (mask.base().1, mask.rank());
+    let known = mask.known_base(MASK_WORK);
+    let Some(known) = known.filter(|known| known.elements() as u64 <= MASK_WORK) else {
+        return Mask::Other;
+    };
+    let mut elements = known.scalars().map(f64::from_scalar);
+    if known.scalars().all(|element| f64::from_scalar(element) == 0.0) {
+        return Mask::Nothing;
+    }
+    let [Some(query), Some(key)] =
+        [2, 1].map(|back| axes.iter().position(|&axis| axis + back == rank))
+    else {
+        return Mask::Other;
+    };
+    let mut is_causal = true;
+    for_each_index(known.shape(), |at| {
+        is_causal &= elements
+            .next()
+            .is_some_and(|bias| if at[key] <= at[query] { bias == 0.0 } else { bias <= MASKED });
+    });
+    if is_causal { Mask::Causal } else { Mask::Other }
+}
+
+impl Val<'_> {
+    /// Attention of these queries `[.., query, head_dim]` on `k[.., key, head_dim]` and
+    /// `v[.., key, value]` as one op, if that can express `mask`. A query that sees no key gets
+    /// `if_all_masked`.
+    pub fn fused_attention(
+        self,
+        [mut k, v]: [Self; 2],
+        mask: Option<Self>,
+        scale: f64,
+        mut causal: bool,
+        if_all_masked: f64,
+    ) -> Option<Self> {
+        let (mut q, batch) = (self, self.rank().checked_sub(2)?);
+        let fits = |x: Self| {
+            x.rank() == q.rank() && x.shape()[..batch] == q.shape()[..batch] && x.elements() > 0
+        };
+        if ![q, k, v].into_iter().all(fits) || !scale.is_finite() {
+            return None;
+        }
+        let mut sees = None;
+        if let Some(mask) = mask {
+            let scores = [&q.dims()[..=batch], &[k.dims()[batch]]].concat();
+            let grows = |(own, dim): (&usize, &Dim)| ![1, dim.len].contains(own);
+            if mask.rank() > scores.len()
+                || mask.shape().iter().rev().zip(scores.iter().rev()).any(grows)
+            {
+                return None;
+            }
+            let mask = mask.expand(&scores);
+            let (base, axes) = mask.base();
+            let is_per_key =
+                axes.iter().zip(base.shape()).all(|(&axis, len)| axis != batch || len == 1);
+            match classify(mask) {
+                Mask::Nothing => {}
+                Mask::Causal => causal = true,
+                // A mask of padding is one more element of each key, which each query takes once.
+                Mask::Other if is_per_key && !causal && scale >= 1e-4 => {
+                    let bias = mask.at(batch, 0).unsqueeze(batch + 1);
+                    sees =
+                        Some(bias.reduce_keepdims(Reduction::Max, &[batch]).ne(f64::NEG_INFINITY));
+                    k = k.emitter.concat(&[k, bias.max(FAR_BELOW) / scale], batch + 1);
+                    q = q.pad(batch + 1, [0, 1], 1);
+                }
+                Mask::Other => return None,
+            }
+        }
+        let mut dims = q.dims();
+        dims[batch + 1] = v.dims()[batch + 1];
+        let y = q.apply(Attention { scale: Real(scale), causal }, &[k, v], q.ty_with(&dims));
+        Some(sees.map_or(y, |sees| sees.select(y, if_all_masked)))
+    }
+}
