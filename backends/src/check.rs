@@ -5,10 +5,8 @@
 //! with a transfer. Whether views overlap is not checked: an overlap gives wrong numbers, but no
 //! access outside a storage.
 
-use hetr_graph::op::Role;
 use hetr_graph::program::{
-    Capabilities, Convolution, Epilogue, Form, Fused, Heads, InFlight, Indexed, Instr, Kernel,
-    MatMul, Pool, Program, Space, Step, Storage, View,
+    Call, Capabilities, Form, Fused, InFlight, Instr, Kernel, Operand, Program, Step, Storage, View,
 };
 use hetr_graph::{DType, Elementwise, Kind, ensure};
 
@@ -43,7 +41,10 @@ struct Checker<'a> {
 impl Checker<'_> {
     fn step(&self, step: &Step) -> Checked {
         match step {
-            Step::Kernel(kernel) => self.kernel(kernel),
+            Step::Kernel(Kernel::Fused(fused)) => self.fused(fused),
+            Step::Kernel(Kernel::Call(call)) => {
+                self.call(call).map_err(|reason| format!("{}: {reason}", call.op))
+            }
             Step::Commit { .. } => self.at_rest(),
             Step::Wait { .. } if !self.capabilities.overlaps => {
                 Err("overlap is not claimed".into())
@@ -57,53 +58,18 @@ impl Checker<'_> {
         Ok(())
     }
 
-    fn kernel(&self, kernel: &Kernel) -> Checked {
-        match kernel {
-            Kernel::Fused(fused) => self.fused(fused),
-            Kernel::MatMul(matmul) => self.matmul(matmul),
-            Kernel::Attention(attention) => {
-                let [.., out] = self.heads(&attention.heads)?;
-                if let Some(positions) = &attention.positions {
-                    ensure!(self.capabilities.attention_at, "positions are not claimed");
-                    self.read(positions, DType::I64, &out[..out.len() - 1])?;
-                }
-                self.written(&attention.out, attention.heads.q.dtype, &out)
-            }
-            Kernel::AttentionGrad(grad) => {
-                let dtype = grad.heads.q.dtype;
-                let [q, k, v, out] = self.heads(&grad.heads)?;
-                self.read(&grad.out_grad, dtype, &out)?;
-                grad.grads.iter().zip([q, k, v]).try_for_each(|(view, shape)| {
-                    view.as_ref().map_or(Ok(()), |view| self.written(view, dtype, &shape))
-                })
-            }
-            Kernel::Convolution(convolution) => self.convolution(convolution),
-            Kernel::Pool(pool) => {
-                let [_, pooled] = self.pool(pool)?;
-                self.written(&pool.pooled, pool.input.dtype, &pooled)
-            }
-            Kernel::PoolGrad(grad) => {
-                let [input, _] = self.pool(&grad.pool)?;
-                self.written(&grad.input_grad, grad.pool.input.dtype, &input)
-            }
-            Kernel::Gather(gather) => {
-                let [table, rows] = self.indexed(gather)?;
-                self.read(&gather.table, gather.table.dtype, &table)?;
-                self.written(&gather.rows, gather.table.dtype, &rows)
-            }
-            Kernel::Scatter(scatter) => {
-                let [table, rows] = self.indexed(scatter)?;
-                self.read(&scatter.rows, scatter.table.dtype, &rows)?;
-                self.written(&scatter.table, scatter.table.dtype, &table)
-            }
-            Kernel::ScatterAdd(scatter) => {
-                let [table, rows] = self.indexed(scatter)?;
-                ensure!(is_number(scatter.table.dtype), "{} cannot be added", scatter.table.dtype);
-                self.read(&scatter.rows, scatter.table.dtype, &rows)?;
-                self.written(&scatter.table, scatter.table.dtype, &table)
-            }
-            Kernel::CheckIndex(check) => self.indices(&check.indices, &[check.count]),
+    fn call(&self, call: &Call) -> Checked {
+        let terms = call.epilogue.bias.iter().chain(&call.epilogue.residual);
+        for Operand { shape, view } in call.inputs.iter().chain(terms) {
+            self.read(view, view.dtype, shape)?;
         }
+        for Operand { shape, view } in call.outputs.iter().flatten() {
+            self.written(view, view.dtype, shape)?;
+        }
+        call.check()?;
+        let is_claimed = self.capabilities.claims.iter().any(|claim| call.fits(claim));
+        ensure!(is_claimed, "no kernel takes these dtypes and ranks");
+        Ok(())
     }
 
     fn read(&self, view: &View, dtype: DType, shape: &[usize]) -> Checked {
@@ -144,87 +110,6 @@ impl Checker<'_> {
         let repeats = shape.iter().zip(&view.strides).any(|(&n, &stride)| n > 1 && stride == 0);
         ensure!(!repeats || shape.contains(&0), "{view:?} writes an element more than once");
         Ok(())
-    }
-
-    fn matmul(&self, matmul @ MatMul { lhs, rhs, out, .. }: &MatMul) -> Checked {
-        ensure!(is_number(out.dtype), "{} cannot be multiplied", out.dtype);
-        let Capabilities { narrow_products, narrow_weights, .. } = self.capabilities;
-        let is_claimed = match [lhs.dtype, rhs.dtype] {
-            [a, b] if a == b => {
-                a == out.dtype || narrow_products.contains(&a) && a.widened() == out.dtype
-            }
-            [DType::F32, weight] | [weight, DType::F32] => {
-                narrow_weights.contains(&weight) && out.dtype == DType::F32
-            }
-            _ => false,
-        };
-        ensure!(is_claimed, "{} times {} should hold {}", lhs.dtype, rhs.dtype, out.dtype);
-        let shapes = matmul.shapes();
-        self.read(lhs, lhs.dtype, &shapes[0])?;
-        self.read(rhs, rhs.dtype, &shapes[1])?;
-        self.written(out, out.dtype, &shapes[2])
-    }
-
-    /// Returns the shapes of `q`, `k`, `v` and the result.
-    fn heads(&self, heads: &Heads) -> Result<[Vec<usize>; 4], String> {
-        let dtype = heads.q.dtype;
-        ensure!(self.capabilities.attention.contains(&dtype), "no attention kernel for {dtype}");
-        let shapes = heads.shapes();
-        for (view, shape) in [&heads.q, &heads.k, &heads.v].into_iter().zip(&shapes) {
-            self.read(view, dtype, shape)?;
-        }
-        Ok(shapes)
-    }
-
-    fn convolution(&self, convolution: &Convolution) -> Checked {
-        let (views, shapes) = (&convolution.views, convolution.shapes());
-        let (result, dtype) = (convolution.result as usize, views[0].dtype);
-        self.windows(&convolution.space, dtype)?;
-        views.iter().zip(&shapes).try_for_each(|(view, shape)| self.read(view, dtype, shape))?;
-        let epilogue @ Epilogue { bias, residual, .. } = &convolution.epilogue;
-        let is_allowed = convolution.result == Role::Output || *epilogue == Epilogue::default();
-        ensure!(is_allowed, "only the output has an epilogue");
-        if let Some(bias) = bias {
-            self.read(bias, dtype, &[convolution.groups, convolution.outputs])?;
-        }
-        if let Some(residual) = residual {
-            ensure!(residual.strides == views[result].strides, "{residual:?} is unlike the output");
-            self.read(residual, dtype, &shapes[result])?;
-        }
-        self.written(&views[result], dtype, &shapes[result])
-    }
-
-    /// Returns the shapes of the input and the result.
-    fn pool(&self, pool: &Pool) -> Result<[Vec<usize>; 2], String> {
-        let ([input, pooled], dtype) = (pool.shapes(), pool.input.dtype);
-        self.windows(&pool.space, dtype)?;
-        self.read(&pool.input, dtype, &input)?;
-        self.read(&pool.pooled, dtype, &pooled)?;
-        Ok([input.into(), pooled.into()])
-    }
-
-    /// Afterwards every position that a window names, padding included, fits an `isize`.
-    fn windows(&self, space: &[Space], dtype: DType) -> Checked {
-        ensure!(self.capabilities.windows.contains(&dtype), "no window kernels for {dtype}");
-        for axis @ &Space { len, size, windows, slide } in space {
-            let steps = [slide.stride, slide.dilation];
-            let is_bounded = steps.iter().chain(&slide.padding).all(|&it| it <= MAX_ELEMENTS);
-            let fits = slide.dilation > 0 && slide.count(len, size) == Some(windows);
-            ensure!(is_bounded && fits, "the windows of {axis:?} do not fit");
-        }
-        Ok(())
-    }
-
-    /// Returns the shapes of the table and the rows.
-    fn indexed(&self, indexed: &Indexed) -> Result<[[usize; 3]; 2], String> {
-        let &Indexed { batch, entries, picks, width, .. } = indexed;
-        self.indices(&indexed.indices, &[batch, picks])?;
-        Ok([[batch, entries, width], [batch, picks, width]])
-    }
-
-    fn indices(&self, view: &View, shape: &[usize]) -> Checked {
-        ensure!(matches!(view.dtype, DType::I32 | DType::I64), "indices cannot be {}", view.dtype);
-        self.read(view, view.dtype, shape)
     }
 
     fn fused(&self, fused: &Fused) -> Checked {
@@ -311,11 +196,6 @@ fn countable(shape: &[usize]) -> Checked {
     let count = shape.iter().try_fold(1usize, |count, &length| count.checked_mul(length.max(1)));
     ensure!(count.is_some_and(|count| count <= MAX_ELEMENTS), "{shape:?} is too large");
     Ok(())
-}
-
-/// Whether kernels do arithmetic in it.
-fn is_number(dtype: DType) -> bool {
-    dtype != DType::Bool && !dtype.is_narrow()
 }
 
 fn accepts(function: Elementwise, operands: &[DType], result: DType) -> bool {

@@ -6,14 +6,15 @@ mod check;
 mod cpu;
 #[cfg(feature = "cuda")]
 mod cuda;
+mod problem;
 
 use std::ops::Range;
 use std::time::Instant;
 
 use bytesize::ByteSize;
 pub use cpu::peak::{Peak, measure as measure_peak};
-use hetr_graph::program::{BadIndex, Capabilities, Program, Step, VariableSlot};
-use hetr_graph::{Device, DeviceKind};
+use hetr_graph::program::{BadIndex, Call, Capabilities, Claim, Program, Step, VariableSlot};
+use hetr_graph::{DType, Device, DeviceKind};
 
 /// Why a back end cannot do what was asked. Unless it was running a program, it is left as it was.
 #[derive(Debug, thiserror::Error)]
@@ -134,6 +135,15 @@ pub trait Backend: Send {
         access: Access,
         work: &mut dyn FnMut(&mut [u8]),
     ) -> Result<(), Error>;
+}
+
+/// The dtypes that kernels do arithmetic in.
+const NUMBERS: &[DType] = &[DType::I32, DType::I64, DType::U64, DType::F32, DType::F64];
+const INDICES: &[DType] = &[DType::I32, DType::I64];
+
+/// The kernel for a call that has been checked, from a back end's table.
+fn kernel_for<K: Copy>(kernels: &[(Claim, K)], call: &Call) -> K {
+    kernels.iter().find(|(claim, _)| call.fits(claim)).expect("the check found a claim").1
 }
 
 /// What the back end for a kind of device can do.

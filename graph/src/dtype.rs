@@ -94,6 +94,9 @@ macro_rules! dtypes {
         }
 
         impl DType {
+            #[doc(hidden)]
+            pub const ALL: &[Self] = &[$(Self::$variant),*];
+
             /// Bytes per element.
             pub const fn size(self) -> usize {
                 match self { $(Self::$variant => size_of::<$ty>(),)* }

@@ -120,6 +120,9 @@ impl Model {
             if let Some(turns) = &micro_batches {
                 turns.check().and(model.check_axis_name(&turns.axis)).map_err(damaged)?;
             }
+            if matches!(&is, Action::Op(op) if op.is_internal()) {
+                return Err(damaged(format!("{is} is no op of this format")));
+            }
             let site = Site {
                 name,
                 location: None,

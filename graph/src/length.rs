@@ -20,6 +20,12 @@ pub(crate) enum Length {
         size: usize,
         slide: Slide,
     },
+    /// The reverse: the length that so many windows cover, less their padding.
+    Covered {
+        windows: AxisId,
+        size: usize,
+        slide: Slide,
+    },
     /// That of an axis of an imported value, which is known once the value is bound.
     #[serde(skip)]
     Of {
@@ -34,7 +40,9 @@ impl Length {
         match self {
             Self::Fixed(_) | Self::Open | Self::Of { .. } => &[],
             Self::Product(parts) | Self::Sum(parts) => parts,
-            Self::Windows { along, .. } => std::slice::from_ref(along),
+            Self::Windows { along: axis, .. } | Self::Covered { windows: axis, .. } => {
+                std::slice::from_ref(axis)
+            }
         }
     }
 }
@@ -67,6 +75,10 @@ impl AxisDef {
             Length::Windows { along, size, slide } => match earlier[along.index()] {
                 Dim::OPEN => Dim::OPEN,
                 len => slide.count(len, *size).unwrap_or(0).min(MAX_ELEMENTS + 1),
+            },
+            Length::Covered { windows, size, slide } => match earlier[windows.index()] {
+                Dim::OPEN => Dim::OPEN,
+                count => slide.covered(count, *size).min(MAX_ELEMENTS + 1),
             },
         }
     }

@@ -222,7 +222,9 @@ impl Module {
         self.iter().try_for_each(|(id, node)| {
             let checked = match node.inputs.iter().find(|&&input| input >= id) {
                 Some(input) => Err(format!("{id} reads {input}, which comes later")),
-                None => node.op.check(&self.signature(node), &self.axis_names),
+                None => node
+                    .op
+                    .as_read(&self.signature(node), |types| node.op.check(types, &self.axis_names)),
             };
             checked.map_err(|problem| GraphError::Op { op: self.site(node).to_string(), problem })
         })

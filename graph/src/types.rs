@@ -23,7 +23,7 @@ impl AxisId {
 }
 
 /// One axis of a value. Ops go by position; the label is for hints, printing and errors.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Dim {
     /// The number of elements.
     pub len: usize,
@@ -34,6 +34,11 @@ pub struct Dim {
 impl Dim {
     /// The length of an open axis, when ops are checked before binding. No module holds it.
     pub(crate) const OPEN: usize = usize::MAX;
+
+    /// An axis that is never shown, and that no hint names.
+    pub fn unlabelled(len: usize) -> Self {
+        Self { len, label: AxisId(0) }
+    }
 
     pub(crate) fn is_open(self) -> bool {
         self.len == Self::OPEN

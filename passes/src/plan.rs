@@ -9,7 +9,7 @@ use indexmap::IndexSet;
 use crate::micro_batch::micro_batch;
 use crate::overlap::{Buckets, prefetch};
 use crate::recompute::recompute;
-use crate::simplify::simplify;
+use crate::simplify::{absorb_casts, simplify};
 use crate::split::split_with;
 use crate::{Part, Placed, axes_update, communication, distributed, lower, schedule, verify};
 
@@ -18,7 +18,7 @@ use crate::{Part, Placed, axes_update, communication, distributed, lower, schedu
 pub fn prepare(module: &Module, hints: &[Hint]) -> Module {
     let mut distinct = IndexSet::new();
     let classes: Vec<_> = hints.iter().map(|hint| distinct.insert_full(hint).0).collect();
-    let mut module = simplify(module, |site| classes[site.index()]);
+    let mut module = absorb_casts(simplify(module, |site| classes[site.index()]));
     let widens = module.nodes.iter().any(|node| module.is_widening(node));
     if widens || distinct.iter().any(|hint| hint.recompute.is_some()) {
         module = recompute(&module, hints);

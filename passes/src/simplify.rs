@@ -1,4 +1,4 @@
-//! Removes identities, duplicates and dead ops.
+//! Removes identities, duplicates, dead ops and needless casts.
 
 use std::collections::HashMap;
 
@@ -27,4 +27,23 @@ pub fn simplify(module: &Module, class: impl Fn(SiteId) -> usize) -> Module {
     }
     simple.results = module.results.iter().map(|result| moved[result.index()]).collect();
     simple.pruned()
+}
+
+/// Has matmul, attention and convolution read a low-precision value itself rather than its cast.
+/// It then travels and waits for the backward pass at its own size, and a kernel may take it so.
+pub fn absorb_casts(mut module: Module) -> Module {
+    let mut has_changed = false;
+    for index in 0..module.nodes.len() {
+        let (earlier, [node, ..]) = module.nodes.split_at_mut(index) else { break };
+        for input in &mut node.inputs {
+            if let Node { op: Op::Elementwise(Elementwise::Cast), inputs, ty, .. } =
+                &earlier[input.index()]
+                && ty.dtype == node.ty.dtype
+                && node.op.widens(earlier[inputs[0].index()].ty.dtype, ty.dtype)
+            {
+                (*input, has_changed) = (inputs[0], true);
+            }
+        }
+    }
+    if has_changed { module.pruned() } else { module }
 }

@@ -5,35 +5,43 @@
 
 use std::marker::PhantomData;
 
-use hetr_graph::program::{BadIndex, CheckIndex, Indexed, View};
+use hetr_graph::program::{BadIndex, Call, View};
 use hetr_graph::{DType, with_element};
 
 use super::element::{Number, Stored, with_number};
 use super::kernel::{Context, Nothing, Prepared, Target};
 use super::matrix::clear;
+use crate::problem::{CheckIndex, Indexed};
 
 /// Elements that one task gathers.
 const TASK_ELEMENTS: usize = 8192;
 
-pub fn gather(kernel: &Indexed) -> Box<dyn Prepared> {
+pub fn gather(call: &Call, _: Target) -> Box<dyn Prepared> {
+    let kernel = Indexed::of(call);
     if kernel.batch * kernel.picks * kernel.width == 0 {
         return Box::new(Nothing);
     }
-    with_element!(kernel.table.dtype, T => Box::new(Gather::<T>(kernel.clone(), PhantomData)))
+    with_element!(kernel.table.dtype, T => Box::new(Gather::<T>(kernel, PhantomData)))
 }
 
-pub fn scatter(kernel: &Indexed) -> Box<dyn Prepared> {
-    with_element!(kernel.table.dtype, T => Box::new(Scatter::<T>(kernel.clone(), PhantomData)))
+pub fn scatter(call: &Call, _: Target) -> Box<dyn Prepared> {
+    let kernel = Indexed::of(call);
+    with_element!(kernel.table.dtype, T => Box::new(Scatter::<T>(kernel, PhantomData)))
 }
 
-pub fn scatter_add(kernel: &Indexed, target: Target) -> Box<dyn Prepared> {
+pub fn scatter_add(call: &Call, target: Target) -> Box<dyn Prepared> {
+    let kernel = Indexed::of(call);
     if kernel.batch * kernel.entries * kernel.width == 0 {
         return Box::new(Nothing);
     }
-    let (kernel, parts) = (kernel.clone(), target.threads.div_ceil(kernel.batch));
+    let parts = target.threads.div_ceil(kernel.batch);
     with_number!(kernel.table.dtype, T => {
         Box::new(ScatterAdd::<T> { kernel, parts, element: PhantomData })
     })
+}
+
+pub fn check(call: &Call, _: Target) -> Box<dyn Prepared> {
+    Box::new(CheckIndex::of(call))
 }
 
 /// Reads the index `offset` elements into `view`, where the caller knows that there is one.

@@ -80,13 +80,19 @@ impl Context<'_> {
         block.start().wrapping_add(view.offset).cast()
     }
 
-    /// The last two axes of `view`, at the row-major position `index` of its leading axes `batch`.
-    pub fn matrix<T>(&self, view: &View, batch: &[usize], mut index: usize) -> Matrix<T> {
+    /// The first element of `view` at the row-major position `index` of its leading axes `batch`.
+    pub fn start<T>(&self, view: &View, batch: &[usize], mut index: usize) -> *mut T {
         let mut start = self.address::<T>(view);
         for (length, stride) in batch.iter().zip(&view.strides).rev() {
             start = start.wrapping_add(stride.wrapping_mul(index % length));
             index /= length;
         }
+        start
+    }
+
+    /// The last two axes of `view`, from there.
+    pub fn matrix<T>(&self, view: &View, batch: &[usize], index: usize) -> Matrix<T> {
+        let start = self.start(view, batch, index);
         Matrix::new(start, view.strides[batch.len()], view.strides[batch.len() + 1])
     }
 

@@ -17,8 +17,10 @@ pub mod peak;
 mod pool;
 mod pooling;
 mod simd;
+mod sort;
 #[cfg(test)]
-mod tests;
+pub mod tests;
+mod window;
 
 use std::collections::HashMap;
 use std::ops::Range;
@@ -26,26 +28,51 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use hetr_graph::DType;
-use hetr_graph::program::{BadIndex, Capabilities, Kernel, Program, Step, VariableSlot};
+use hetr_graph::op::OpKind;
+use hetr_graph::program::{
+    BadIndex, Call, Capabilities, Claim, Kernel, Layout, Program, Step, VariableSlot,
+};
 
 use self::float_mode::FlushDenormals;
 use self::kernel::{Context, Prepared, Scratch, Target};
 use self::memory::Block;
 use self::pool::Pool;
 pub use self::simd::InstructionSet;
-use crate::{Access, Backend, Error, Itinerary, Pause, check};
+use crate::{Access, Backend, Error, INDICES, Itinerary, NUMBERS, Pause, check, kernel_for};
+
+type Prepare = fn(&Call, Target) -> Box<dyn Prepared>;
+
+/// The ops that have a kernel of their own.
+const KERNELS: &[(Claim, Prepare)] = {
+    use DType::{BF16, F16, F32, I8};
+    use Layout::*;
+    use OpKind::*;
+    let weights: &[&[DType]] =
+        &[&[F32, F16], &[F32, BF16], &[F32, I8], &[F16, F32], &[BF16, F32], &[I8, F32]];
+    &[
+        (Claim::new(Dot, &[F32]).low_precision(weights), matmul::prepare),
+        (Claim::new(Dot, NUMBERS), matmul::prepare),
+        (Claim::new(Gather, DType::ALL), indexed::gather),
+        (Claim::new(Scatter, DType::ALL).layout(InPlace), indexed::scatter),
+        (Claim::new(ScatterAdd, NUMBERS), indexed::scatter_add),
+        (Claim::new(CheckIndex, INDICES), indexed::check),
+        (Claim::new(Attention, &[F32]).layout(LikeOperands), attention::forward),
+        (Claim::new(AttentionAt, &[F32]).layout(LikeOperands), attention::forward),
+        (Claim::new(AttentionGrad, &[F32]).layout(LikeOperands), attention::backward),
+        (
+            Claim::new(Convolution, &[F32]).layout(Strided).max_rank(6).epilogue(),
+            convolution::prepare,
+        ),
+        (Claim::new(Pool, &[F32]).layout(ContiguousRows).max_rank(5), pooling::prepare),
+        (Claim::new(PoolGrad, &[F32]).layout(ContiguousRows).max_rank(5), pooling::prepare),
+        (Claim::new(TopK, NUMBERS), sort::prepare),
+    ]
+};
 
 /// What the CPU back end can do, on any machine.
 pub fn capabilities() -> Capabilities {
-    Capabilities {
-        attention: vec![DType::F32],
-        attention_at: true,
-        windows: vec![DType::F32],
-        narrow_products: Vec::new(),
-        narrow_weights: vec![DType::F16, DType::BF16, DType::I8],
-        max_row: 4096,
-        overlaps: true,
-    }
+    let claims = KERNELS.iter().map(|(claim, _)| *claim).collect();
+    Capabilities { claims, max_row: 4096, overlaps: true }
 }
 
 /// One CPU device: a share of the host's cores, with memory of its own.
@@ -220,15 +247,6 @@ fn variable<'a>(
 fn prepare(kernel: &Kernel, target: Target) -> Box<dyn Prepared> {
     match kernel {
         Kernel::Fused(kernel) => fused::prepare(kernel, target),
-        Kernel::MatMul(kernel) => matmul::prepare(kernel, target),
-        Kernel::Attention(kernel) => attention::forward(kernel, target),
-        Kernel::AttentionGrad(kernel) => attention::backward(kernel, target),
-        Kernel::Convolution(kernel) => convolution::prepare(kernel, target),
-        Kernel::Pool(kernel) => pooling::forward(kernel, target),
-        Kernel::PoolGrad(kernel) => pooling::backward(kernel, target),
-        Kernel::Gather(kernel) => indexed::gather(kernel),
-        Kernel::Scatter(kernel) => indexed::scatter(kernel),
-        Kernel::ScatterAdd(kernel) => indexed::scatter_add(kernel, target),
-        Kernel::CheckIndex(kernel) => Box::new(kernel.clone()),
+        Kernel::Call(call) => kernel_for(KERNELS, call)(call, target),
     }
 }

@@ -19,8 +19,8 @@ pub mod tests;
 use std::collections::HashMap;
 use std::sync::Arc;
 
+use hetr_graph::Device;
 use hetr_graph::program::{BadIndex, Capabilities, Program, VariableSlot};
-use hetr_graph::{DType, Device};
 
 use self::blas::Blas;
 use self::cache::Cache;
@@ -35,11 +35,7 @@ use crate::{Access, Backend, Error, GpuInfo, Itinerary, Pause, Settings, check};
 /// What the CUDA back end can do, on any GPU.
 pub fn capabilities() -> Capabilities {
     Capabilities {
-        attention: vec![DType::F32, DType::F64],
-        attention_at: false,
-        windows: Vec::new(),
-        narrow_products: vec![DType::F16, DType::BF16],
-        narrow_weights: Vec::new(),
+        claims: render::KERNELS.iter().map(|(claim, _)| *claim).collect(),
         max_row: render::MAX_ROW,
         // Messages go through staging memory, while the kernels that `route` puts ahead run.
         overlaps: false,

@@ -5,7 +5,7 @@
 
 use std::ops::Range;
 
-use hetr_graph::program::{ALIGNMENT, Heads, Indexed, Instr, Kernel, Program, Step, Storage, View};
+use hetr_graph::program::{ALIGNMENT, Kernel, Program, Step, Storage};
 use hetr_graph::{Device, DeviceKind};
 
 use super::collective::expand;
@@ -68,10 +68,17 @@ impl Stop {
     }
 
     /// Whether `kernel` may run while the host works, and if so notes what it must wait for.
-    fn admits(&mut self, kernel: &Kernel) -> bool {
-        let mut overwrites = false;
-        for (view, shape, writes) in accesses(kernel).into_iter().filter(|it| !it.1.contains(&0)) {
-            let last: usize = shape.iter().zip(&view.strides).map(|(len, by)| (len - 1) * by).sum();
+    fn admits(&mut self, kernel: &mut Kernel) -> bool {
+        let (mut admits, mut overwrites) = (true, false);
+        kernel.visit(&mut |view, shape, writes| {
+            // A reduction of nothing still stores its identity, with a stride of zero.
+            let axes = shape.iter().zip(&view.strides).filter(|(_, by)| !writes || **by > 0);
+            let Some(last) = axes
+                .map(|(len, by)| Some(len.checked_sub(1)?.saturating_mul(*by)))
+                .sum::<Option<usize>>()
+            else {
+                return;
+            };
             let end = view.offset.saturating_add((last + 1) * view.dtype.size());
             let meets = |Staged { arena, .. }: &Staged| {
                 view.storage == Storage::Arena && view.offset < arena.end && arena.start < end
@@ -79,13 +86,11 @@ impl Stop {
             let arrives = self.uploads.iter().chain(self.pulls.iter().map(|it| &it.1)).any(meets);
             let is_held = self.offers.iter().any(meets)
                 || self.commits && matches!(view.storage, Storage::Variable(_));
-            if arrives || writes && is_held {
-                return false;
-            }
+            admits &= !(arrives || writes && is_held);
             overwrites |= writes && self.downloads.iter().any(meets);
-        }
-        self.overwrites |= overwrites;
-        true
+        });
+        self.overwrites |= admits && overwrites;
+        admits
     }
 }
 
@@ -112,9 +117,9 @@ impl Route {
         for (step, label) in steps {
             let mut stop = Stop::default();
             let meeting = match step {
-                Step::Kernel(kernel) => {
+                Step::Kernel(mut kernel) => {
                     renderer.kernel(&kernel);
-                    open = open.filter(|&at| stops[at].admits(&kernel));
+                    open = open.filter(|&at| stops[at].admits(&mut kernel));
                     let last = stops.len() - 1;
                     match open {
                         Some(at) => stops[at].ahead.append(&mut renderer.commands),
@@ -186,53 +191,4 @@ fn receipts(meeting: &Step, is_near: impl Fn(&Device) -> bool) -> Option<Step> {
         peers.map(|peer| (peer.clone(), byte..byte + 1)).collect()
     });
     (sends.len() + receives.len() > 0).then_some(Step::Exchange { sends, receives })
-}
-
-/// A view, its shape, and whether it is written.
-type Access<'a> = (&'a View, Vec<usize>, bool);
-
-fn accesses(kernel: &Kernel) -> Vec<Access<'_>> {
-    fn indexed(kernel: &Indexed, scatters: bool) -> Vec<Access<'_>> {
-        let &Indexed { batch, entries, picks, width, ref table, ref indices, ref rows } = kernel;
-        vec![
-            (table, vec![batch, entries, width], scatters),
-            (indices, vec![batch, picks], false),
-            (rows, vec![batch, picks, width], !scatters),
-        ]
-    }
-    fn attention<'a>(heads: &'a Heads, other: &'a View, writes: bool) -> Vec<Access<'a>> {
-        let views = [(&heads.q, false), (&heads.k, false), (&heads.v, false), (other, writes)];
-        let shaped = views.into_iter().zip(heads.shapes());
-        shaped.map(|((view, writes), shape)| (view, shape, writes)).collect()
-    }
-    match kernel {
-        Kernel::Fused(fused) => {
-            let loads = fused.values.iter().filter_map(|value| match &value.instr {
-                Instr::Load(view) => Some((view, fused.shape.clone(), false)),
-                _ => None,
-            });
-            // A reduction of nothing still stores its identity.
-            let stores = fused.stores.iter().map(|store| {
-                let axes = fused.shape.iter().zip(&store.view.strides);
-                (&store.view, axes.map(|(&len, &by)| if by == 0 { 1 } else { len }).collect(), true)
-            });
-            loads.chain(stores).collect()
-        }
-        Kernel::MatMul(matmul) => {
-            let [lhs, rhs, out] = matmul.shapes();
-            vec![(&matmul.lhs, lhs, false), (&matmul.rhs, rhs, false), (&matmul.out, out, true)]
-        }
-        Kernel::Gather(gather) => indexed(gather, false),
-        Kernel::Scatter(scatter) | Kernel::ScatterAdd(scatter) => indexed(scatter, true),
-        Kernel::CheckIndex(check) => vec![(&check.indices, vec![check.count], false)],
-        Kernel::Convolution(_) | Kernel::Pool(_) | Kernel::PoolGrad(_) => {
-            unreachable!("windows are not claimed")
-        }
-        Kernel::Attention(forward) => attention(&forward.heads, &forward.out, true),
-        Kernel::AttentionGrad(backward) => {
-            let grads = backward.grads.iter().zip(backward.heads.shapes());
-            let grads = grads.filter_map(|(view, shape)| Some((view.as_ref()?, shape, true)));
-            grads.chain(attention(&backward.heads, &backward.out_grad, false)).collect()
-        }
-    }
 }

@@ -1,7 +1,7 @@
 //! Methods that combine elements along axes: reductions, contractions and the composites.
 
 use super::axis::without;
-use super::{Axes, Axis, Built, Call, Tensor};
+use super::{Axes, Axis, Built, OpBuilder, Tensor};
 use crate::length::Length;
 use crate::op::{
     Attention, AttentionAt, CrossEntropy, CumulativeSum, Dot, LayerNorm, Real, Reduce, Softmax,
@@ -15,7 +15,7 @@ enum Sight<'g> {
     UpTo(Tensor<'g>),
 }
 
-impl<'g> Call<'g> {
+impl<'g> OpBuilder<'g> {
     fn reduce(&self, reduction: Reduction, x: Tensor<'g>, axes: &[Axis<'g>]) -> Built<'g> {
         let mut positions =
             axes.iter().map(|&axis| self.find(x, axis)).collect::<Result<Vec<_>, _>>()?;

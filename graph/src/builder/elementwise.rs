@@ -3,7 +3,7 @@
 use std::ops;
 
 use super::axis::without;
-use super::{Axis, Built, Call, Tensor};
+use super::{Axis, Built, OpBuilder, Tensor};
 use crate::model::Action;
 use crate::{Binary, Compare, DType, Element, Elementwise, GraphError, Kind, Scalar, Unary};
 
@@ -38,7 +38,7 @@ fn joint_axes<'g>(left: Vec<Axis<'g>>, right: Vec<Axis<'g>>) -> Vec<Axis<'g>> {
     if !new.is_empty() && without(&left, &right).is_empty() { right } else { [left, new].concat() }
 }
 
-impl<'g> Call<'g> {
+impl<'g> OpBuilder<'g> {
     /// A number as a tensor of `dtype`, unless that would change an integer or a bool.
     pub(super) fn literal(&self, dtype: DType, value: Scalar) -> Built<'g> {
         let as_float = |value| DType::F64.cast(value);
@@ -160,7 +160,7 @@ impl<'g> Tensor<'g> {
         tanh: Tanh,
         /// `1 / (1 + exp(-x))`.
         sigmoid: Sigmoid,
-        /// GELU in its tanh approximation.
+        /// GELU in its tanh approximation. PyTorch's default is [`exact_gelu`](Self::exact_gelu).
         gelu: Gelu,
     }
 

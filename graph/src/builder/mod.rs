@@ -15,6 +15,7 @@ mod scope;
 mod shape;
 mod source;
 mod tensor;
+mod upsample;
 mod window;
 
 use std::cell::RefCell;
@@ -145,7 +146,11 @@ impl Graph {
 
     /// Runs `body`, which makes the entries of the op called `name`, unless a mistake was made.
     #[track_caller]
-    fn build<'g>(&'g self, name: &str, body: impl FnOnce(&Call<'g>) -> Built<'g>) -> Tensor<'g> {
+    pub(crate) fn build<'g>(
+        &'g self,
+        name: &str,
+        body: impl FnOnce(&OpBuilder<'g>) -> Built<'g>,
+    ) -> Tensor<'g> {
         self.build_at(users_line(), name, body)
     }
 
@@ -153,11 +158,11 @@ impl Graph {
         &'g self,
         location: Option<&'static Location<'static>>,
         name: &str,
-        body: impl FnOnce(&Call<'g>) -> Built<'g>,
+        body: impl FnOnce(&OpBuilder<'g>) -> Built<'g>,
     ) -> Tensor<'g> {
         let name = self.state.borrow().scope.qualify(name);
         let location = self.state.borrow().scope.location.or(location);
-        let call = Call { graph: self, name, location };
+        let call = OpBuilder { graph: self, name, location };
         // A call that has nothing to do still makes an op, which can be named on its own.
         let first = self.state.borrow().model.entries.len();
         let distinct = |x: Tensor<'g>| match x.id.is_some_and(|id| id.index() >= first)
@@ -208,13 +213,13 @@ impl fmt::Debug for Graph {
 type Built<'g> = Result<Tensor<'g>, GraphError>;
 
 /// One call of a builder method. All entries that it makes bear its name and line.
-struct Call<'g> {
+pub(crate) struct OpBuilder<'g> {
     graph: &'g Graph,
     name: String,
     location: Option<&'static Location<'static>>,
 }
 
-impl<'g> Call<'g> {
+impl<'g> OpBuilder<'g> {
     fn site(&self) -> Site {
         let Scope { hint, follows, .. } = self.graph.state.borrow().scope.clone();
         Site { name: self.name.clone(), location: self.location, hint, follows }
@@ -304,7 +309,7 @@ impl crate::Function {
             return Err(GraphError::Op { op: name, problem: "it has no outputs".into() });
         };
         graph.check()?;
-        let call = Call { graph, name, location: users_line() };
+        let call = OpBuilder { graph, name, location: users_line() };
         let ids: Vec<SiteId> =
             outputs.iter().map(|x| call.own(x.graph, x.id)).collect::<Result<_, _>>()?;
         Self::new(graph.state.borrow().model.clone(), &ids, mode)

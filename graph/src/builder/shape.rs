@@ -3,10 +3,10 @@
 use std::ops::{Bound, RangeBounds};
 
 use super::axis::without;
-use super::{Axes, Axis, Built, Call, Graph, Tensor};
+use super::{Axes, Axis, Built, Graph, OpBuilder, Tensor};
 use crate::length::Length;
 use crate::op::{Broadcast, Concat, Gather, Reshape, Scatter, ScatterAdd, Slice};
-use crate::{Binary, GraphError, Scalar};
+use crate::{Binary, DType, GraphError, Op, Scalar};
 
 /// The axes of the three tensors of a gather or a scatter, in the order that the ops take them.
 struct Indexing<'g> {
@@ -16,7 +16,7 @@ struct Indexing<'g> {
     rows: Vec<Axis<'g>>,
 }
 
-impl<'g> Call<'g> {
+impl<'g> OpBuilder<'g> {
     /// `x` with exactly `axes`, which must include its own.
     pub(super) fn expand(&self, x: Tensor<'g>, axes: &[Axis<'g>]) -> Built<'g> {
         let own = x.axes();
@@ -41,6 +41,20 @@ impl<'g> Call<'g> {
     ) -> Result<(Vec<Axis<'g>>, usize), GraphError> {
         let (axes, at) = (x.axes(), self.find(x, old)?);
         Ok(([&axes[..at], new, &axes[at + 1..]].concat(), at))
+    }
+
+    /// Applies `op`, which works along the last axis, along `axis`. That becomes `new`.
+    pub(crate) fn along_last(
+        &self,
+        op: impl Into<Op>,
+        x: Tensor<'g>,
+        axis: Axis<'g>,
+        new: Axis<'g>,
+        dtype: DType,
+    ) -> Built<'g> {
+        let ((axes, at), others) = (self.replaced(x, axis, &[new])?, without(&x.axes(), &[axis]));
+        let operand = self.expand(x, &[&others[..], &[x.axes()[at]]].concat())?;
+        self.expand(self.op(op, &[operand], dtype, &[others, vec![new]].concat())?, &axes)
     }
 
     fn indexing(

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use ndarray::{AsArray, Dimension};
 
-use super::{Axes, Axis, Built, Call, Graph, Tensor};
+use super::{Axes, Axis, Built, Graph, OpBuilder, Tensor};
 use crate::model::Action;
 use crate::op::{Constant, Input, Iota};
 use crate::{Array, Binary, DType, Element, Elementwise, Kind, Scalar, Unary, random};
@@ -60,6 +60,12 @@ impl Graph {
     #[track_caller]
     pub fn scalar<T: Element>(&self, value: T) -> Tensor<'_> {
         self.build("scalar", |op| op.scalar(T::DTYPE, value.to_scalar()))
+    }
+
+    /// A constant that is zero everywhere.
+    #[track_caller]
+    pub fn zeros<'g, T: Element>(&'g self, axes: impl Axes<'g>) -> Tensor<'g> {
+        self.build("zeros", |op| op.expand(op.scalar(T::DTYPE, Scalar::Int(0))?, &axes.into_vec()))
     }
 
     /// The positions `0, 1, ..` along `axis`, as i64.
@@ -163,7 +169,7 @@ impl Tensor<'_> {
     }
 }
 
-impl<'g> Call<'g> {
+impl<'g> OpBuilder<'g> {
     pub(super) fn scalar(&self, dtype: DType, value: Scalar) -> Built<'g> {
         self.op(Constant { value: Arc::new(Array::scalar(dtype, value)) }, &[], dtype, &[])
     }
@@ -217,7 +223,7 @@ impl<'g> Call<'g> {
         let step = match self.graph.external(RANDOM_STATE).filter(|x| x.is_counter()) {
             Some(step) => step,
             None => {
-                let counter = Call { name: RANDOM_STATE.into(), ..*self };
+                let counter = OpBuilder { name: RANDOM_STATE.into(), ..*self };
                 counter.variable(counter.key(self.graph.seed(), 0)?, true)?
             }
         };

@@ -1,7 +1,7 @@
 //! Convolution and pooling.
 
 use super::axis::without;
-use super::{Axes, Axis, Built, Call, Tensor};
+use super::{Axes, Axis, Built, OpBuilder, Tensor};
 use crate::length::Length;
 use crate::op::{Convolution, Pool, Reshape, Role, Slide};
 use crate::{Binary, GraphError, Kind, Reduction};
@@ -92,17 +92,22 @@ impl<'g> Space<'g> {
     }
 }
 
-impl<'g> Call<'g> {
+impl<'g> OpBuilder<'g> {
     fn space(
         &self,
         x: Tensor<'g>,
         window: &Window<'g>,
         slides: &[(usize, Slide)],
+        result: Role,
     ) -> Result<Space<'g>, GraphError> {
         let own = window.sides.iter().map(|side| Ok(x.axes()[self.find(x, side.axis)?]));
         let before = own.collect::<Result<Vec<_>, GraphError>>()?;
         let windows = |(axis, &(size, slide)): (&Axis<'g>, _)| {
-            self.graph.define_axis(&axis.name(), Length::Windows { along: axis.id, size, slide })
+            let length = match result {
+                Role::Input => Length::Covered { windows: axis.id, size, slide },
+                _ => Length::Windows { along: axis.id, size, slide },
+            };
+            self.graph.define_axis(&axis.name(), length)
         };
         Ok(Space { after: before.iter().zip(slides).map(windows).collect(), before })
     }
@@ -111,15 +116,17 @@ impl<'g> Call<'g> {
         self.op(Reshape {}, &[x], x.dtype(), &axes.concat())
     }
 
+    /// `result` is [`Role::Input`] for a transposed convolution.
     fn convolve(
         &self,
+        result: Role,
         x: Tensor<'g>,
         filter: Tensor<'g>,
         window: &Window<'g>,
         channel: Axis<'g>,
     ) -> Built<'g> {
         let (slides, taps) = (window.slides(|_| 1), window.axes());
-        let space = self.space(x, window, &slides)?;
+        let space = self.space(x, window, &slides, result)?;
         let (channel, inputs) =
             (x.axes()[self.find(x, channel)?], filter.axes()[self.find(filter, channel)?]);
         let &[feature] = &without(&without(&filter.axes(), &taps), &[channel])[..] else {
@@ -144,14 +151,16 @@ impl<'g> Call<'g> {
         let batch = without(&without(&x.axes(), &space.before), &[channel]);
         let image = self.expand(x, &[&batch[..], &space.before, &[channel]].concat())?;
         let filter = self.expand(filter, &[&taps[..], &[inputs, feature]].concat())?;
-        let operands = [
-            self.reshape(image, &[&batch, &space.before, &[group, inputs]])?,
-            self.reshape(filter, &[&taps, &[inputs, group, outputs]])?,
-        ];
-        let op = Convolution {
-            result: Role::Output,
-            slides: slides.into_iter().map(|(_, slide)| slide).collect(),
+        let image = self.reshape(image, &[&batch, &space.before, &[group, inputs]])?;
+        let filter = self.reshape(filter, &[&taps, &[inputs, group, outputs]])?;
+        let operands = match result {
+            Role::Input => {
+                [self.expand(filter, &[&taps[..], &[outputs, group, inputs]].concat())?, image]
+            }
+            _ => [image, filter],
         };
+        let op =
+            Convolution { result, slides: slides.into_iter().map(|(_, slide)| slide).collect() };
         let grouped = self.op(
             op,
             &operands,
@@ -167,7 +176,7 @@ impl<'g> Call<'g> {
 
     fn pool(&self, reduction: Reduction, x: Tensor<'g>, window: &Window<'g>) -> Built<'g> {
         let windows = window.slides(|size| size);
-        let space = self.space(x, window, &windows)?;
+        let space = self.space(x, window, &windows, Role::Output)?;
         let mut batch = without(&x.axes(), &space.before);
         let lone = batch.is_empty().then(|| self.graph.axis("pool.channel", 1));
         let channel = Vec::from_iter(batch.pop().or(lone));
@@ -192,7 +201,19 @@ impl<'g> Tensor<'g> {
     /// fastest with `channel` last.
     #[track_caller]
     pub fn convolve(self, filter: Self, window: &Window<'g>, channel: Axis<'g>) -> Self {
-        self.graph.build("convolve", |op| op.convolve(self, filter, window, channel))
+        self.graph.build("convolve", |op| op.convolve(Role::Output, self, filter, window, channel))
+    }
+
+    /// The transposed convolution: each element adds its multiple of `filter` to a window of the
+    /// result, from whose ends the padding is cut. The filter has the axes that it has in
+    /// [`convolve`](Self::convolve).
+    ///
+    /// PyTorch's `padding=p, output_padding=o` is [`uneven_padding(p, p - o)`](Window::uneven_padding).
+    #[track_caller]
+    pub fn convolve_transposed(self, filter: Self, window: &Window<'g>, channel: Axis<'g>) -> Self {
+        self.graph.build("convolve_transposed", |op| {
+            op.convolve(Role::Input, self, filter, window, channel)
+        })
     }
 
     /// The greatest element of each window. Of equal ones, the first gets the gradient.

@@ -5,7 +5,7 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 use super::{Applied, Composite, Dot, Factors, Meaning, Real, Rules, Signature, Softmax, ensure};
-use crate::{Compare, DType, Dim, Kind, Type, Val, autodiff};
+use crate::{Compare, DType, Dim, Kind, Op, Type, Val, autodiff};
 
 /// The four axes that follow the batch axes, two on each tensor.
 #[derive(Clone, Copy, PartialEq)]
@@ -129,6 +129,10 @@ impl Rules for Attention {
     fn flops(&self, types: &Signature<'_>) -> u64 {
         flops(types)
     }
+
+    fn accumulates(&self) -> bool {
+        true
+    }
 }
 
 impl Composite for Attention {
@@ -189,6 +193,10 @@ impl Rules for AttentionAt {
     fn flops(&self, types: &Signature<'_>) -> u64 {
         flops(types)
     }
+
+    fn accumulates(&self) -> bool {
+        true
+    }
 }
 
 impl Composite for AttentionAt {
@@ -205,13 +213,12 @@ impl fmt::Display for AttentionAt {
     }
 }
 
-/// `(q, k, v, gradient of the result)` to the gradient of one of the three. Lowering runs those
-/// with the same operands as one kernel.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+/// `(q, k, v, gradient of the result)` to the gradients of the three.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct AttentionGrad {
     /// The op that is differentiated.
     pub forward: Attention,
-    /// 0 for `q`, 1 for `k`, 2 for `v`.
+    /// The result: 0 for `q`, 1 for `k`, 2 for `v`.
     pub operand: usize,
 }
 
@@ -235,6 +242,14 @@ impl Rules for AttentionGrad {
     // The three gradients together take five products, where the forward op takes two.
     fn flops(&self, types: &Signature<'_>) -> u64 {
         flops(types) / 6 * 5
+    }
+
+    fn results(&self) -> Vec<Op> {
+        (0..3).map(|operand| Self { operand, ..*self }.into()).collect()
+    }
+
+    fn accumulates(&self) -> bool {
+        true
     }
 }
 

@@ -9,7 +9,8 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Applied, Composite, Dot, Factors, Meaning, Rules, Signature, Slide, ensure};
+use super::{Applied, Canonical, Composite, Dot, Factors, Meaning, Rules, Signature, Slide};
+use super::{ensure, with_one_batch_axis};
 use crate::types::MAX_RANK;
 use crate::{Dim, Kind, Type, Val};
 
@@ -137,6 +138,25 @@ impl Rules for Convolution {
         let [_, filter, output] = self.types(types);
         let summed = filter.shape()[..=self.slides.len()].iter().product::<usize>();
         (output.elements() as u64).saturating_mul(2 * summed as u64)
+    }
+
+    fn accumulates(&self) -> bool {
+        true
+    }
+
+    /// One batch axis.
+    fn canonical(&self, types: &Signature<'_>) -> Option<Canonical> {
+        let (tensors, space) = (self.types(types), self.slides.len());
+        let shape = |role| match tensors[role as usize] {
+            filter if role == Role::Filter => filter.shape(),
+            image => with_one_batch_axis(image, image.rank() - space - 2),
+        };
+        let shapes = self.operand_roles().into_iter().chain([self.result]).map(shape).collect();
+        Some(Canonical { op: self.clone().into(), shapes })
+    }
+
+    fn bias_axes(&self) -> Option<usize> {
+        (self.result == Role::Output).then_some(2)
     }
 }
 

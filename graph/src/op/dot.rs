@@ -29,6 +29,12 @@ impl Dot {
         Self { lhs: lhs.iter().map(number).collect(), rhs: rhs.iter().map(number).collect() }
     }
 
+    /// `[batch.., m, k]` times `[batch.., k, n]`, which is the one form that kernels get.
+    pub fn matmul(batch: usize) -> Self {
+        let [m, n, k] = [batch, batch + 1, batch + 2];
+        Self { lhs: (0..batch).chain([m, k]).collect(), rhs: (0..batch).chain([k, n]).collect() }
+    }
+
     fn factor_count(&self) -> usize {
         self.lhs.iter().chain(&self.rhs).max().map_or(0, |last| last.saturating_add(1))
     }
@@ -81,6 +87,10 @@ impl Rules for Dot {
     fn flops(&self, types: &Signature<'_>) -> u64 {
         let lengths = self.lengths(&types.operands[0].shape(), &types.operands[1].shape());
         lengths.iter().fold(2, |flops: u64, &len| flops.saturating_mul(len as u64))
+    }
+
+    fn accumulates(&self) -> bool {
+        true
     }
 }
 

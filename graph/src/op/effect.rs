@@ -31,7 +31,7 @@ impl fmt::Display for Assign {
 
 /// Refuses the call unless every element of the operand is an index on `axis`. Binding adds one for
 /// each op that takes indices.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct CheckIndex {
     /// The axis that is indexed, at its global length.
     pub axis: Dim,

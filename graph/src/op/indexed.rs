@@ -10,7 +10,7 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 use super::factors::carrying;
-use super::{Applied, Factors, Meaning, Op, Primitive, Rules, Signature, ensure};
+use super::{Applied, Canonical, Factors, Meaning, Op, Primitive, Rules, Signature, ensure};
 use crate::{
     Array, Binary, Compare, DType, Dim, Element, Kind, Reduction, Scalar, Type, Val, for_each_index,
 };
@@ -30,6 +30,15 @@ fn factors(batch: usize, indices: &Type, rows: &Type) -> [Vec<Option<usize>>; 3]
     let (picks, all) = (indices.rank(), rows.rank());
     let table = (1..=batch).chain([0]).chain(picks + 1..=all);
     [carrying(table), carrying(1..=picks), carrying(1..=all)]
+}
+
+/// The shapes that kernels get: a table `[batch, entry, row]`, indices `[batch, pick]` and rows
+/// `[batch, pick, row]`.
+fn canonical_shapes(batch: usize, table: &Type, indices: &Type) -> [Vec<usize>; 3] {
+    let (table, indices) = (table.shape(), indices.shape());
+    let [tables, picks, width] =
+        [&table[..batch], &indices[batch..], &table[batch + 1..]].map(|axes| axes.iter().product());
+    [vec![tables, table[batch], width], vec![tables, picks], vec![tables, picks, width]]
 }
 
 /// `(table, indices)` to rows.
@@ -72,6 +81,15 @@ impl Rules for Gather {
 
     fn indices(&self, types: &Signature<'_>) -> Option<(usize, Dim)> {
         Some((1, types.operands[0].dims[self.batch]))
+    }
+
+    fn canonical(&self, types: &Signature<'_>) -> Option<Canonical> {
+        let [table, indices, rows] =
+            canonical_shapes(self.batch, types.operands[0], types.operands[1]);
+        Some(Canonical {
+            op: Self { batch: 1, ..*self }.into(),
+            shapes: vec![table, indices, rows],
+        })
     }
 }
 
@@ -155,6 +173,14 @@ impl Rules for Scatter {
         Some((2, types.result.dims[self.batch]))
     }
 
+    fn canonical(&self, types: &Signature<'_>) -> Option<Canonical> {
+        let [table, indices, rows] = canonical_shapes(self.batch, types.result, types.operands[2]);
+        Some(Canonical {
+            op: Self { batch: 1, ..*self }.into(),
+            shapes: vec![table.clone(), rows, indices, table],
+        })
+    }
+
     fn flops(&self, types: &Signature<'_>) -> u64 {
         types.operands[1].elements() as u64
     }
@@ -222,6 +248,14 @@ impl Rules for ScatterAdd {
 
     fn indices(&self, types: &Signature<'_>) -> Option<(usize, Dim)> {
         Some((1, types.result.dims[self.batch]))
+    }
+
+    fn canonical(&self, types: &Signature<'_>) -> Option<Canonical> {
+        let [table, indices, rows] = canonical_shapes(self.batch, types.result, types.operands[1]);
+        Some(Canonical {
+            op: Self { batch: 1, ..*self }.into(),
+            shapes: vec![rows, indices, table],
+        })
     }
 
     fn flops(&self, types: &Signature<'_>) -> u64 {

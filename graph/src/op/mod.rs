@@ -3,6 +3,9 @@
 //!
 //! Ops are positional and hold no lengths: those are in the type of their node. The same op thus
 //! serves an open graph, a bound one, and one device's shard.
+//!
+//! An op with [several results](Rules::results) has a node for each, so that no pass meets a tuple.
+//! Lowering makes one call of the nodes that have the same operands.
 
 mod attention;
 mod convolution;
@@ -16,9 +19,11 @@ mod pool;
 mod reduce;
 mod scan;
 mod shape;
+mod sort;
 mod source;
 mod window;
 
+use std::borrow::Cow;
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
@@ -35,10 +40,11 @@ pub use pool::{Pool, PoolGrad};
 pub use reduce::Reduce;
 pub use scan::CumulativeSum;
 pub use shape::{Broadcast, Concat, Identity, Reshape, Slice};
+pub use sort::TopK;
 pub use source::{Constant, Input, Iota, Variable};
 pub use window::Slide;
 
-use crate::{Array, Kind, Type, Val, ensure};
+use crate::{Array, DType, Kind, Type, Val, ensure};
 
 /// The types of an op's operands and result.
 pub struct Signature<'a> {
@@ -93,6 +99,37 @@ pub trait Rules: fmt::Display {
     fn flops(&self, _types: &Signature<'_>) -> u64 {
         0
     }
+
+    /// If the op has several results, the op that stands for each. This is one of them. The op and
+    /// its operands must decide the types of all.
+    fn results(&self) -> Vec<Op> {
+        Vec::new()
+    }
+
+    /// Whether operands may stay in a low precision, to be cast as they are read. The dtype of the
+    /// result is then the accumulator's.
+    fn accumulates(&self) -> bool {
+        false
+    }
+
+    /// The op as kernels get it, if they need not handle every rank.
+    fn canonical(&self, _types: &Signature<'_>) -> Option<Canonical> {
+        None
+    }
+
+    /// If the op may have an [epilogue](crate::program::Epilogue), how many of the result's last
+    /// axes a bias runs along.
+    fn bias_axes(&self) -> Option<usize> {
+        None
+    }
+}
+
+/// An op on reshaped tensors.
+pub struct Canonical {
+    /// The op.
+    pub op: Op,
+    /// The shape of each operand, and then that of the result.
+    pub shapes: Vec<Vec<usize>>,
 }
 
 /// The [`Rules`] of an op at which values enter or leave the graph. It can be split along any axis,
@@ -154,72 +191,84 @@ pub trait Composite {
 }
 
 macro_rules! ops {
-    ($($(#[$attribute:meta])* $name:ident,)*) => {
-        /// Any op. Those that only passes make are not part of the JSON format.
+    ($($(#[$attribute:meta])* $op:ident $name:literal,)*) => {
+        /// Any op.
         #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
         #[serde(rename_all = "snake_case")]
         #[allow(missing_docs)]
         pub enum Op {
-            $($(#[$attribute])* $name($name),)*
+            $($(#[$attribute])* $op($op),)*
+        }
+
+        /// An [`Op`] without its parameters.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        #[allow(missing_docs)]
+        pub enum OpKind {
+            $($op,)*
         }
 
         impl Op {
             /// All that is known about the op.
             pub fn rules(&self) -> &dyn Rules {
-                match self { $(Self::$name(op) => op,)* }
+                match self { $(Self::$op(op) => op,)* }
+            }
+
+            /// Which op it is.
+            pub fn kind(&self) -> OpKind {
+                match self { $(Self::$op(_) => OpKind::$op,)* }
+            }
+
+            /// What profiles call it.
+            pub fn name(&self) -> &'static str {
+                match self { $(Self::$op(_) => $name,)* }
             }
         }
 
-        $(impl From<$name> for Op {
-            fn from(op: $name) -> Self {
-                Self::$name(op)
+        $(impl From<$op> for Op {
+            fn from(op: $op) -> Self {
+                Self::$op(op)
             }
         })*
     };
 }
 
 ops! {
-    Input,
-    #[serde(skip)] Variable,
-    Constant,
-    Iota,
-    Elementwise,
-    Reduce,
-    Dot,
-    Identity,
-    Broadcast,
-    Reshape,
-    Slice,
-    Concat,
-    Gather,
-    Scatter,
-    ScatterAdd,
-    Softmax,
-    LayerNorm,
-    CrossEntropy,
-    Attention,
-    AttentionAt,
-    Convolution,
-    Pool,
-    CumulativeSum,
-    Assign,
-    #[serde(skip)]
-    AttentionGrad,
-    #[serde(skip)]
-    PoolGrad,
-    #[serde(skip)] CheckIndex,
-    #[serde(skip)] Message,
+    Input "input",
+    Constant "constant",
+    Iota "iota",
+    Elementwise "elementwise",
+    Reduce "reduce",
+    Dot "matmul",
+    Identity "identity",
+    Broadcast "broadcast",
+    Reshape "reshape",
+    Slice "slice",
+    Concat "concat",
+    Gather "gather",
+    Scatter "scatter",
+    ScatterAdd "scatter-add",
+    Softmax "softmax",
+    LayerNorm "layer norm",
+    CrossEntropy "cross-entropy",
+    Attention "attention",
+    AttentionAt "attention",
+    AttentionGrad "attention gradient",
+    Convolution "convolution",
+    Pool "pool",
+    PoolGrad "pool gradient",
+    CumulativeSum "cumulative sum",
+    TopK "top-k",
+    Assign "assign",
+    CheckIndex "check indices",
+    // These stay last: serde does not count a skipped variant when it reads by number.
+    #[serde(skip)] Variable "variable",
+    #[serde(skip)] Message "message",
 }
 
 impl Op {
     /// The whole shape rule. The error names the types.
     pub fn check(&self, types: &Signature<'_>, axis_names: &[String]) -> Result<(), String> {
-        let checked = types.result.check_size().and_then(|()| self.rules().check(types));
-        let checked = checked.and_then(|()| match self {
-            // Its factors are divisors of its lengths.
-            Self::Reshape(_) => Ok(()),
-            _ => self.rules().factors(types).check_lengths(types, axis_names),
-        });
+        let checked = types.result.check_size().and_then(|()| self.check_rule(types, axis_names));
         checked.map_err(|problem| {
             let operands: Vec<_> =
                 types.operands.iter().map(|ty| ty.describe(axis_names)).collect();
@@ -228,6 +277,39 @@ impl Op {
                 operands => format!("{problem}; the operands are {}", operands.join(" and ")),
             }
         })
+    }
+
+    pub(crate) fn check_rule(&self, types: &Signature<'_>, names: &[String]) -> Result<(), String> {
+        self.rules().check(types)?;
+        match self {
+            // Its factors are divisors of its lengths.
+            Self::Reshape(_) => Ok(()),
+            _ => self.rules().factors(types).check_lengths(types, names),
+        }
+    }
+
+    /// Whether it casts an operand of this dtype to that of its accumulator, `result`.
+    pub fn widens(&self, operand: DType, result: DType) -> bool {
+        operand.is_narrow() && !result.is_narrow() && self.rules().accumulates()
+    }
+
+    /// Calls `rule` with the types that the op computes on, once it has read its operands.
+    pub(crate) fn as_read<R>(
+        &self,
+        &Signature { ref operands, result }: &Signature<'_>,
+        rule: impl FnOnce(&Signature<'_>) -> R,
+    ) -> R {
+        let read = operands.iter().map(|&ty| match self.widens(ty.dtype, result.dtype) {
+            true => Cow::Owned(ty.with_dtype(result.dtype)),
+            false => Cow::Borrowed(ty),
+        });
+        let read: Vec<_> = read.collect();
+        rule(&Signature { operands: read.iter().map(AsRef::as_ref).collect(), result })
+    }
+
+    /// Whether only binding and the passes make it, so that it is no part of the JSON format.
+    pub(crate) fn is_internal(&self) -> bool {
+        matches!(self, Self::AttentionGrad(_) | Self::PoolGrad(_) | Self::CheckIndex(_))
     }
 
     /// Whether the op works on narrow dtypes as they are stored, because it only moves or converts
@@ -335,4 +417,10 @@ fn are_distinct(axes: &[usize], rank: usize) -> bool {
 /// The elements of `index` at `positions`.
 pub(crate) fn pick<T: Copy>(index: &[T], positions: &[usize]) -> Vec<T> {
     positions.iter().map(|&position| index[position]).collect()
+}
+
+/// The shape of `ty` with its first `count` axes as one.
+fn with_one_batch_axis(ty: &Type, count: usize) -> Vec<usize> {
+    let shape = ty.shape();
+    [&[shape[..count].iter().product()], &shape[count..]].concat()
 }

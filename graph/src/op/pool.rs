@@ -4,9 +4,10 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Applied, Composite, Factors, Meaning, Rules, Signature, Slide, ensure};
+use super::{Applied, Canonical, Composite, Factors, Meaning, Rules, Signature, Slide};
+use super::{ensure, with_one_batch_axis};
 use crate::types::MAX_RANK;
-use crate::{Binary, Compare, DType, Dim, Kind, Reduction, Type, Val, autodiff};
+use crate::{Binary, Compare, DType, Dim, Kind, Op, Reduction, Type, Val, autodiff};
 
 /// Combines the elements of each window. Padding takes no part.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -39,6 +40,13 @@ impl Pool {
             self.space(axes.len()).for_each(|(axis, _)| axes[axis] = None);
         }
         factors
+    }
+
+    /// `op` with one batch axis.
+    fn canonical_of(&self, op: impl Into<Op>, types: &Signature<'_>) -> Option<Canonical> {
+        let shape = |ty: &&Type| with_one_batch_axis(ty, ty.rank() - self.windows.len() - 1);
+        let shapes = types.operands.iter().chain([&types.result]).map(shape).collect();
+        Some(Canonical { op: op.into(), shapes })
     }
 
     /// The windows of `x` along `axis`, whose elements are the next axis.
@@ -91,6 +99,10 @@ impl Rules for Pool {
             .iter()
             .fold(types.result.elements() as u64, |all, (size, _)| all.saturating_mul(*size as u64))
     }
+
+    fn canonical(&self, types: &Signature<'_>) -> Option<Canonical> {
+        self.canonical_of(self.clone(), types)
+    }
 }
 
 impl Composite for Pool {
@@ -111,7 +123,7 @@ impl fmt::Display for Pool {
 
 /// `(x, gradient of the result)` to the gradient of `x`. Of equal extremes in a window, the first in
 /// row-major order gets all of it, and in a window with a NaN the first NaN.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct PoolGrad {
     /// The op that is differentiated.
     pub forward: Pool,
@@ -139,6 +151,10 @@ impl Rules for PoolGrad {
 
     fn flops(&self, types: &Signature<'_>) -> u64 {
         2 * types.result.elements() as u64
+    }
+
+    fn canonical(&self, types: &Signature<'_>) -> Option<Canonical> {
+        self.forward.canonical_of(self.clone(), types)
     }
 }
 

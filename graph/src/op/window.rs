@@ -29,6 +29,13 @@ impl Slide {
         Some(padded.checked_sub(span)?.checked_div(self.stride)? + 1)
     }
 
+    /// The least length on which `count` windows of `size` fit.
+    pub(crate) fn covered(self, count: usize, size: usize) -> usize {
+        let reach = |count: usize, step| count.saturating_sub(1).saturating_mul(step);
+        let last = reach(count, self.stride).saturating_add(reach(size, self.dilation));
+        last.saturating_add(1).saturating_sub(self.padding[0].saturating_add(self.padding[1]))
+    }
+
     /// Checks that windows of `size` along `axis` are as many as `windows`.
     pub(super) fn check(self, axis: Dim, size: usize, windows: Dim) -> Result<(), String> {
         let steps = [size, self.stride, self.dilation];

@@ -4,16 +4,18 @@
 //!
 //! - Every view lies inside its storage and is aligned for its dtype.
 //! - A kernel writes each element of its results once, and its results overlap neither each other
-//!   nor what it reads. But [`Fused`] may store to a view that it loads, and `Scatter` writes only
-//!   the entries that it names.
+//!   nor what it reads. But [`Fused`] may store to a view that it loads, and a call may be
+//!   [in place](Layout::InPlace).
 //! - Any length may be zero.
 //! - A narrow dtype is only loaded, stored, filled, cast, gathered and scattered, but see
-//!   [`Capabilities::narrow_products`] and [`Capabilities::narrow_weights`].
+//!   [`Claim::low_precision`].
 
+mod call;
+mod capabilities;
 mod collective;
+mod fused;
 mod kernel;
 mod summary;
-mod window;
 
 use std::collections::VecDeque;
 use std::ops::Range;
@@ -21,34 +23,17 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+pub use call::*;
+pub use capabilities::*;
 pub use collective::*;
+pub use fused::*;
 pub use kernel::*;
 pub use summary::Summary;
-pub use window::*;
 
-use crate::{DType, Device};
+use crate::Device;
 
 /// Every buffer in the arena starts at a multiple of this many bytes.
 pub const ALIGNMENT: usize = 64;
-
-/// What a back end can do, as plain data, so that a plan can be made for an absent device.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Capabilities {
-    /// The dtypes for which it runs [`Attention`] and [`AttentionGrad`] whole.
-    pub attention: Vec<DType>,
-    /// Whether that goes for attention with [positions](Attention::positions) too.
-    pub attention_at: bool,
-    /// The dtypes for which it runs [`Convolution`], [`Pool`] and [`PoolGrad`] whole.
-    pub windows: Vec<DType>,
-    /// The narrow dtypes whose [`MatMul`] it runs as they are stored, into the widened dtype.
-    pub narrow_products: Vec<DType>,
-    /// The dtypes that one operand of an f32 [`MatMul`] may have, to be widened as it is read.
-    pub narrow_weights: Vec<DType>,
-    /// The most elements that a row of a [`Fused`] kernel may have.
-    pub max_row: usize,
-    /// Whether transfers may use its arena while its kernels run. See [`Step::Wait`].
-    pub overlaps: bool,
-}
 
 /// The work of one device in one call.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -137,7 +122,7 @@ impl Step {
     pub fn visit(&mut self, visit: &mut dyn FnMut(Place<'_>, bool)) {
         match self {
             Self::Kernel(kernel) => {
-                kernel.visit(&mut |view, writes| visit(Place::View(view), writes))
+                kernel.visit(&mut |view, _, writes| visit(Place::View(view), writes))
             }
             Self::Exchange { sends, receives } => {
                 sends.iter_mut().for_each(|(_, bytes)| visit(Place::Bytes(bytes), false));

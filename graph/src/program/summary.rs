@@ -1,11 +1,12 @@
 //! What a step is, in a few words and two numbers, for profiles.
 
-use super::{Form, Fused, Heads, Indexed, Instr, Kernel, MatMul, Space, Step, View};
+use super::{Call, Form, Fused, Instr, Kernel, Operand, Step, View};
+use crate::Op;
 
 /// The work of one step.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Summary {
-    /// Its kind and sizes, such as `matmul 128×784×512`.
+    /// Its kind and sizes, such as `matmul 128×784, 784×512ᵀ → 128×512`.
     pub what: String,
     /// The arithmetic operations of its definition.
     pub flops: u64,
@@ -28,16 +29,12 @@ fn sizes(lengths: impl IntoIterator<Item = usize>) -> String {
     if sizes.is_empty() { "1".into() } else { sizes.join("×") }
 }
 
-fn windows(space: &[Space]) -> String {
-    let used = &space[space.iter().take_while(|&&axis| axis == Space::POINT).count()..];
-    format!("{} on {}", sizes(used.iter().map(|it| it.size)), sizes(used.iter().map(|it| it.len)))
-}
-
 impl Step {
     /// Its work.
     pub fn summary(&self) -> Summary {
         let (what, flops, bytes) = match self {
-            Self::Kernel(kernel) => kernel.summary(),
+            Self::Kernel(Kernel::Fused(fused)) => fused.summary(),
+            Self::Kernel(Kernel::Call(call)) => call.summary(),
             Self::Exchange { sends, receives } => (
                 "exchange".into(),
                 0,
@@ -53,44 +50,34 @@ impl Step {
     }
 }
 
-impl Kernel {
+impl Operand {
+    /// Its sizes, marked if the last axis is not the innermost in memory.
+    fn describe(&self) -> String {
+        let axes = || self.shape.iter().zip(&self.view.strides).filter(|(len, _)| **len != 1);
+        let is_transposed = axes().next_back().is_some_and(|(_, stride)| *stride > 1);
+        sizes(axes().map(|(len, _)| *len)) + if is_transposed { "ᵀ" } else { "" }
+    }
+}
+
+impl Call {
     fn summary(&self) -> (String, u64, u64) {
-        match self {
-            Self::Fused(fused) => fused.summary(),
-            Self::MatMul(matmul @ MatMul { batch, m, n, k, lhs, rhs, out, .. }) => {
-                let views = [lhs, rhs, out].into_iter().zip(matmul.shapes());
-                let lengths: Vec<_> =
-                    batch.iter().copied().filter(|&len| len != 1).chain([*m, *k, *n]).collect();
-                let transposed = [lhs, rhs]
-                    .map(|view| if view.strides[batch.len() + 1] > 1 { "t" } else { "n" });
-                let what = format!("matmul {} {}", transposed.concat(), sizes(lengths.clone()));
-                (what, 2 * product(&lengths), views.map(|(view, shape)| bytes(view, &shape)).sum())
-            }
-            Self::Attention(kernel) => kernel.heads.summary("attention", 2, 1),
-            Self::AttentionGrad(kernel) => kernel.heads.summary("attention gradient", 5, 2),
-            Self::Convolution(kernel) => {
-                let shapes = kernel.shapes();
-                let name =
-                    ["convolution, input gradient", "convolution, filter gradient", "convolution"]
-                        [kernel.result as usize];
-                let channels = sizes([kernel.groups, kernel.inputs, kernel.outputs]);
-                let all = kernel.views.iter().zip(&shapes).map(|(view, shape)| bytes(view, shape));
-                let summed = product(&shapes[1][..=kernel.space.len()]);
-                (
-                    format!("{name} {}, channels {channels}", windows(&kernel.space)),
-                    2 * summed * product(&shapes[2]),
-                    all.sum(),
-                )
-            }
-            Self::Pool(pool) => pool.summary("pool", 1),
-            Self::PoolGrad(grad) => grad.pool.summary("pool gradient", 2),
-            Self::Gather(kernel) => kernel.summary("gather"),
-            Self::Scatter(kernel) => kernel.summary("scatter"),
-            Self::ScatterAdd(kernel) => kernel.summary("scatter-add"),
-            Self::CheckIndex(check) => {
-                ("check indices".into(), 0, bytes(&check.indices, &[check.count]))
-            }
-        }
+        let (inputs, outputs) = (self.inputs.iter(), self.outputs.iter().flatten());
+        let [read, written] = [Vec::from_iter(inputs.clone()), outputs.clone().collect()]
+            .map(|all| Vec::from_iter(all.into_iter().map(Operand::describe)).join(", "));
+        let what = format!("{} {read} → {written}", self.op.name());
+        let size = |operand: &Operand| bytes(&operand.view, &operand.shape);
+        // Of a table, only the rows that are picked count.
+        let moved = match self.op {
+            Op::Gather(_) => 2 * size(self.output()),
+            Op::Scatter(_) => 2 * size(&self.inputs[1]),
+            _ => inputs.chain(outputs).map(size).sum(),
+        };
+        let flops = self.for_results(|op, types| op.rules().flops(types));
+        (
+            what.trim_end_matches([' ', '→']).into(),
+            flops.into_iter().fold(0, u64::saturating_add),
+            moved,
+        )
     }
 }
 
@@ -120,43 +107,5 @@ impl Fused {
         let what =
             format!("{kind} {} {}", sizes(self.shape.clone()), Vec::from_iter(functions).join(" "));
         (what.trim_end().into(), ops * product(&self.shape), total)
-    }
-}
-
-impl Heads {
-    /// For a kernel of this many matrix `products`, and `passes` over the four tensors.
-    fn summary(&self, name: &str, products: u64, passes: u64) -> (String, u64, u64) {
-        let &Self { queries, keys, depth, value_depth, .. } = self;
-        let heads = product(&self.batch);
-        let what = format!(
-            "{name} {heads}×{}{}",
-            sizes([queries, keys, depth]),
-            if self.causal { " causal" } else { "" }
-        );
-        let elements = heads * product(&[queries + keys, depth + value_depth]);
-        (
-            what,
-            products * heads * product(&[queries, keys, depth + value_depth]),
-            passes * elements * self.q.dtype.size() as u64,
-        )
-    }
-}
-
-impl super::Pool {
-    fn summary(&self, name: &str, passes: u64) -> (String, u64, u64) {
-        let [input, pooled] = self.shapes();
-        let what = format!("{name} {}, channels {}", windows(&self.space), self.channels);
-        (
-            what,
-            passes * product(&input),
-            passes * bytes(&self.input, &input) + bytes(&self.pooled, &pooled),
-        )
-    }
-}
-
-impl Indexed {
-    fn summary(&self, name: &str) -> (String, u64, u64) {
-        let rows = [self.batch, self.picks, self.width];
-        (format!("{name} {}", sizes(rows)), 0, 2 * bytes(&self.rows, &rows))
     }
 }

@@ -7,8 +7,8 @@
 use std::collections::{HashMap, HashSet};
 use std::ops::Range;
 
-use hetr_graph::Device;
 use hetr_graph::program::{CollectiveKind, Kernel, Step};
+use hetr_graph::{Device, Op};
 
 use super::machine::Group;
 use super::{Link, Machine};
@@ -176,9 +176,10 @@ impl Simulation<'_> {
             let needed = match step {
                 Step::Kernel(kernel) => {
                     let (work, start) = (step.summary(), runner.clock);
-                    let share = match kernel {
-                        Kernel::MatMul(_) | Kernel::Convolution(_) => 1.0,
-                        Kernel::Attention(_) | Kernel::AttentionGrad(_) => ATTENTION_SHARE,
+                    let op = if let Kernel::Call(call) = kernel { Some(&call.op) } else { None };
+                    let share = match op {
+                        Some(Op::Dot(_) | Op::Convolution(_)) => 1.0,
+                        Some(op) if op.rules().accumulates() => ATTENTION_SHARE,
                         _ => ELEMENTWISE_SHARE,
                     };
                     runner.clock += speed.overhead

@@ -1,30 +1,26 @@
-//! Rewrites what the back end has no kernel for.
+//! Rewrites each op into what the back end has kernels for.
 
-use hetr_graph::op::{Gather, Meaning, Scatter, ScatterAdd};
-use hetr_graph::program::{Capabilities, SPACE_AXES};
-use hetr_graph::{DType, Elementwise, Emitter, Module, Node, Op, Scalar, Val};
+use hetr_graph::op::{Canonical, Gather, Meaning, Scatter, ScatterAdd, Signature};
+use hetr_graph::program::Capabilities;
+use hetr_graph::{DType, Dim, Emitter, Module, Node, Op, Scalar, Type, Val};
 
 use crate::simplify::simplify;
 
-/// Afterwards every composite is one that the back end claims, tables start at entry zero, and no
-/// op computes an empty value or reduces one.
+/// Afterwards every composite is one that the back end claims, every op is in its canonical form,
+/// tables start at entry zero, and no op computes an empty value or reduces one.
 pub fn decompose(mut module: Module, capabilities: &Capabilities) -> Module {
     // A decomposition may hold composites of its own.
     loop {
         let emitter = Emitter::new(module.blank());
-        let (mut values, mut again): (Vec<Val<'_>>, _) = (Vec::new(), false);
+        let mut rewriter = Rewriter { emitter: &emitter, capabilities, has_decomposed: false };
+        let mut values: Vec<Val<'_>> = Vec::new();
         for node in &module.nodes {
-            let operands: Vec<_> = node.inputs.iter().map(|input| values[input.index()]).collect();
+            let operands = node.inputs.iter().map(|input| values[input.index()]).collect();
             emitter.set_origin(node.origin);
-            values.push(match node.op.rules().meaning() {
-                Meaning::Composite(composite) if !is_claimed(node, capabilities) => {
-                    again = true;
-                    composite.decompose(&operands, &node.ty)
-                }
-                _ => primitive(&emitter, node, operands, capabilities),
-            });
+            values.push(rewriter.node(node, &module.signature(node), operands));
         }
         let results = module.results.iter().map(|result| values[result.index()].id).collect();
+        let again = rewriter.has_decomposed;
         module = emitter.finish(results);
         if !again {
             return simplify(&module, |_| 0);
@@ -32,70 +28,93 @@ pub fn decompose(mut module: Module, capabilities: &Capabilities) -> Module {
     }
 }
 
-fn is_claimed(node: &Node, capabilities: &Capabilities) -> bool {
-    let slides = |axes: usize| axes <= SPACE_AXES && capabilities.windows.contains(&node.ty.dtype);
-    match &node.op {
-        Op::Attention(_) | Op::AttentionGrad(_) => capabilities.attention.contains(&node.ty.dtype),
-        Op::AttentionAt(_) => {
-            capabilities.attention_at && capabilities.attention.contains(&node.ty.dtype)
-        }
-        Op::Convolution(convolution) => slides(convolution.slides.len()),
-        Op::Pool(pool) => slides(pool.windows.len()),
-        Op::PoolGrad(grad) => slides(grad.forward.windows.len()),
-        _ => false,
+struct Rewriter<'e> {
+    emitter: &'e Emitter,
+    capabilities: &'e Capabilities,
+    has_decomposed: bool,
+}
+
+/// The axes of `ty` if it has this shape, and otherwise ones whose labels mean nothing.
+fn dims(ty: &Type, shape: &[usize]) -> Vec<Dim> {
+    match ty.shape() == shape {
+        true => ty.dims.clone(),
+        false => shape.iter().map(|&len| Dim::unlabelled(len)).collect(),
     }
 }
 
-fn primitive<'e>(
-    emitter: &'e Emitter,
-    node: &Node,
-    mut operands: Vec<Val<'e>>,
-    capabilities: &Capabilities,
-) -> Val<'e> {
-    let mut op = node.op.clone();
-    match &mut op {
-        Op::Message(_) | Op::Variable(_) => {}
-        _ if node.ty.elements() == 0 => return emitter.full(&node.ty, Scalar::Int(0)),
-        Op::Reduce(reduce) if operands[0].ty().elements() == 0 => {
-            return emitter.full(&node.ty, reduce.reduction.identity(node.ty.dtype));
-        }
-        Op::Gather(Gather { start, .. })
-        | Op::Scatter(Scatter { start, .. })
-        | Op::ScatterAdd(ScatterAdd { start, .. })
-            if *start > 0 =>
-        {
-            let last = operands.len() - 1;
-            let indices = operands[last].cast(DType::I64);
-            operands[last] =
-                indices - emitter.full(&indices.ty(), Scalar::Int(std::mem::take(start) as i128));
-        }
-        Op::Dot(_) if operands[0].dtype() == operands[1].dtype() => {
-            if let [Some(lhs), Some(rhs)] = [0, 1].map(|side| operands[side].before_widening())
-                && lhs.dtype() == rhs.dtype()
-                && capabilities.narrow_products.contains(&lhs.dtype())
-            {
-                operands = vec![lhs, rhs];
-            } else if let Some((side, weight)) = [1, 0].into_iter().find_map(|side| {
-                Some((side, narrow_weight(emitter, operands[side], capabilities)?))
-            }) {
-                operands[side] = weight;
+impl<'e> Rewriter<'e> {
+    fn node(&mut self, node: &Node, types: &Signature<'_>, mut operands: Vec<Val<'e>>) -> Val<'e> {
+        let (emitter, mut op) = (self.emitter, node.op.clone());
+        match &mut op {
+            Op::Message(_) | Op::Variable(_) => {}
+            _ if node.ty.elements() == 0 => return emitter.full(&node.ty, Scalar::Int(0)),
+            Op::Reduce(reduce) if types.operands[0].elements() == 0 => {
+                return emitter.full(&node.ty, reduce.reduction.identity(node.ty.dtype));
             }
+            Op::CheckIndex(_) if types.operands[0].rank() != 1 => operands[0] = operands[0].flat(),
+            Op::Gather(Gather { start, .. })
+            | Op::Scatter(Scatter { start, .. })
+            | Op::ScatterAdd(ScatterAdd { start, .. })
+                if *start > 0 =>
+            {
+                let last = operands.len() - 1;
+                let indices = operands[last].cast(DType::I64);
+                let start = Scalar::Int(std::mem::take(start) as i128);
+                operands[last] = indices - emitter.full(&indices.ty(), start);
+            }
+            _ => {}
         }
-        _ => {}
+        let Some(Canonical { op, shapes }) = op.rules().canonical(types) else {
+            return self.op(op, operands, &node.ty);
+        };
+        let reshaped =
+            operands.iter().zip(&shapes).map(|(x, shape)| x.reshape(&dims(&x.ty(), shape)));
+        let ty = Type { dtype: node.ty.dtype, dims: dims(&node.ty, &shapes[operands.len()]) };
+        self.op(op, reshaped.collect(), &ty).reshape(&node.ty.dims)
     }
-    emitter.push(op, &operands, node.ty.clone())
-}
 
-/// The variable that `operand` is a cast of, if a product can read that as it is stored.
-fn narrow_weight<'e>(
-    emitter: &'e Emitter,
-    operand: Val<'e>,
-    capabilities: &Capabilities,
-) -> Option<Val<'e>> {
-    let module = emitter.module();
-    let cast = &module[operand.id];
-    let is_cast = cast.op == Op::Elementwise(Elementwise::Cast) && cast.ty.dtype == DType::F32;
-    let &source = cast.inputs.first().filter(|_| is_cast)?;
-    let Node { op: Op::Variable(_), ty, .. } = &module[source] else { return None };
-    capabilities.narrow_weights.contains(&ty.dtype).then(|| emitter.val(source))
+    fn op(&mut self, op: Op, mut operands: Vec<Val<'e>>, ty: &Type) -> Val<'e> {
+        if operands.iter().any(|x| op.widens(x.dtype(), ty.dtype)) {
+            operands = self.widened(&op, &operands, ty);
+        }
+        match op.rules().meaning() {
+            Meaning::Composite(composite)
+                if !self.is_claimed(&op, operands.iter().map(|x| x.ty()), ty) =>
+            {
+                self.has_decomposed = true;
+                composite.decompose(&operands, ty)
+            }
+            _ => self.emitter.push(op, &operands, ty.clone()),
+        }
+    }
+
+    fn is_claimed(&self, op: &Op, operands: impl Iterator<Item = Type>, result: &Type) -> bool {
+        let operands: Vec<_> = operands.collect();
+        self.capabilities
+            .claim(op, &Signature { operands: operands.iter().collect(), result })
+            .is_some()
+    }
+
+    /// Casts the low-precision operands that no kernel takes as they are. If only one can stay, it
+    /// is a weight, which is where the memory traffic is.
+    fn widened(&self, op: &Op, operands: &[Val<'e>], result: &Type) -> Vec<Val<'e>> {
+        let stored: Vec<_> = operands.iter().map(|x| x.dtype()).collect();
+        let read =
+            |&dtype: &DType| if op.widens(dtype, result.dtype) { result.dtype } else { dtype };
+        let wide: Vec<_> = stored.iter().map(read).collect();
+        let is_weight =
+            |&at: &usize| matches!(self.emitter.module()[operands[at].id].op, Op::Variable(_));
+        let keeping = |at: usize| [&wide[..at], &stored[at..=at], &wide[at + 1..]].concat();
+        let is_claimed = |dtypes: &Vec<DType>| {
+            let types = operands.iter().zip(dtypes).map(|(x, &dtype)| x.ty().with_dtype(dtype));
+            self.is_claimed(op, types, result)
+        };
+        let one_weight = (0..operands.len()).rev().filter(is_weight).map(keeping);
+        let dtypes = std::iter::once(stored.clone()).chain(one_weight).find(is_claimed);
+        operands
+            .iter()
+            .zip(dtypes.as_ref().unwrap_or(&wide))
+            .map(|(x, &dtype)| x.cast(dtype))
+            .collect()
+    }
 }

@@ -1,16 +1,26 @@
-//! Moves the bias, residual and clamp that follow a convolution into it. That saves a pass over its
+//! Moves the bias, residual and clamp that follow a call into it. That saves a pass over its
 //! output, which is often too large for the cache.
 
-use hetr_graph::op::Role;
-use hetr_graph::program::{Convolution, Epilogue, Form, Fused, Instr, Kernel, Step, View};
+use hetr_graph::program::{
+    Call, Capabilities, Epilogue, Form, Fused, Instr, Kernel, Operand, Step, View,
+};
 use hetr_graph::{Binary, Elementwise, Scalar};
 
+use super::layout::dense_strides;
 use super::steps::Draft;
 
-/// No buffer is written after it is read yet, so a convolution may wait until its only reader's turn.
-pub fn absorb(draft: &mut Draft) {
-    let is_convolution = |step: &Step| matches!(step, Step::Kernel(Kernel::Convolution(_)));
-    if !draft.program.steps.iter().any(is_convolution) {
+/// No buffer is written after it is read yet, so a call may wait until its only reader runs.
+pub fn absorb(draft: &mut Draft, capabilities: &Capabilities) {
+    let takes_epilogue = |step: &Step| {
+        let Step::Kernel(Kernel::Call(call)) = step else { return false };
+        call.op.rules().bias_axes().is_some()
+            && capabilities
+                .claims
+                .iter()
+                .find(|claim| call.fits(claim))
+                .is_some_and(|claim| claim.epilogue)
+    };
+    if !draft.program.steps.iter().any(takes_epilogue) {
         return;
     }
     let mut steps = std::mem::take(&mut draft.program.steps);
@@ -25,28 +35,27 @@ pub fn absorb(draft: &mut Draft) {
     let (mut kept, mut latest) = (Vec::with_capacity(steps.len()), None);
     for step in steps {
         if let (Step::Kernel(Kernel::Fused(fused)), Some(at)) = (&step, latest)
-            && let Step::Kernel(Kernel::Convolution(convolution)) = &kept[at]
-            && let Some(extended) = extended(convolution, fused)
-            && uses[draft.buffer_at(convolution.views[Role::Output as usize].offset)] == 2
+            && let Step::Kernel(Kernel::Call(call)) = &kept[at]
+            && let Some(extended) = extended(call, fused)
+            && uses[draft.buffer_at(call.output().view.offset)] == 2
         {
             kept.remove(at);
-            kept.push(Step::Kernel(Kernel::Convolution(Box::new(extended))));
+            kept.push(Step::Kernel(extended.into()));
             latest = None;
         } else {
-            latest = if is_convolution(&step) { Some(kept.len()) } else { latest };
+            latest = if takes_epilogue(&step) { Some(kept.len()) } else { latest };
             kept.push(step);
         }
     }
     draft.program.steps = kept;
 }
 
-/// The convolution that does the work of both, if there is one.
-fn extended(convolution: &Convolution, fused: &Fused) -> Option<Convolution> {
-    let (Role::Output, Form::Map, [store]) = (convolution.result, &fused.form, &fused.stores[..])
-    else {
-        return None;
-    };
-    let &Convolution { groups, outputs, views: [_, _, ref output], .. } = convolution;
+/// The call that does the work of both, if there is one.
+fn extended(call: &Call, fused: &Fused) -> Option<Call> {
+    let (Form::Map, [store]) = (&fused.form, &fused.stores[..]) else { return None };
+    let Operand { shape, view: output } = call.output();
+    let bias_shape = &shape[shape.len() - call.op.rules().bias_axes()?..];
+    let channels: usize = bias_shape.iter().product();
     let is_output = |view: &View| (view.storage, view.offset) == (output.storage, output.offset);
     // The length of each axis that matters, and the strides of the store and of `view` along it.
     let all_axes = |view: &View, holds: &dyn Fn(usize, usize, usize) -> bool| {
@@ -56,8 +65,8 @@ fn extended(convolution: &Convolution, fused: &Fused) -> Option<Convolution> {
     let is_like_store = |view: &View| all_axes(view, &|_, stored, own| own == stored);
     let is_per_channel = |view: &View| {
         all_axes(view, &|len, stored, own| match own {
-            0 => stored.is_multiple_of(groups * outputs),
-            _ => own == stored && len * stored <= groups * outputs,
+            0 => stored.is_multiple_of(channels),
+            _ => own == stored && len * stored <= channels,
         })
     };
     let operands = |value: usize, op: Binary| match &fused.values[value].instr {
@@ -76,27 +85,30 @@ fn extended(convolution: &Convolution, fused: &Fused) -> Option<Convolution> {
         Some(bound)
     };
     let (ceiling, floor) = (bound(Binary::Min), bound(Binary::Max));
-    let mut term = |fits: &dyn Fn(&View) -> bool, strides: Vec<usize>| {
+    let mut term = |fits: &dyn Fn(&View) -> bool, shape: &[usize]| {
         let [a, b] = operands(value, Binary::Add)?;
         let term;
         (value, term) = [(a, b), (b, a)].into_iter().find_map(|(inner, term)| {
             let Instr::Load(view) = &fused.values[term].instr else { return None };
             (!is_output(view) && fits(view)).then_some((inner, view))
         })?;
-        Some(View { strides, ..term.clone() })
+        let strides = dense_strides(shape, 0..shape.len());
+        Some(Operand { shape: shape.into(), view: View { strides, ..term.clone() } })
     };
-    let residual = term(&is_like_store, output.strides.clone());
-    let bias = term(&is_per_channel, vec![outputs, 1]);
+    let residual = term(&is_like_store, shape);
+    let bias = term(&is_per_channel, bias_shape);
 
     // The output is dense, so a load of as many distinct elements reads it whole.
-    let elements: usize = convolution.shapes()[Role::Output as usize].iter().product();
+    let elements: usize = shape.iter().product();
     let is_whole = fused.shape.iter().product::<usize>() == elements;
     let Instr::Load(load) = &fused.values[value].instr else { return None };
     (is_whole && is_output(load) && is_like_store(load)).then(|| {
         let epilogue = Epilogue { bias, residual, floor, ceiling };
-        let mut extended = Convolution { epilogue, ..convolution.clone() };
-        extended.views[Role::Output as usize] =
-            View { strides: output.strides.clone(), ..store.view.clone() };
-        extended
+        let view = View { strides: output.strides.clone(), ..store.view.clone() };
+        Call {
+            epilogue,
+            outputs: vec![Some(Operand { shape: shape.clone(), view })],
+            ..call.clone()
+        }
     })
 }

@@ -7,9 +7,8 @@
 use std::collections::HashMap;
 
 use hetr_graph::op::Message;
-use hetr_graph::program::Form;
+use hetr_graph::program::{Capabilities, Form, Layout};
 use hetr_graph::{Module, Node, NodeId, Op};
-use indexmap::IndexMap;
 
 /// The most ops in one kernel, which bounds its registers.
 const MAX_MEMBERS: usize = 96;
@@ -31,7 +30,7 @@ pub struct Fusion {
     /// Whether a reader would have to copy a node that did not lie in row-major order.
     pub needs_row_major: Vec<bool>,
     /// At the first of them, the nodes that are one step: the messages of a transfer, or the
-    /// gradients of an attention op.
+    /// results of an op.
     pub siblings: Vec<Vec<NodeId>>,
 }
 
@@ -56,13 +55,14 @@ pub fn is_view(op: &Op) -> bool {
     matches!(op, Op::Broadcast(_) | Op::Slice(_) | Op::Reshape(_))
 }
 
-pub fn fuse(module: &Module, max_row: usize) -> Fusion {
-    let count = module.nodes.len();
+pub fn fuse(module: &Module, capabilities: &Capabilities) -> Fusion {
+    let (count, max_row) = (module.nodes.len(), capabilities.max_row);
     let (groups, escapes) = ((0..count).map(|_| None).collect(), vec![false; count]);
-    let (needs_row_major, siblings) = (needs_row_major(module), vec![Vec::new(); count]);
+    let (needs_row_major, siblings) =
+        (needs_row_major(module, capabilities), vec![Vec::new(); count]);
     let mut fusion = Fusion { groups, escapes, needs_row_major, siblings };
-    let eldest = eldest_siblings(module);
-    eldest.iter().for_each(|(&id, first)| fusion.siblings[first.index()].push(id));
+    let first = first_siblings(module);
+    module.iter().for_each(|(id, _)| fusion.siblings[first[id.index()].index()].push(id));
     let mut earliest: Vec<Option<Read>> = vec![None; count];
     for result in &module.results {
         earliest[result.index()] = Some(Read { at: count, access: Access::Memory });
@@ -82,7 +82,7 @@ pub fn fuse(module: &Module, max_row: usize) -> Fusion {
                 }
                 Read { at: joined.map_or(id.index(), |read| read.at), access: Access::Direct }
             }
-            _ => Read { at: eldest.get(&id).unwrap_or(&id).index(), access: Access::Memory },
+            _ => Read { at: first[id.index()].index(), access: Access::Memory },
         };
         for input in &node.inputs {
             let slot = &mut earliest[input.index()];
@@ -93,39 +93,35 @@ pub fn fuse(module: &Module, max_row: usize) -> Fusion {
     fusion
 }
 
-fn needs_row_major(module: &Module) -> Vec<bool> {
+fn needs_row_major(module: &Module, capabilities: &Capabilities) -> Vec<bool> {
     let mut needs = vec![false; module.nodes.len()];
     module.results.iter().for_each(|result| needs[result.index()] = true);
     for (id, node) in module.iter().rev() {
         let of_operands = match &node.op {
             Op::Elementwise(_) | Op::Reduce(_) => false,
-            Op::Convolution(_) | Op::Pool(_) | Op::PoolGrad(_) => false,
             // Axes can be split in any layout, but not merged.
             Op::Reshape(_) if node.ty.rank() < module[node.inputs[0]].ty.rank() => true,
-            op => !is_view(op) || needs[id.index()],
+            op if is_view(op) => needs[id.index()],
+            op => capabilities.claim(op, &module.signature(node)).is_none_or(|claim| {
+                !matches!(claim.layout, Layout::Strided | Layout::ContiguousRows)
+            }),
         };
         node.inputs.iter().for_each(|input| needs[input.index()] |= of_operands);
     }
     needs
 }
 
-/// For each node that shares its step, the first that does.
-fn eldest_siblings(module: &Module) -> IndexMap<NodeId, NodeId> {
-    let (mut transfers, mut gradients) = (HashMap::new(), HashMap::new());
-    let mut eldest = IndexMap::new();
-    for (id, node) in module.iter() {
-        let first = match &node.op {
-            Op::Message(Message::Send { transfer, .. } | Message::Receive { transfer, .. }) => {
-                transfers.entry(transfer).or_insert(id)
-            }
-            Op::AttentionGrad(grad) => {
-                gradients.entry((&node.inputs, grad.forward, node.origin.turn)).or_insert(id)
-            }
-            _ => continue,
-        };
-        eldest.insert(id, *first);
-    }
-    eldest
+/// For each node, the first that shares its step.
+fn first_siblings(module: &Module) -> Vec<NodeId> {
+    let (mut transfers, mut calls) = (HashMap::new(), HashMap::new());
+    let first = module.iter().map(|(id, node)| match (&node.op, node.op.rules().results()) {
+        (Op::Message(Message::Send { transfer, .. } | Message::Receive { transfer, .. }), _) => {
+            *transfers.entry(transfer).or_insert(id)
+        }
+        (_, results) if results.is_empty() => id,
+        (_, results) => *calls.entry((results, &node.inputs, node.origin.turn)).or_insert(id),
+    });
+    first.collect()
 }
 
 impl Read {

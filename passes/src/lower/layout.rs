@@ -94,3 +94,11 @@ pub fn merged_stride(view: &View, shape: &[usize], axes: &[usize]) -> Option<usi
         axes.iter().map(|&axis| (shape[axis], view.strides[axis])).unzip();
     Some(restride(&lengths, &strides, &[lengths.iter().product()])?[0])
 }
+
+/// The axes of `view` from the outermost in memory to the innermost.
+pub fn memory_order(view: &View, axes: impl IntoIterator<Item = usize>) -> Vec<usize> {
+    let mut order: Vec<_> = axes.into_iter().collect();
+    // An axis along which the view repeats says nothing, and is best put outside.
+    order.sort_by_key(|&axis| std::cmp::Reverse(view.strides[axis].wrapping_sub(1)));
+    order
+}

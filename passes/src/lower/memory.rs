@@ -114,10 +114,17 @@ fn write_variables(draft: &mut Draft) {
     draft.program.steps = steps.filter(|step| !copies_to_itself(step)).collect();
 }
 
+/// The stride of an axis of length one says nothing.
+fn steps_alike(shape: &[usize], a: &View, b: &View) -> bool {
+    (0..shape.len()).all(|axis| shape[axis] == 1 || a.strides[axis] == b.strides[axis])
+}
+
 fn copies_to_itself(step: &Step) -> bool {
     let Step::Kernel(Kernel::Fused(kernel)) = step else { return false };
     match (&kernel.values[..], &kernel.stores[..]) {
-        ([only], [store]) => matches!(&only.instr, Instr::Load(view) if *view == store.view),
+        ([only], [store]) => matches!(&only.instr, Instr::Load(view)
+            if (view.storage, view.offset) == (store.view.storage, store.view.offset)
+                && steps_alike(&kernel.shape, view, &store.view)),
         _ => false,
     }
 }
@@ -132,7 +139,7 @@ fn updates_in_place(step: &Step, slot: usize, value: &View) -> bool {
     kernel.form == Form::Map
         && kernel.values.iter().all(|value| match &value.instr {
             Instr::Load(load) if load.storage == Storage::Variable(slot) => {
-                load.offset == 0 && load.strides == store.strides
+                load.offset == 0 && steps_alike(&kernel.shape, load, store)
             }
             _ => true,
         })

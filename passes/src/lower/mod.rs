@@ -2,16 +2,17 @@
 //! [`Capabilities`].
 
 mod arena;
+mod call;
 mod decompose;
 mod epilogue;
 mod fuse;
-mod kernels;
+mod fused;
 mod layout;
+mod matmul;
 mod memory;
 mod steps;
 mod unpool;
 mod waits;
-mod window;
 
 use hetr_graph::program::{Capabilities, Program};
 use hetr_graph::{Device, Region};
@@ -43,8 +44,9 @@ pub fn lower(local: Local, capabilities: &Capabilities, overlaps: bool) -> Part 
     let flops = module.nodes.iter().map(|node| node.op.rules().flops(&module.signature(node)));
     let flops = flops.fold(0, u64::saturating_add);
     let module = decompose::decompose(unpool::hoist(module), capabilities);
-    let (mut draft, inputs) = steps::draft(&module, &fuse::fuse(&module, capabilities.max_row));
-    epilogue::absorb(&mut draft);
+    let (mut draft, inputs) =
+        steps::draft(&module, &fuse::fuse(&module, capabilities), capabilities);
+    epilogue::absorb(&mut draft, capabilities);
     let (program, live_bytes) = memory::plan(draft, overlaps && capabilities.overlaps);
     Part { device, program, live_bytes, inputs, ops, flops }
 }

@@ -5,12 +5,13 @@ use std::ops::Range;
 
 use hetr_graph::op::Message;
 use hetr_graph::program::{
-    ALIGNMENT, Collective, Fused, Instr, Kernel, Program, Step, Storage, VariableSlot, View,
+    ALIGNMENT, Capabilities, Collective, Fused, Instr, Kernel, Program, Step, Storage,
+    VariableSlot, View,
 };
 use hetr_graph::{Array, Module, Node, NodeId, Op, Phase, Region, Type};
 
 use super::fuse::{Fusion, is_view};
-use super::layout::{Source, dense_strides, is_dense};
+use super::layout::{Source, advanced, dense_strides, is_dense};
 
 /// A program before its memory is planned.
 #[derive(Default)]
@@ -31,15 +32,24 @@ impl Draft {
 
 pub(super) struct Lowering<'a> {
     pub module: &'a Module,
+    pub capabilities: &'a Capabilities,
     pub draft: Draft,
     /// `None` for a view that nothing has read yet, and for a value that stays inside its kernel.
     pub sources: Vec<Option<Source>>,
 }
 
 /// The steps of `module`, and which box of which array each input is.
-pub fn draft(module: &Module, fusion: &Fusion) -> (Draft, Vec<(String, Region)>) {
-    let mut lowering =
-        Lowering { module, draft: Draft::default(), sources: vec![None; module.nodes.len()] };
+pub fn draft(
+    module: &Module,
+    fusion: &Fusion,
+    capabilities: &Capabilities,
+) -> (Draft, Vec<(String, Region)>) {
+    let mut lowering = Lowering {
+        module,
+        capabilities,
+        draft: Draft::default(),
+        sources: vec![None; module.nodes.len()],
+    };
     let mut inputs = Vec::new();
     for (id, node) in module.iter() {
         let siblings = &fusion.siblings[id.index()];
@@ -60,30 +70,15 @@ pub fn draft(module: &Module, fusion: &Fusion) -> (Draft, Vec<(String, Region)>)
             }
             Op::Dot(dot) => lowering.dot(id, dot),
             Op::Concat(concat) => lowering.concat(id, concat.axis),
-            Op::Gather(gather) => lowering.gather(id, gather.batch),
-            Op::Scatter(scatter) => lowering.scatter(id, scatter.batch),
-            Op::ScatterAdd(scatter) => lowering.scatter_add(id, scatter.batch),
-            Op::Attention(attention) => lowering.attention(id, attention),
-            Op::AttentionAt(attention) => lowering.attention(id, &attention.unmasked()),
-            Op::Convolution(convolution) => lowering.convolution(id, convolution),
-            Op::Pool(pool) => lowering.pool(id, pool),
-            Op::PoolGrad(grad) => lowering.pool(id, &grad.forward),
-            Op::CheckIndex(check) => lowering.check_index(node, check),
             Op::Assign(_) => lowering.assign(node),
             Op::Message(Message::Commit { group }) => {
                 lowering.meet(Step::Commit { group: group.clone() }, id)
             }
             Op::Message(Message::Collective(collective)) => lowering.collective(id, collective),
-            Op::AttentionGrad(_) | Op::Message(_) if siblings.is_empty() => {}
-            Op::AttentionGrad(grad) => lowering.attention_grad(&grad.forward, siblings),
+            // It ran with the first of its siblings.
+            _ if siblings.is_empty() => {}
             Op::Message(_) => lowering.exchange(siblings),
-            Op::Identity(_)
-            | Op::Softmax(_)
-            | Op::LayerNorm(_)
-            | Op::CrossEntropy(_)
-            | Op::CumulativeSum(_) => {
-                unreachable!("{} was decomposed", node.op)
-            }
+            _ => lowering.call(siblings),
         }
     }
     lowering.draft.program.results = module.results.iter().map(|&id| lowering.range(id)).collect();
@@ -163,7 +158,7 @@ impl Lowering<'_> {
         }
     }
 
-    fn copied(&mut self, id: NodeId, from: Source) -> View {
+    pub fn copied(&mut self, id: NodeId, from: Source) -> View {
         let to = self.allocate(&self.module[id].ty);
         self.copy(id, from, &to);
         to
@@ -222,6 +217,17 @@ impl Lowering<'_> {
     fn range(&mut self, id: NodeId) -> Range<usize> {
         let start = self.in_arena(id, false).offset;
         start..start + self.module[id].ty.bytes()
+    }
+
+    fn concat(&mut self, id: NodeId, axis: usize) {
+        let node = &self.module[id];
+        let (out, mut start) = (self.allocate(&node.ty), 0);
+        for &part in &node.inputs {
+            let source = self.source(part);
+            self.copy(part, source, &advanced(out.clone(), axis, start));
+            start += self.module[part].ty.dims[axis].len;
+        }
+        self.define(id, &out);
     }
 
     fn assign(&mut self, node: &Node) {

@@ -7,7 +7,7 @@
 mod positioned;
 mod softmax;
 
-use hetr_graph::program::{Attention, AttentionGrad, BadIndex, Heads, View};
+use hetr_graph::program::{BadIndex, Call, View};
 
 use self::positioned::Positioned;
 use self::softmax::Softmax;
@@ -15,29 +15,30 @@ use super::kernel::{Context, Prepared, Scratch, Target};
 use super::matmul::{Ahead, Micro, Panels, Size};
 use super::matrix::{Matrix, clear};
 use super::simd::MAX_LANES;
+use crate::problem::{Heads, results};
 
 /// The queries of a block. More would compute more masked scores.
 const BLOCK: usize = 32;
 
-pub fn forward(kernel: &Attention, target: Target) -> Box<dyn Prepared> {
-    let mut space = Space::default();
-    let shared = Shared::new(&kernel.heads, target, &mut space);
-    let values = space.take(shared.micro.packed_len(shared.keys, kernel.heads.value_depth));
-    let forward = Forward { shared, out: kernel.out.clone(), values, space };
-    match &kernel.positions {
-        Some(positions) => Box::new(Positioned::new(forward, positions)),
+pub fn forward(call: &Call, target: Target) -> Box<dyn Prepared> {
+    let (heads, mut space) = (Heads::of(call), Space::default());
+    let shared = Shared::new(&heads, target, &mut space);
+    let values = space.take(shared.micro.packed_len(shared.keys, heads.value_depth));
+    let forward = Forward { shared, out: call.output().view.clone(), values, space };
+    match call.inputs.get(3) {
+        Some(positions) => Box::new(Positioned::new(forward, &positions.view)),
         None => Box::new(forward),
     }
 }
 
-pub fn backward(kernel: &AttentionGrad, target: Target) -> Box<dyn Prepared> {
-    let mut space = Space::default();
-    let shared = Shared::new(&kernel.heads, target, &mut space);
+pub fn backward(call: &Call, target: Target) -> Box<dyn Prepared> {
+    let (heads, mut space) = (Heads::of(call), Space::default());
+    let shared = Shared::new(&heads, target, &mut space);
     let (micro, keys) = (&shared.micro, shared.keys);
-    let Heads { depth, value_depth, .. } = kernel.heads;
+    let Heads { depth, value_depth, .. } = heads;
     Box::new(Backward {
-        out_grad: kernel.out_grad.clone(),
-        grads: kernel.grads.clone(),
+        out_grad: call.inputs[3].view.clone(),
+        grads: results(call),
         keys: space.take(micro.packed_len(keys, depth)),
         values_transposed: space.take(micro.packed_len(value_depth, keys)),
         score_grads: space.take(BLOCK * shared.score_stride()),

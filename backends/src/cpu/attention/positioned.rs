@@ -1,12 +1,13 @@
 //! Attention in which each query has a position, as over a cache. Only the keys that a block sees
 //! are read, so a call costs what the cache holds and not what it could hold.
 
-use hetr_graph::program::{BadIndex, Heads, View};
+use hetr_graph::program::{BadIndex, View};
 
 use super::{BLOCK, Block, Forward};
 use crate::cpu::kernel::{Context, Prepared, Scratch};
 use crate::cpu::matmul::{Ahead, DOTS, Size};
 use crate::cpu::matrix::Matrix;
+use crate::problem::Heads;
 
 pub struct Positioned {
     forward: Forward,

@@ -8,10 +8,11 @@
 use std::array::from_fn;
 
 use hetr_graph::op::Role;
-use hetr_graph::program::{Convolution, Space, View};
+use hetr_graph::program::{Operand, View};
 
 use super::grid::{AXES, Grid, Scattered, dot};
 use crate::cpu::kernel::Context;
+use crate::cpu::window::{Convolution, Space};
 
 /// Windows along one axis, in one phase. Tap `t` of window `w` is element
 /// `first + w * stride + t * dilation` of the source, which is zero outside `0..len`.
@@ -103,8 +104,9 @@ impl Correlation {
             tensor(filter, taps, [set, channel, column].map(|axis| filter.strides[axis])),
             tensor(output, image(output), [output.strides[set], 0, output.strides[set + 1]]),
         ];
-        let mut bias = (kernel.epilogue.bias.as_ref())
-            .map(|view| tensor(view, [0; AXES], [view.strides[0], 0, view.strides[1]]));
+        let mut bias = (kernel.epilogue.bias.as_ref()).map(|Operand { view, .. }| {
+            tensor(view, [0; AXES], [view.strides[0], 0, view.strides[1]])
+        });
         let is_narrow = columns == 1 || 8 * columns <= lanes;
         let (mut sets, is_lanewise) = (groups, is_narrow && groups >= 2 * columns);
         if is_lanewise {

@@ -2,9 +2,8 @@
 
 use std::ops::Range;
 
-use hetr_graph::program::SPACE_AXES;
-
 use crate::cpu::matrix::Matrix;
+use crate::cpu::window::SPACE_AXES;
 
 /// Those of space and one more: the batch before them, or the channels after them.
 pub const AXES: usize = SPACE_AXES + 1;

@@ -16,7 +16,7 @@ mod transforms;
 mod winograd;
 
 use hetr_graph::op::Role;
-use hetr_graph::program::{BadIndex, Convolution, Epilogue};
+use hetr_graph::program::{BadIndex, Call, Epilogue};
 
 use self::correlation::{Correlation, with_channels};
 use self::direct::Direct;
@@ -26,6 +26,7 @@ use self::winograd::Winograd;
 use super::fused;
 use super::kernel::{Context, Prepared, Scratch, Target};
 use super::matrix::Matrix;
+use super::window::Convolution;
 
 /// The tasks that slicing the filter's gradient aims at.
 const FILTER_TASKS: usize = 32;
@@ -66,7 +67,8 @@ struct Planned {
     result: Role,
 }
 
-pub fn prepare(kernel: &Convolution, target: Target) -> Box<dyn Prepared> {
+pub fn prepare(call: &Call, target: Target) -> Box<dyn Prepared> {
+    let kernel = &Convolution::of(call);
     let (shapes, result) = (kernel.shapes(), kernel.result);
     let epilogue = Some(kernel.epilogue.clone()).filter(|it| *it != Epilogue::default());
     let shape = &shapes[result as usize];
@@ -115,7 +117,7 @@ impl Plan {
         let Epilogue { residual, floor, ceiling, .. } = self.epilogue.as_ref()?;
         let Correlation { bias, output, .. } = &self.correlation;
         let bytes = start.addr() - context.address::<f32>(&output.view).addr();
-        let residual = residual.as_ref().map(|view| context.address::<f32>(view));
+        let residual = residual.as_ref().map(|term| context.address::<f32>(&term.view));
         Some(Finish {
             bias: bias.as_ref().map(|it| (it.start(context, set, panel * self.width), it.column)),
             residual: residual.map(|start| start.wrapping_byte_add(bytes)),

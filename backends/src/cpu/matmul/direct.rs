@@ -1,11 +1,10 @@
 //! Methods that read their operands where they lie and need no scratch.
 
-use hetr_graph::program::MatMul;
-
 use super::micro::{DOTS, Micro};
 use super::{Method, Product, Size};
 use crate::cpu::element::Number;
 use crate::cpu::matrix::clear;
+use crate::problem::MatMul;
 
 /// The multiply-adds of a task.
 const TASK_WORK: usize = 1 << 15;

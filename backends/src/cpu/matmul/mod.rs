@@ -14,7 +14,7 @@ mod weights;
 
 use hetr_graph::DType;
 use hetr_graph::half::{bf16, f16};
-use hetr_graph::program::{BadIndex, MatMul, View};
+use hetr_graph::program::{BadIndex, Call, View};
 
 use self::blocked::Blocked;
 use self::direct::{Dots, Plain};
@@ -25,6 +25,7 @@ use super::element::{Number, with_number};
 use super::kernel::{Context, Nothing, Prepared, Scratch, Target};
 use super::matrix::{Matrix, copy_elements};
 use super::simd::Specialised;
+use crate::problem::MatMul;
 
 /// With at most this many results, a long `k` is cut into slices that are summed afterwards.
 const FEW_RESULTS: usize = 4096;
@@ -59,11 +60,12 @@ trait Method<T, W = T>: Send + Sync {
     unsafe fn compute(&self, products: &mut dyn Iterator<Item = Product<T, W>>, scratch: *mut T);
 }
 
-pub fn prepare(kernel: &MatMul, target: Target) -> Box<dyn Prepared> {
+pub fn prepare(call: &Call, target: Target) -> Box<dyn Prepared> {
+    let kernel = MatMul::of(call);
     if kernel.batch.iter().product::<usize>() * kernel.m * kernel.n == 0 {
         return Box::new(Nothing);
     }
-    let mut kernel = fold_batch(kernel.clone());
+    let mut kernel = fold_batch(kernel);
     if kernel.lhs.dtype != kernel.out.dtype {
         kernel = fold_batch(transposed(kernel));
     } else if kernel.rhs.dtype == kernel.out.dtype {

@@ -1,13 +1,12 @@
 //! The methods for f32 times weights that are narrow, or too many for the cache. No wide copy of
 //! them is ever made: a few rows stream past them, and many rows have a block widened at a time.
 
-use hetr_graph::program::MatMul;
-
 use super::micro::Micro;
 use super::streams::{Routine, SHARERS, STREAMS, Streams, Weight};
 use super::{Ahead, Batched, Method, Product, Size, strides};
 use crate::cpu::kernel::{Prepared, Target};
 use crate::cpu::matrix::{Matrix, clear};
+use crate::problem::MatMul;
 
 /// With more rows than this, arithmetic takes longer than reading.
 const MAX_STREAMED_ROWS: usize = 2 * SHARERS;

@@ -1,7 +1,9 @@
-use hetr_graph::program::{Attention, AttentionGrad, Heads, Kernel, View};
+use hetr_graph::op::{Attention, AttentionAt, AttentionGrad, Real};
+use hetr_graph::program::{Call, View};
 use hetr_graph::{DType, Scalar};
 
-use super::{Case, Memory, positions};
+use super::{Case, Memory, call, operand, positions};
+use crate::problem::Heads;
 
 type Rows = Vec<Vec<f64>>;
 
@@ -80,17 +82,26 @@ fn results_and_gradients_at_random_sizes_and_strides() {
             view
         };
 
-        let out = result(&mut case, 0);
-        let forward = Attention { heads: heads.clone(), positions: last.clone(), out };
-        case.check(&Kernel::Attention(Box::new(forward)), 2e-5);
-        if last.is_some() {
+        let out = operand(&result(&mut case, 0), &shapes[0]);
+        let views = [&heads.q, &heads.k, &heads.v].into_iter().zip(&shapes[1..]);
+        let inputs: Vec<_> = views.map(|(view, shape)| operand(view, shape)).collect();
+        let forward = Attention { scale: Real(scale), causal };
+        if let Some(last) = last {
+            let others = vec![operand(&last, &shapes[0][..=heads.batch.len()]), out];
+            let op = AttentionAt { scale: Real(scale) };
+            case.check(&call(op, [inputs, others].concat()).into(), 2e-5);
             continue;
         }
+        case.check(&call(forward, [&inputs[..], &[out]].concat()).into(), 2e-5);
         case.expected.clear();
-        let grads =
-            [1, 2, 3].map(|which| (case.rng.below(4) > 0).then(|| result(&mut case, which)));
+        let wanted = 1 + case.rng.below(7);
+        let grads = [1, 2, 3].map(|which| {
+            (wanted >> (which - 1) & 1 == 1)
+                .then(|| operand(&result(&mut case, which), &shapes[which]))
+        });
+        let inputs = [inputs, vec![operand(&out_grad, &shapes[0])]].concat();
         case.check(
-            &Kernel::AttentionGrad(Box::new(AttentionGrad { heads, out_grad, grads })),
+            &Call::new(AttentionGrad { forward, operand: 0 }, inputs, grads.into()).into(),
             1e-4,
         );
     }

@@ -6,12 +6,11 @@ use std::sync::Barrier;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use hetr_graph::program::{
-    ALIGNMENT, Form, Fused, Instr, Kernel, MatMul, Program, Step, Storage, Store, Value,
-    VariableSlot, View,
+    ALIGNMENT, Form, Fused, Instr, Kernel, Program, Step, Storage, Store, Value, VariableSlot, View,
 };
 use hetr_graph::{Binary, DType, Elementwise, Reduction};
 
-use super::{Case, Cpu, InstructionSet};
+use super::{Case, Cpu, InstructionSet, matmul};
 use crate::cpu::pool::Pool;
 use crate::{Backend, Error};
 
@@ -173,9 +172,8 @@ unsafe impl GlobalAlloc for Counting {
 #[test]
 fn running_allocates_nothing() {
     let mut case = Case::new(0);
-    let [lhs, rhs, out] = [(); 3].map(|()| case.dense(DType::F32, &[150, 150]));
-    let product = MatMul { batch: Vec::new(), m: 150, n: 150, k: 150, lhs, rhs, out };
-    assert_allocates_nothing(&case.program(Kernel::MatMul(product)));
+    let views = [(); 3].map(|()| case.dense(DType::F32, &[150, 150]));
+    assert_allocates_nothing(&case.program(matmul(&[], [150; 3], views)));
     assert_allocates_nothing(&accumulate(&vec![1.0; 200_000]));
 }
 

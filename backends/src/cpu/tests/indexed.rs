@@ -1,8 +1,20 @@
-use hetr_graph::program::{BadIndex, CheckIndex, Indexed, Kernel};
+use hetr_graph::op::{Gather, Scatter, ScatterAdd};
+use hetr_graph::program::{BadIndex, Operand};
 use hetr_graph::{Binary, DType, Scalar};
 
-use super::{Case, Cpu, InstructionSet, positions};
+use super::{Case, Cpu, InstructionSet, call, check_index, operand, positions};
 use crate::Backend;
+use crate::problem::Indexed;
+
+/// The table, the indices and the rows.
+fn operands(kernel: &Indexed) -> [Operand; 3] {
+    let &Indexed { batch, entries, picks, width, ref table, ref indices, ref rows } = kernel;
+    [
+        operand(table, &[batch, entries, width]),
+        operand(indices, &[batch, picks]),
+        operand(rows, &[batch, picks, width]),
+    ]
+}
 
 /// Random operands, with some indices outside the table.
 fn indexed(case: &mut Case, dtype: DType) -> Indexed {
@@ -33,7 +45,8 @@ fn gather_picks_rows_or_zeros() {
                 _ => dtype.cast(Scalar::Int(0)),
             }
         });
-        case.check(&Kernel::Gather(kernel), 0.0);
+        let [table, indices, rows] = operands(&kernel);
+        case.check(&call(Gather { batch: 1, start: 0 }, vec![table, indices, rows]).into(), 0.0);
     }
 }
 
@@ -50,7 +63,11 @@ fn scatter_keeps_the_last_row_of_each_entry_and_the_other_entries() {
                     memory.get(&kernel.rows, &[at[0], p, at[2]])
                 })
         });
-        case.check(&Kernel::Scatter(kernel), 0.0);
+        let [table, indices, rows] = operands(&kernel);
+        case.check(
+            &call(Scatter { batch: 1, start: 0 }, vec![table.clone(), rows, indices, table]).into(),
+            0.0,
+        );
     }
 }
 
@@ -66,7 +83,11 @@ fn scatter_add_sums_the_rows_of_each_entry() {
                 .map(|pick| memory.get(&kernel.rows, &[at[0], pick, at[2]]))
                 .fold(dtype.cast(Scalar::Int(0)), |sum, x| Binary::Add.eval(sum, x))
         });
-        case.check(&Kernel::ScatterAdd(kernel), 0.0);
+        let [table, indices, rows] = operands(&kernel);
+        case.check(
+            &call(ScatterAdd { batch: 1, start: 0 }, vec![rows, indices, table]).into(),
+            0.0,
+        );
     }
 }
 
@@ -79,9 +100,9 @@ fn the_first_bad_index_is_reported() {
             case.memory.set(&indices, &[at], Scalar::Int(index.into()));
         }
         for (count, bound, bad) in [(0, 0, None), (2, 5, None), (4, 4, Some(4)), (4, 5, Some(-1))] {
-            let kernel = CheckIndex { count, indices: indices.clone(), bound, check: 7 };
+            let kernel = check_index(&indices, count, bound, 7);
             let mut cpu = Cpu::new(InstructionSet::best(), 1).unwrap();
-            cpu.load(0, &case.program(Kernel::CheckIndex(kernel))).unwrap();
+            cpu.load(0, &case.program(kernel)).unwrap();
             cpu.arena().copy_from_slice(&case.memory.0);
             assert_eq!(cpu.run(0, 0..1), bad.map(|index| BadIndex { check: 7, index }));
         }

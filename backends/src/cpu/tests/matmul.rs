@@ -1,7 +1,7 @@
-use hetr_graph::program::{Kernel, MatMul, View};
+use hetr_graph::program::View;
 use hetr_graph::{Binary, DType, Scalar};
 
-use super::Case;
+use super::{Case, matmul};
 
 fn shape(batch: &[usize], rows: usize, columns: usize) -> Vec<usize> {
     [batch, &[rows, columns]].concat()
@@ -18,7 +18,7 @@ fn check(mut case: Case, batch: &[usize], [m, k, n]: [usize; 3], [lhs, rhs, out]
             Binary::Add.eval(sum, Binary::Mul.eval(a, b))
         }))
     });
-    case.check(&Kernel::MatMul(MatMul { batch: batch.to_vec(), m, n, k, lhs, rhs, out }), 1e-5);
+    case.check(&matmul(batch, [m, k, n], [lhs, rhs, out]), 1e-5);
 }
 
 #[test]

@@ -6,15 +6,38 @@ mod device;
 mod fused;
 mod indexed;
 mod matmul;
+mod sort;
 mod windows;
 
-use hetr_graph::program::{Kernel, Program, Step, Storage, View};
-use hetr_graph::{DType, Element, Kind, Scalar, random, with_element};
+use hetr_graph::op::{CheckIndex, Dot};
+use hetr_graph::program::{Call, Kernel, Operand, Program, Step, Storage, View};
+use hetr_graph::{DType, Dim, Element, Kind, Op, Scalar, random, with_element};
 
 use super::{Cpu, InstructionSet};
 use crate::{Backend, cuda};
 
 const GPU: &str = "a GPU";
+
+fn operand(view: &View, shape: &[usize]) -> Operand {
+    Operand { shape: shape.into(), view: view.clone() }
+}
+
+/// The call of an op whose one result is the last of `tensors`.
+fn call(op: impl Into<Op>, mut tensors: Vec<Operand>) -> Call {
+    let output = tensors.pop();
+    Call::new(op, tensors, vec![output])
+}
+
+pub fn matmul(batch: &[usize], [m, k, n]: [usize; 3], views: [View; 3]) -> Kernel {
+    let shapes = [[m, k], [k, n], [m, n]].map(|matrix| [batch, &matrix].concat());
+    let tensors = views.iter().zip(shapes).map(|(view, shape)| operand(view, &shape));
+    call(Dot::matmul(batch.len()), tensors.collect()).into()
+}
+
+pub fn check_index(indices: &View, count: usize, bound: usize, source: usize) -> Kernel {
+    let op = CheckIndex { axis: Dim::unlabelled(bound) };
+    Call { source, ..Call::new(op, vec![operand(indices, &[count])], Vec::new()) }.into()
+}
 
 struct Rng {
     seed: u64,

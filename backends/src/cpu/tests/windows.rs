@@ -1,18 +1,44 @@
 use std::collections::HashMap;
 
 use hetr_graph::DType::F32;
-use hetr_graph::op::{Role, Slide};
-use hetr_graph::program::{Convolution, Epilogue, Kernel, Pool, PoolGrad, SPACE_AXES, Space, View};
-use hetr_graph::{Reduction, Scalar};
+use hetr_graph::op::{self, Role, Slide};
+use hetr_graph::program::{Call, Epilogue, Kernel, Operand, View};
+use hetr_graph::{DType, Reduction, Scalar};
 
 use super::device::assert_allocates_nothing;
-use super::{Case, Cpu, InstructionSet, Rng, positions};
+use super::{Case, Cpu, InstructionSet, Rng, call, operand, positions};
 use crate::Backend;
+use crate::cpu::window::{Convolution, Pool, SPACE_AXES, Space};
 
 const ROLES: [Role; 3] = [Role::Input, Role::Filter, Role::Output];
 const REDUCTIONS: [Reduction; 3] = [Reduction::Sum, Reduction::Max, Reduction::Min];
 
 type Position = [usize; SPACE_AXES];
+
+fn convolution_call(kernel: &Convolution) -> Kernel {
+    let tensors = kernel.views.iter().zip(kernel.shapes());
+    let mut tensors: Vec<_> = tensors.map(|(view, shape)| operand(view, &shape)).collect();
+    tensors[kernel.result as usize..].rotate_left(1);
+    let op = op::Convolution {
+        result: kernel.result,
+        slides: kernel.space.map(|axis| axis.slide).into(),
+    };
+    Call { epilogue: kernel.epilogue.clone(), ..call(op, tensors) }.into()
+}
+
+fn pool_call(pool: &Pool, input_grad: Option<&View>) -> Kernel {
+    let (windows, [input, pooled]) =
+        (pool.space.map(|axis| (axis.size, axis.slide)), pool.shapes());
+    let forward = op::Pool { reduction: pool.reduction, windows: windows.into() };
+    let mut tensors = vec![operand(&pool.input, &input), operand(&pool.pooled, &pooled)];
+    tensors.extend(input_grad.map(|view| operand(view, &input)));
+    if input_grad.is_some() {
+        call(op::PoolGrad { forward }, tensors)
+    } else {
+        call(forward, tensors)
+    }
+    .into()
+}
 
 fn axis(len: usize, size: usize, stride: usize, dilation: usize, padding: [usize; 2]) -> Space {
     let slide = Slide { stride, dilation, padding };
@@ -90,8 +116,12 @@ fn convolution(
     if result == Role::Output {
         let [bias, residual, floor, ceiling] = [(); 4].map(|()| case.rng.below(3) == 0);
         epilogue = Epilogue {
-            bias: bias.then(|| tensor(case, &[groups, outputs], is_dense, false)),
-            residual: residual.then(|| case.strided(F32, &shapes[2], views[2].strides.clone())),
+            bias: bias.then(|| {
+                operand(&tensor(case, &[groups, outputs], is_dense, false), &[groups, outputs])
+            }),
+            residual: residual.then(|| {
+                operand(&case.strided(F32, &shapes[2], views[2].strides.clone()), &shapes[2])
+            }),
             floor: floor.then_some(-0.5),
             ceiling: ceiling.then_some(6.0),
         };
@@ -125,11 +155,11 @@ fn check_convolution(mut case: Case, kernel: Convolution) {
     let Epilogue { bias, residual, floor, ceiling } = &kernel.epilogue;
     case.expect(view, shape, |memory, index| {
         let sum = values[result][flat(shape, index)]
-            + bias.as_ref().map_or(0.0, |bias| memory.float(bias, &index[SPACE_AXES + 1..]))
-            + residual.as_ref().map_or(0.0, |residual| memory.float(residual, index));
+            + bias.as_ref().map_or(0.0, |bias| memory.float(&bias.view, &index[SPACE_AXES + 1..]))
+            + residual.as_ref().map_or(0.0, |residual| memory.float(&residual.view, index));
         Scalar::Float(sum.clamp(floor.unwrap_or(f64::MIN), ceiling.unwrap_or(f64::MAX)))
     });
-    case.check(&Kernel::Convolution(Box::new(kernel)), 1e-5);
+    case.check(&convolution_call(&kernel), 1e-5);
 }
 
 #[test]
@@ -257,7 +287,7 @@ fn random_pools() {
             let elements = members[index].iter().map(|index| memory.get(&pool.input, index));
             elements.fold(reduction.identity(F32), |total, x| reduction.binary().eval(total, x))
         });
-        case.check(&Kernel::Pool(Box::new(pool)), 0.0);
+        case.check(&pool_call(&pool, None), 0.0);
     }
 }
 
@@ -283,7 +313,7 @@ fn the_first_extreme_of_a_window_gets_its_gradient() {
             members.iter().for_each(|index| sums[flat(&shape, index)] += grad);
         }
         case.expect(&input_grad, &shape, |_, index| Scalar::Float(sums[flat(&shape, index)]));
-        case.check(&Kernel::PoolGrad(Box::new(PoolGrad { pool, input_grad })), 0.0);
+        case.check(&pool_call(&pool, Some(&input_grad)), 0.0);
     }
 }
 
@@ -291,12 +321,12 @@ fn the_first_extreme_of_a_window_gets_its_gradient() {
 fn running_allocates_nothing() {
     let mut case = Case::new(0);
     let convolve = |role| convolution(&mut case, role, plane(30, 3, 2, 1), [9, 2, 5, 20], true);
-    let mut kernels = Vec::from(ROLES.map(convolve).map(|it| Kernel::Convolution(Box::new(it))));
+    let mut kernels = Vec::from(ROLES.map(convolve).map(|kernel| convolution_call(&kernel)));
     for seed in 0..10 {
         let pool = pool(&mut case, seed, false);
         let input_grad = case.dense(F32, &pool.shapes()[0]);
-        kernels.push(Kernel::Pool(Box::new(pool.clone())));
-        kernels.push(Kernel::PoolGrad(Box::new(PoolGrad { pool, input_grad })));
+        kernels.push(pool_call(&pool, None));
+        kernels.push(pool_call(&pool, Some(&input_grad)));
     }
     kernels.into_iter().for_each(|kernel| assert_allocates_nothing(&case.program(kernel)));
 }
@@ -304,14 +334,19 @@ fn running_allocates_nothing() {
 #[test]
 fn ill_formed_convolutions_are_refused() {
     type Damage = fn(&mut Convolution);
-    let damages: [(&str, Damage); 9] = [
-        ("unlike the output", |k| k.epilogue.residual = Some(k.views[1].clone())),
-        ("lacks the rank", |k| k.epilogue.bias = Some(k.views[0].clone())),
-        ("only the output", |k| (k.result, k.epilogue.floor) = (Role::Input, Some(0.0))),
-        ("do not fit", |k| k.space[2].windows += 1),
-        ("do not fit", |k| k.space[2].slide.stride = 0),
-        ("do not fit", |k| k.space[0].slide.dilation = 0),
-        ("do not fit", |k| k.space[0].slide.stride = usize::MAX),
+    fn filter(kernel: &Convolution) -> Operand {
+        operand(&kernel.views[1], &kernel.shapes()[1])
+    }
+    let damages: [(&str, Damage); 11] = [
+        ("unlike the output", |k| k.epilogue.residual = Some(filter(k))),
+        ("unlike the channels", |k| k.epilogue.bias = Some(filter(k))),
+        ("cannot have an epilogue", |k| (k.result, k.epilogue.floor) = (Role::Input, Some(0.0))),
+        ("windows, not", |k| k.space[2].windows -= 1),
+        ("cannot be zero", |k| k.space[2].slide.stride = 0),
+        ("cannot be zero", |k| k.space[0].slide.dilation = 0),
+        ("its steps at most", |k| k.space[0].slide.stride = usize::MAX),
+        ("do not mix", |k| k.views[0].dtype = DType::I32),
+        ("no kernel takes", |k| k.views[0].dtype = DType::BF16),
         ("leaves its", |k| k.batch += 100),
         ("more than once", |k| k.views[2].strides[3] = 0),
     ];
@@ -320,7 +355,7 @@ fn ill_formed_convolutions_are_refused() {
         let mut kernel = convolution(&mut case, Role::Output, plane(4, 3, 1, 1), [2; 4], true);
         kernel.epilogue = Epilogue::default();
         damage(&mut kernel);
-        let program = case.program(Kernel::Convolution(Box::new(kernel)));
+        let program = case.program(convolution_call(&kernel));
         let error = Cpu::new(InstructionSet::best(), 1).unwrap().load(0, &program).unwrap_err();
         assert!(error.to_string().contains(reason), "{error} does not say {reason:?}");
     }

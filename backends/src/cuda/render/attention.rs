@@ -2,12 +2,13 @@
 //! causal mask a tile ends at the last key that it sees. The products are cuBLAS's.
 
 use hetr_graph::Scalar;
-use hetr_graph::program::{Attention, AttentionGrad, Heads, Instr, View};
+use hetr_graph::program::{Call, Instr, View};
 
 use super::function::{Function, emit};
 use super::matmul::Stack;
 use super::scalar::literal;
 use super::{Renderer, THREADS};
+use crate::problem::{Heads, results};
 
 /// The queries of a tile, and the scores that its heads may have together. Unit tests use small
 /// tiles, so that small cases have several.
@@ -61,7 +62,8 @@ impl Tile {
 }
 
 impl Renderer {
-    pub(super) fn attention(&mut self, Attention { heads, out, .. }: &Attention) {
+    pub(super) fn attention(&mut self, call: &Call) {
+        let (heads, out) = (&Heads::of(call), &call.output().view);
         let [_, _, v_shape, out_shape] = heads.shapes();
         if v_shape.contains(&0) || out_shape.contains(&0) {
             return self.clear(&out_shape, out);
@@ -76,10 +78,8 @@ impl Renderer {
         copy.iter().for_each(|copy| self.fused(copy));
     }
 
-    pub(super) fn attention_grad(
-        &mut self,
-        AttentionGrad { heads, out_grad, grads }: &AttentionGrad,
-    ) {
+    pub(super) fn attention_grad(&mut self, call: &Call) {
+        let (heads, out_grad, grads) = (&Heads::of(call), &call.inputs[3].view, results::<3>(call));
         let shapes = heads.shapes();
         let wanted = (0..3).filter(|&which| !shapes[which].contains(&0));
         let wanted: Vec<_> = wanted.filter_map(|at| Some((at, grads[at].as_ref()?))).collect();

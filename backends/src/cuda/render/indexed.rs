@@ -1,11 +1,12 @@
 //! Gathers, scatters and the checks of their indices.
 
-use hetr_graph::program::{CheckIndex, Indexed, Storage, View};
+use hetr_graph::program::{Call, Storage, View};
 use hetr_graph::{DType, Scalar};
 
 use super::function::{Function, emit};
 use super::scalar::literal;
 use super::{Renderer, THREADS};
+use crate::problem::{CheckIndex, Indexed};
 
 /// Up to this many picks, each entry looks through them all. More are sorted first.
 const MAX_UNSORTED: usize = 32;
@@ -14,7 +15,8 @@ const WAYS: usize = 8;
 const CHECKING_THREADS: usize = 1024;
 
 impl Renderer {
-    pub(super) fn gather(&mut self, kernel: &Indexed) {
+    pub(super) fn gather(&mut self, call: &Call) {
+        let kernel = &Indexed::of(call);
         let &Indexed { batch, entries, picks, width, ref table, ref indices, ref rows } = kernel;
         let (b, p, c) = (("b", batch), ("p", picks), ("c", width));
         if batch * picks * width == 0 {
@@ -35,7 +37,8 @@ impl Renderer {
     }
 
     /// Each column has a thread, which writes its rows in order.
-    pub(super) fn scatter(&mut self, kernel: &Indexed) {
+    pub(super) fn scatter(&mut self, call: &Call) {
+        let kernel = &Indexed::of(call);
         let &Indexed { batch, entries, picks, width, ref table, ref indices, ref rows } = kernel;
         let (b, p, c) = (("b", batch), ("p", picks), ("c", width));
         if batch * entries * picks * width == 0 {
@@ -57,7 +60,8 @@ impl Renderer {
     }
 
     /// Each element of the table has a thread, which adds its rows in order.
-    pub(super) fn scatter_add(&mut self, kernel: &Indexed) {
+    pub(super) fn scatter_add(&mut self, call: &Call) {
+        let kernel = &Indexed::of(call);
         let &Indexed { batch, entries, picks, width, ref table, ref indices, ref rows } = kernel;
         let (b, entry, p, c) = (("b", batch), ("entry", entries), ("p", picks), ("c", width));
         if batch * entries * width == 0 {
@@ -126,10 +130,8 @@ impl Renderer {
 
     /// The first check of a program sets the status, and later ones change it only from good to
     /// bad.
-    pub(super) fn check_index(
-        &mut self,
-        &CheckIndex { count, ref indices, bound, check }: &CheckIndex,
-    ) {
+    pub(super) fn check_index(&mut self, call: &Call) {
+        let CheckIndex { count, ref indices, bound, check } = CheckIndex::of(call);
         if count == 0 {
             return;
         }

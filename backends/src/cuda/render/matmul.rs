@@ -1,11 +1,12 @@
 //! Matrix products. cuBLAS takes matrices with one unit stride and evenly spaced batches, and any
 //! others are copied first. What it does badly or not at all is a fused reduction.
 
-use hetr_graph::program::{Form, Fused, Instr, MatMul, Store, Value, View};
+use hetr_graph::program::{Call, Form, Fused, Instr, Store, Value, View};
 use hetr_graph::{Binary, DType, Elementwise, Kind, Reduction};
 
 use super::function::merged;
 use super::{Address, Command, Renderer};
+use crate::problem::MatMul;
 
 const MAX_SIZE: usize = i32::MAX as usize;
 /// Some of cuBLAS's kernels lay the batch along an axis of the grid that ends at 65,535. A round
@@ -88,7 +89,8 @@ impl Stack {
 }
 
 impl Renderer {
-    pub(super) fn matmul(&mut self, kernel: &MatMul) {
+    pub(super) fn matmul(&mut self, call: &Call) {
+        let kernel = &MatMul::of(call);
         let &MatMul { ref batch, m, n, k, ref lhs, ref rhs, ref out } = kernel;
         let sizes = [batch.iter().product(), m, n, k];
         let is_thin = k == 1 || [m, n] == [1, 1];

@@ -14,7 +14,8 @@ mod scalar;
 use std::ops::Range;
 
 use hetr_graph::DType;
-use hetr_graph::program::{Fused, Instr, Kernel, Storage, View};
+use hetr_graph::op::OpKind;
+use hetr_graph::program::{Call, Claim, Fused, Instr, Kernel, Layout, Storage, View};
 use indexmap::IndexSet;
 
 use self::function::Function;
@@ -22,6 +23,7 @@ pub use self::fused::MAX_ROW;
 pub use self::matmul::Gemm;
 #[cfg(test)]
 pub use self::matmul::Operand;
+use crate::{INDICES, NUMBERS, kernel_for};
 
 const PRELUDE: &str = include_str!("prelude.cuh");
 
@@ -33,6 +35,25 @@ const THREADS: usize = 256;
 
 /// What cuBLAS likes its matrices to be aligned to.
 const SCRATCH_ALIGNMENT: usize = 256;
+
+type Render = fn(&mut Renderer, &Call);
+
+/// The ops that have kernels of their own.
+pub const KERNELS: &[(Claim, Render)] = {
+    use DType::{BF16, F16, F32, F64};
+    use Layout::*;
+    use OpKind::*;
+    &[
+        (Claim::new(Dot, &[F32]).low_precision(&[&[F16, F16], &[BF16, BF16]]), Renderer::matmul),
+        (Claim::new(Dot, NUMBERS), Renderer::matmul),
+        (Claim::new(Gather, DType::ALL), Renderer::gather),
+        (Claim::new(Scatter, DType::ALL).layout(InPlace), Renderer::scatter),
+        (Claim::new(ScatterAdd, NUMBERS), Renderer::scatter_add),
+        (Claim::new(CheckIndex, INDICES), Renderer::check_index),
+        (Claim::new(Attention, &[F32, F64]).layout(LikeOperands), Renderer::attention),
+        (Claim::new(AttentionGrad, &[F32, F64]).layout(LikeOperands), Renderer::attention_grad),
+    ]
+};
 
 /// A place in device memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -104,16 +125,7 @@ impl Renderer {
         self.scratch.end = self.scratch.start;
         match kernel {
             Kernel::Fused(kernel) => self.fused(kernel),
-            Kernel::MatMul(kernel) => self.matmul(kernel),
-            Kernel::Attention(kernel) => self.attention(kernel),
-            Kernel::AttentionGrad(kernel) => self.attention_grad(kernel),
-            Kernel::Gather(kernel) => self.gather(kernel),
-            Kernel::Scatter(kernel) => self.scatter(kernel),
-            Kernel::ScatterAdd(kernel) => self.scatter_add(kernel),
-            Kernel::CheckIndex(kernel) => self.check_index(kernel),
-            Kernel::Convolution(_) | Kernel::Pool(_) | Kernel::PoolGrad(_) => {
-                unreachable!("windows are not claimed")
-            }
+            Kernel::Call(call) => kernel_for(KERNELS, call)(self, call),
         }
     }
 

@@ -1,11 +1,11 @@
 use hetr_graph::half::{bf16, f16};
 use hetr_graph::program::{
-    BadIndex, CheckIndex, Form, Fused, Instr, Kernel, MatMul, Program, Step, Store, Value,
-    VariableSlot,
+    BadIndex, Form, Fused, Instr, Kernel, Program, Step, Store, Value, VariableSlot,
 };
 use hetr_graph::{DType, Elementwise};
 
 use super::{gpu, run, view};
+use crate::cpu::tests::{check_index, matmul};
 use crate::{Access, Backend, Error};
 
 fn cast(from: DType, to: DType, input: &[u8]) -> Vec<u8> {
@@ -74,9 +74,8 @@ fn a_batch_of_products_may_be_longer_than_an_axis_of_a_grid() {
     let input: Vec<_> = rows.chain([1.0, 2.0, 3.0, 4.0]).collect();
     let [lhs, rhs, out] = [(0, 2), (end, 0), (end + 64, 2)]
         .map(|(offset, step)| view(offset, DType::F32, &[step, 2, 1]));
-    let product = MatMul { batch: vec![count], m: 1, n: 2, k: 2, lhs, rhs, out };
     let program = Program {
-        steps: vec![Step::Kernel(Kernel::MatMul(product))],
+        steps: vec![Step::Kernel(matmul(&[count], [1, 2, 2], [lhs, rhs, out]))],
         arena_bytes: 2 * end + 64,
         inputs: [0..end + 16; 1].into(),
         results: [end + 64..2 * end + 64; 1].into(),
@@ -94,7 +93,7 @@ fn the_first_bad_index_of_the_first_check_that_fails_is_reported() {
     (indices[1500], indices[2100], indices[4999]) = (5, -1, 9);
     let check = |(check, (count, bound))| {
         let indices = view(0, DType::I64, &[1]);
-        Step::Kernel(Kernel::CheckIndex(CheckIndex { count, indices, bound, check }))
+        Step::Kernel(check_index(&indices, count, bound, check))
     };
     let mut gpu = gpu();
     for (checks, expected) in [

@@ -1,0 +1,165 @@
+//! Names for the sizes and views of the calls that several back ends run.
+//!
+//! Each call has passed [`crate::check`]. One that is not in its canonical form panics here, before
+//! any kernel can misread it.
+
+use hetr_graph::Op;
+use hetr_graph::op::{Attention, Dot, Real};
+use hetr_graph::program::{Call, Operand, View};
+
+pub const CANONICAL: &str = "lowering makes calls canonical";
+
+/// Those of the first operands.
+pub fn views<const N: usize>(call: &Call) -> [View; N] {
+    std::array::from_fn(|at| call.inputs[at].view.clone())
+}
+
+/// Those of the results that are wanted.
+pub fn results<const N: usize>(call: &Call) -> [Option<View>; N] {
+    std::array::from_fn(|at| Some(call.outputs[at].as_ref()?.view.clone()))
+}
+
+/// `out[b, m, n] = sum over k of lhs[b, m, k] * rhs[b, k, n]`, for any dtype but bool.
+#[derive(Clone, Debug)]
+pub struct MatMul {
+    /// The leading axes `b` of all three views. An operand's strides on them may be zero.
+    pub batch: Vec<usize>,
+    /// Rows of the result.
+    pub m: usize,
+    /// Columns of the result.
+    pub n: usize,
+    /// The contracted length.
+    pub k: usize,
+    /// `[batch.., m, k]`
+    pub lhs: View,
+    /// `[batch.., k, n]`
+    pub rhs: View,
+    /// `[batch.., m, n]`
+    pub out: View,
+}
+
+impl MatMul {
+    pub fn of(call: &Call) -> Self {
+        let (Operand { shape, view: out }, [lhs, rhs]) = (call.output().clone(), views(call));
+        let (batch, &[m, n]) = shape.split_last_chunk().expect(CANONICAL);
+        assert!(call.op == Dot::matmul(batch.len()).into(), "{CANONICAL}");
+        Self { batch: batch.into(), m, n, k: call.inputs[0].shape[batch.len() + 1], lhs, rhs, out }
+    }
+
+    /// The shapes of `lhs`, `rhs` and `out`.
+    pub fn shapes(&self) -> [Vec<usize>; 3] {
+        let Self { m, n, k, .. } = *self;
+        [[m, k], [k, n], [m, n]].map(|matrix| [&self.batch[..], &matrix].concat())
+    }
+}
+
+/// What attention and its gradient share: `softmax(scale * q·kᵀ)·v` for each batch index.
+/// With no keys the result is zero.
+#[derive(Clone, Debug)]
+pub struct Heads {
+    /// The leading axes of every view.
+    pub batch: Vec<usize>,
+    /// The number of queries.
+    pub queries: usize,
+    /// The number of keys and of values.
+    pub keys: usize,
+    /// The length of a query and of a key.
+    pub depth: usize,
+    /// The length of a value.
+    pub value_depth: usize,
+    /// The factor on the scores.
+    pub scale: f64,
+    /// Whether query `i` sees only keys `0..=i`.
+    pub causal: bool,
+    /// `[batch.., queries, depth]`
+    pub q: View,
+    /// `[batch.., keys, depth]`
+    pub k: View,
+    /// `[batch.., keys, value_depth]`
+    pub v: View,
+}
+
+impl Heads {
+    pub fn of(call: &Call) -> Self {
+        let Attention { scale: Real(scale), causal } = match &call.op {
+            Op::Attention(attention) => *attention,
+            Op::AttentionAt(attention) => attention.unmasked(),
+            Op::AttentionGrad(gradient) => gradient.forward,
+            other => unreachable!("{other} is no attention"),
+        };
+        let [(batch, &[queries, depth]), (_, &[keys, value_depth])] = [0, 2]
+            .map(|at| call.inputs[at].shape.split_last_chunk().expect("the rank was checked"));
+        let [q, k, v] = views(call);
+        Self { batch: batch.into(), queries, keys, depth, value_depth, scale, causal, q, k, v }
+    }
+
+    /// The shapes of `q`, `k`, `v` and the result.
+    pub fn shapes(&self) -> [Vec<usize>; 4] {
+        let Self { queries, keys, depth, value_depth, .. } = *self;
+        [[queries, depth], [keys, depth], [keys, value_depth], [queries, value_depth]]
+            .map(|matrix| [&self.batch[..], &matrix].concat())
+    }
+}
+
+/// Rows picked from a table, or put or added into one.
+///
+/// `Gather` writes `rows[b, p, c] = table[b, indices[b, p], c]`. `Scatter` does the reverse in order
+/// of `p`, and leaves the other entries. `ScatterAdd` writes the whole table: zero plus, in order of
+/// `p`, the rows that name each entry. An index outside the table gathers zeros and scatters
+/// nothing.
+#[derive(Clone, Debug)]
+pub struct Indexed {
+    /// Independent tables.
+    pub batch: usize,
+    /// Rows in each table.
+    pub entries: usize,
+    /// Indices for each table.
+    pub picks: usize,
+    /// Elements in a row.
+    pub width: usize,
+    /// `[batch, entries, width]`; any dtype, but a number for `ScatterAdd`.
+    pub table: View,
+    /// `[batch, picks]`, of i32 or i64.
+    pub indices: View,
+    /// `[batch, picks, width]`
+    pub rows: View,
+}
+
+impl Indexed {
+    pub fn of(call: &Call) -> Self {
+        let (inputs, output) = (&call.inputs, call.output());
+        let (batch, [table, indices, rows]) = match &call.op {
+            Op::Gather(op) => (op.batch, [&inputs[0], &inputs[1], output]),
+            Op::Scatter(op) => (op.batch, [output, &inputs[2], &inputs[1]]),
+            Op::ScatterAdd(op) => (op.batch, [output, &inputs[1], &inputs[0]]),
+            other => unreachable!("{other} takes no indices"),
+        };
+        let (1, &[batch, entries, width], &[_, picks]) =
+            (batch, &table.shape[..], &indices.shape[..])
+        else {
+            panic!("{CANONICAL}")
+        };
+        let [table, indices, rows] = [table, indices, rows].map(|operand| operand.view.clone());
+        Self { batch, entries, picks, width, table, indices, rows }
+    }
+}
+
+/// Reports the first index that is outside `0..bound`.
+pub struct CheckIndex {
+    pub count: usize,
+    /// `[count]`, of i32 or i64.
+    pub indices: View,
+    pub bound: usize,
+    /// Which check of the plan this is, for the error.
+    pub check: usize,
+}
+
+impl CheckIndex {
+    pub fn of(call: &Call) -> Self {
+        let (Op::CheckIndex(op), &[count]) = (&call.op, &call.inputs[0].shape[..]) else {
+            panic!("{CANONICAL}")
+        };
+        let [indices] = views(call);
+        Self { count, indices, bound: op.axis.len, check: call.source }
+    }
+}

@@ -1,0 +1,118 @@
+//! The kernel that runs one op whole. The op's own shape rule says whether it is well formed.
+
+use serde::{Deserialize, Serialize};
+
+use super::{Claim, View};
+use crate::op::Signature;
+use crate::{DType, Dim, Op, Type, UNNAMED, ensure};
+
+/// An op that the back end [claims](Claim), in its [canonical](crate::op::Rules::canonical)
+/// form.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Call {
+    /// The op.
+    pub op: Op,
+    /// Its operands.
+    pub inputs: Vec<Operand>,
+    /// One for each of its results. Of several, those that nothing reads are `None`.
+    pub outputs: Vec<Option<Operand>>,
+    /// What is done to the result before it is stored.
+    pub epilogue: Epilogue,
+    /// The index of the op that the user wrote, for errors.
+    pub source: usize,
+}
+
+/// A tensor that a [`Call`] reads or writes.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Operand {
+    /// Its lengths.
+    pub shape: Vec<usize>,
+    /// Where it is.
+    pub view: View,
+}
+
+/// Elementwise work on the result of a [`Call`], in the order of the fields.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Epilogue {
+    /// Added along the op's [`bias_axes`](crate::op::Rules::bias_axes).
+    pub bias: Option<Operand>,
+    /// Added too. It has the shape and the strides of the result.
+    pub residual: Option<Operand>,
+    /// The second operand of a [`Binary::Max`](crate::Binary::Max).
+    pub floor: Option<f64>,
+    /// The second operand of a [`Binary::Min`](crate::Binary::Min).
+    pub ceiling: Option<f64>,
+}
+
+impl Operand {
+    fn ty(&self) -> Type {
+        let dims = self.shape.iter().map(|&len| Dim::unlabelled(len));
+        Type { dtype: self.view.dtype, dims: dims.collect() }
+    }
+}
+
+impl Call {
+    /// A call with no epilogue.
+    pub fn new(op: impl Into<Op>, inputs: Vec<Operand>, outputs: Vec<Option<Operand>>) -> Self {
+        Self { op: op.into(), inputs, outputs, epilogue: Epilogue::default(), source: 0 }
+    }
+
+    /// The result of an op that has one.
+    pub fn output(&self) -> &Operand {
+        self.outputs[0].as_ref().expect("a call writes something")
+    }
+
+    /// What `rule` says of each result that is written, given the op and the types of that result.
+    pub fn for_results<R>(&self, mut rule: impl FnMut(&Op, &Signature<'_>) -> R) -> Vec<R> {
+        let inputs: Vec<_> = self.inputs.iter().map(Operand::ty).collect();
+        let mut apply = |op: &Op, result| {
+            rule(op, &Signature { operands: inputs.iter().collect(), result: &result })
+        };
+        if !self.op.has_value() {
+            return vec![apply(&self.op, Type::unit())];
+        }
+        let ops = self.op.rules().results();
+        let written = self.outputs.iter().enumerate().filter_map(|(at, output)| {
+            Some(apply(ops.get(at).unwrap_or(&self.op), output.as_ref()?.ty()))
+        });
+        written.collect()
+    }
+
+    /// Whether the kernel of `claim` can run it.
+    pub fn fits(&self, claim: &Claim) -> bool {
+        claim.op == self.op.kind()
+            && (claim.epilogue || self.epilogue == Epilogue::default())
+            && !self.for_results(|op, types| claim.covers(op, types)).contains(&false)
+    }
+
+    /// Checks the shapes and dtypes against each other. Whether views fit their storage is left.
+    pub fn check(&self) -> Result<(), String> {
+        let rules = self.op.rules();
+        let count = rules.results().len().max(usize::from(self.op.has_value()));
+        let writes = count == 0 || self.outputs.iter().any(Option::is_some);
+        ensure!(self.outputs.len() == count && writes, "it has {count} results");
+        let check = |op: &Op, types: &Signature<'_>| {
+            op.as_read(types, |types| op.check_rule(types, &[UNNAMED.into()]))?;
+            let dtype = rules.indices(types).map_or(DType::I64, |(at, _)| types.operands[at].dtype);
+            ensure!(matches!(dtype, DType::I32 | DType::I64), "indices cannot be {dtype}");
+            Ok(())
+        };
+        self.for_results(check).into_iter().collect::<Result<(), String>>()?;
+        if self.epilogue != Epilogue::default() {
+            let axes = rules.bias_axes().ok_or("it cannot have an epilogue")?;
+            let (Epilogue { bias, residual, .. }, Operand { shape, view }) =
+                (&self.epilogue, self.output());
+            let fits = |term: &Operand, shape: &[usize]| {
+                term.view.dtype == view.dtype && term.shape == shape
+            };
+            let channels = &shape[shape.len() - axes..];
+            ensure!(
+                bias.iter().all(|bias| fits(bias, channels)),
+                "the bias is unlike the channels"
+            );
+            let is_alike = |term: &Operand| fits(term, shape) && term.view.strides == view.strides;
+            ensure!(residual.iter().all(is_alike), "the residual is unlike the output");
+        }
+        Ok(())
+    }
+}
