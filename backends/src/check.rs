@@ -19,6 +19,9 @@ type Checked = Result<(), String>;
 
 /// Checks every kernel of `program` for a back end with these capabilities.
 pub fn program(program: &Program, capabilities: &Capabilities) -> Result<(), Error> {
+    if let Some(dtype) = program.dtypes().find(|dtype| !capabilities.dtypes.contains(dtype)) {
+        return Err(Error::Lacks(dtype.to_string()));
+    }
     let (mut checker, overlaps) =
         (Checker { program, capabilities, in_flight: InFlight::default() }, program.overlaps());
     let mut steps = program.steps.iter().enumerate();

@@ -47,6 +47,7 @@ impl MatMul {
     }
 
     /// The shapes of `lhs`, `rhs` and `out`.
+    #[cfg(feature = "cuda")]
     pub fn shapes(&self) -> [Vec<usize>; 3] {
         let Self { m, n, k, .. } = *self;
         [[m, k], [k, n], [m, n]].map(|matrix| [&self.batch[..], &matrix].concat())
@@ -94,6 +95,7 @@ impl Heads {
     }
 
     /// The shapes of `q`, `k`, `v` and the result.
+    #[cfg(feature = "cuda")]
     pub fn shapes(&self) -> [Vec<usize>; 4] {
         let Self { queries, keys, depth, value_depth, .. } = *self;
         [[queries, depth], [keys, depth], [keys, value_depth], [queries, value_depth]]

@@ -6,22 +6,30 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-/// A kind of hardware.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
-#[non_exhaustive]
-pub enum DeviceKind {
+macro_rules! kinds {
+    ($($(#[$doc:meta])* $kind:ident $name:literal,)*) => {
+        /// A kind of hardware.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+        #[non_exhaustive]
+        pub enum DeviceKind {
+            $($(#[$doc])* $kind,)*
+        }
+
+        /// Each kind of device, with its name.
+        pub const DEVICE_KINDS: &[(DeviceKind, &str)] = &[$((DeviceKind::$kind, $name)),*];
+    };
+}
+
+kinds! {
     /// A share of the host's cores.
-    Cpu,
+    Cpu "cpu",
     /// An NVIDIA GPU, numbered as CUDA numbers those that it may see.
-    Gpu,
+    Gpu "gpu",
 }
 
 impl fmt::Display for DeviceKind {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::Cpu => "cpu",
-            Self::Gpu => "gpu",
-        })
+        f.write_str(DEVICE_KINDS[*self as usize].1)
     }
 }
 
@@ -64,6 +72,13 @@ impl Device {
         self.kind
     }
 
+    /// Whether it has processors and memory of its own. All others share those of their host.
+    /// Outside its back end, nothing else about a kind matters.
+    #[doc(hidden)]
+    pub fn is_accelerator(&self) -> bool {
+        self.kind != DeviceKind::Cpu
+    }
+
     /// The number among devices of its kind.
     pub fn id(&self) -> u32 {
         self.id
@@ -94,7 +109,8 @@ impl fmt::Display for Device {
 pub enum DeviceError {
     /// The text names no device.
     #[error(
-        "unknown device {0:?}: devices are written cpu:N or gpu:N, perhaps with @HOST, and with commas between them"
+        "unknown device {0:?}: devices are written {names}, perhaps with @HOST, and with commas between them",
+        names = Vec::from_iter(DEVICE_KINDS.iter().map(|(_, name)| format!("{name}:N"))).join(" or ")
     )]
     Unknown(String),
     /// The text is no name of a host.
@@ -133,12 +149,9 @@ impl FromStr for Device {
         }
         let unknown = || DeviceError::Unknown(text.trim().to_owned());
         let name = text.trim().to_ascii_lowercase();
-        let (kind, id) = name.split_at_checked(3).ok_or_else(unknown)?;
-        let kind = match kind {
-            "cpu" => DeviceKind::Cpu,
-            "gpu" => DeviceKind::Gpu,
-            _ => return Err(unknown()),
-        };
+        let mut kinds = DEVICE_KINDS.iter();
+        let found = kinds.find_map(|(kind, prefix)| Some((*kind, name.strip_prefix(prefix)?)));
+        let (kind, id) = found.ok_or_else(unknown)?;
         let id = if id.is_empty() { "0" } else { id.strip_prefix(':').unwrap_or(id).trim() };
         Ok(Self::new(kind, id.parse().map_err(|_| unknown())?))
     }

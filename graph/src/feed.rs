@@ -1,5 +1,6 @@
 //! The arrays that a call is given.
 
+use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::ops::Range;
@@ -55,7 +56,7 @@ pub struct Feed<'a> {
 
 trait Source {
     fn shape(&self) -> &[usize];
-    fn append(&self, region: &[Range<usize>], bytes: &mut Vec<u8>) -> Result<(), String>;
+    fn bytes(&self, region: &[Range<usize>]) -> Result<Cow<'_, [u8]>, String>;
 }
 
 impl<T: Element> Source for ArrayViewD<'_, T> {
@@ -63,19 +64,19 @@ impl<T: Element> Source for ArrayViewD<'_, T> {
         ArrayViewD::shape(self)
     }
 
-    fn append(&self, region: &[Range<usize>], bytes: &mut Vec<u8>) -> Result<(), String> {
+    fn bytes(&self, region: &[Range<usize>]) -> Result<Cow<'_, [u8]>, String> {
         let part = self.slice_each_axis(|axis| Slice::from(region[axis.axis.index()].clone()));
-        if let Some(dense) = part.as_slice() {
-            bytes.extend_from_slice(bytemuck::cast_slice(dense));
-            return Ok(());
+        if let Some(dense) = part.to_slice() {
+            return Ok(bytemuck::cast_slice(dense).into());
         }
+        let mut bytes = Vec::with_capacity(part.len() * size_of::<T>());
         for row in part.rows() {
             match row.as_slice() {
                 Some(dense) => bytes.extend_from_slice(bytemuck::cast_slice(dense)),
                 None => row.iter().for_each(|x| bytes.extend_from_slice(bytemuck::bytes_of(x))),
             }
         }
-        Ok(())
+        Ok(bytes.into())
     }
 }
 
@@ -84,10 +85,12 @@ impl Source for &Array {
         Array::shape(self)
     }
 
-    fn append(&self, region: &[Range<usize>], bytes: &mut Vec<u8>) -> Result<(), String> {
-        runs(Array::shape(self), self.dtype().size(), region)
-            .for_each(|(whole, _)| bytes.extend_from_slice(&self.bytes()[whole]));
-        Ok(())
+    fn bytes(&self, region: &[Range<usize>]) -> Result<Cow<'_, [u8]>, String> {
+        let runs = runs(Array::shape(self), self.dtype().size(), region);
+        Ok(match &Vec::from_iter(runs.map(|(whole, _)| &Array::bytes(self)[whole]))[..] {
+            &[only] => only.into(),
+            runs => runs.concat().into(),
+        })
     }
 }
 
@@ -102,9 +105,9 @@ impl<T: Element, F: Fn(&[Range<usize>]) -> Result<ArrayD<T>, String>> Source for
         &self.shape
     }
 
-    fn append(&self, region: &[Range<usize>], bytes: &mut Vec<u8>) -> Result<(), String> {
+    fn bytes(&self, region: &[Range<usize>]) -> Result<Cow<'_, [u8]>, String> {
         if region.iter().any(Range::is_empty) {
-            return Ok(());
+            return Ok(Cow::default());
         }
         let part = (self.provide)(region)?;
         if !part.shape().iter().copied().eq(region.iter().map(Range::len)) {
@@ -113,7 +116,8 @@ impl<T: Element, F: Fn(&[Range<usize>]) -> Result<ArrayD<T>, String>> Source for
                 part.shape()
             ));
         }
-        Source::append(&part.view(), &Vec::from_iter(region.iter().map(|it| 0..it.len())), bytes)
+        let whole = Vec::from_iter(region.iter().map(|range| 0..range.len()));
+        Ok(Source::bytes(&part.view(), &whole)?.into_owned().into())
     }
 }
 
@@ -158,19 +162,18 @@ impl<'a> Feed<'a> {
         self.source.shape()
     }
 
-    /// Appends the elements of `region` in row-major order.
+    /// The elements of `region` in row-major order, copied only if they do not lie so.
     #[doc(hidden)]
-    pub fn append(&self, region: &[Range<usize>], bytes: &mut Vec<u8>) -> Result<(), InputError> {
+    pub fn bytes(&self, region: &[Range<usize>]) -> Result<Cow<'_, [u8]>, InputError> {
         self.source
-            .append(region, bytes)
+            .bytes(region)
             .map_err(|cause| InputError::Provider { name: self.name.clone(), cause })
     }
 
     /// A copy of `region`, which has type `ty`.
     pub(crate) fn to_array(&self, region: &[Range<usize>], ty: &Type) -> Result<Array, InputError> {
-        let (mut array, mut bytes) = (Array::zeros(ty.dtype, ty.shape()), Vec::new());
-        self.append(region, &mut bytes)?;
-        array.write_region(&array.whole(), &bytes);
+        let mut array = Array::zeros(ty.dtype, ty.shape());
+        array.write_region(&array.whole(), &self.bytes(region)?);
         Ok(array)
     }
 }

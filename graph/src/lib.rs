@@ -42,7 +42,7 @@ mod types;
 pub use array::{Array, Region, for_each_index, runs};
 pub use bind::Function;
 pub use builder::{Axes, Axis, Graph, Init, Operand, RANDOM_STATE, Tensor, Window};
-pub use device::{Device, DeviceError, DeviceKind, check_host};
+pub use device::{DEVICE_KINDS, Device, DeviceError, DeviceKind, check_host};
 pub use dtype::{DType, Element, Kind, Scalar};
 pub use emit::{Emitter, MAX_NODES, Val, Windows, contract};
 pub use error::{GraphError, InputError};

@@ -1,6 +1,7 @@
 //! The reference interpreter: one op at a time, one element at a time, on one device.
 //!
-//! It is the oracle for every pass and kernel, so it shares no code with them and ignores hints.
+//! It is the oracle for the passes and the kernels, so it uses none of them and ignores hints. It
+//! does share binding, gradient rules and decompositions, which the tests check against PyTorch.
 
 use std::collections::HashMap;
 

@@ -10,7 +10,7 @@ use std::path::PathBuf;
 
 use bytemuck::Pod;
 use crc32fast::Hasher;
-use hetr_backends::{Access as Use, Backend};
+use hetr_backends::{Access as Use, Client};
 use hetr_graph::half::{bf16, f16};
 use hetr_graph::program::VariableSlot;
 use hetr_graph::{DType, Region, runs};
@@ -94,7 +94,7 @@ impl Digest {
 }
 
 impl Request {
-    pub(crate) fn carry_out(&self, backend: &mut dyn Backend) -> Reply {
+    pub(crate) fn carry_out(&self, backend: &mut dyn Client) -> Reply {
         let refused = |error: io::Error| Refusal::File(error.to_string());
         let saves = self.access == Access::Save;
         let mut file =

@@ -20,7 +20,7 @@ pub mod world;
 
 use std::sync::Arc;
 
-pub use child::{Meeting, Refusal, Reply, Request, Timings};
+pub use child::{Input, Meeting, Refusal, Reply, Request, Timings};
 pub use error::LaunchError;
 use hetr_graph::Device;
 pub use hostfile::Hostfile;

@@ -2,7 +2,7 @@
 
 use hetr_comm::group::RankInfo;
 use hetr_comm::net::is_this_host;
-use hetr_graph::{Device, DeviceKind, apportion};
+use hetr_graph::{Device, apportion};
 
 use crate::Options;
 use crate::child::Setup;
@@ -78,36 +78,30 @@ pub fn setup(
     shares_process: bool,
 ) -> Setup {
     let (own, device) = (&infos[rank], &devices[rank]);
-    let count = |ranks: std::ops::Range<usize>, kind, is_near: fn(&RankInfo, &RankInfo) -> bool| {
-        ranks.filter(|&other| devices[other].kind() == kind && is_near(&infos[other], own)).count()
+    let sharing_cores = |ranks: std::ops::Range<usize>, accelerators: bool| {
+        let shares = |&other: &usize| infos[other].shares_cores(own);
+        ranks
+            .filter(shares)
+            .filter(|&other| devices[other].is_accelerator() == accelerators)
+            .count()
     };
-    // A GPU's child keeps one core busy, and the CPU devices that share cores divide the rest.
-    let [cpus, gpus] = [DeviceKind::Cpu, DeviceKind::Gpu]
-        .map(|kind| count(0..infos.len(), kind, RankInfo::shares_cores));
-    let bounds = apportion(own.cores.saturating_sub(gpus), &vec![1; cpus.max(1)]);
-    let share = match (device.kind(), count(0..rank, DeviceKind::Cpu, RankInfo::shares_cores)) {
-        (DeviceKind::Cpu, at) => bounds[at + 1] - bounds[at],
-        _ => 1,
-    };
+    // An accelerator's child keeps one core busy, and the CPU devices divide the rest.
+    let [cpus, accelerators] = [false, true].map(|which| sharing_cores(0..infos.len(), which));
+    let bounds = apportion(own.cores.saturating_sub(accelerators), &vec![1; cpus.max(1)]);
+    let at = sharing_cores(0..rank, false);
+    let share = if device.is_accelerator() { 1 } else { bounds[at + 1] - bounds[at] };
     // Across hosts, `gpu:5` is the job's sixth GPU, and not its host's.
     let is_spread = device.host().is_none() && infos.iter().any(|info| info.host != own.host);
-    let is_pinned_here = |&ordinal: &u32| {
-        let pins = devices
-            .iter()
-            .zip(infos)
-            .filter(|(other, info)| other.host().is_some() && info.host == own.host);
-        pins.into_iter().any(|(other, _)| other.kind() == DeviceKind::Gpu && other.id() == ordinal)
+    let is_peer =
+        |&other: &usize| devices[other].kind() == device.kind() && infos[other].host == own.host;
+    let peers = |ranks: std::ops::Range<usize>| ranks.filter(is_peer).map(|other| &devices[other]);
+    let is_free = |&ordinal: &u32| {
+        peers(0..infos.len()).all(|peer| peer.host().is_none() || peer.id() != ordinal)
     };
-    let before = (0..rank).filter(|&other| {
-        devices[other].kind() == DeviceKind::Gpu
-            && devices[other].host().is_none()
-            && infos[other].host == own.host
-    });
-    let gpu = is_spread
-        .then(|| (0..).filter(|ordinal| !is_pinned_here(ordinal)).nth(before.count()))
-        .flatten();
+    let before = peers(0..rank).filter(|peer| peer.host().is_none()).count();
+    let ordinal = is_spread.then(|| (0..).filter(is_free).nth(before)).flatten();
     let threads = options.threads.unwrap_or(share.max(1));
-    Setup { devices: devices.into(), threads, gpu, tf32: options.tf32, shares_process }
+    Setup { devices: devices.into(), threads, ordinal, tf32: options.tf32, shares_process }
 }
 
 #[cfg(test)]
@@ -147,6 +141,6 @@ mod tests {
         let setups =
             [0, 1, 2, 3, 4, 5].map(|rank| setup(rank, &devices, &infos, Options::default(), false));
         assert_eq!(setups.each_ref().map(|setup| setup.threads), [4, 3, 1, 2, 1, 1]);
-        assert_eq!([2, 4, 5].map(|rank| setups[rank].gpu), [Some(0), None, Some(1)]);
+        assert_eq!([2, 4, 5].map(|rank| setups[rank].ordinal), [Some(0), None, Some(1)]);
     }
 }

@@ -36,7 +36,7 @@ fn receive<T>(receiver: &Receiver<T>) -> Option<T> {
 }
 
 struct Worker {
-    requests: SyncSender<Request>,
+    requests: SyncSender<Request<'static>>,
     outcomes: Receiver<Outcome>,
     thread: JoinHandle<()>,
 }
@@ -91,21 +91,29 @@ impl Children for Threads {
         &self.devices
     }
 
+    #[allow(unsafe_code)]
     fn call(&mut self, requests: Vec<(usize, Request)>) -> Result<Vec<Reply>, LaunchError> {
         let (ranks, mut own): (Vec<_>, _) =
             (requests.iter().map(|(rank, _)| *rank).collect(), None);
+        assert!(ranks.iter().all(|&rank| rank <= self.workers.len()));
         for (rank, request) in requests {
-            match rank {
-                0 => own = Some(request),
-                // A worker that is gone shows when its outcome is awaited.
-                _ => _ = self.workers[rank - 1].requests.send(request),
-            }
+            let Some(worker) = rank.checked_sub(1) else {
+                own = Some(request);
+                continue;
+            };
+            // SAFETY: a worker drops a request before it answers or ends. Every worker's answer is
+            // awaited below, and nothing before that can unwind: a child catches its panics.
+            let request = unsafe { std::mem::transmute::<Request<'_>, Request<'static>>(request) };
+            // A worker that is gone shows when its outcome is awaited.
+            _ = self.workers[worker].requests.send(request);
         }
         let mut own = own.map(|request| self.first.handle(request));
+        let outcome = |&rank: &usize| {
+            if rank == 0 { own.take() } else { receive(&self.workers[rank - 1].outcomes) }
+        };
+        let outcomes: Vec<_> = ranks.iter().map(outcome).collect();
         let (mut replies, mut failure) = (Vec::with_capacity(ranks.len()), None);
-        for rank in ranks {
-            let outcome =
-                if rank == 0 { own.take() } else { receive(&self.workers[rank - 1].outcomes) };
+        for (rank, outcome) in ranks.into_iter().zip(outcomes) {
             match outcome.unwrap_or_else(|| Err(Fault::own("its thread ended"))) {
                 Ok(reply) => replies.push(reply),
                 Err(Fault { cause: Cause::Own(cause), op }) => {
@@ -146,7 +154,8 @@ mod tests {
             .unwrap();
 
         // Rank 1 never loaded the program.
-        let run = |rank| (rank, Request::Run { id: 1, inputs: Default::default() });
+        let run =
+            |rank| (rank, Request::Run { id: 1, inputs: vec![], is_timed: false, buffer: vec![] });
         let Err(LaunchError::Failed { device, cause, .. }) = job.call(vec![run(0), run(1)]) else {
             panic!()
         };
@@ -166,7 +175,8 @@ mod tests {
         };
         let (sent, awaited) = (vec![(Device::cpu(7), 0..4)], vec![(Device::cpu(0), 0..8)]);
         job.call(vec![load(0, sent, vec![]), load(1, vec![], awaited)]).unwrap();
-        let run = |rank| (rank, Request::Run { id: 1, inputs: Default::default() });
+        let run =
+            |rank| (rank, Request::Run { id: 1, inputs: vec![], is_timed: false, buffer: vec![] });
         let error = job.call(vec![run(0), run(1)]).unwrap_err().to_string();
         assert!(error.contains("failed during the transfer of x: rank 0 sent 4 bytes"), "{error}");
     }

@@ -17,7 +17,7 @@ use crate::{Computation, Device, Feed, Result};
 pub struct KernelTime {
     /// The device.
     pub device: Device,
-    /// Their kind and sizes, for people, such as `matmul nn 128×784×512`.
+    /// Their kind and sizes, for people, such as `matmul 128×784, 784×512 → 128×512`.
     pub kernel: String,
     /// How many one call runs.
     pub count: usize,

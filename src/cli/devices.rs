@@ -2,8 +2,7 @@
 
 use std::process::Command;
 
-use bytesize::ByteSize;
-use hetr_backends::{GpuInfo, Peak, Probe};
+use hetr_backends::Peak;
 use hetr_runtime::internal::errors;
 
 use super::print;
@@ -22,9 +21,8 @@ impl Devices {
         if !self.measure {
             return Ok(());
         }
-        let Peak { flops, bandwidth } =
-            hetr_backends::measure_peak(hetr_backends::probe().cores)
-                .map_err(|error| errors::backend(Device::default(), error.to_string()))?;
+        let Peak { flops, bandwidth } = hetr_backends::measure_peak()
+            .map_err(|error| errors::backend(Device::default(), error.to_string()))?;
         print(format!(
             "peak   {:.1} GFLOP/s in f32, {:.1} GB/s from memory",
             flops / 1e9,
@@ -35,18 +33,24 @@ impl Devices {
 
 /// What was found, a line for each kind, and why not.
 fn report() -> String {
-    let Probe { cores, simd, gpus } = hetr_backends::probe();
-    let gpu = |(id, GpuInfo { name, memory, architecture })| {
-        format!("gpu:{id:<2} {name}, {}, sm_{architecture}", ByteSize(memory as u64))
-    };
-    let gpus = match gpus {
-        Ok(gpus) => gpus.into_iter().enumerate().map(gpu).collect::<Vec<_>>().join("\n"),
-        Err(why) => format!("gpu    none: {why}"),
-    };
+    let lines =
+        hetr_graph::DEVICE_KINDS.iter().flat_map(|&(kind, name)| {
+            match hetr_backends::probe(kind) {
+                Ok(found) if kind == Device::default().kind() => {
+                    vec![format!(
+                        "{name:<6} {}, which {name}:0, {name}:1 and so on share",
+                        found.concat()
+                    )]
+                }
+                Ok(found) => (0..)
+                    .zip(found)
+                    .map(|(id, line)| format!("{:<6} {line}", format!("{name}:{id}")))
+                    .collect(),
+                Err(why) => vec![format!("{name:<6} none: {why}")],
+            }
+        });
     let mpi = mpi().unwrap_or_else(|why| format!("none: {why}"));
-    format!(
-        "cpu    {cores} cores with {simd}, which cpu:0, cpu:1 and so on share\n{gpus}\nmpi    {mpi}"
-    )
+    Vec::from_iter(lines.chain([format!("mpi    {mpi}")])).join("\n")
 }
 
 fn mpi() -> Result<String, String> {

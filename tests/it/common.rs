@@ -146,10 +146,15 @@ pub fn evaluate<const N: usize>(hetr: &Transformer, outputs: [Tensor; N]) -> [Ve
     outputs.map(|output| values(&results, output))
 }
 
-/// Whether each element is within `tolerance`, relative to the largest expected one or to 1.
+/// Whether each element is within `tolerance`, relative to the largest expected one.
 pub fn is_close(actual: &[f64], expected: &[f64], tolerance: f64) -> bool {
+    is_close_above(actual, expected, tolerance, 0.0)
+}
+
+/// The same, for values that may be all that is left when terms of the size `floor` cancel.
+pub fn is_close_above(actual: &[f64], expected: &[f64], tolerance: f64, floor: f64) -> bool {
     let scale =
-        expected.iter().filter(|x| x.is_finite()).fold(1.0, |scale: f64, x| scale.max(x.abs()));
+        expected.iter().filter(|x| x.is_finite()).fold(floor, |scale: f64, x| scale.max(x.abs()));
     let agree = |(a, e): (&f64, &f64)| {
         a == e || (a - e).abs() <= tolerance * scale || a.is_nan() && e.is_nan()
     };

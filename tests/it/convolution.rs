@@ -93,20 +93,36 @@ fn random_layers_on_three_devices() {
     (100..130).for_each(|seed| check_layer(seed, Devices::cpu(0..3)));
 }
 
-/// The fused kernels that one CPU runs for `outputs`, as far as they have this many positions.
-fn passes_over(positions: usize, outputs: &[Tensor]) -> Vec<Fused> {
+/// What one CPU runs for `outputs`.
+fn steps_of(outputs: &[Tensor]) -> Vec<Step> {
     let module = Function::of(outputs).unwrap().bind(&Binding::new()).unwrap();
     let (hints, device) = (module.hints(), Device::cpu(0));
     let placed = device_assign(&prepare(&module, &hints), &hints, &device, &Homes::default());
     let target = (hetr_backends::capabilities(device.kind()).unwrap(), device);
-    let steps = Plan::new(&placed, vec![target], false).unwrap().parts.remove(0).program.steps;
+    Plan::new(&placed, vec![target], false).unwrap().parts.remove(0).program.steps
+}
+
+/// Its fused kernels that have this many positions.
+fn passes_over(positions: usize, outputs: &[Tensor]) -> Vec<Fused> {
     let fused = |step| match step {
         Step::Kernel(Kernel::Fused(it)) if it.shape.iter().product::<usize>() == positions => {
             Some(it)
         }
         _ => None,
     };
-    steps.into_iter().filter_map(fused).collect()
+    steps_of(outputs).into_iter().filter_map(fused).collect()
+}
+
+#[test]
+fn the_results_of_an_op_are_one_call_and_a_low_precision_weight_is_read_as_it_is() {
+    let g = Graph::new();
+    let (row, inner, column) = (g.axis("row", 2), g.axis("inner", 3), g.axis("column", 5));
+    let weight = g.variable::<hetr::bf16>("weight", [inner, column], hetr::Init::Zeros);
+    let x = g.input::<f32>("x", [row, inner]);
+    let (values, positions) = x.dot(weight.cast(hetr::DType::F32)).top_k(column, 2);
+    let steps = steps_of(&[values, positions]);
+    let summaries = Vec::from_iter(steps.iter().map(|step| step.summary().what));
+    assert_eq!(summaries, ["matmul 2×3, 3×5 → 2×5", "top-k 2×5 → 2×2, 2×2"]);
 }
 
 #[test]

@@ -61,7 +61,13 @@ fn check(f: for<'g> fn(&Operands<'g>) -> Tensor<'g>) {
             let slopes: Vec<_> = (0..point[operand].len())
                 .map(|at| (moved(at, STEP) - moved(at, -STEP)) / (2.0 * STEP))
                 .collect();
-            all.iter().for_each(|results| assert_close(&values(results, gradient), &slopes));
+            for actual in all.iter().map(|results| values(results, gradient)) {
+                // A finite difference has an absolute error too.
+                assert!(
+                    is_close_above(&actual, &slopes, 1e-5, 1e-3),
+                    "{actual:?} is not {slopes:?}"
+                );
+            }
             is_flat &= slopes.iter().all(|&slope| slope == 0.0);
         }
         assert!(may_be_flat || !is_flat, "the check is empty");

@@ -2,7 +2,7 @@
 //! taken from PyTorch.
 
 use hetr::optim::{AdamW, Optimizer, Sgd};
-use hetr::{DType, Graph, Init, Reference, Tensor};
+use hetr::{DType, Feed, Graph, Init, Reference, Tensor, Window};
 
 use crate::common::*;
 
@@ -122,6 +122,43 @@ fn composites_give_pytorchs_values() {
         "a b",
         &[0.429586, 0.915819, 3.691336, 0.25, 1.0, 4.0],
     );
+}
+
+#[test]
+fn sorting_is_stable_and_puts_nan_above_all() {
+    let g = Graph::new();
+    let (n, nan, infinity) = (g.axis("n", 7), f64::NAN, f64::INFINITY);
+    let x = constant(&g, &[n], [1.0, nan, -infinity, 1.0, infinity, nan, -2.0]);
+    for x in [x, x.cast(DType::F32), x.cast(DType::BF16)] {
+        check(x.sort(n).0, "n", &[-infinity, -2.0, 1.0, 1.0, infinity, nan, nan]);
+        check(x.sort(n).1, "n", &[2., 6., 0., 3., 4., 1., 5.]);
+        check(x.top_k(n, 4).1, "n", &[1., 5., 4., 0.]);
+        check(x.top_k(n, 0).0, "n", &[]);
+    }
+    check(x.gt(0).sort_descending(n).1, "n", &[0., 3., 4., 1., 2., 5., 6.]);
+    check(g.zeros::<u8>(n).top_k(n, 2).1, "n", &[0., 1.]);
+    let _ = x.top_k(n, 8);
+    assert_fails_with(g.check(), &["top_k", "k is 8, but there are only 7"]);
+}
+
+#[test]
+fn open_axes_can_be_sorted_and_made_longer_also_after_json() {
+    let g = Graph::new();
+    let (n, channel) = (g.open_axis("n"), g.axis("channel", 1));
+    let (x, window) = (g.input::<f32>("x", [n, channel]), Window::new(n, 2).stride(2));
+    let filter =
+        constant(&g, &[window.axes()[0], channel, channel.renamed("feature")], [1f32, -1.0]);
+    let _ = x.sort(n).0.named("sorted");
+    let _ = x.upsample(n, 2).named("repeated");
+    let _ = x.upsample_linear(n, 2).named("smooth");
+    let _ = x.convolve_transposed(filter, &window, channel).named("spread");
+    let g = Graph::from_json(&g.to_json().unwrap()).unwrap();
+    let outputs = ["sorted", "repeated", "smooth", "spread"].map(|name| g.tensor(name).unwrap());
+    let (hetr, fed) = (one_device(), array(&[2, 1], [4f32, 0.0]));
+    let results = hetr.computation(outputs).unwrap().run([Feed::new("x", &fed)]).unwrap();
+    let expected: [&[f64]; 4] =
+        [&[0., 4.], &[4., 4., 0., 0.], &[4., 3., 1., 0.], &[4., -4., 0., 0.]];
+    assert_eq!(outputs.map(|output| values(&results, output)), expected);
 }
 
 #[test]

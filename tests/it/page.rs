@@ -20,6 +20,8 @@ const passes = all("#passes button").map((element) => (click(element), boxes()))
 click(all("#passes button")[2]);
 const folded = boxes();
 while (all("#graph g[data-path][tabindex]").length) click(all("#graph g[data-path][tabindex]")[0]);
+// On a busy machine the measured call dwarfs the predicted one, whose memory is drawn.
+(view = [0, plan.predicted.time]), drawCharts();
 const isDrawn = (element) => element.getContext("2d").getImageData(200, 0, element.width - 200, element.height - 20).data.some(Boolean);
 document.title = JSON.stringify({
   passes: passes.filter(Boolean).length,

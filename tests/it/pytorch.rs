@@ -8,7 +8,7 @@ use hetr::ndarray::{ArrayD, Axis as Along};
 use hetr::nn::{Attention, BatchNorm, Convolution, RmsNorm};
 use hetr::optim::{Adam, AdamW, Optimizer, Schedule, Sgd};
 use hetr::train::Fit;
-use hetr::{Axis, DType, Devices, Graph, Mode, Tensor, Transformer, Window};
+use hetr::{Axis, DType, Device, Devices, Graph, Mode, Reference, Tensor, Transformer, Window};
 
 use crate::classifiers::{CLASSES, Model, SIDE};
 use crate::common::*;
@@ -41,44 +41,68 @@ fn classes(name: &str, count: usize, shape: &[usize]) -> ArrayD<i64> {
     draw(name, shape).mapv(|x| ((x + 1.0) / 2.0 * count as f32) as i64)
 }
 
+fn first_value(weight: Tensor) -> ArrayD<f32> {
+    let value = draw(&weight.name(), &shape(&weight.axes()));
+    let scale = if value.len() > 1000 { 0.05 } else { 0.3 };
+    value * scale + f32::from(weight.name().contains("norm.weight"))
+}
+
 fn set_weights(hetr: &Transformer, loss: Tensor) {
-    for weight in loss.parameters() {
-        let value = draw(&weight.name(), &shape(&weight.axes()));
-        let scale = if value.len() > 1000 { 0.05 } else { 0.3 };
-        hetr.set(weight, &(value * scale + f32::from(weight.name().contains("norm.weight"))))
-            .unwrap();
-    }
+    loss.parameters()
+        .into_iter()
+        .for_each(|weight| hetr.set(weight, &first_value(weight)).unwrap());
 }
 
 type Layer = for<'g> fn(Tensor<'g>, &[Axis<'g>]) -> Tensor<'g>;
 
-/// The result and the gradients, on one device and with each axis split over three.
+/// The result and the gradients, on one device, with each axis split over three, and by the
+/// reference interpreter, which runs each composite as its decomposition.
 #[track_caller]
 fn check(name: &str, lengths: &[usize], layer: Layer) {
     let names = ["batch", "a", "b", "c"];
     for split in [None].into_iter().chain(names[..lengths.len()].iter().map(Some)) {
         let (g, hetr) = (Graph::new(), Transformer::new());
+        let first = if gpus() > 0 { gpu(0) } else { Device::cpu(0) };
         let axes: Vec<_> =
             names.iter().zip(lengths).map(|(name, &len)| g.axis(name, len)).collect();
         let x = g.input::<f32>("x", &axes[..]);
-        let devices = split.map_or(Devices::cpu([0]), |axis| Devices::cpu(0..3).parallel(axis));
+        let devices = split.map_or(first.into(), |axis| Devices::cpu(0..3).parallel(axis));
         let y = g.on(devices, || layer(x, &axes));
         let weights = g.constant(&draw("y", &shape(&y.axes())), y.axes());
         let loss = (y * weights).sum(y.axes());
         set_weights(&hetr, loss);
 
         let mut targets = loss.parameters();
-        targets.sort_by_key(|it| it.name());
-        let gradients = [x].into_iter().chain(targets).map(|it| loss.gradient(it));
+        targets.sort_by_key(|weight| weight.name());
+        let gradients = [x]
+            .into_iter()
+            .chain(targets)
+            .map(|target| loss.gradient(target).named(&format!("{}.gradient", target.name())));
         let outputs: Vec<_> = [y].into_iter().chain(gradients).collect();
         let fed = draw("x", lengths) * 3.0;
         let results = hetr.computation(outputs.clone()).unwrap().run([x.feed(&fed)]).unwrap();
-        let mut expected = expected(name);
-        for output in outputs {
-            let actual = values(&results, output);
-            assert_close(&actual, &Vec::from_iter(expected.drain(..actual.len())));
+        let interpreted = split.is_none().then(|| {
+            let mut reference = Reference::new();
+            for weight in loss.parameters() {
+                let value = g.constant(&first_value(weight), weight.axes());
+                reference.run([weight.assign(value)], []).unwrap();
+            }
+            reference.run(outputs.clone(), [x.feed(&fed)]).unwrap()
+        });
+        for results in [results].into_iter().chain(interpreted) {
+            let mut expected = expected(name);
+            for &output in &outputs {
+                let actual = values(&results, output);
+                let expected = Vec::from_iter(expected.drain(..actual.len()));
+                // A bias on all keys changes no softmax, so its gradient is only rounding.
+                let floor = if output.name().starts_with("mix.k.bias") { 0.1 } else { 0.0 };
+                assert!(
+                    is_close_above(&actual, &expected, 1e-5, floor),
+                    "{actual:?} is not {expected:?}"
+                );
+            }
+            assert!(expected.is_empty());
         }
-        assert!(expected.is_empty());
     }
 }
 
@@ -139,6 +163,107 @@ checks! {
         let visible = constant(x.graph(), &axes[..2], [1, 1, 0, 1, 0, 1, 0, 1, 1, 1]).gt(0);
         Attention::new("mix", n[1], n[2], 2).attend(x, drawn("source", &axes), Some(visible))
     };
+}
+
+/// Each of `functions` of `x`, joined along its last axis.
+fn stacked<'g>(x: Tensor<'g>, functions: &[fn(Tensor<'g>) -> Tensor<'g>]) -> Tensor<'g> {
+    x.graph().concat(functions.iter().map(|function| function(x)), x.axes()[2])
+}
+
+/// Whole numbers, and so many ties, with a slope of one.
+fn tied(x: Tensor) -> Tensor {
+    x - x.detach() + x.floor()
+}
+
+fn ranked<'g>((values, positions): (Tensor<'g>, Tensor<'g>)) -> Tensor<'g> {
+    values * (positions + 1).cast(DType::F32)
+}
+
+fn picks<'g>(x: Tensor<'g>, picks: &[i64]) -> Tensor<'g> {
+    constant(x.graph(), &[x.graph().axis("pick", picks.len())], picks.iter().copied())
+}
+
+/// The sines of the first two elements along `axis`, as rows for two picks.
+fn rows<'g>(x: Tensor<'g>, axis: Axis<'g>) -> Tensor<'g> {
+    x.slice(axis, 0..2).sin().rename(axis, x.graph().axis("pick", 2))
+}
+
+mod core_ops {
+    use super::*;
+
+    checks! {
+        smooth, VECTORS, |x, _| stacked(x, &[Tensor::exp, Tensor::exp_m1, Tensor::erf, Tensor::atan, Tensor::sin]);
+        bounded, VECTORS, |x, _| stacked(x, &[Tensor::cos, Tensor::tanh, Tensor::sigmoid]);
+        gelu, VECTORS, |x, _| x.gelu();
+        positive, VECTORS, |x, _| stacked(x.abs(), &[Tensor::sqrt, Tensor::log, Tensor::log_1p]);
+        steps_and_signs, VECTORS, |x, _| -x * (x.floor() + x.round() + x.sign());
+        quotients, VECTORS, |x, _| x / (x.cos() + 2) + x % (x.sin() + 2);
+        powers, VECTORS, |x, _| (x.abs() + 0.5).pow(x.sin());
+        choices, VECTORS, |x, n| x.maximum(x.sin()) * x.lt(1).select(x.minimum(drawn("other", n)), x * x);
+        reductions, VECTORS, |x, n| x.sum(n[1]) * x.max(n[1]) + x.floor().min(n[1]) * x.mean(n[1]);
+        tied_maximum, VECTORS, |x, n| tied(x).max(n[2]);
+        contraction, VECTORS, |x, n| x.contract(x.sin().rename(n[1], n[1].renamed("c")), n[2]);
+        rearranged, VECTORS, |x, n| {
+            let flat = x.flatten([n[2], n[1]], "flat");
+            flat.slice(flat.axes()[1], 2..9).pad(flat.axes()[1], 1, 2)
+        };
+        softmax, VECTORS, |x, n| x.softmax(n[1]);
+        layer_norm, VECTORS, |x, n| x.layer_norm(n[2], 0.01);
+        cross_entropy, VECTORS, |x, n| x.cross_entropy(constant(x.graph(), &n[..2], [3, 0, 3, 1, 2, 0]), n[2]);
+        gather, VECTORS, |x, n| x.gather(n[2], picks(x, &[3, 0, 3]));
+        scatter, VECTORS, |x, n| x.scatter(n[2], picks(x, &[3, 0]), rows(x, n[2]));
+        scatter_add, VECTORS, |x, n| x.scatter_add(n[2], picks(x, &[1, 1]), rows(x, n[2]));
+        full_attention, VECTORS, |x, n| x.attention(x.sin(), x.cos(), n[1], n[2]);
+        causal_attention, VECTORS, |x, n| x.causal_attention(x.sin(), x.cos(), n[1], n[2]);
+        attention_at, VECTORS, |x, n| {
+            x.attention_at(constant(x.graph(), &[n[1]], [1i64, 0, 2]), x.sin(), x.cos(), n[1], n[2])
+        };
+        sort, [2, 21, 3], |x, n| ranked(tied(x).sort(n[1]));
+        sort_descending, [2, 3, 16], |x, n| ranked(tied(x).sort_descending(n[2]));
+        top_k, [2, 11, 3], |x, n| ranked(tied(x).top_k(n[1], 3));
+        upsample, [2, 2, 3, 2], |x, n| x.upsample(&n[2..], 2);
+        upsample_linear, [2, 2, 3, 2], |x, n| x.upsample_linear(&n[2..], 3);
+        transposed, [2, 4, 2, 3], |x, n| {
+            let window = Window::new(&n[2..], 3).stride(2).uneven_padding(1, 0);
+            Convolution::new("up", &window, n[1], channels(x, 2)).transposed().apply(x)
+        };
+        grouped_transposed, [2, 4, 2, 3], |x, n| {
+            let window = Window::new(&n[2..], 3).stride(3).dilation(2);
+            Convolution::new("up", &window, n[1], channels(x, 2)).groups(2).transposed().apply(x)
+        };
+        convolution_in_two_batch_axes, IMAGES, |x, n| {
+            Convolution::new("conv", &Window::new(n[3], 3), n[1], channels(x, 2)).apply(x)
+        };
+    }
+}
+
+#[test]
+fn twenty_steps_in_bf16_round_where_pytorch_does() {
+    for devices in [
+        Devices::cpu([0]),
+        Devices::cpu(0..3).parallel("batch"),
+        Devices::cpu(0..2).parallel("hidden"),
+    ] {
+        let (g, hetr) = (Graph::new(), Transformer::new());
+        let [batch, input, hidden, class] =
+            [("batch", 32), ("input", 24), ("hidden", 40), ("class", 10)]
+                .map(|(name, len)| g.axis(name, len));
+        let loss = g.on(devices, || {
+            let [up, bias, down] =
+                [("up", &[input, hidden][..]), ("bias", &[hidden]), ("down", &[hidden, class])]
+                    .map(|(name, axes)| {
+                        g.variable_from(name, (drawn(name, axes) * 0.3).cast(DType::BF16))
+                    });
+            let x = drawn("x", &[batch, input]).cast(DType::BF16);
+            let labels = g.constant(&classes("labels", 10, &[32]), batch);
+            (x.dot(up) + bias).relu().dot(down).cross_entropy(labels, class).mean(batch)
+        });
+        let step =
+            hetr.computation([loss, AdamW::new(1e-2).weight_decay(0.01).minimize(loss)]).unwrap();
+        let losses = Vec::from_iter((0..20).flat_map(|_| values(&step.run([]).unwrap(), loss)));
+        assert!(is_close(&losses, &expected("bf16_steps"), 2e-5), "{losses:?}");
+        assert!(!is_close(&losses, &expected("f32_steps"), 2e-4), "{losses:?}");
+    }
 }
 
 #[test]

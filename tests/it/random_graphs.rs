@@ -7,7 +7,7 @@ use std::ops::Range;
 use fastrand::Rng;
 use hetr::ndarray::ArrayD;
 use hetr::optim::{AdamW, Optimizer, Sgd};
-use hetr::{Axis, DType, Device, Devices, Graph, Init, Launcher, Reference, Shard, Tensor};
+use hetr::{Axis, DType, Device, Devices, Graph, Init, Launcher, Reference, Shard, Tensor, Window};
 
 use crate::common::*;
 
@@ -19,6 +19,22 @@ const SPLITS: [(&str, u32); 7] = [
     ("zero1,tensor=2", 4),
     ("zero2,pipeline=2", 4),
     ("tensor,pipeline=2", 4),
+];
+/// Lengths that reach the blocks and the edges of the tuned kernels, yet leave the reference quick.
+const LARGE: [[usize; 4]; 6] = [
+    [67, 33, 1, 2],
+    [270, 7, 2, 1],
+    [130, 17, 1, 1],
+    [33, 16, 5, 1],
+    [24, 29, 3, 1],
+    [47, 8, 6, 1],
+];
+/// With the tolerance of each, and the size below which a result is taken for cancellation.
+const PRECISIONS: [(DType, f64, f64); 4] = [
+    (DType::F64, 1e-10, 1e-3),
+    (DType::F32, 2e-4, 1e-2),
+    (DType::F16, 4e-3, 1e-2),
+    (DType::BF16, 3e-2, 1e-2),
 ];
 const NAMES: [&str; 4] = ["a", "b", "c", "d"];
 
@@ -100,8 +116,8 @@ impl<'g> Case<'g> {
                 input.cast(self.dtype)
             }
             4 => g.variable_from(&name, self.noise(axes)),
-            _ if self.dtype == DType::F32 => g.variable::<f32>(&name, axes, Init::Uniform(1.0)),
-            _ => g.variable::<f64>(&name, axes, Init::Normal(0.5)),
+            _ if self.dtype == DType::F64 => g.variable::<f64>(&name, axes, Init::Normal(0.5)),
+            _ => g.variable_of(self.dtype, &name, axes, Init::Uniform(1.0)),
         }
     }
 
@@ -150,14 +166,39 @@ impl<'g> Case<'g> {
         }
     }
 
+    /// Convolutions and pools along `space`, after which the axes have their lengths again.
+    fn windowed(&mut self, x: Tensor<'g>, space: &[Axis<'g>], channel: Axis<'g>) -> Tensor<'g> {
+        let (size, stride) = (self.random.choice([1, 2, 3, 3]).unwrap(), self.random.usize(1..3));
+        let reach = if self.random.u8(..4) == 0 { 2 } else { 1 };
+        let window = Window::new(space, size).stride(stride).dilation(reach);
+        let window =
+            window.uneven_padding((size - 1) * reach / 2, ((size - 1) * reach).div_ceil(2));
+        let (feature, each) =
+            (channel.renamed("feature"), self.random.choice([1, channel.len().unwrap()]).unwrap());
+        let filter = self
+            .source(&[window.axes(), vec![self.g.axis(&channel.name(), each), feature]].concat());
+        let (filter, bias) = (filter * (0.5 / (each as f64).sqrt()), self.source(&[feature]));
+        let y = match self.random.u8(..5) {
+            0 => x.average_pool(&window).upsample_linear(space, stride),
+            1 if reach == 1 => {
+                (x + self.noise(&x.axes())).max_pool(&window).upsample(space, stride)
+            }
+            2 => x.convolve_transposed(filter, &window, channel).rename(feature, channel),
+            _ => (x.convolve(filter, &window, channel) + bias)
+                .rename(feature, channel)
+                .upsample(space, stride),
+        };
+        space.iter().fold(y, |y, &axis| y.slice(axis, 0..axis.len().unwrap())).tanh()
+    }
+
     fn step(&mut self) -> Tensor<'g> {
         let (g, x) = (self.g, self.operand());
         let (own, some) = (x.axes(), subset(&mut self.random, &x.axes(), 1..3));
         let Some(&axis) = some.first() else { return x + self.operand() };
         let (len, rest): (_, Vec<_>) =
-            (axis.len().unwrap(), own.iter().copied().filter(|&it| it != axis).collect());
-        let others: Vec<_> = self.axes.iter().copied().filter(|&it| it != axis).collect();
-        match self.random.u8(..22) {
+            (axis.len().unwrap(), own.iter().copied().filter(|&other| other != axis).collect());
+        let others: Vec<_> = self.axes.iter().copied().filter(|&other| other != axis).collect();
+        match self.random.u8(..27) {
             0 => x + self.operand(),
             1 => -x - self.operand(),
             2 => (x * self.operand()).tanh(),
@@ -168,7 +209,7 @@ impl<'g> Case<'g> {
             7 | 8 => {
                 let y = self.operand();
                 let is_shared =
-                    y.axes().iter().any(|it| own.iter().any(|own| own.name() == it.name()));
+                    y.axes().iter().any(|other| own.iter().any(|own| own.name() == other.name()));
                 if is_shared { x.dot(y) } else { x.contract(y, []) }.tanh()
             }
             9 => {
@@ -202,8 +243,8 @@ impl<'g> Case<'g> {
                     if self.random.bool() { Tensor::scatter } else { Tensor::scatter_add };
                 scatter(x, axis, indices, self.source(&axes)).tanh()
             }
-            18 if len > 0 => x.cross_entropy(self.indices(axis, &rest), axis),
-            19 if some.len() == 2 => {
+            18 if len > 0 => x.cross_entropy(self.indices(axis, &rest), axis).cast(self.dtype),
+            19 | 20 if some.len() == 2 && len < 70 => {
                 let [keys, values] =
                     [(); 2].map(|()| if self.random.bool() { x.cos() } else { self.source(&own) });
                 match self.random.u8(..3) {
@@ -217,6 +258,22 @@ impl<'g> Case<'g> {
                         some[1],
                     ),
                 }
+            }
+            21 | 22 if !rest.is_empty() && !shape(&own).contains(&0) => {
+                let space = subset(&mut self.random, &rest, 1..3);
+                if len < 70 {
+                    self.windowed(x, &space, axis)
+                } else {
+                    self.windowed(x, &[axis], rest[0])
+                }
+            }
+            23 => x.cumulative_sum(axis).tanh(),
+            24 if len < 70 => {
+                let (k, x) = (self.random.usize(..=len), x + self.noise(&own));
+                let (values, positions) =
+                    if self.random.bool() { x.top_k(axis, k) } else { x.sort(axis) };
+                self.exact.extend(Some(positions).filter(|_| self.random.bool()));
+                values.pad(axis, len, 0).slice(axis, shape(&[axis.as_in(values)])[0]..).reshape(own)
             }
             _ if self.dtype == DType::F64 => self.discontinuous(x, some),
             _ => x * g.iota(axis).cast(self.dtype).cos(),
@@ -244,16 +301,18 @@ impl<'g> Case<'g> {
         let count = if has_strategy { self.random.usize(..2) } else { self.random.usize(1..4) };
         let places: Vec<_> = (0..count).map(|_| devices(&mut self.random, &self.devices)).collect();
         let mut place = places.first().cloned().filter(|_| !has_strategy);
-        let turns = [(); 2].map(|()| {
+        let micro_batches = [(); 2].map(|()| {
             (
                 self.random.choice(NAMES).unwrap(),
                 shares(&mut self.random.fork(), self.random.usize(1..5)),
             )
         });
-        let uses_turns = self.random.bool();
+        let uses_micro_batches = self.random.bool();
         for _ in 0..self.random.usize(1..5) {
-            let (recomputes, (axis, shares)) =
-                (self.random.u8(..4) == 0, turns[usize::from(self.random.u8(..6) == 0)].clone());
+            let (recomputes, (axis, shares)) = (
+                self.random.u8(..4) == 0,
+                micro_batches[usize::from(self.random.u8(..6) == 0)].clone(),
+            );
             let mut segment = || {
                 if recomputes {
                     g.recompute(|| self.segment(&places, &mut place))
@@ -261,7 +320,7 @@ impl<'g> Case<'g> {
                     self.segment(&places, &mut place)
                 }
             };
-            if uses_turns { g.micro_batches(axis, shares, segment) } else { segment() }
+            if uses_micro_batches { g.micro_batches(axis, shares, segment) } else { segment() }
         }
         let ends =
             [subset(&mut self.random, &self.pool, 0..3), vec![*self.pool.last().unwrap()]].concat();
@@ -310,11 +369,15 @@ fn mix(seed: u64, gpus: u32) -> Vec<Device> {
 
 fn run_case(seed: u64, launcher: Launcher, gpus: u32) -> Result<(), String> {
     let (g, mut random) = (Graph::with_seed(seed), Rng::with_seed(seed));
-    let axes = NAMES
-        .map(|name| g.axis(name, if random.u8(..40) == 0 { 0 } else { random.usize(1..7) }))
-        .into();
-    let (dtype, tolerance) =
-        if random.u8(..4) == 0 { (DType::F32, 2e-4) } else { (DType::F64, 1e-10) };
+    let mut lengths = [(); 4].map(|()| if random.u8(..40) == 0 { 0 } else { random.usize(1..7) });
+    let mut precision = random.choice([0, 0, 0, 0, 1, 1, 2, 3]).unwrap();
+    if seed % 12 == 11 {
+        (lengths, precision) =
+            (random.choice(LARGE).unwrap(), random.choice([0, 1, 1, 1, 3]).unwrap());
+        random.shuffle(&mut lengths);
+    }
+    let axes = NAMES.iter().zip(lengths).map(|(name, len)| g.axis(name, len)).collect();
+    let (dtype, tolerance, floor) = PRECISIONS[precision];
     let devices = mix(seed, gpus);
     let mut case = Case {
         g: &g,
@@ -354,8 +417,8 @@ fn run_case(seed: u64, launcher: Launcher, gpus: u32) -> Result<(), String> {
         let expected = reference.run(all.clone(), feeds()).map_err(|error| error.to_string())?;
         for &output in compared {
             let (actual, expected) = (values(&actual, output), values(&expected, output));
-            if !is_close(&actual, &expected, if output.dtype() == dtype { tolerance } else { 0.0 })
-            {
+            let tolerance = if output.dtype() == dtype { tolerance } else { 0.0 };
+            if !is_close_above(&actual, &expected, tolerance, floor) {
                 return Err(format!(
                     "{output:?} is {actual:?}, not {expected:?}\n{}",
                     computation.plan().unwrap().to_text()

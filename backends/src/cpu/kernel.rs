@@ -3,14 +3,13 @@
 //! A prepared kernel holds views, never addresses, because the arena and the scratch may move.
 #![allow(unsafe_code)]
 
-use std::sync::Arc;
-
-use hetr_graph::program::{ALIGNMENT, BadIndex, Storage, View};
+use hetr_graph::program::{ALIGNMENT, BadIndex, View};
 
 use super::matrix::Matrix;
 use super::memory::Block;
 use super::pool::{Pool, Tasks};
 use super::simd::InstructionSet;
+use crate::backend::Buffers;
 
 /// Work of fewer cycles than this is done sooner than it is shared out.
 const MIN_SHARED_CYCLES: usize = 16_000;
@@ -63,8 +62,7 @@ impl Scratch {
 pub struct Context<'a> {
     pub pool: &'a Pool,
     pub arena: &'a Block,
-    pub constants: &'a [Block],
-    pub variables: &'a [Arc<Block>],
+    pub buffers: &'a Buffers<Block>,
     pub scratch: &'a Block,
     pub layout: Scratch,
 }
@@ -72,11 +70,7 @@ pub struct Context<'a> {
 impl Context<'_> {
     /// The address of the first element, which means nothing if the view has none.
     pub fn address<T>(&self, view: &View) -> *mut T {
-        let block = match view.storage {
-            Storage::Arena => self.arena,
-            Storage::Constant(index) => &self.constants[index],
-            Storage::Variable(index) => &self.variables[index],
-        };
+        let block = self.buffers.get(view.storage).unwrap_or(self.arena);
         block.start().wrapping_add(view.offset).cast()
     }
 

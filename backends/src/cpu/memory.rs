@@ -45,12 +45,6 @@ impl Block {
         Ok(Self { allocation, layout, start, len })
     }
 
-    pub fn copy_of(bytes: &[u8]) -> Result<Self, Error> {
-        let mut block = Self::zeroed(bytes.len())?;
-        block.bytes_mut().copy_from_slice(bytes);
-        Ok(block)
-    }
-
     /// A zeroed replacement, if this block has fewer than `len` bytes. A large one asks for huge
     /// pages. Variables do not: they are streamed, and load slower on them in a virtual machine.
     pub fn grown(&self, len: usize) -> Result<Option<Self>, Error> {

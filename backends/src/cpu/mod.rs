@@ -1,6 +1,6 @@
 //! The CPU back end.
 //!
-//! `load` does all checking, planning and allocating; `advance` only follows the plan. A result
+//! `load` does all checking, planning and allocating; `run` only follows the plan. A result
 //! depends on the kernel and the instruction set, never on the number of threads or their timing.
 
 mod attention;
@@ -22,23 +22,28 @@ mod sort;
 pub mod tests;
 mod window;
 
-use std::collections::HashMap;
 use std::ops::Range;
-use std::sync::Arc;
 use std::time::Instant;
 
-use hetr_graph::DType;
 use hetr_graph::op::OpKind;
-use hetr_graph::program::{
-    BadIndex, Call, Capabilities, Claim, Kernel, Layout, Program, Step, VariableSlot,
-};
+use hetr_graph::program::{BadIndex, Call, Capabilities, Claim, Kernel, Layout, Program, Step};
+use hetr_graph::{DType, DeviceKind};
 
 use self::float_mode::FlushDenormals;
 use self::kernel::{Context, Prepared, Scratch, Target};
 use self::memory::Block;
 use self::pool::Pool;
-pub use self::simd::InstructionSet;
-use crate::{Access, Backend, Error, INDICES, Itinerary, NUMBERS, Pause, check, kernel_for};
+use self::simd::InstructionSet;
+use crate::backend::{Backend, Buffers, Driver, INDICES, NUMBERS, claims, kernel_for};
+use crate::client::Open;
+use crate::{Access, Error, Host, HostStep};
+
+pub const DRIVER: Driver = Driver {
+    kind: DeviceKind::Cpu,
+    capabilities,
+    probe: || Ok(vec![format!("{} cores with {}", cores(), InstructionSet::best().name())]),
+    open: |_, settings| Ok(Box::new(Cpu::open(InstructionSet::best(), settings.threads)?)),
+};
 
 type Prepare = fn(&Call, Target) -> Box<dyn Prepared>;
 
@@ -69,184 +74,138 @@ const KERNELS: &[(Claim, Prepare)] = {
     ]
 };
 
-/// What the CPU back end can do, on any machine.
-pub fn capabilities() -> Capabilities {
-    let claims = KERNELS.iter().map(|(claim, _)| *claim).collect();
-    Capabilities { claims, max_row: 4096, overlaps: true }
+fn capabilities() -> Capabilities {
+    Capabilities {
+        claims: claims(KERNELS),
+        dtypes: DType::ALL,
+        max_buffer: isize::MAX as usize,
+        collectives: None,
+        max_row: 4096,
+        overlaps: true,
+    }
+}
+
+/// Those that this process may use.
+fn cores() -> usize {
+    std::thread::available_parallelism().map_or(1, usize::from)
 }
 
 /// One CPU device: a share of the host's cores, with memory of its own.
-pub struct Cpu {
+struct Cpu {
     target: Target,
     pool: Pool,
+    /// The host reads and writes messages in it directly.
     arena: Block,
     /// Enough for any kernel that has been loaded.
     scratch: Block,
-    variables: HashMap<String, Arc<Block>>,
-    programs: HashMap<u64, Loaded>,
-    /// The first of the present call.
-    bad_index: Option<BadIndex>,
-    /// The time of each kernel that has run since timing began.
-    times: Option<Vec<Range<Instant>>>,
 }
 
-struct Loaded {
-    /// One for each step; `None` where the step is not a kernel.
-    kernels: Vec<Option<(Box<dyn Prepared>, Scratch)>>,
-    /// For each stop, the steps between the previous one and it.
-    legs: Vec<Range<usize>>,
-    constants: Vec<Block>,
-    variables: Vec<Arc<Block>>,
+struct Executable {
+    /// The kernels before each host step, and those after the last.
+    segments: Vec<Vec<(Box<dyn Prepared>, Scratch)>>,
+    buffers: Buffers<Block>,
+    inputs: Vec<Range<usize>>,
+    results: Vec<Range<usize>>,
 }
 
 impl Cpu {
     /// Starts a device whose `threads` include the calling one.
-    pub fn new(instructions: InstructionSet, threads: usize) -> Result<Self, Error> {
+    fn open(instructions: InstructionSet, threads: usize) -> Result<Open<Self>, Error> {
         let threads = threads.max(1);
-        Ok(Self {
-            target: Target { instructions, threads },
-            pool: Pool::new(threads).map_err(Error::Thread)?,
-            arena: Block::zeroed(0)?,
-            scratch: Block::zeroed(0)?,
-            variables: HashMap::new(),
-            programs: HashMap::new(),
-            bad_index: None,
-            times: None,
-        })
-    }
-
-    /// Runs the kernels at these `steps` of a loaded program, and returns the first bad index.
-    #[allow(unsafe_code)]
-    fn run(&mut self, id: u64, steps: Range<usize>) -> Option<BadIndex> {
-        let program = self.programs.get(&id).expect("the program is loaded");
-        let (_mode, mut bad_index) = (FlushDenormals::enter(), None);
-        for (kernel, layout) in program.kernels[steps].iter().flatten() {
-            let context = Context {
-                pool: &self.pool,
-                arena: &self.arena,
-                constants: &program.constants,
-                variables: &program.variables,
-                scratch: &self.scratch,
-                layout: *layout,
-            };
-            let since = self.times.is_some().then(Instant::now);
-            // SAFETY: `load` checked the kernel against these blocks and sized the scratch for it.
-            // Blocks never shrink, `&mut self` keeps other kernels away, and `load` checked that no
-            // transfer that is under way uses the same bytes.
-            bad_index = bad_index.or(unsafe { kernel.run(&context) }.err());
-            self.times
-                .iter_mut()
-                .for_each(|times| times.extend(since.map(|it| it..Instant::now())));
-        }
-        bad_index
-    }
-
-    #[cfg(test)]
-    fn arena(&mut self) -> &mut [u8] {
-        self.arena.bytes_mut()
-    }
-
-    #[allow(unsafe_code)]
-    fn variable(&mut self, slot: &VariableSlot) -> Result<&mut [u8], Error> {
-        let block = variable(&mut self.variables, slot)?;
-        // SAFETY: the block's other owners are programs of this device, which the slice borrows.
-        Ok(unsafe { std::slice::from_raw_parts_mut(block.start(), slot.bytes) })
+        let (target, pool) =
+            (Target { instructions, threads }, Pool::new(threads).map_err(Error::Thread)?);
+        let cpu = Self { target, pool, arena: Block::zeroed(0)?, scratch: Block::zeroed(0)? };
+        Ok(Open::new(cpu, capabilities()))
     }
 }
 
+#[allow(unsafe_code)]
 impl Backend for Cpu {
-    fn load(&mut self, id: u64, program: &Program) -> Result<Itinerary, Error> {
-        check::program(program, &capabilities())?;
-        let kernels: Vec<_> = (program.steps.iter())
-            .map(|step| match step {
-                Step::Kernel(kernel) => {
-                    let kernel = prepare(kernel, self.target);
-                    let scratch = kernel.scratch();
-                    Some((kernel, scratch))
+    type Buffer = Block;
+    type Executable = Executable;
+
+    fn allocate(&mut self, bytes: usize) -> Result<Block, Error> {
+        Block::zeroed(bytes)
+    }
+
+    fn map(
+        &mut self,
+        block: &Block,
+        _: Access,
+        work: &mut dyn FnMut(&mut [u8]),
+    ) -> Result<(), Error> {
+        // SAFETY: the block's other owners are programs of this device, which is borrowed.
+        work(unsafe { std::slice::from_raw_parts_mut(block.start(), block.len()) });
+        Ok(())
+    }
+
+    fn load(
+        &mut self,
+        program: &Program,
+        buffers: Buffers<Block>,
+    ) -> Result<(Executable, Vec<HostStep>), Error> {
+        let (mut segments, mut host_steps) = (vec![Vec::new()], Vec::new());
+        for (origin, step) in program.steps.iter().enumerate() {
+            let kernel = match step {
+                Step::Kernel(Kernel::Fused(fused)) => fused::prepare(fused, self.target),
+                Step::Kernel(Kernel::Call(call)) => kernel_for(KERNELS, call)(call, self.target),
+                _ => {
+                    host_steps.push(HostStep { step: step.clone(), origin });
+                    segments.push(Vec::new());
+                    continue;
                 }
-                _ => None,
-            })
-            .collect();
-        let scratch = kernels.iter().flatten().map(|(_, it)| it.total(self.target.threads));
-
-        // Everything that can fail comes before the first change.
-        let scratch = self.scratch.grown(scratch.max().unwrap_or(0))?;
-        let arena = self.arena.grown(program.arena_bytes)?;
-        let constants = program.constants.iter().map(|data| Block::copy_of(data));
-        let constants = constants.collect::<Result<_, _>>()?;
-        let mut known = self.variables.clone();
-        let variables = program.variables.iter().map(|slot| variable(&mut known, slot).cloned());
-        let variables = variables.collect::<Result<_, _>>()?;
-
-        for (block, grown) in [(&mut self.scratch, scratch), (&mut self.arena, arena)] {
+            };
+            let scratch = kernel.scratch();
+            segments[host_steps.len()].push((kernel, scratch));
+        }
+        let needs =
+            segments.iter().flatten().map(|(_, scratch)| scratch.total(self.target.threads));
+        let grown =
+            [self.scratch.grown(needs.max().unwrap_or(0))?, self.arena.grown(program.arena_bytes)?];
+        for (block, grown) in [&mut self.scratch, &mut self.arena].into_iter().zip(grown) {
             if let Some(grown) = grown {
                 *block = grown;
             }
         }
-        self.variables = known;
-        let (mut legs, mut meetings, mut start) = (Vec::from([Range::default()]), Vec::new(), 0);
-        for (at, step) in program.steps.iter().enumerate().filter(|(at, _)| kernels[*at].is_none())
-        {
-            legs.push(std::mem::replace(&mut start, at + 1)..at);
-            meetings.push(step.clone());
-        }
-        legs.push(start..kernels.len());
-        self.programs.insert(id, Loaded { kernels, legs, constants, variables });
         let (inputs, results) = (program.inputs.clone(), program.results.clone());
-        let labels = meetings.iter().scan(0, |next, step| {
-            Some(std::mem::replace(next, *next + usize::from(!matches!(step, Step::Wait { .. }))))
-        });
-        Ok(Itinerary { inputs, labels: labels.collect(), meetings, results })
+        Ok((Executable { segments, buffers, inputs, results }, host_steps))
     }
 
-    fn unload(&mut self, id: u64) {
-        self.programs.remove(&id);
-    }
-
-    fn time_kernels(&mut self, on: bool) -> Vec<Range<Instant>> {
-        std::mem::replace(&mut self.times, on.then(Vec::new)).unwrap_or_default()
-    }
-
-    /// The host works in the arena itself.
-    fn advance(&mut self, id: u64, stop: usize) -> Result<Pause<'_>, Error> {
-        self.advance_beside(id, stop)?;
-        Ok(Pause { memory: self.arena.bytes_mut(), bad_index: self.bad_index })
-    }
-
-    fn advance_beside(&mut self, id: u64, stop: usize) -> Result<*mut [u8], Error> {
-        let found = self.run(id, self.programs[&id].legs[stop].clone());
-        self.bad_index = self.bad_index.filter(|_| stop > 0).or(found);
-        Ok(std::ptr::slice_from_raw_parts_mut(self.arena.start(), self.arena.len()))
-    }
-
-    fn variable(
+    fn run(
         &mut self,
-        slot: &VariableSlot,
-        _: Access,
-        work: &mut dyn FnMut(&mut [u8]),
-    ) -> Result<(), Error> {
-        self.variable(slot).map(work)
-    }
-}
-
-/// The block of `slot`, which is added to `known` if it is new.
-fn variable<'a>(
-    known: &'a mut HashMap<String, Arc<Block>>,
-    VariableSlot { name, bytes }: &VariableSlot,
-) -> Result<&'a Arc<Block>, Error> {
-    if !known.contains_key(name) {
-        known.insert(name.clone(), Arc::new(Block::zeroed(*bytes)?));
-    }
-    let block = &known[name];
-    if block.len() != *bytes {
-        return Err(Error::variable_size(name, block.len(), *bytes));
-    }
-    Ok(block)
-}
-
-fn prepare(kernel: &Kernel, target: Target) -> Box<dyn Prepared> {
-    match kernel {
-        Kernel::Fused(kernel) => fused::prepare(kernel, target),
-        Kernel::Call(call) => kernel_for(KERNELS, call)(call, target),
+        program: &Executable,
+        host: &mut dyn Host,
+    ) -> Result<Option<BadIndex>, Error> {
+        for (index, input) in program.inputs.iter().enumerate() {
+            self.arena.bytes_mut()[input.clone()].copy_from_slice(host.input(index));
+        }
+        let (Self { pool, arena, scratch, .. }, mut bad_index) = (&*self, None);
+        let memory = std::ptr::slice_from_raw_parts_mut(arena.start(), arena.len());
+        for (segment, kernels) in program.segments.iter().enumerate() {
+            // SAFETY: the arena stays until the next `load`, and the check has proved that kernels
+            // keep off a transfer's bytes until it is waited for.
+            if segment > 0
+                && unsafe { host.communicate(segment - 1, memory, bad_index.is_some()) }.is_break()
+            {
+                return Ok(bad_index);
+            }
+            let (_mode, mut times) = (FlushDenormals::enter(), host.kernel_times());
+            for (kernel, layout) in kernels {
+                let context =
+                    Context { pool, arena, buffers: &program.buffers, scratch, layout: *layout };
+                let since = times.is_some().then(Instant::now);
+                // SAFETY: the kernel was checked against these blocks, and the scratch sized for
+                // it. Blocks never shrink, and `&mut self` keeps other kernels away.
+                bad_index = bad_index.or(unsafe { kernel.run(&context) }.err());
+                times
+                    .iter_mut()
+                    .for_each(|times| times.extend(since.map(|since| since..Instant::now())));
+            }
+        }
+        program
+            .results
+            .iter()
+            .for_each(|result| host.result(&self.arena.bytes_mut()[result.clone()]));
+        Ok(bad_index)
     }
 }

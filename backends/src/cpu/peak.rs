@@ -88,7 +88,8 @@ fn best_rate(threads: usize, work: impl Fn(usize) -> f32 + Sync) -> f64 {
 }
 
 /// Measures `threads` threads, in about a second.
-pub fn measure(threads: usize) -> Result<Peak, Error> {
+pub fn measure() -> Result<Peak, Error> {
+    let threads = super::cores();
     let Loops { lanes, multiply_add, read } = InstructionSet::best().specialise();
     let flops = best_rate(threads, |_| multiply_add()) * (2 * lanes * CHAINS * ROUNDS) as f64;
 

@@ -8,19 +8,21 @@ use hetr_graph::program::{
     ALIGNMENT, Collective, CollectiveKind, Form, Fused, Instr, Kernel, Step, Storage, Store, Value,
     View,
 };
-use hetr_graph::{DType, Device, DeviceKind, Elementwise, Reduction};
+use hetr_graph::{Device, Elementwise, Reduction};
 
 /// The most terms that one kernel combines, which keeps its arguments within the limit.
 const MAX_TERMS: usize = 64;
 
-/// `steps` without such collectives, and the size that the arena then needs. Each comes with the
-/// number of steps before its source that involve other devices.
+/// `steps` without the collectives that are claimed, and the size that the arena then needs. Each
+/// comes with the position of the step that it serves.
 pub fn expand(steps: &[Step], device: &Device, arena_bytes: usize) -> (Vec<(Step, usize)>, usize) {
     let (mut expanded, mut needed) = (Vec::with_capacity(steps.len()), arena_bytes);
-    let (mut labels, mut label) = (Vec::new(), 0);
-    for step in steps {
+    let (mut origins, capabilities) = (Vec::new(), super::capabilities());
+    for (origin, step) in steps.iter().enumerate() {
         match step {
-            Step::Collective { collective, input, output } if runs_on_gpus(collective) => {
+            Step::Collective { collective, input, output }
+                if capabilities.claims_collective(collective) =>
+            {
                 let own = collective.group.iter().position(|member| member == device);
                 let own = own.expect("a device is in its own groups");
                 let mut member = Member { collective, own, top: arena_bytes, steps: &mut expanded };
@@ -29,16 +31,9 @@ pub fn expand(steps: &[Step], device: &Device, arena_bytes: usize) -> (Vec<(Step
             }
             other => expanded.push(other.clone()),
         }
-        labels.resize(expanded.len(), label);
-        label += usize::from(!matches!(step, Step::Kernel(_)));
+        origins.resize(expanded.len(), origin);
     }
-    (expanded.into_iter().zip(labels).collect(), needed)
-}
-
-fn runs_on_gpus(Collective { group, kind, dtype, compression, .. }: &Collective) -> bool {
-    let can_combine = !dtype.is_narrow() && *dtype != DType::Bool && compression.is_none();
-    group.iter().all(|member| member.kind() == DeviceKind::Gpu)
-        && (can_combine || *kind == CollectiveKind::AllGather)
+    (expanded.into_iter().zip(origins).collect(), needed)
 }
 
 /// The columns of one member, somewhere in the arena.

@@ -10,7 +10,7 @@ use cudarc::driver::sys::CUdevice_attribute::*;
 use cudarc::driver::sys::{CUcontext, CUdevice, CUfunction, CUmodule, CUresult};
 
 use super::library::driver::*;
-use crate::{Error, GpuInfo};
+use crate::Error;
 
 /// Calls the driver. The caller says why that is sound.
 macro_rules! call {
@@ -48,6 +48,16 @@ pub struct Driver {
     /// The newest major version of CUDA that it supports.
     pub major: i32,
     pub gpus: u32,
+}
+
+/// One GPU.
+pub struct GpuInfo {
+    /// What its maker calls it.
+    pub name: String,
+    /// All its memory, in bytes.
+    pub memory: usize,
+    /// Its compute capability, such as 90 for `sm_90`.
+    pub architecture: u32,
 }
 
 impl Driver {

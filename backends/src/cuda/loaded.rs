@@ -1,9 +1,7 @@
 //! A program on a GPU, and the graphs that replay it.
 
 use std::cell::RefCell;
-use std::sync::Arc;
-
-use hetr_graph::program::Storage;
+use std::ops::Range;
 
 use super::blas::Blas;
 use super::driver::{Function, Memory, Module};
@@ -11,6 +9,7 @@ use super::render::{Address, Argument, Command};
 use super::route::Stop;
 use super::stream::{Graph, Stream};
 use crate::Error;
+use crate::backend::Buffers;
 
 /// A capture fails if memory is short, or if another library of the process synchronises the GPU
 /// meanwhile. A graph only saves time, so after this many the commands stay as they are.
@@ -28,37 +27,28 @@ pub struct Queue<'a> {
 /// What is kept of one run of commands. The first time they are queued one by one: many programs
 /// run only once, and cuBLAS loads its kernels then.
 #[derive(Default)]
-struct Replay {
+pub struct Replay {
     /// Where the arena was the last time. A graph holds addresses.
     arena: Option<u64>,
     graph: Option<Graph>,
     captures: usize,
 }
 
-pub struct Loaded {
+pub struct Executable {
     pub stops: Vec<Stop>,
+    /// Where in the staging memory the inputs go at the first stop.
+    pub inputs: Vec<Range<usize>>,
+    /// Where the results are at the last.
+    pub results: Vec<Range<usize>>,
     pub arena_bytes: usize,
     /// For each stop, of its commands ahead and after.
-    replays: Vec<[RefCell<Replay>; 2]>,
-    functions: Vec<Function>,
-    _modules: Vec<Module>,
-    constants: Vec<Memory>,
-    variables: Vec<Arc<Memory>>,
+    pub replays: Vec<[RefCell<Replay>; 2]>,
+    pub functions: Vec<Function>,
+    pub _modules: Vec<Module>,
+    pub buffers: Buffers<Memory>,
 }
 
-impl Loaded {
-    pub fn new(
-        stops: Vec<Stop>,
-        arena_bytes: usize,
-        modules: Vec<Module>,
-        functions: Vec<Function>,
-        constants: Vec<Memory>,
-        variables: Vec<Arc<Memory>>,
-    ) -> Self {
-        let replays = stops.iter().map(|_| Default::default()).collect();
-        Self { stops, arena_bytes, replays, functions, _modules: modules, constants, variables }
-    }
-
+impl Executable {
     pub fn run_ahead(&self, stop: usize, queue: Queue) -> Result<(), Error> {
         self.run(&self.stops[stop].ahead, &mut self.replays[stop][0].borrow_mut(), queue)
     }
@@ -88,12 +78,7 @@ impl Loaded {
     #[allow(unsafe_code)]
     fn issue(&self, command: &Command, Queue { stream, blas, arena }: Queue) -> Result<(), Error> {
         let locate = |Address(storage, offset)| {
-            let start = match storage {
-                Storage::Arena => arena,
-                Storage::Constant(index) => self.constants[index].address(),
-                Storage::Variable(index) => self.variables[index].address(),
-            };
-            start + offset as u64
+            self.buffers.get(storage).map_or(arena, Memory::address) + offset as u64
         };
         match command {
             Command::Gemm(gemm) => blas.expect("loading starts cuBLAS").multiply(gemm, locate),

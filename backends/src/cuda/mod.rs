@@ -16,26 +16,36 @@ mod stream;
 #[cfg(test)]
 pub mod tests;
 
-use std::collections::HashMap;
-use std::sync::Arc;
-
-use hetr_graph::Device;
-use hetr_graph::program::{BadIndex, Capabilities, Program, VariableSlot};
+use bytesize::ByteSize;
+use hetr_graph::program::{BadIndex, Capabilities, Program};
+use hetr_graph::{DType, Device, DeviceKind};
 
 use self::blas::Blas;
 use self::cache::Cache;
 use self::compiler::Compiler;
-use self::driver::{Context, Driver, Memory, Pinned};
-use self::loaded::{Loaded, Queue};
+use self::driver::{Context, Driver, GpuInfo, Memory, Pinned};
+use self::loaded::{Executable, Queue};
 use self::render::Command;
 use self::route::{Route, Staged, Stop};
 use self::stream::Stream;
-use crate::{Access, Backend, Error, GpuInfo, Itinerary, Pause, Settings, check};
+use crate::backend::{self, Backend, Buffers, NUMBERS, claims};
+use crate::client::Open;
+use crate::{Access, Error, Host, HostStep, Settings};
 
-/// What the CUDA back end can do, on any GPU.
-pub fn capabilities() -> Capabilities {
+pub const DRIVER: backend::Driver = backend::Driver {
+    kind: DeviceKind::Gpu,
+    capabilities,
+    probe,
+    open: |device, settings| Ok(Box::new(Gpu::open(device, settings)?)),
+};
+
+fn capabilities() -> Capabilities {
     Capabilities {
-        claims: render::KERNELS.iter().map(|(claim, _)| *claim).collect(),
+        claims: claims(render::KERNELS),
+        dtypes: DType::ALL,
+        // No GPU has this much, and within it no offset overflows.
+        max_buffer: usize::MAX >> 8,
+        collectives: Some(NUMBERS),
         max_row: render::MAX_ROW,
         // Messages go through staging memory, while the kernels that `route` puts ahead run.
         overlaps: false,
@@ -43,7 +53,7 @@ pub fn capabilities() -> Capabilities {
 }
 
 /// The GPUs, if there are any and the libraries can drive them.
-pub fn probe() -> Result<Vec<GpuInfo>, Error> {
+fn probe() -> Result<Vec<String>, Error> {
     if library::is_emulator(library::driver::load()?) {
         return Err(Error::Unavailable("the CUDA driver is the emulator of hetr's tests".into()));
     }
@@ -51,18 +61,20 @@ pub fn probe() -> Result<Vec<GpuInfo>, Error> {
     let gpus = (0..driver.gpus.max(1)).map(|id| driver.describe(id));
     let gpus = gpus.collect::<Result<Vec<_>, _>>()?;
     Compiler::new(gpus.iter().map(|gpu| gpu.architecture).fold(0, u32::max), driver.major)?;
-    blas::load_for(driver).map(|()| gpus)
+    blas::load_for(driver)?;
+    let describe = |GpuInfo { name, memory, architecture }| {
+        format!("{name}, {}, sm_{architecture}", ByteSize(memory as u64))
+    };
+    Ok(gpus.into_iter().map(describe).collect())
 }
 
 /// One GPU.
-pub struct Gpu {
+struct Gpu {
     device: Device,
     settings: Settings,
     driver: Driver,
     context: Context,
     compiler: Compiler,
-    programs: HashMap<u64, Loaded>,
-    variables: HashMap<String, Arc<Memory>>,
     /// Missing only if memory ran out while it grew.
     arena: Option<Memory>,
     staging: Pinned,
@@ -73,29 +85,27 @@ pub struct Gpu {
 }
 
 impl Gpu {
-    pub fn open(device: &Device, settings: Settings) -> Result<Self, Error> {
+    fn open(device: &Device, settings: Settings) -> Result<Open<Self>, Error> {
         let driver = Driver::load()?;
-        let ordinal = settings.gpu.unwrap_or(device.id());
+        let ordinal = settings.ordinal.unwrap_or(device.id());
         let compiler = Compiler::new(driver.describe(ordinal)?.architecture, driver.major)?;
         let context = driver.context(ordinal)?;
         let _entered = context.enter()?;
-        Ok(Self {
+        let gpu = Self {
             device: device.clone(),
             settings,
             driver,
             context,
             compiler,
-            programs: HashMap::new(),
-            variables: HashMap::new(),
             arena: None,
             staging: context.pinned(0)?,
             blas: None,
             compute: Stream::new(context)?,
             copies: Stream::new(context)?,
-        })
+        };
+        Ok(Open::new(gpu, capabilities()))
     }
 
-    /// Comes before anything is freed: a call that was refused midway leaves work queued.
     fn wait(&self) -> Result<(), Error> {
         self.compute.wait().and(self.copies.wait())
     }
@@ -103,7 +113,6 @@ impl Gpu {
     /// The old arena goes first, because it holds nothing and the new one may need its room.
     fn reserve(&mut self, bytes: usize) -> Result<(), Error> {
         if self.arena.as_ref().is_none_or(|arena| arena.len < bytes) {
-            self.wait()?;
             let old = self.arena.take().map(|arena| arena.len);
             let grown = self.context.allocate(bytes).inspect_err(|_| {
                 self.arena = old.and_then(|bytes| self.context.allocate(bytes).ok());
@@ -111,19 +120,6 @@ impl Gpu {
             self.arena = Some(grown?);
         }
         Ok(())
-    }
-
-    /// The memory of `slot`, zeroed if it is new. The caller keeps it.
-    fn find(&self, VariableSlot { name, bytes }: &VariableSlot) -> Result<Arc<Memory>, Error> {
-        match self.variables.get(name) {
-            Some(known) if known.len == *bytes => Ok(known.clone()),
-            Some(known) => Err(Error::variable_size(name, known.len, *bytes)),
-            None => {
-                let memory = self.context.allocate(*bytes)?;
-                self.compute.clear(&memory)?;
-                self.compute.wait().map(|()| Arc::new(memory))
-            }
-        }
     }
 
     /// Queues the copies that take to the host what it needs at `stop`.
@@ -171,19 +167,90 @@ impl Gpu {
         }
         Ok(())
     }
+
+    /// Queues the work up to each sync point, and lends the host its staging memory there.
+    #[allow(unsafe_code)]
+    fn work_through(
+        &self,
+        program: &Executable,
+        host: &mut dyn Host,
+    ) -> Result<Option<BadIndex>, Error> {
+        let arena = self.arena.as_ref().expect("it was reserved").address();
+        let queue = Queue { stream: &self.compute, blas: self.blas.as_ref(), arena };
+        let (last, mut bad_index) = (program.stops.len() - 1, None);
+        for (at, stop) in program.stops.iter().enumerate() {
+            self.arrive(stop, arena)?;
+            program.run_ahead(at, queue)?;
+            if at == last {
+                self.compute.wait()?;
+            }
+            self.copies.wait_for_mark()?;
+
+            // SAFETY: the mark comes after every copy that uses the staging memory, and no more
+            // are queued until the host is done.
+            let memory =
+                unsafe { std::slice::from_raw_parts_mut(self.staging.start(), self.staging.len) };
+            for Staged { arena: range, staging } in &stop.offers {
+                let address = (arena + range.start as u64).to_ne_bytes();
+                memory[*staging..][..address.len()].copy_from_slice(&address);
+            }
+            bad_index = stop.status.and_then(|at| {
+                let [check, index]: [i64; 2] = bytemuck::pod_read_unaligned(&memory[at..][..16]);
+                Some(BadIndex { check: usize::try_from(check).ok()?, index })
+            });
+            if at == 0 {
+                for (index, input) in program.inputs.iter().enumerate() {
+                    memory[input.clone()].copy_from_slice(host.input(index));
+                }
+            } else if at == last {
+                program.results.iter().for_each(|result| host.result(&memory[result.clone()]));
+                break;
+            // SAFETY: the memory is borrowed for the step, since overlap is not claimed.
+            } else if unsafe { host.communicate(at - 1, memory, bad_index.is_some()) }.is_break() {
+                break;
+            }
+            self.leave(stop, arena)?;
+            program.run_after(at, queue)?;
+        }
+        Ok(bad_index)
+    }
 }
 
 impl Backend for Gpu {
-    fn load(&mut self, id: u64, program: &Program) -> Result<Itinerary, Error> {
-        check::program(program, &capabilities())?;
+    type Buffer = Memory;
+    type Executable = Executable;
+
+    fn allocate(&mut self, bytes: usize) -> Result<Memory, Error> {
         let _entered = self.context.enter()?;
-        self.wait()?;
-        // No GPU has this much, and within it no offset overflows.
-        if program.arena_bytes > usize::MAX >> 8 {
-            self.context.allocate(program.arena_bytes)?;
-        }
+        let memory = self.context.allocate(bytes)?;
+        self.compute.clear(&memory)?;
+        self.compute.wait().map(|()| memory)
+    }
+
+    fn map(
+        &mut self,
+        memory: &Memory,
+        access: Access,
+        work: &mut dyn FnMut(&mut [u8]),
+    ) -> Result<(), Error> {
+        let _entered = self.context.enter()?;
+        let mut bytes = match access {
+            Access::Read => self.compute.read(memory)?,
+            Access::Replace => vec![0; memory.len],
+        };
+        work(&mut bytes);
+        if access == Access::Replace { self.compute.write(memory, &bytes) } else { Ok(()) }
+    }
+
+    fn load(
+        &mut self,
+        program: &Program,
+        buffers: Buffers<Memory>,
+    ) -> Result<(Executable, Vec<HostStep>), Error> {
+        let _entered = self.context.enter()?;
         let route = Route::new(program, &self.device, self.settings.shares_process);
-        let Route { stops, itinerary, sources, arena_bytes, staging_bytes } = route;
+        let Route { stops, host_steps, inputs, results, sources, arena_bytes, staging_bytes } =
+            route;
 
         let mut commands = stops.iter().flat_map(|stop| stop.ahead.iter().chain(&stop.after));
         if self.blas.is_none() && commands.any(|command| matches!(command, Command::Gemm(_))) {
@@ -194,21 +261,6 @@ impl Backend for Gpu {
             // A peer that cannot be opened says so itself.
             self.driver.context(*peer).into_iter().for_each(|peer| self.context.reach(peer));
         }
-        let constant = |bytes: &[u8]| {
-            let memory = self.context.allocate(bytes.len())?;
-            self.compute.write(&memory, bytes).map(|()| memory)
-        };
-        let constants = program.constants.iter().map(|bytes| constant(bytes));
-        let constants = constants.collect::<Result<_, _>>()?;
-        let mut found: HashMap<String, Arc<Memory>> = HashMap::new();
-        for slot in &program.variables {
-            match found.get(&slot.name) {
-                Some(twin) if twin.len == slot.bytes => {}
-                Some(twin) => return Err(Error::variable_size(&slot.name, twin.len, slot.bytes)),
-                None => _ = found.insert(slot.name.clone(), self.find(slot)?),
-            }
-        }
-        let variables = program.variables.iter().map(|slot| found[&slot.name].clone()).collect();
 
         let texts: Vec<_> = sources.iter().map(|source| source.text.as_str()).collect();
         let (mut modules, mut functions) = (Vec::new(), Vec::new());
@@ -224,73 +276,34 @@ impl Backend for Gpu {
         if self.staging.len < staging_bytes {
             self.staging = self.context.pinned(staging_bytes)?;
         }
-        self.variables.extend(found);
-        let loaded = Loaded::new(stops, arena_bytes, modules, functions, constants, variables);
-        self.programs.insert(id, loaded);
-        Ok(itinerary)
+        let replays = stops.iter().map(|_| Default::default()).collect();
+        let _modules = modules;
+        Ok((
+            Executable {
+                stops,
+                inputs,
+                results,
+                arena_bytes,
+                replays,
+                functions,
+                _modules,
+                buffers,
+            },
+            host_steps,
+        ))
     }
 
-    fn unload(&mut self, id: u64) {
-        if let Ok(_entered) = self.context.enter() {
-            let _ = self.wait();
-        }
-        self.programs.remove(&id);
-    }
-
-    #[allow(unsafe_code)]
-    fn advance(&mut self, id: u64, stop: usize) -> Result<Pause<'_>, Error> {
-        let _entered = self.context.enter()?;
-        if stop == 0 {
-            self.reserve(self.programs[&id].arena_bytes)?;
-        }
-        let arena = self.arena.as_ref().expect("the first stop reserves it").address();
-        let program = &self.programs[&id];
-        let queue = Queue { stream: &self.compute, blas: self.blas.as_ref(), arena };
-        if let Some(previous) = stop.checked_sub(1) {
-            self.leave(&program.stops[previous], arena)?;
-            program.run_after(previous, queue)?;
-        }
-        let here = &program.stops[stop];
-        self.arrive(here, arena)?;
-        program.run_ahead(stop, queue)?;
-        if stop + 1 == program.stops.len() {
-            self.compute.wait()?;
-        }
-        self.copies.wait_for_mark()?;
-
-        // SAFETY: the mark comes after every copy that uses the staging memory, and no more are
-        // queued while `self` is borrowed.
-        let memory =
-            unsafe { std::slice::from_raw_parts_mut(self.staging.start(), self.staging.len) };
-        for Staged { arena: range, staging } in &here.offers {
-            let address = (arena + range.start as u64).to_ne_bytes();
-            memory[*staging..][..address.len()].copy_from_slice(&address);
-        }
-        let bad_index = here.status.and_then(|at| {
-            let [check, index]: [i64; 2] = bytemuck::pod_read_unaligned(&memory[at..][..16]);
-            Some(BadIndex { check: usize::try_from(check).ok()?, index })
-        });
-        Ok(Pause { memory, bad_index })
-    }
-
-    fn variable(
+    fn run(
         &mut self,
-        slot: &VariableSlot,
-        access: Access,
-        work: &mut dyn FnMut(&mut [u8]),
-    ) -> Result<(), Error> {
+        program: &Executable,
+        host: &mut dyn Host,
+    ) -> Result<Option<BadIndex>, Error> {
         let _entered = self.context.enter()?;
-        let memory = self.find(slot)?;
-        let mut bytes = match access {
-            Access::Read => self.compute.read(&memory)?,
-            Access::Replace => vec![0; memory.len],
-        };
-        work(&mut bytes);
-        if access == Access::Replace {
-            self.compute.write(&memory, &bytes)?;
-        }
-        self.variables.insert(slot.name.clone(), memory);
-        Ok(())
+        self.reserve(program.arena_bytes)?;
+        let outcome = self.work_through(program, host);
+        // A run that ends early leaves work queued.
+        let waited = self.wait();
+        outcome.and_then(|bad_index| waited.map(|()| bad_index))
     }
 }
 

@@ -5,12 +5,12 @@
 
 use std::ops::Range;
 
+use hetr_graph::Device;
 use hetr_graph::program::{ALIGNMENT, Kernel, Program, Step, Storage};
-use hetr_graph::{Device, DeviceKind};
 
 use super::collective::expand;
 use super::render::{Command, Renderer, Source};
-use crate::Itinerary;
+use crate::HostStep;
 
 /// A range of the arena, and where the host has it or its address.
 pub struct Staged {
@@ -96,9 +96,11 @@ impl Stop {
 
 /// A program as a GPU runs it.
 pub struct Route {
-    /// The inputs, each meeting of the itinerary, and the results.
+    /// The inputs, each host step, and the results.
     pub stops: Vec<Stop>,
-    pub itinerary: Itinerary,
+    pub host_steps: Vec<HostStep>,
+    pub inputs: Vec<Range<usize>>,
+    pub results: Vec<Range<usize>>,
     pub sources: Vec<Source>,
     pub arena_bytes: usize,
     pub staging_bytes: usize,
@@ -108,15 +110,15 @@ impl Route {
     /// With `shares_process`, the other GPUs' memory can be copied from.
     pub fn new(program: &Program, device: &Device, shares_process: bool) -> Self {
         let (steps, arena_bytes) = expand(&program.steps, device, program.arena_bytes);
-        let is_near = |peer: &Device| shares_process && peer.kind() == DeviceKind::Gpu;
-        let (mut renderer, mut meetings) = (Renderer::new(arena_bytes), Vec::new());
-        let (mut stops, mut labels) = (vec![Stop::default()], Vec::new());
+        let is_near = |peer: &Device| shares_process && peer.kind() == device.kind();
+        let (mut renderer, mut host_steps) = (Renderer::new(arena_bytes), Vec::new());
+        let mut stops = vec![Stop::default()];
         let inputs = program.inputs.iter().map(|input| stops[0].upload(input)).collect();
         // The stop that can still take kernels ahead.
         let mut open = Some(0);
-        for (step, label) in steps {
+        for (step, origin) in steps {
             let mut stop = Stop::default();
-            let meeting = match step {
+            let step = match step {
                 Step::Kernel(mut kernel) => {
                     renderer.kernel(&kernel);
                     open = open.filter(|&at| stops[at].admits(&mut kernel));
@@ -159,15 +161,14 @@ impl Route {
                     commit
                 }
             };
-            let receipts = receipts(&meeting, is_near);
+            let receipts = receipts(&step, is_near);
             open = Some(stops.len());
             stops.push(stop);
-            meetings.push(meeting);
+            host_steps.push(HostStep { step, origin });
             if let Some(receipts) = receipts {
                 stops.push(Stop { staging_bytes: 2, ..Stop::default() });
-                meetings.push(receipts);
+                host_steps.push(HostStep { step: receipts, origin });
             }
-            labels.resize(meetings.len(), label);
         }
         let mut last = Stop::default();
         let results = program.results.iter().map(|result| last.download(result)).collect();
@@ -176,7 +177,9 @@ impl Route {
         Self {
             staging_bytes: stops.iter().map(|stop| stop.staging_bytes).max().unwrap_or(0),
             stops,
-            itinerary: Itinerary { inputs, meetings, labels, results },
+            host_steps,
+            inputs,
+            results,
             sources: renderer.sources(),
             arena_bytes: renderer.arena_bytes,
         }
@@ -184,8 +187,8 @@ impl Route {
 }
 
 /// The exchange of one byte by which GPUs tell each other that they have taken what was offered.
-fn receipts(meeting: &Step, is_near: impl Fn(&Device) -> bool) -> Option<Step> {
-    let Step::Exchange { sends, receives } = meeting else { return None };
+fn receipts(step: &Step, is_near: impl Fn(&Device) -> bool) -> Option<Step> {
+    let Step::Exchange { sends, receives } = step else { return None };
     let [sends, receives]: [Vec<_>; 2] = [(receives, 0), (sends, 1)].map(|(messages, byte)| {
         let peers = messages.iter().map(|(peer, _)| peer).filter(|peer| is_near(peer));
         peers.map(|peer| (peer.clone(), byte..byte + 1)).collect()

@@ -4,9 +4,9 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Applied, Composite, Factors, Gather, Meaning, Rules, ScatterAdd, Signature, ensure};
+use super::{Applied, Composite, Factors, Meaning, Rules, ScatterAdd, Signature, ensure};
 use crate::builder::OpBuilder;
-use crate::{Axis, Binary, Compare, DType, Dim, Op, Scalar, Tensor, Type, Unary, Val};
+use crate::{Axis, DType, Dim, Op, Tensor, Type, Val};
 
 /// The first elements along the last axis once it is sorted, and their positions.
 /// NaN is greater than all else, and equal elements keep their order.
@@ -63,23 +63,19 @@ impl TopK {
     /// Where `a` belongs before `b` by its value.
     fn precedes<'e>(self, a: Val<'e>, b: Val<'e>) -> Val<'e> {
         let (less, greater) = if self.descending { (b, a) } else { (a, b) };
-        let not_less = greater.compare(Compare::Le, less).unary(Unary::Not);
-        not_less.binary(Binary::Min, less.compare(Compare::Eq, less))
+        !greater.le(less) & !less.is_nan()
     }
 
     /// One layer of a sorting network: of each element and its `partner`, the one that belongs
     /// first gets the lower place. A partner beyond the end changes nothing.
     fn exchange<'e>(self, own: [Val<'e>; 2], partner: Val<'e>) -> [Val<'e>; 2] {
-        let ([value, position], ty) = (own, own[0].ty());
-        let last = ty.rank() - 1;
-        let (place, partner) = (value.positions(last), partner.broadcast(vec![last], &ty.dims));
-        let other = own.map(|x| x.apply(Gather { batch: last, start: 0 }, &[partner], x.ty()));
-        let wins_tie = self.precedes(other[0], value).unary(Unary::Not);
-        let wins_tie = wins_tie.binary(Binary::Min, position.compare(Compare::Lt, other[1]));
-        let is_first = self.precedes(value, other[0]).binary(Binary::Max, wins_tie);
-        let is_alone = place.fill(ty.dims[last].len as f64).compare(Compare::Le, partner);
-        let stays = is_first.compare(Compare::Eq, place.compare(Compare::Lt, partner));
-        [0, 1].map(|which| stays.binary(Binary::Max, is_alone).select(own[which], other[which]))
+        let ([value, position], last) = (own, own[0].rank() - 1);
+        let (place, partner) = (value.positions(last), partner.broadcast(&[last], &value.dims()));
+        let other = own.map(|x| x.gather(last, partner));
+        let wins_tie = !self.precedes(other[0], value) & position.lt(other[1]);
+        let is_first = self.precedes(value, other[0]) | wins_tie;
+        let stays = is_first.eq(place.lt(partner)) | partner.ge(value.len(last));
+        [0, 1].map(|which| stays.select(own[which], other[which]))
     }
 }
 
@@ -87,17 +83,14 @@ impl Composite for TopK {
     /// Batcher's bitonic sort. Each merge mirrors its second half, so any length works.
     fn decompose<'e>(&self, operands: &[Val<'e>], result: &Type) -> Val<'e> {
         let (x, last) = (operands[0], result.rank() - 1);
-        let all = x.ty().dims[last];
-        let place = x.emitter.full(&Type { dtype: DType::I64, dims: vec![all] }, Scalar::Int(0));
-        let place = place.positions(0);
-        let within = |size: usize| place.binary(Binary::Rem, place.fill(size as f64));
+        let place = x.emitter.iota(x.dims()[last]);
         let mut sorted = [x, x.positions(last)];
-        for merge in 0..all.len.next_power_of_two().ilog2() {
-            let size = 2 << merge;
-            sorted = self.exchange(sorted, place + (size - 1) as f64 - within(size) * 2.0);
-            for distance in (0..merge).rev().map(|power| 1 << power) {
-                let upper = within(2 * distance) - within(distance);
-                sorted = self.exchange(sorted, place + distance as f64 - upper * 2.0);
+        for merge in 0..x.len(last).next_power_of_two().ilog2() {
+            let size: usize = 2 << merge;
+            sorted = self.exchange(sorted, place + (size - 1) - place.remainder(size) * 2);
+            for distance in (0..merge).rev().map(|power| 1usize << power) {
+                let upper = place.remainder(2 * distance) - place.remainder(distance);
+                sorted = self.exchange(sorted, place + distance - upper * 2);
             }
         }
         sorted[usize::from(self.positions)].slice(last, 0..result.dims[last].len)
@@ -108,6 +101,18 @@ impl fmt::Display for TopK {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let order = if self.descending { "descending" } else { "ascending" };
         write!(f, "top_k {order}{}", if self.positions { " positions" } else { "" })
+    }
+}
+
+impl Val<'_> {
+    /// The first `k` elements along `axis` once it is sorted, and their positions.
+    pub fn top_k(self, axis: usize, k: usize, descending: bool) -> [Self; 2] {
+        let last = self.rank() - 1;
+        let x = self.move_axis(axis, last);
+        [(false, x.dtype()), (true, DType::I64)].map(|(positions, dtype)| {
+            let ty = x.ty().with_len(last, k).with_dtype(dtype);
+            x.apply(TopK { k: Some(k), descending, positions }, &[], ty).move_axis(last, axis)
+        })
     }
 }
 

@@ -1,5 +1,6 @@
 //! What a back end can do, as plain data, so that a plan can be made for an absent device.
 
+use super::{Collective, CollectiveKind};
 use crate::op::{OpKind, Signature};
 use crate::{DType, Op};
 
@@ -9,6 +10,12 @@ pub struct Capabilities {
     /// The ops that it runs whole. They include matmul, gather, the scatters and the check of
     /// indices, which have no decomposition.
     pub claims: Vec<Claim>,
+    /// The dtypes that its kernels can hold.
+    pub dtypes: &'static [DType],
+    /// The most bytes of one buffer: the arena, a variable or a constant.
+    pub max_buffer: usize,
+    /// If it runs collectives among devices of its kind itself, the dtypes that it reduces.
+    pub collectives: Option<&'static [DType]>,
     /// The most elements that a row of a [`Fused`](super::Fused) kernel may have.
     pub max_row: usize,
     /// Whether transfers may use its arena while its kernels run. See
@@ -20,6 +27,16 @@ impl Capabilities {
     /// The first claim that covers `op` on these types.
     pub fn claim(&self, op: &Op, types: &Signature<'_>) -> Option<&Claim> {
         self.claims.iter().find(|claim| claim.covers(op, types))
+    }
+
+    /// Whether it runs `collective` itself. All members come to the same answer.
+    pub fn claims_collective(&self, collective: &Collective) -> bool {
+        let Collective { group, kind, dtype, compression, .. } = collective;
+        let can_reduce = |dtypes: &[DType]| dtypes.contains(dtype) && compression.is_none();
+        group.iter().all(|member| member.kind() == group[0].kind())
+            && self
+                .collectives
+                .is_some_and(|dtypes| *kind == CollectiveKind::AllGather || can_reduce(dtypes))
     }
 }
 

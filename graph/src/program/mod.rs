@@ -30,7 +30,7 @@ pub use fused::*;
 pub use kernel::*;
 pub use summary::Summary;
 
-use crate::Device;
+use crate::{DType, Device};
 
 /// Every buffer in the arena starts at a multiple of this many bytes.
 pub const ALIGNMENT: usize = 64;
@@ -157,6 +157,20 @@ impl Step {
 }
 
 impl Program {
+    /// The dtype of each value of each kernel.
+    pub fn dtypes(&self) -> impl Iterator<Item = DType> {
+        self.steps.iter().flat_map(|step| match step {
+            Step::Kernel(Kernel::Fused(fused)) => {
+                Vec::from_iter(fused.values.iter().map(|value| value.dtype))
+            }
+            Step::Kernel(Kernel::Call(call)) => {
+                let operands = call.inputs.iter().chain(call.outputs.iter().flatten());
+                operands.map(|operand| operand.view.dtype).collect()
+            }
+            _ => Vec::new(),
+        })
+    }
+
     /// Whether its transfers run beside its kernels.
     pub fn overlaps(&self) -> bool {
         self.steps.iter().any(|step| matches!(step, Step::Wait { .. }))

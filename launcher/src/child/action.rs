@@ -1,14 +1,14 @@
-//! What a child does at the stops of a program.
+//! The communication steps of a program, as a child carries them out.
 
 use std::collections::HashMap;
 use std::ops::Range;
 
-use hetr_backends::Itinerary;
+use hetr_backends::HostStep;
 use hetr_comm::{Communicator, Error, Memory, Transport};
 use hetr_graph::Device;
 use hetr_graph::program::{Collective, Program, Step};
 
-/// A meeting of an [`Itinerary`], with ranks for devices.
+/// A [`HostStep`], with ranks for devices.
 pub struct Action {
     pub kind: Kind,
     /// What it does or waits for, in the user's words.
@@ -37,21 +37,24 @@ pub enum Kind {
 impl Action {
     pub fn all(
         program: &Program,
-        itinerary: &Itinerary,
+        steps: Vec<HostStep>,
         rank_of: &HashMap<Device, usize>,
     ) -> Vec<Self> {
         let ranks = |group: &[Device]| group.iter().map(|device| rank_of[device]).collect();
         let messages = |all: &[(Device, Range<usize>)]| {
             Vec::from_iter(all.iter().map(|(peer, bytes)| (rank_of[peer], bytes.clone())))
         };
-        // A program with waits has its own steps for meetings.
-        let successors = program.steps.windows(2).filter(|it| !matches!(it[0], Step::Kernel(_)));
-        let mut urgent = successors.map(|pair| pair[1] == Step::Wait { pending: 0 });
+        // The number of each step's label. A wait has none of its own.
+        let labels = program.steps.iter().scan(0, |next, step| {
+            let has_label = !matches!(step, Step::Kernel(_) | Step::Wait { .. });
+            Some(std::mem::replace(next, *next + usize::from(has_label)))
+        });
+        let labels: Vec<_> = labels.collect();
         let (mut actions, mut transfers): (Vec<Self>, Vec<usize>) = Default::default();
-        for (step, &label) in itinerary.meetings.iter().zip(&itinerary.labels) {
-            let mut label = program.labels.get(label).map_or("a transfer", String::as_str);
+        for HostStep { step, origin } in steps {
+            let mut label = program.labels.get(labels[origin]).map_or("a transfer", String::as_str);
             transfers.extend(step.is_transfer().then_some(actions.len()));
-            let (kind, ranks) = match step.clone() {
+            let (kind, ranks) = match step {
                 Step::Kernel(_) => unreachable!("the back end keeps the kernels"),
                 Step::Exchange { sends, receives } => {
                     let (sends, receives) = (messages(&sends), messages(&receives));
@@ -75,7 +78,7 @@ impl Action {
                 kind,
                 label: label.into(),
                 ranks,
-                is_urgent: urgent.next() == Some(true),
+                is_urgent: program.steps.get(origin + 1) == Some(&Step::Wait { pending: 0 }),
             });
         }
         actions

@@ -1,24 +1,25 @@
 //! The executor: one device's back end, its programs and its end of the job's transport.
 
 mod action;
-mod courier;
+mod comm_thread;
+mod run;
 mod timings;
 
+use std::borrow::Cow;
 use std::collections::HashMap;
-use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
-use std::time::Instant;
 
-use hetr_backends::{Access, Backend, Itinerary, Pause, Settings};
+use hetr_backends::{Access, Client, Settings};
 use hetr_comm::{Communicator, Transport};
+use hetr_graph::Device;
 use hetr_graph::program::{BadIndex, Program, VariableSlot};
-use hetr_graph::{Device, DeviceKind};
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
-use self::action::{Action, Kind};
-use self::courier::Courier;
+use self::action::Action;
+use self::comm_thread::CommThread;
+use self::run::Run;
 use self::timings::Record;
 pub use self::timings::{Meeting, Timings};
 use crate::files;
@@ -29,8 +30,8 @@ pub struct Setup {
     /// The device of each rank.
     pub devices: Vec<Device>,
     pub threads: usize,
-    /// Which of its host's GPUs a GPU device is, if its name does not say.
-    pub gpu: Option<u32>,
+    /// Which of its host's accelerators it is, if its name does not say.
+    pub ordinal: Option<u32>,
     pub tf32: bool,
     /// Whether all children are in one process.
     pub shares_process: bool,
@@ -39,19 +40,35 @@ pub struct Setup {
 /// What the driver asks of a child.
 #[derive(Debug, Serialize, Deserialize)]
 #[allow(missing_docs)]
-pub enum Request {
+pub enum Request<'a> {
     /// Prepares a program, after freeing the programs `stale`.
     Load { id: u64, program: Program, stale: Vec<u64> },
-    /// Runs it on its inputs, laid end to end. The reply is its results, laid out likewise.
-    Run { id: u64, inputs: ByteBuf },
-    /// Runs it likewise, but its [`Timings`] follow the results.
-    Profile { id: u64, inputs: ByteBuf },
+    /// Runs it. The reply is its results, laid end to end, and then its [`Timings`] if it is timed.
+    /// A child in this process reads the inputs where they are, and replies in `buffer`.
+    Run {
+        id: u64,
+        inputs: Vec<Input<'a>>,
+        is_timed: bool,
+        #[serde(skip)]
+        buffer: Vec<u8>,
+    },
     /// The reply is this device's shard of a variable.
     Read(VariableSlot),
     /// Replaces that shard.
     Write(VariableSlot, ByteBuf),
     /// Moves its shards to or from a file. The reply is one [`files::Digest`] for each.
     File(files::Request),
+}
+
+/// The bytes of one input, which may be the user's own.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Input<'a>(
+    #[serde(serialize_with = "serde_bytes::serialize", deserialize_with = "owned")]
+    pub  Cow<'a, [u8]>,
+);
+
+fn owned<'de, 'a, D: serde::Deserializer<'de>>(from: D) -> Result<Cow<'a, [u8]>, D::Error> {
+    Ok(ByteBuf::deserialize(from)?.into_vec().into())
 }
 
 /// Why a child did not do as asked. Nothing has changed, and the job goes on.
@@ -118,15 +135,13 @@ pub type Outcome = Result<Reply, Fault>;
 struct Loaded {
     actions: Arc<[Action]>,
     overlaps: bool,
-    inputs: Vec<Range<usize>>,
-    results: Vec<Range<usize>>,
 }
 
 pub struct Child<T> {
     /// It is dropped before the back end, whose arena it may be using.
-    courier: Courier<T>,
+    comm: CommThread<T>,
     /// A GPU that cannot be opened refuses every request, and the other devices still work.
-    backend: Result<Box<dyn Backend>, String>,
+    backend: Result<Box<dyn Client>, String>,
     ranks: HashMap<Device, usize>,
     programs: HashMap<u64, Loaded>,
     /// How far the present call has come.
@@ -145,17 +160,18 @@ struct Position {
 
 impl<T: Transport + Send + 'static> Child<T> {
     pub fn open(setup: Setup, transport: T) -> Result<Self, String> {
-        let Setup { devices, threads, gpu, tf32, shares_process } = setup;
+        let Setup { devices, threads, ordinal, tf32, shares_process } = setup;
         let communicator = Communicator::new(transport);
         let device = &devices[communicator.rank()];
-        let backend = hetr_backends::open(device, Settings { threads, gpu, tf32, shares_process });
+        let backend =
+            hetr_backends::open(device, Settings { threads, ordinal, tf32, shares_process });
         let backend = match backend.map_err(|error| error.to_string()) {
-            Err(cause) if device.kind() == DeviceKind::Cpu => return Err(cause),
+            Err(cause) if !device.is_accelerator() => return Err(cause),
             backend => backend,
         };
         Ok(Self {
             backend,
-            courier: Courier::new(communicator),
+            comm: CommThread::new(communicator),
             fault: None,
             ranks: devices.into_iter().zip(0..).collect(),
             programs: HashMap::new(),
@@ -168,8 +184,9 @@ impl<T: Transport + Send + 'static> Child<T> {
         self.fault.clone().map_or(Ok(()), Err)?;
         self.position = None;
         let outcome = guarded(|| match request {
-            Request::Run { id, inputs } => self.run(id, inputs, None),
-            Request::Profile { id, inputs } => self.profile(id, inputs),
+            Request::Run { id, inputs, is_timed, buffer } => {
+                self.run(id, &inputs, is_timed, buffer)
+            }
             Request::Load { id, program, stale } => Ok(self.load(id, &program, &stale)),
             Request::Read(slot) => Ok(self.read(&slot)),
             Request::Write(slot, value) => Ok(self.write(&slot, &value)),
@@ -192,7 +209,7 @@ impl<T: Transport + Send + 'static> Child<T> {
         })
     }
 
-    fn backend(&mut self) -> Result<&mut dyn Backend, Refusal> {
+    fn backend(&mut self) -> Result<&mut dyn Client, Refusal> {
         match &mut self.backend {
             Ok(backend) => Ok(&mut **backend),
             Err(cause) => Err(Refusal::Backend(cause.clone())),
@@ -217,89 +234,40 @@ impl<T: Transport + Send + 'static> Child<T> {
             self.backend()?.unload(*id);
             self.programs.remove(id);
         }
-        let itinerary = self.backend()?.load(id, program)?;
-        let actions = Action::all(program, &itinerary, &self.ranks).into();
-        let Itinerary { inputs, results, .. } = itinerary;
-        self.programs.insert(id, Loaded { actions, overlaps: program.overlaps(), inputs, results });
+        let steps = self.backend()?.load(id, program)?;
+        let actions = Action::all(program, steps, &self.ranks).into();
+        self.programs.insert(id, Loaded { actions, overlaps: program.overlaps() });
         Ok(ByteBuf::new())
     }
 
-    fn profile(&mut self, id: u64, inputs: ByteBuf) -> Outcome {
-        let time_kernels = |child: &mut Self, on| {
-            child.backend().map(|it| it.time_kernels(on)).unwrap_or_default()
-        };
-        time_kernels(self, true);
-        let mut record = Record::new();
-        let mut reply = self.run(id, inputs, Some(&mut record.meetings))?;
-        (record.kernels, record.transfers) = (time_kernels(self, false), self.courier.times());
-        if let Ok(results) = &mut reply {
-            record.append(self.courier.communicator().rank(), &self.programs[&id].actions, results);
-        }
-        Ok(reply)
-    }
-
-    /// The buffer of the inputs goes back with the results in it, for the driver to use again.
-    /// `times` gets how long each action held up the kernels.
-    #[allow(unsafe_code)]
     fn run(
         &mut self,
         id: u64,
-        mut buffer: ByteBuf,
-        mut times: Option<&mut Vec<Range<Instant>>>,
+        inputs: &[Input<'_>],
+        is_timed: bool,
+        mut reply: Vec<u8>,
     ) -> Outcome {
-        let Self { backend, courier, programs, position, .. } = self;
-        let Loaded { actions, overlaps, inputs, results } = &programs[&id];
+        let Self { backend, comm, programs, position, .. } = self;
+        let (program, record) = (&programs[&id], is_timed.then(Record::new));
         let position = position.insert(Position { program: id, action: 0, computes: true });
         let backend = backend.as_mut().map_err(|cause| Fault::own(cause.clone()))?;
-        let (Pause { memory, .. }, mut rest) = (backend.advance(id, 0)?, &buffer[..]);
-        for input in inputs {
-            let bytes;
-            (bytes, rest) = rest.split_at(input.len());
-            memory[input.clone()].copy_from_slice(bytes);
+        if program.overlaps {
+            comm.begin(is_timed)?;
         }
-        if *overlaps {
-            courier.begin(times.is_some())?;
+        reply.clear();
+        let mut run = Run { program, comm, position, inputs, reply, record, goes_on: Ok(true) };
+        let bad_index = backend.run(id, &mut run);
+        let Run { mut reply, record, goes_on, .. } = run;
+        match (goes_on?, bad_index?) {
+            (_, Some(bad_index)) => return Ok(Err(Refusal::BadIndex(bad_index))),
+            (false, None) => return Ok(Err(Refusal::Stopped)),
+            (true, None) => {}
         }
-        // Kernels tolerate a bad index, so the child keeps in step with its peers after meeting
-        // one.
-        for (action, stop) in actions.iter().zip(1..) {
-            let mut since = None;
-            let mut arrive =
-                || (since, position.computes) = (times.is_some().then(Instant::now), false);
-            match action.kind {
-                Kind::Commit => {
-                    let Pause { bad_index, .. } = backend.advance(id, stop)?;
-                    arrive();
-                    if courier.communicator().any(&action.ranks, bad_index.is_some())? {
-                        return Ok(Err(bad_index.map_or(Refusal::Stopped, Refusal::BadIndex)));
-                    }
-                }
-                Kind::Wait(count) => {
-                    backend.advance_beside(id, stop)?;
-                    arrive();
-                    courier.wait(count)?;
-                }
-                _ if *overlaps => {
-                    let arena = backend.advance_beside(id, stop)?;
-                    arrive();
-                    // SAFETY: loading has checked that kernels keep off the transfer's memory until a
-                    // wait, which comes before a commit and the end. After a fault, the back end is left
-                    // alone until the courier is gone.
-                    unsafe { courier.start(actions, stop - 1, arena) };
-                }
-                _ => {
-                    let Pause { mut memory, .. } = backend.advance(id, stop)?;
-                    arrive();
-                    action.transfer(&mut courier.communicator(), &mut memory)?;
-                }
-            }
-            times.iter_mut().for_each(|times| times.extend(since.map(|it| it..Instant::now())));
-            (position.action, position.computes) = (stop, true);
+        if let Some(mut record) = record {
+            record.transfers = comm.times();
+            record.append(comm.communicator().rank(), &program.actions, &mut reply);
         }
-        let Pause { memory, bad_index } = backend.advance(id, actions.len() + 1)?;
-        buffer.clear();
-        results.iter().for_each(|result| buffer.extend_from_slice(&memory[result.clone()]));
-        Ok(bad_index.map_or(Ok(buffer), |bad| Err(Refusal::BadIndex(bad))))
+        Ok(Ok(reply.into()))
     }
 }
 

@@ -19,10 +19,6 @@ pub const TABLE: &[Operator] = &[
     many("TopK", top).known(&[1]),
 ];
 
-/// Up to this many, the best are found one after another. Beyond, each element is compared with
-/// every other.
-const FEW: usize = 64;
-
 fn gather<'a>(c: &Call<'a>) -> Result<Val<'a>> {
     let [x, indices] = c.inputs()?;
     let axis = c.axis(0, x.rank())?;
@@ -130,27 +126,5 @@ fn top<'a>(c: &Call<'a>) -> Result<Values<'a>> {
     let k = c.ints_or_input("k", 1)?.and_then(|k| k.first().copied()).ok_or("it lacks k")?;
     let (k, largest) = (call::length(k)?, c.flag("largest", true));
     ensure!(k <= x.len(axis), "k is {k}, but there are only {}", x.len(axis));
-    let which = if largest { Reduction::Max } else { Reduction::Min };
-    let keys = if x.is_float() { x.is_nan().select(x.like(f64::INFINITY), x) } else { x };
-    let indices = if (1..=FEW).contains(&k) {
-        let (mut found, mut is_left) = (Vec::new(), c.emitter.scalar(DType::Bool, 1));
-        for _ in 0..k {
-            let best =
-                is_left.select(keys, which.identity(x.dtype())).reduce_keepdims(which, &[axis]);
-            let index = (keys.eq(best) & is_left).find(axis, false);
-            is_left = is_left & x.positions(axis).ne(index);
-            found.push(index);
-        }
-        c.emitter.concat(&found, axis)
-    } else {
-        let (last, keys) = (x.rank() - 1, keys.move_axis(axis, x.rank() - 1));
-        let pair = |x: Val<'a>| (x.unsqueeze(last + 1), x.unsqueeze(last));
-        let ((own, other), (own_at, other_at)) = (pair(keys), pair(keys.positions(last)));
-        let wins = if largest { other.gt(own) } else { other.lt(own) };
-        let ahead = (wins | other.eq(own) & other_at.lt(own_at)).cast(DType::I32);
-        let ranks = ahead.sum(&[last + 1]).squeeze(&[last + 1]);
-        let dims = keys.ty().with_len(last, k).dims;
-        keys.positions(last).scatter_add(last, ranks, &dims).move_axis(last, axis)
-    };
-    Ok(vec![x.take_along(axis, indices), indices])
+    Ok(x.top_k(axis, k, largest).into())
 }

@@ -3,7 +3,7 @@
 
 use std::cmp::Reverse;
 
-use hetr_graph::{Device, DeviceKind, Shard};
+use hetr_graph::{Device, Shard};
 use indexmap::IndexSet;
 
 use super::Machine;
@@ -104,8 +104,7 @@ fn subsets(machine: &Machine, devices: &[Device], budget: Budget<'_>) -> IndexSe
     }
     if machine.pools_cores {
         let mut hosts = IndexSet::new();
-        fastest
-            .retain(|device| device.kind() != DeviceKind::Cpu || hosts.insert(speed(device).host));
+        fastest.retain(|device| device.is_accelerator() || hosts.insert(speed(device).host));
         subsets.extend((1..=fastest.len()).map(|count| in_order(&fastest[..count])));
     }
     subsets
@@ -121,13 +120,13 @@ pub fn candidates(
     let mut all = Vec::new();
     for devices in subsets(machine, &given.devices, budget) {
         let (count, is_spare) =
-            (devices.len(), |it: &&Device| it.kind() == DeviceKind::Cpu && !devices.contains(it));
-        let are_gpus = devices.iter().all(|device| device.kind() == DeviceKind::Gpu);
+            (devices.len(), |it: &&Device| !it.is_accelerator() && !devices.contains(it));
+        let are_accelerators = devices.iter().all(|device| device.is_accelerator());
         let spare = given
             .devices
             .iter()
             .find(is_spare)
-            .filter(|_| are_gpus && totals.is_training && given.offload.is_none());
+            .filter(|_| are_accelerators && totals.is_training && given.offload.is_none());
         let divisors = |whole: usize| (1..=whole).filter(move |part| whole.is_multiple_of(*part));
         let machine = machine.using(&devices);
         let meshes = divisors(count).flat_map(|stages| {

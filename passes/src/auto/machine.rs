@@ -1,6 +1,6 @@
 //! What devices and the links between them can do.
 
-use hetr_graph::{Device, DeviceKind};
+use hetr_graph::Device;
 use indexmap::IndexMap;
 use serde::{Deserialize, Serialize};
 
@@ -63,13 +63,13 @@ impl Machine {
         speeds.retain(|device, _| used.contains(device));
         let cpu_flops = |speeds: &IndexMap<Device, Speed>| {
             let mut totals = vec![0.0; self.hosts.len()];
-            let cpus = speeds.iter().filter(|(device, _)| device.kind() == DeviceKind::Cpu);
+            let cpus = speeds.iter().filter(|(device, _)| !device.is_accelerator());
             cpus.for_each(|(_, speed)| totals[speed.host] += speed.flops);
             totals
         };
         let (all, kept) = (cpu_flops(&self.speeds), cpu_flops(&speeds));
         for (_, speed) in
-            speeds.iter_mut().filter(|(it, _)| self.pools_cores && it.kind() == DeviceKind::Cpu)
+            speeds.iter_mut().filter(|(it, _)| self.pools_cores && !it.is_accelerator())
         {
             let gain = all[speed.host] / kept[speed.host];
             (speed.flops, speed.bandwidth) = (speed.flops * gain, speed.bandwidth * gain);

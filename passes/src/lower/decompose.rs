@@ -68,9 +68,9 @@ impl<'e> Rewriter<'e> {
             return self.op(op, operands, &node.ty);
         };
         let reshaped =
-            operands.iter().zip(&shapes).map(|(x, shape)| x.reshape(&dims(&x.ty(), shape)));
+            operands.iter().zip(&shapes).map(|(x, shape)| x.reshape_to(&dims(&x.ty(), shape)));
         let ty = Type { dtype: node.ty.dtype, dims: dims(&node.ty, &shapes[operands.len()]) };
-        self.op(op, reshaped.collect(), &ty).reshape(&node.ty.dims)
+        self.op(op, reshaped.collect(), &ty).reshape_to(&node.ty.dims)
     }
 
     fn op(&mut self, op: Op, mut operands: Vec<Val<'e>>, ty: &Type) -> Val<'e> {

@@ -10,11 +10,13 @@ use indexmap::{IndexMap, IndexSet};
 
 use crate::config::Config;
 use crate::session::Session;
-use crate::{Device, DeviceKind, Devices, Graph, Init, Result, Tensor};
+use crate::{Device, Devices, Graph, Init, Result, Tensor};
 
 /// The side of the matrices that are multiplied, and the elements that are streamed.
-const SIZES: [(DeviceKind, usize, usize); 2] =
-    [(DeviceKind::Cpu, 768, 1 << 22), (DeviceKind::Gpu, 4096, 1 << 26)];
+fn sizes(device: &Device) -> (usize, usize) {
+    if device.is_accelerator() { (4096, 1 << 26) } else { (768, 1 << 22) }
+}
+
 const PRODUCTS: usize = 3;
 const TINY_KERNELS: usize = 200;
 /// The elements of the messages that show a link's bandwidth.
@@ -124,12 +126,6 @@ pub fn measure(session: &mut Session, devices: &[Device], hosts: &[String]) -> R
 
 fn measure_on(probe: &mut Session, devices: &[Device], hosts: &[String]) -> Result<Machine> {
     let g = Graph::new();
-    let sizes = |device: &Device| {
-        SIZES
-            .into_iter()
-            .find(|sizes| sizes.0 == device.kind())
-            .map_or((1, 1), |sizes| (sizes.1, sizes.2))
-    };
     let variable = |what: &str, device: &Device, axes: &[_]| {
         g.variable::<f32>(&format!("calibration.{what} of {device}"), axes, Init::Zeros)
     };
@@ -155,7 +151,7 @@ fn measure_on(probe: &mut Session, devices: &[Device], hosts: &[String]) -> Resu
     let speed = |(device, host): (&Device, &String)| {
         // The CPU devices that hetr starts on one host share its cores, so they can differ by noise alone.
         let is_twin = |(other, own): &(&Device, &String)| {
-            let are_cpus = [device, other].iter().all(|device| device.kind() == DeviceKind::Cpu);
+            let are_cpus = [device, other].iter().all(|device| !device.is_accelerator());
             *other == device || are_cpus && *own == host && !are_ranks
         };
         let twins = Vec::from_iter(devices.iter().zip(hosts).filter(is_twin).map(|(twin, _)| twin));

@@ -216,10 +216,10 @@ impl Isolated<'_> {
         let (op, operands) = match &self.from[piece.node].op {
             Op::Assign(_) => return Ok(self.operand(&piece.recipe(self.from).1[1])),
             Op::Input(input) => {
-                let (ty, mut bytes) = (piece.ty(self.from), Vec::new());
-                for feed in feeds.iter().filter(|feed| feed.name() == input.name) {
-                    feed.append(&piece.region(self.from), &mut bytes)?;
-                }
+                let feed = feeds.iter().find(|feed| feed.name() == input.name);
+                let bytes =
+                    feed.expect("the feeds were checked").bytes(&piece.region(self.from))?;
+                let (ty, bytes) = (piece.ty(self.from), bytes.into_owned());
                 let value = Arc::new(Array::from_buffer(ty.dtype, ty.shape(), bytes));
                 (Constant { value }.into(), Vec::new())
             }

@@ -19,7 +19,7 @@ use std::sync::{Arc, Weak};
 use std::time::SystemTime;
 
 use hetr_graph::{Array, Function, Type};
-use hetr_launcher::{Job, Method, Refusal, Reply, Request, Timings};
+use hetr_launcher::{Input, Job, Method, Refusal, Reply, Request, Timings};
 use hetr_passes::Homes;
 
 use crate::checkpoint::origin::Values;
@@ -178,8 +178,7 @@ impl Session {
     ) -> Result<(Vec<Vec<u8>>, Vec<Timings>)> {
         self.config.trace.iter_mut().try_for_each(Trace::open)?;
         let before = SystemTime::now();
-        let mut replies = self
-            .feed(compiled, feeds, |id, inputs| Request::Profile { id, inputs: inputs.into() })?;
+        let mut replies = self.feed(compiled, feeds, true)?;
         let call = before..SystemTime::now();
         let timings: Vec<_> = replies.iter_mut().map(Timings::take).collect();
         if let Some(trace) = &mut self.config.trace {
@@ -188,12 +187,12 @@ impl Session {
         Ok((replies, timings))
     }
 
-    /// Sends each device a `request` with its inputs, and returns the replies.
+    /// Has each device run on its inputs, and returns the replies.
     fn feed(
         &mut self,
         compiled: &Arc<Compiled>,
         feeds: &[Feed<'_>],
-        request: fn(u64, Vec<u8>) -> Request,
+        is_timed: bool,
     ) -> Result<Vec<Vec<u8>>> {
         let id = compiled.id;
         if !self.is_loaded(compiled) {
@@ -201,26 +200,21 @@ impl Session {
         }
         let (is_spmd, mut checksums) = (self.is_spmd(), Vec::new());
         let requests = compiled.devices.iter().map(|device| {
-            // The reply comes back in the same buffer, and may become a result.
-            let mut inputs = match sole_result(compiled) {
-                Some(ty) => {
-                    self.spare.take(ty.bytes()).unwrap_or_else(|| Vec::with_capacity(ty.bytes()))
-                }
-                None => self.buffers.pop().unwrap_or_default(),
+            // The reply comes back in it, and may become a result.
+            let buffer = match sole_result(compiled) {
+                Some(ty) => self.spare.take(ty.bytes()),
+                None => self.buffers.pop(),
             };
-            inputs.clear();
+            let mut inputs = Vec::new();
             for (name, region) in compiled.part(device).iter().flat_map(|part| &part.inputs) {
-                let start = inputs.len();
-                feeds
-                    .iter()
-                    .filter(|feed| feed.name() == name)
-                    .try_for_each(|feed| feed.append(region, &mut inputs))?;
+                let feed = feeds.iter().find(|feed| feed.name() == name);
+                let bytes = feed.expect("the feeds were checked").bytes(region)?;
                 if is_spmd {
-                    let bytes = &inputs[start..];
-                    checksums.extend(replicas::checksums(compiled, device, (name, region), bytes));
+                    checksums.extend(replicas::checksums(compiled, device, (name, region), &bytes));
                 }
+                inputs.push(Input(bytes));
             }
-            Ok((device, request(id, inputs)))
+            Ok((device, Request::Run { id, inputs, is_timed, buffer: buffer.unwrap_or_default() }))
         });
         let requests = requests.collect::<Result<_>>()?;
         self.checksums = checksums;
@@ -230,9 +224,7 @@ impl Session {
     fn execute(&mut self, compiled: &Arc<Compiled>, feeds: &[Feed<'_>]) -> Result<Vec<Array>> {
         let replies = match self.config.trace {
             Some(_) => self.timed(compiled, feeds)?.0,
-            None => {
-                self.feed(compiled, feeds, |id, inputs| Request::Run { id, inputs: inputs.into() })?
-            }
+            None => self.feed(compiled, feeds, false)?,
         };
         let (plan, module) = (&compiled.plan, &compiled.plan.placed.module);
         let array = |ty: &Type, buffer| Array::from_buffer(ty.dtype, ty.shape(), buffer);
@@ -333,12 +325,11 @@ impl Session {
     }
 }
 
-/// The type of a plan's one result, if that is the whole reply of its one device and no smaller than
-/// the inputs.
+/// The type of a plan's one result, if that is the whole reply of its one device.
 fn sole_result(compiled: &Compiled) -> Option<&Type> {
-    let plan = Some(&compiled.plan).filter(|_| compiled.devices.len() == 1)?;
-    let (module, [part]) = (&plan.placed.module, &plan.parts[..]) else { return None };
-    let [result] = module.results[..] else { return None };
-    let inputs: usize = part.program.inputs.iter().map(|range| range.len()).sum();
-    Some(&module[result].ty).filter(|ty| ty.bytes() >= inputs)
+    let module = &compiled.plan.placed.module;
+    match (&compiled.devices[..], &compiled.plan.parts[..], &module.results[..]) {
+        ([_], [_], &[result]) => Some(&module[result].ty),
+        _ => None,
+    }
 }

@@ -10,7 +10,7 @@ use super::variables::shards;
 use super::{Session, sole_result};
 use crate::compile::Compiled;
 use crate::config::Config;
-use crate::{Device, DeviceKind, Result, memory};
+use crate::{Device, Result, memory};
 
 impl Session {
     /// Those of `devices` whose memory is this process's, or that of servers beside it.
@@ -27,7 +27,7 @@ impl Session {
                 layout.filter(|(host, _)| own.contains(host)).map(|(_, device)| device).collect()
             }
         };
-        here.retain(|device| device.kind() == DeviceKind::Cpu && devices.contains(device));
+        here.retain(|device| !device.is_accelerator() && devices.contains(device));
         Ok(here)
     }
 
@@ -59,7 +59,7 @@ impl Session {
         let infos = World::join()?.member().rank_infos();
         let placed = ranks.assign(&compiled.devices)?.into_iter().zip(infos);
         let here = placed.filter(|(device, info)| {
-            device.kind() == DeviceKind::Cpu && info.host == infos[crate::rank()].host
+            !device.is_accelerator() && info.host == infos[crate::rank()].host
         });
         let (here, limit) =
             (Vec::from_iter(here.map(|(device, _)| device)), memory::shared_limit());

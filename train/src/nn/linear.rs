@@ -119,6 +119,7 @@ pub struct Convolution<'g> {
     to: Axis<'g>,
     groups: usize,
     biased: bool,
+    is_transposed: bool,
 }
 
 impl<'g> Convolution<'g> {
@@ -130,8 +131,14 @@ impl<'g> Convolution<'g> {
             from,
             to,
             groups: 1,
+            is_transposed: false,
             biased: true,
         }
+    }
+
+    /// Makes it a [transposed convolution](Tensor::convolve_transposed), whose stride enlarges.
+    pub fn transposed(self) -> Self {
+        Self { is_transposed: true, ..self }
     }
 
     /// Divides the channels into independent groups. One group per channel is a depthwise layer.
@@ -147,7 +154,8 @@ impl<'g> Convolution<'g> {
     /// The result has the axes of `x`, with `to` in the place of `from`.
     #[track_caller]
     pub fn apply(&self, x: Tensor<'g>) -> Tensor<'g> {
-        let (&Self { ref variables, ref window, from, to, groups, biased }, g) = (self, x.graph());
+        let (&Self { ref variables, ref window, from, to, groups, biased, .. }, g) =
+            (self, x.graph());
         g.layer(&variables.layer, || {
             let (x, from) = set_apart(x, from.as_in(x), &[to]);
             let Some(channels) = from.len().filter(|len| groups > 0 && len.is_multiple_of(groups))
@@ -157,7 +165,10 @@ impl<'g> Convolution<'g> {
             let inputs = [window.axes(), vec![g.axis(&from.name(), channels / groups)]].concat();
             let weight =
                 variables.read("weight", &[&inputs[..], &[to]].concat(), scaled_to(&inputs), x);
-            let y = x.convolve(weight, window, from);
+            let y = match self.is_transposed {
+                true => x.convolve_transposed(weight, window, from),
+                false => x.convolve(weight, window, from),
+            };
             if biased { y + variables.read("bias", &[to], Init::Zeros, x) } else { y }
         })
     }

@@ -6,16 +6,18 @@ use std::sync::Barrier;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use hetr_graph::program::{
-    ALIGNMENT, Form, Fused, Instr, Kernel, Program, Step, Storage, Store, Value, VariableSlot, View,
+    ALIGNMENT, Capabilities, Form, Fused, Instr, Kernel, Program, Step, Storage, Store, Value,
+    VariableSlot, View,
 };
 use hetr_graph::{Binary, DType, Elementwise, Reduction};
 
-use super::{Case, Cpu, InstructionSet, matmul};
+use super::{Case, Cpu, InstructionSet, matmul, run};
+use crate::client::Open;
 use crate::cpu::pool::Pool;
-use crate::{Backend, Error};
+use crate::{Access, Client, Error};
 
-fn cpu() -> Cpu {
-    Cpu::new(InstructionSet::best(), 3).unwrap()
+fn cpu() -> Open<Cpu> {
+    Cpu::open(InstructionSet::best(), 3).unwrap()
 }
 
 fn slot(name: &str, bytes: usize) -> VariableSlot {
@@ -44,23 +46,38 @@ fn accumulate(terms: &[f32]) -> Program {
     }
 }
 
-fn total(cpu: &mut Cpu, len: usize) -> &[f32] {
-    bytemuck::cast_slice(cpu.variable(&slot("total", 4 * len)).unwrap())
+fn total(cpu: &mut Open<Cpu>, len: usize) -> Vec<f32> {
+    let mut total = Vec::new();
+    let mut read = |bytes: &mut [u8]| total = bytemuck::pod_collect_to_vec(bytes);
+    cpu.variable(&slot("total", 4 * len), Access::Read, &mut read).unwrap();
+    total
+}
+
+#[test]
+fn a_program_is_refused_by_a_device_without_its_dtype_or_its_room() {
+    let limited = |limit: fn(&mut Capabilities)| {
+        let mut capabilities = crate::cpu::capabilities();
+        limit(&mut capabilities);
+        let loaded = Open::new(cpu().backend, capabilities).load(0, &accumulate(&[1.0, 2.0]));
+        loaded.unwrap_err().to_string()
+    };
+    assert_eq!(limited(|device| device.dtypes = &[DType::I32]), "the device has no f32");
+    assert!(limited(|device| device.max_buffer = 7).starts_with("out of memory: 8 bytes"));
 }
 
 #[test]
 fn programs_share_variables_which_outlive_them() {
     let mut cpu = cpu();
     cpu.load(1, &accumulate(&[1.0, 2.0])).unwrap();
-    assert_eq!(cpu.run(1, 0..1), None);
+    assert_eq!(run(&mut cpu, 1, &[]).1, None);
     cpu.load(2, &Program { arena_bytes: 3 << 20, ..accumulate(&[10.0, 20.0]) }).unwrap();
-    assert_eq!(cpu.run(1, 0..1), None);
+    assert_eq!(run(&mut cpu, 1, &[]).1, None);
     cpu.unload(1);
-    assert_eq!(cpu.run(2, 0..1), None);
+    assert_eq!(run(&mut cpu, 2, &[]).1, None);
     cpu.unload(2);
     assert_eq!(total(&mut cpu, 2), [12.0, 24.0]);
-    assert!(cpu.arena().as_ptr().addr().is_multiple_of(ALIGNMENT));
-    assert!(cpu.arena().iter().all(|&byte| byte == 0));
+    assert!(cpu.backend.arena.bytes_mut().as_ptr().addr().is_multiple_of(ALIGNMENT));
+    assert!(cpu.backend.arena.bytes_mut().iter().all(|&byte| byte == 0));
 }
 
 #[test]
@@ -73,8 +90,8 @@ fn a_refused_load_changes_nothing() {
         assert!(matches!(cpu.load(1, &program), Err(Error::OutOfMemory(b)) if b == bytes));
     }
     assert!(matches!(cpu.load(1, &accumulate(&[1.0, 2.0])), Err(Error::InvalidProgram(_))));
-    assert_eq!((cpu.arena().len(), cpu.variables.len()), (8, 1));
-    assert_eq!(cpu.run(1, 0..1), None);
+    assert_eq!((cpu.backend.arena.bytes_mut().len(), cpu.variables.len()), (8, 1));
+    assert_eq!(run(&mut cpu, 1, &[]).1, None);
     assert_eq!(total(&mut cpu, 1), [1.0]);
 }
 
@@ -111,7 +128,7 @@ fn ill_formed_kernels_are_refused() {
 fn denormals_are_flushed_inside_kernels_only() {
     let mut cpu = cpu();
     cpu.load(0, &accumulate(&vec![1e-40; 200_000])).unwrap();
-    assert_eq!(cpu.run(0, 0..1), None);
+    assert_eq!(run(&mut cpu, 0, &[]).1, None);
     assert!(total(&mut cpu, 200_000).iter().all(|x| x.to_bits() == 0));
     assert_ne!((black_box(f32::MIN_POSITIVE) / 2.0).to_bits(), 0);
 }
@@ -181,6 +198,6 @@ pub fn assert_allocates_nothing(program: &Program) {
     let mut cpu = cpu();
     cpu.load(0, program).unwrap();
     let before = ALLOCATIONS.get();
-    assert_eq!(cpu.run(0, 0..1), None);
+    assert_eq!(run(&mut cpu, 0, &[]).1, None);
     assert_eq!(ALLOCATIONS.get(), before);
 }

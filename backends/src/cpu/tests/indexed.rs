@@ -2,8 +2,8 @@ use hetr_graph::op::{Gather, Scatter, ScatterAdd};
 use hetr_graph::program::{BadIndex, Operand};
 use hetr_graph::{Binary, DType, Scalar};
 
-use super::{Case, Cpu, InstructionSet, call, check_index, operand, positions};
-use crate::Backend;
+use super::{Case, Cpu, InstructionSet, call, check_index, operand, positions, run};
+use crate::Client;
 use crate::problem::Indexed;
 
 /// The table, the indices and the rows.
@@ -101,10 +101,10 @@ fn the_first_bad_index_is_reported() {
         }
         for (count, bound, bad) in [(0, 0, None), (2, 5, None), (4, 4, Some(4)), (4, 5, Some(-1))] {
             let kernel = check_index(&indices, count, bound, 7);
-            let mut cpu = Cpu::new(InstructionSet::best(), 1).unwrap();
+            let mut cpu = Cpu::open(InstructionSet::best(), 1).unwrap();
             cpu.load(0, &case.program(kernel)).unwrap();
-            cpu.arena().copy_from_slice(&case.memory.0);
-            assert_eq!(cpu.run(0, 0..1), bad.map(|index| BadIndex { check: 7, index }));
+            cpu.backend.arena.bytes_mut().copy_from_slice(&case.memory.0);
+            assert_eq!(run(&mut cpu, 0, &[]).1, bad.map(|index| BadIndex { check: 7, index }));
         }
     }
 }

@@ -9,14 +9,49 @@ mod matmul;
 mod sort;
 mod windows;
 
+use std::ops::{ControlFlow, Range};
+use std::time::Instant;
+
 use hetr_graph::op::{CheckIndex, Dot};
-use hetr_graph::program::{Call, Kernel, Operand, Program, Step, Storage, View};
+use hetr_graph::program::{BadIndex, Call, Kernel, Operand, Program, Step, Storage, View};
 use hetr_graph::{DType, Dim, Element, Kind, Op, Scalar, random, with_element};
 
 use super::{Cpu, InstructionSet};
-use crate::{Backend, cuda};
+use crate::{Client, Host};
 
 const GPU: &str = "a GPU";
+
+/// The host of a program with at most one input, and no communication.
+struct Alone<'a> {
+    input: &'a [u8],
+    results: Vec<u8>,
+}
+
+#[allow(unsafe_code)]
+impl Host for Alone<'_> {
+    fn input(&self, _: usize) -> &[u8] {
+        self.input
+    }
+
+    fn result(&mut self, bytes: &[u8]) {
+        self.results.extend(bytes);
+    }
+
+    unsafe fn communicate(&mut self, _: usize, _: *mut [u8], _: bool) -> ControlFlow<()> {
+        unreachable!("there is no other device")
+    }
+
+    fn kernel_times(&mut self) -> Option<&mut Vec<Range<Instant>>> {
+        None
+    }
+}
+
+/// The results of a loaded program, laid end to end, and the index that it refused.
+pub fn run(device: &mut dyn Client, id: u64, input: &[u8]) -> (Vec<u8>, Option<BadIndex>) {
+    let mut host = Alone { input, results: Vec::new() };
+    let bad_index = device.run(id, &mut host).unwrap();
+    (host.results, bad_index)
+}
 
 fn operand(view: &View, shape: &[usize]) -> Operand {
     Operand { shape: shape.into(), view: view.clone() }
@@ -174,19 +209,22 @@ impl Case {
         let program = self.program(kernel.clone());
         let outcome = |instructions: InstructionSet| {
             let [one, three] = [1, 3].map(|threads| {
-                let mut cpu = Cpu::new(instructions, threads).unwrap();
+                let mut cpu = Cpu::open(instructions, threads).unwrap();
                 cpu.load(0, &program).unwrap();
                 // NaNs, which spread to any result that relies on what scratch holds.
-                cpu.scratch.bytes_mut().fill(0xff);
-                cpu.arena().copy_from_slice(&self.memory.0);
-                assert_eq!(cpu.run(0, 0..1), None);
-                cpu.arena().to_vec()
+                cpu.backend.scratch.bytes_mut().fill(0xff);
+                cpu.backend.arena.bytes_mut().copy_from_slice(&self.memory.0);
+                assert_eq!(run(&mut cpu, 0, &[]).1, None);
+                cpu.backend.arena.bytes_mut().to_vec()
             });
             assert!(one == three, "threads change the bits on {instructions:?}: {kernel:?}");
             (instructions.name(), Memory(one))
         };
+        #[cfg(not(feature = "cuda"))]
+        let gpu = None.filter(|_| !self.is_for_cpus);
+        #[cfg(feature = "cuda")]
         let gpu = (!self.is_for_cpus)
-            .then(|| cuda::tests::outcome(self.rng.seed, &program, &self.memory.0))
+            .then(|| crate::cuda::tests::outcome(self.rng.seed, &program, &self.memory.0))
             .flatten();
         InstructionSet::available().map(outcome).chain(gpu.map(|it| (GPU, Memory(it)))).collect()
     }

@@ -7,7 +7,7 @@ use hetr_graph::{DType, Reduction, Scalar};
 
 use super::device::assert_allocates_nothing;
 use super::{Case, Cpu, InstructionSet, Rng, call, operand, positions};
-use crate::Backend;
+use crate::Client;
 use crate::cpu::window::{Convolution, Pool, SPACE_AXES, Space};
 
 const ROLES: [Role; 3] = [Role::Input, Role::Filter, Role::Output];
@@ -356,7 +356,7 @@ fn ill_formed_convolutions_are_refused() {
         kernel.epilogue = Epilogue::default();
         damage(&mut kernel);
         let program = case.program(convolution_call(&kernel));
-        let error = Cpu::new(InstructionSet::best(), 1).unwrap().load(0, &program).unwrap_err();
+        let error = Cpu::open(InstructionSet::best(), 1).unwrap().load(0, &program).unwrap_err();
         assert!(error.to_string().contains(reason), "{error} does not say {reason:?}");
     }
 }

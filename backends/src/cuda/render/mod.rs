@@ -23,7 +23,7 @@ pub use self::fused::MAX_ROW;
 pub use self::matmul::Gemm;
 #[cfg(test)]
 pub use self::matmul::Operand;
-use crate::{INDICES, NUMBERS, kernel_for};
+use crate::backend::{INDICES, NUMBERS, kernel_for};
 
 const PRELUDE: &str = include_str!("prelude.cuh");
 

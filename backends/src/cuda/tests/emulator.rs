@@ -14,7 +14,7 @@ use crate::cuda::{Gpu, probe};
 /// On a real GPU these faults would end the context.
 fn emulated() -> Gpu {
     assert!(is_emulator(driver::load().unwrap()));
-    gpu()
+    gpu().backend
 }
 
 #[track_caller]

@@ -6,7 +6,7 @@ use hetr_graph::{DType, Elementwise};
 
 use super::{gpu, run, view};
 use crate::cpu::tests::{check_index, matmul};
-use crate::{Access, Backend, Error};
+use crate::{Access, Client, Error};
 
 fn cast(from: DType, to: DType, input: &[u8]) -> Vec<u8> {
     let (count, end) = (input.len() / from.size(), input.len().next_multiple_of(64));
@@ -127,13 +127,18 @@ fn graphs_follow_an_arena_that_moves_and_a_refused_load_changes_nothing() {
             match loaded {
                 Ok(_) => assert_eq!(mark, 1),
                 Err(error) => {
-                    assert!(mark > 1 && matches!(error, Error::OutOfGpuMemory { .. }), "{error}")
+                    assert!(
+                        matches!(
+                            (mark, &error),
+                            (2, Error::OutOfGpuMemory { .. }) | (3, Error::OutOfMemory(_))
+                        ),
+                        "{error}"
+                    )
                 }
             }
             gpu.variables.retain(|name, _| mark > 1 || name == "kept");
             assert_eq!(gpu.variables.len(), 1);
-            gpu.advance(0, 0).unwrap().memory[..4].fill(mark);
-            assert_eq!(gpu.advance(0, 1).unwrap().memory[..4], [mark; 4]);
+            assert_eq!(crate::cpu::tests::run(&mut gpu, 0, &[mark; 4]).0, [mark; 4]);
         }
     }
     let mut kept = Vec::new();

@@ -12,13 +12,14 @@ use hetr_graph::{DType, Device};
 use super::Gpu;
 use super::cache::{self, Cache};
 use super::compiler::Compiler;
-use crate::{Backend, Settings};
+use crate::client::Open;
+use crate::{Client, Settings};
 
 fn device(id: u32) -> Device {
     Device::gpu(id)
 }
 
-fn gpu() -> Gpu {
+fn gpu() -> Open<Gpu> {
     Gpu::open(&device(0), Settings::default()).unwrap()
 }
 
@@ -26,19 +27,11 @@ fn view(offset: usize, dtype: DType, strides: &[usize]) -> View {
     View { storage: Storage::Arena, offset, dtype, strides: strides.to_vec() }
 }
 
-/// The results of a program without meetings, laid end to end like its inputs. They must be the
-/// same whether it is launched, captured or replayed.
-fn run(gpu: &mut Gpu, program: &Program, inputs: &[u8]) -> (Vec<u8>, Option<BadIndex>) {
-    let itinerary = gpu.load(0, program).unwrap();
-    let [first, later @ ..] = [(); 3].map(|()| {
-        let (memory, mut rest) = (gpu.advance(0, 0).unwrap().memory, inputs);
-        for input in &itinerary.inputs {
-            memory[input.clone()].copy_from_slice(rest.split_off(..input.len()).unwrap());
-        }
-        let pause = gpu.advance(0, 1).unwrap();
-        let results = itinerary.results.iter().flat_map(|range| &pause.memory[range.clone()]);
-        (results.copied().collect(), pause.bad_index)
-    });
+/// The results of a program with one input and no communication. They must be the same whether it
+/// is launched, captured or replayed.
+fn run(gpu: &mut Open<Gpu>, program: &Program, input: &[u8]) -> (Vec<u8>, Option<BadIndex>) {
+    gpu.load(0, program).unwrap();
+    let [first, later @ ..] = [(); 3].map(|()| crate::cpu::tests::run(gpu, 0, input));
     assert!(later.iter().all(|again| *again == first), "the bits do not repeat: {program:?}");
     assert!(!gpu.programs[&0].a_capture_has_failed(), "it is not replayed: {program:?}");
     first
@@ -47,7 +40,7 @@ fn run(gpu: &mut Gpu, program: &Program, inputs: &[u8]) -> (Vec<u8>, Option<BadI
 /// The arena after `program` on `gpu:0`, if tests are to use GPUs and they have such kernels. To
 /// save time, `HETR_TEST_EVERY=N` leaves only every Nth of the later seeds.
 pub fn outcome(seed: u64, program: &Program, arena: &[u8]) -> Option<Vec<u8>> {
-    thread_local!(static GPU: std::cell::RefCell<Gpu> = gpu().into());
+    thread_local!(static GPU: std::cell::RefCell<Open<Gpu>> = gpu().into());
     std::env::var_os("HETR_TEST_GPUS")?;
     let every = std::env::var("HETR_TEST_EVERY").map_or(1, |every| every.parse().unwrap());
     let is_claimed = crate::check::program(program, &super::capabilities()).is_ok();

@@ -22,7 +22,7 @@ impl Memory for Arena {
     fn lend(&mut self, read: Range<usize>, write: Range<usize>) -> (&[u8], &mut [u8]) {
         assert!(read.start.max(write.start) >= read.end.min(write.end), "messages lie apart");
         assert!([&read, &write].iter().all(|it| it.start <= it.end && it.end <= self.0.len()));
-        // SAFETY: both lie in the arena and apart, and `Courier::start` was promised the rest.
+        // SAFETY: both lie in the arena and apart, and `CommThread::start` was promised the rest.
         unsafe {
             let at = |range: &Range<usize>| self.0.cast::<u8>().add(range.start);
             (
@@ -48,13 +48,13 @@ struct State {
     is_closed: bool,
 }
 
-struct Desk<T> {
+struct Shared<T> {
     communicator: Mutex<Communicator<T>>,
     state: Mutex<State>,
     changed: Condvar,
 }
 
-impl<T: Transport> Desk<T> {
+impl<T: Transport> Shared<T> {
     /// Carries out the next action if there is one and no one else is at it, and otherwise sleeps.
     fn step<'a>(&'a self, mut state: MutexGuard<'a, State>) -> MutexGuard<'a, State> {
         let is_due = state.finished < state.started && !state.is_busy && state.fault.is_none();
@@ -79,38 +79,38 @@ impl<T: Transport> Desk<T> {
 }
 
 /// A child's end of the job. Dropping it waits for a transfer that is under way.
-pub struct Courier<T> {
-    desk: Arc<Desk<T>>,
+pub struct CommThread<T> {
+    shared: Arc<Shared<T>>,
     /// Started for the first transfer that overlaps.
     thread: Option<JoinHandle<()>>,
 }
 
-impl<T: Transport + Send + 'static> Courier<T> {
+impl<T: Transport + Send + 'static> CommThread<T> {
     pub fn new(communicator: Communicator<T>) -> Self {
         let (communicator, state, changed) =
             (communicator.into(), Mutex::default(), Condvar::new());
-        Self { desk: Arc::new(Desk { communicator, state, changed }), thread: None }
+        Self { shared: Arc::new(Shared { communicator, state, changed }), thread: None }
     }
 
     /// For the child's own use, while no transfer is under way.
     pub fn communicator(&self) -> MutexGuard<'_, Communicator<T>> {
-        lock(&self.desk.communicator)
+        lock(&self.shared.communicator)
     }
 
     /// Begins a call whose transfers overlap.
     pub fn begin(&mut self, is_timed: bool) -> Result<(), Fault> {
-        *lock(&self.desk.state) = State { times: is_timed.then(Vec::new), ..State::default() };
+        *lock(&self.shared.state) = State { times: is_timed.then(Vec::new), ..State::default() };
         if self.thread.is_none() {
-            let desk = self.desk.clone();
+            let shared = self.shared.clone();
             let serve = move || {
                 hetr_comm::never_poll();
-                let mut state = lock(&desk.state);
+                let mut state = lock(&shared.state);
                 while !state.is_closed {
-                    state = desk.step(state);
-                    desk.changed.notify_all();
+                    state = shared.step(state);
+                    shared.changed.notify_all();
                 }
             };
-            let thread = thread::Builder::new().name("hetr courier".into()).spawn(serve);
+            let thread = thread::Builder::new().name("hetr comm".into()).spawn(serve);
             self.thread = Some(thread.map_err(Fault::own)?);
         }
         Ok(())
@@ -121,40 +121,40 @@ impl<T: Transport + Send + 'static> Courier<T> {
     ///
     /// # Safety
     ///
-    /// Until it has been waited for or the courier is dropped, `arena` must stay allocated, and
+    /// Until it has been waited for or this is dropped, `arena` must stay allocated, and
     /// nothing may write what the transfer reads or use what it writes.
     pub unsafe fn start(&self, actions: &Arc<[Action]>, at: usize, arena: *mut [u8]) {
-        let mut state = lock(&self.desk.state);
+        let mut state = lock(&self.shared.state);
         state.work.get_or_insert_with(|| (actions.clone(), Arena(arena)));
         state.started = at + 1;
         drop(state);
         if !actions[at].is_urgent {
-            self.desk.changed.notify_all();
+            self.shared.changed.notify_all();
         }
     }
 
     /// Waits for the transfers among the first `count` actions.
     pub fn wait(&self, count: usize) -> Result<(), Fault> {
-        let mut state = lock(&self.desk.state);
+        let mut state = lock(&self.shared.state);
         while state.finished < count && state.fault.is_none() {
-            state = self.desk.step(state);
+            state = self.shared.step(state);
         }
         if state.finished < state.started {
-            self.desk.changed.notify_all();
+            self.shared.changed.notify_all();
         }
         state.fault.clone().map_or(Ok(()), Err)
     }
 
     /// When each transfer of the call ran.
     pub fn times(&self) -> Vec<Range<Instant>> {
-        lock(&self.desk.state).times.take().unwrap_or_default()
+        lock(&self.shared.state).times.take().unwrap_or_default()
     }
 }
 
-impl<T> Drop for Courier<T> {
+impl<T> Drop for CommThread<T> {
     fn drop(&mut self) {
-        lock(&self.desk.state).is_closed = true;
-        self.desk.changed.notify_all();
+        lock(&self.shared.state).is_closed = true;
+        self.shared.changed.notify_all();
         self.thread.take().map(JoinHandle::join);
     }
 }

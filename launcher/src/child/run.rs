@@ -1,0 +1,80 @@
+//! The host's part in one run of a program: its inputs, its communication and its results.
+#![allow(unsafe_code)]
+
+use std::ops::{ControlFlow, Range};
+use std::time::Instant;
+
+use hetr_backends::Host;
+use hetr_comm::Transport;
+
+use super::action::Kind;
+use super::comm_thread::CommThread;
+use super::timings::Record;
+use super::{Fault, Input, Loaded, Position};
+
+pub(super) struct Run<'a, T> {
+    pub program: &'a Loaded,
+    pub comm: &'a CommThread<T>,
+    pub position: &'a mut Position,
+    pub inputs: &'a [Input<'a>],
+    pub reply: Vec<u8>,
+    pub record: Option<Record>,
+    /// False once the devices have agreed at a commit to stop.
+    pub goes_on: Result<bool, Fault>,
+}
+
+impl<T: Transport + Send + 'static> Host for Run<'_, T> {
+    fn input(&self, index: usize) -> &[u8] {
+        &self.inputs[index].0
+    }
+
+    fn result(&mut self, bytes: &[u8]) {
+        self.reply.extend_from_slice(bytes);
+    }
+
+    /// Kernels tolerate a bad index, so a child that meets one keeps in step until the commit.
+    unsafe fn communicate(
+        &mut self,
+        step: usize,
+        memory: *mut [u8],
+        has_bad_index: bool,
+    ) -> ControlFlow<()> {
+        let (Loaded { actions, overlaps }, comm) = (self.program, self.comm);
+        let (action, since) = (&actions[step], self.record.is_some().then(Instant::now));
+        self.position.computes = false;
+        self.goes_on = match action.kind {
+            Kind::Commit => comm
+                .communicator()
+                .any(&action.ranks, has_bad_index)
+                .map(|any| !any)
+                .map_err(Fault::from),
+            Kind::Wait(count) => comm.wait(count).map(|()| true),
+            _ if *overlaps => {
+                // SAFETY: the caller's promise. Every transfer is waited for before a commit and
+                // the end, and after a fault the back end is left alone until the thread is gone.
+                unsafe { comm.start(actions, step, memory) };
+                Ok(true)
+            }
+            _ => {
+                // SAFETY: the caller's promise, and no other transfer is under way.
+                let mut memory = unsafe { &mut *memory };
+                action
+                    .transfer(&mut comm.communicator(), &mut memory)
+                    .map(|()| true)
+                    .map_err(Fault::from)
+            }
+        };
+        if !matches!(self.goes_on, Ok(true)) {
+            return ControlFlow::Break(());
+        }
+        if let Some((record, since)) = self.record.as_mut().zip(since) {
+            record.meetings.push(since..Instant::now());
+        }
+        (self.position.action, self.position.computes) = (step + 1, true);
+        ControlFlow::Continue(())
+    }
+
+    fn kernel_times(&mut self) -> Option<&mut Vec<Range<Instant>>> {
+        self.record.as_mut().map(|record| &mut record.kernels)
+    }
+}
