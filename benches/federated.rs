@@ -17,7 +17,7 @@ use hetr_comm::channel::Secret;
 const ROUNDS: u64 = 3;
 
 fn main() -> Result<(), Box<dyn Error>> {
-    let args = Vec::from_iter(std::env::args().skip(1).filter(|it| it != "--bench"));
+    let args = Vec::from_iter(std::env::args().skip(1).filter(|argument| argument != "--bench"));
     let clients: usize = args.first().map_or(Ok(1000), |count| count.parse())?;
     let connect = |address: &str, rank, secret: &Secret| {
         let builder = Network::builder(address, clients + 1, rank, secret.expose());

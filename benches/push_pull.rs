@@ -8,7 +8,7 @@ use hetr::ndarray::Array1;
 
 fn main() -> hetr::Result<()> {
     let group = Group::init()?;
-    for bytes in std::env::args().filter_map(|it| it.parse::<usize>().ok()) {
+    for bytes in std::env::args().filter_map(|argument| argument.parse::<usize>().ok()) {
         let (name, mut tensor) = (bytes.to_string(), Array1::<f32>::ones(bytes / 4));
         let mut times = Vec::new();
         for _ in 0..((1 << 28) / bytes.max(1)).clamp(9, 1000) {

@@ -1,4 +1,4 @@
-//! Trains a perceptron on Fashion-MNIST, with one process per worker:
+//! Trains an MLP on Fashion-MNIST, with one process per worker:
 //! `hetr launch -n 2 -- target/release/examples/collective`.
 
 #[path = "models/classifiers.rs"]
@@ -16,7 +16,7 @@ use hetr::train::{Fit, Metric, evaluate, share_of};
 use hetr::{Codec, DType, Graph, Transformer};
 use mnist_files::load;
 
-/// Trains a perceptron on Fashion-MNIST. Start it with `hetr launch`, mpirun or srun.
+/// Trains an MLP on Fashion-MNIST. Start it with `hetr launch`, mpirun or srun.
 #[derive(Parser)]
 struct Args {
     /// The folder of train-images-idx3-ubyte and its three companions, gzipped or not

@@ -35,7 +35,7 @@ enum Role {
 /// Federated averaging on Fashion-MNIST. The roles server and client need a shared secret in
 /// HETR_FEDERATION_SECRET, and the same --clients, --world-size, --dirichlet and --seed.
 #[derive(Parser)]
-#[command(mut_arg("threads", |it| it.default_value("1").help("Threads per CPU device")))]
+#[command(mut_arg("threads", |flag| flag.default_value("1").help("Threads per CPU device")))]
 struct Args {
     /// What this process is
     #[arg(long, value_enum, default_value = "standalone")]

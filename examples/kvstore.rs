@@ -1,4 +1,4 @@
-//! Trains a perceptron on Fashion-MNIST through parameter servers:
+//! Trains an MLP on Fashion-MNIST through parameter servers:
 //! `hetr launch -n 2 --servers 1 -- target/release/examples/kvstore --store dist_async`.
 
 #[path = "models/classifiers.rs"]
@@ -16,7 +16,7 @@ use hetr::train::{Fit, Metric, evaluate, share_of};
 use hetr::{Codec, DType, Graph, Transformer};
 use mnist_files::load;
 
-/// Trains a perceptron on Fashion-MNIST. Start it with `hetr launch -n N --servers M`.
+/// Trains an MLP on Fashion-MNIST. Start it with `hetr launch -n N --servers M`.
 #[derive(Parser)]
 struct Args {
     /// The type of the store, such as dist_sync, dist_async or local

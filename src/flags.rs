@@ -54,13 +54,14 @@ pub struct Flags {
     /// Keep the optimizer's state, and compute its updates, on this device
     #[arg(long, value_name = "cpu:0")]
     offload: Option<Device>,
-    /// Let GPUs round the operands of f32 matrix products to TensorFloat-32
+    /// Let GPUs round the operands of f32 matmuls to TensorFloat-32
     #[arg(long)]
     tf32: bool,
     /// The most that each device may use; without a --split, look for a plan that fits
     #[arg(long, value_name = "400MiB")]
     memory: Option<ByteSize>,
-    /// How the devices run [default: spmd in one of several ranks, mpi with other hosts, else threads]
+    /// How the devices run [default: spmd in one of several ranks, mpi with other hosts, else
+    /// threads]
     #[arg(long, value_enum)]
     launcher: Option<Launcher>,
     /// Start MPI servers on the hosts in this file

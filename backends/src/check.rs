@@ -6,7 +6,8 @@
 //! access outside a storage.
 
 use hetr_graph::program::{
-    Call, Capabilities, Form, Fused, InFlight, Instr, Kernel, Operand, Program, Step, Storage, View,
+    Call, Capabilities, Fused, FusionKind, InFlight, Instr, Kernel, Operand, Program, Step,
+    Storage, View,
 };
 use hetr_graph::{DType, Elementwise, Kind, ensure};
 
@@ -116,7 +117,7 @@ impl Checker<'_> {
     }
 
     fn fused(&self, fused: &Fused) -> Checked {
-        let Fused { shape, form, values, stores } = fused;
+        let Fused { shape, kind, values, stores } = fused;
         countable(shape)?;
         let reduced = self.reduced_axes(fused)?;
         let spans = |axis: usize| reduced.contains(&axis) && shape[axis] > 1;
@@ -143,10 +144,10 @@ impl Checker<'_> {
                     (accepts(*function, &dtypes, value.dtype), operands.iter().any(|&o| varies[o]))
                 }
                 Instr::Reduce(reduction, operand) => {
-                    let allowed = match form {
-                        Form::Map => false,
-                        Form::Rows { .. } => true,
-                        Form::Reduce { .. } => position + 1 == values.len(),
+                    let allowed = match kind {
+                        FusionKind::Map => false,
+                        FusionKind::Rows { .. } => true,
+                        FusionKind::Reduce { .. } => position + 1 == values.len(),
                     };
                     let combine = Elementwise::Binary(reduction.binary());
                     (allowed && accepts(combine, &[earlier(operand)?; 2], value.dtype), false)
@@ -158,10 +159,10 @@ impl Checker<'_> {
 
         for store in stores {
             let value = values.get(store.value).ok_or("a store names no value")?;
-            let collapsed = match form {
-                Form::Map => false,
-                Form::Rows { .. } => !varies[store.value] && !moves(&store.view),
-                Form::Reduce { .. } => matches!(value.instr, Instr::Reduce(..)),
+            let collapsed = match kind {
+                FusionKind::Map => false,
+                FusionKind::Rows { .. } => !varies[store.value] && !moves(&store.view),
+                FusionKind::Reduce { .. } => matches!(value.instr, Instr::Reduce(..)),
             };
             let mut shape = shape.clone();
             if collapsed {
@@ -174,18 +175,18 @@ impl Checker<'_> {
     }
 
     fn reduced_axes(&self, fused: &Fused) -> Result<Vec<usize>, String> {
-        let Fused { shape, form, values, .. } = fused;
-        match form {
-            Form::Map => Ok(Vec::new()),
-            Form::Rows { first } => {
+        let Fused { shape, kind, values, .. } = fused;
+        match kind {
+            FusionKind::Map => Ok(Vec::new()),
+            FusionKind::Rows { first } => {
                 let row = shape.get(*first..).map_or(0, |row| row.iter().product());
                 let fits = (1..=self.capabilities.max_row).contains(&row);
-                ensure!(fits, "{form:?} of {shape:?} has rows of {row} elements");
+                ensure!(fits, "{kind:?} of {shape:?} has rows of {row} elements");
                 Ok((*first..shape.len()).collect())
             }
-            Form::Reduce { axes } => {
+            FusionKind::Reduce { axes } => {
                 let valid = axes.is_sorted_by(|a, b| a < b) && axes.last() < Some(&shape.len());
-                ensure!(valid, "{form:?} does not fit {shape:?}");
+                ensure!(valid, "{kind:?} does not fit {shape:?}");
                 let reduces = values.last().is_some_and(|v| matches!(v.instr, Instr::Reduce(..)));
                 ensure!(reduces, "the last value is not a reduction");
                 Ok(axes.clone())
@@ -204,7 +205,9 @@ fn countable(shape: &[usize]) -> Checked {
 fn accepts(function: Elementwise, operands: &[DType], result: DType) -> bool {
     match (function, operands) {
         (Elementwise::Cast, &[_]) => true,
-        _ if result.is_narrow() || operands.iter().any(|dtype| dtype.is_narrow()) => false,
+        _ if result.is_low_precision() || operands.iter().any(|dtype| dtype.is_low_precision()) => {
+            false
+        }
         (Elementwise::Unary(op), &[x]) => x == result && op.accepts(x.kind()),
         (Elementwise::Binary(op), &[a, b]) => a == result && b == result && op.accepts(a.kind()),
         (Elementwise::Compare(_), &[a, b]) => a == b && result == DType::Bool,

@@ -7,7 +7,9 @@ use hetr_graph::DeviceKind;
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     /// Nothing drives this kind of device.
-    #[error("this build of hetr has no back end for {0} devices; GPUs need the cargo feature `cuda`")]
+    #[error(
+        "this build of hetr has no back end for {0} devices; GPUs need the cargo feature `cuda`"
+    )]
     Unsupported(DeviceKind),
     /// A program needs what the device lacks.
     #[error("the device has no {0}")]

@@ -22,9 +22,10 @@ pub use error::Error;
 use hetr_graph::program::Capabilities;
 use hetr_graph::{Device, DeviceKind};
 
-const DRIVERS: &[Driver] = &[cpu::DRIVER,
-#[cfg(feature = "cuda")]
-cuda::DRIVER,
+const DRIVERS: &[Driver] = &[
+    cpu::DRIVER,
+    #[cfg(feature = "cuda")]
+    cuda::DRIVER,
 ];
 
 fn driver(kind: DeviceKind) -> Result<&'static Driver, Error> {

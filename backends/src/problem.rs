@@ -65,18 +65,18 @@ pub struct Heads {
     /// The number of keys and of values.
     pub keys: usize,
     /// The length of a query and of a key.
-    pub depth: usize,
+    pub head_dim: usize,
     /// The length of a value.
-    pub value_depth: usize,
+    pub value_dim: usize,
     /// The factor on the scores.
     pub scale: f64,
     /// Whether query `i` sees only keys `0..=i`.
     pub causal: bool,
-    /// `[batch.., queries, depth]`
+    /// `[batch.., queries, head_dim]`
     pub q: View,
-    /// `[batch.., keys, depth]`
+    /// `[batch.., keys, head_dim]`
     pub k: View,
-    /// `[batch.., keys, value_depth]`
+    /// `[batch.., keys, value_dim]`
     pub v: View,
 }
 
@@ -88,17 +88,17 @@ impl Heads {
             Op::AttentionGrad(gradient) => gradient.forward,
             other => unreachable!("{other} is no attention"),
         };
-        let [(batch, &[queries, depth]), (_, &[keys, value_depth])] = [0, 2]
+        let [(batch, &[queries, head_dim]), (_, &[keys, value_dim])] = [0, 2]
             .map(|at| call.inputs[at].shape.split_last_chunk().expect("the rank was checked"));
         let [q, k, v] = views(call);
-        Self { batch: batch.into(), queries, keys, depth, value_depth, scale, causal, q, k, v }
+        Self { batch: batch.into(), queries, keys, head_dim, value_dim, scale, causal, q, k, v }
     }
 
     /// The shapes of `q`, `k`, `v` and the result.
     #[cfg(feature = "cuda")]
     pub fn shapes(&self) -> [Vec<usize>; 4] {
-        let Self { queries, keys, depth, value_depth, .. } = *self;
-        [[queries, depth], [keys, depth], [keys, value_depth], [queries, value_depth]]
+        let Self { queries, keys, head_dim, value_dim, .. } = *self;
+        [[queries, head_dim], [keys, head_dim], [keys, value_dim], [queries, value_dim]]
             .map(|matrix| [&self.batch[..], &matrix].concat())
     }
 }

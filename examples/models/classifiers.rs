@@ -8,7 +8,7 @@ pub const CLASSES: usize = 10;
 
 #[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
 pub enum Model {
-    /// A 784-512-512-10 perceptron
+    /// A 784-512-512-10 MLP
     Mlp,
     /// 3x3 convolutions of 32 and 64 channels, then 128 hidden units
     Cnn,

@@ -80,7 +80,7 @@ impl Array {
     /// A copy of `bytes`, if they are as many as the shape needs and there is room.
     pub fn from_bytes(dtype: DType, shape: Vec<usize>, bytes: &[u8]) -> Option<Self> {
         let mut array =
-            Self::try_zeros(dtype, shape).filter(|it| it.bytes().len() == bytes.len())?;
+            Self::try_zeros(dtype, shape).filter(|array| array.bytes().len() == bytes.len())?;
         array.bytes_mut().copy_from_slice(bytes);
         if dtype == DType::Bool {
             array.bytes_mut().iter_mut().for_each(|byte| *byte = u8::from(*byte != 0));

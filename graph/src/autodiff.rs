@@ -1,5 +1,5 @@
 //! Reverse-mode differentiation. It runs before placement, so a gradient is defined on whole
-//! tensors like any other value. Each new node takes the site of the op that it differentiates.
+//! tensors like any other value. Each new node takes the source op of the op that it differentiates.
 
 use crate::op::{Applied, Composite, Identity};
 use crate::{Kind, NodeId, Origin, Phase, Val};

@@ -179,13 +179,15 @@ impl FromStr for Codec {
             ("fp16" | "f16", None) => Some(Self::Fp16),
             ("bf16", None) => Some(Self::Bf16),
             ("onebit" | "1bit", None) => Some(Self::OneBit),
-            ("twobit" | "2bit", Some(it)) => {
-                it.parse().ok().map(|threshold| Self::TwoBit { threshold })
+            ("twobit" | "2bit", Some(setting)) => {
+                setting.parse().ok().map(|threshold| Self::TwoBit { threshold })
             }
-            ("topk", Some(it)) => it.parse().ok().map(|ratio| Self::TopK { ratio }),
-            ("randomk", Some(it)) => it.parse().ok().map(|ratio| Self::RandomK { ratio }),
-            ("qsgd", Some(it)) => it.parse().ok().map(|bits| Self::Qsgd { bits }),
-            ("dither" | "dithering", Some(it)) => it.parse().ok().map(|bits| Self::Dither { bits }),
+            ("topk", Some(setting)) => setting.parse().ok().map(|ratio| Self::TopK { ratio }),
+            ("randomk", Some(setting)) => setting.parse().ok().map(|ratio| Self::RandomK { ratio }),
+            ("qsgd", Some(setting)) => setting.parse().ok().map(|bits| Self::Qsgd { bits }),
+            ("dither" | "dithering", Some(setting)) => {
+                setting.parse().ok().map(|bits| Self::Dither { bits })
+            }
             _ => None,
         };
         let codec = codec.ok_or_else(|| {

@@ -115,7 +115,7 @@ macro_rules! dtypes {
 
             /// Whether it is only stored and moved, and never computed in.
             #[doc(hidden)]
-            pub fn is_narrow(self) -> bool {
+            pub fn is_low_precision(self) -> bool {
                 self.widened() != self
             }
 

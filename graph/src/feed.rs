@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use ndarray::{ArrayD, ArrayViewD, AsArray, Dimension, Slice};
 
-use crate::{Array, DType, Element, InputError, SiteId, Type, runs};
+use crate::{Array, DType, Element, InputError, SourceOpId, Type, runs};
 
 /// All that a module depends on besides its graph.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
@@ -16,11 +16,11 @@ pub struct Binding {
     /// The lengths of open axes, by name.
     pub(crate) lengths: BTreeMap<String, usize>,
     /// The values of the inputs that decide shapes.
-    pub(crate) values: BTreeMap<SiteId, Arc<Array>>,
+    pub(crate) values: BTreeMap<SourceOpId, Arc<Array>>,
     /// The results of the prefixes that have run.
     pub(crate) computed: Vec<Arc<Array>>,
     /// The shapes that were fed to inputs whose lengths only binding can check.
-    pub(crate) shapes: BTreeMap<SiteId, Vec<usize>>,
+    pub(crate) shapes: BTreeMap<SourceOpId, Vec<usize>>,
 }
 
 impl Binding {
@@ -135,7 +135,7 @@ impl<'a> Feed<'a> {
         provide: impl Fn(&[Range<usize>]) -> Result<ndarray::Array<T, D>, E> + 'a,
     ) -> Self {
         let provide = move |region: &[Range<usize>]| {
-            provide(region).map(|it| it.into_dyn()).map_err(|error| error.to_string())
+            provide(region).map(|part| part.into_dyn()).map_err(|error| error.to_string())
         };
         Self {
             name: name.to_owned(),

@@ -12,8 +12,10 @@ pub(crate) fn link_updates(module: &mut Module) {
     mark_updates(module);
     let is_placed = module.depends_on(|node| matches!(node.op, Op::Variable(_)));
     let is_unlinked = |node: &Node| {
-        let site = module.site(node);
-        node.origin.phase == Phase::Update && site.follows.is_none() && site.hint.devices.is_none()
+        let source_op = module.source_op(node);
+        node.origin.phase == Phase::Update
+            && source_op.follows.is_none()
+            && source_op.hint.devices.is_none()
     };
     // A repeated value counts at the size of what it repeats, and goes where it is read.
     let repeats = |id: NodeId| matches!(module[id].op, Op::Broadcast(_));
@@ -25,14 +27,17 @@ pub(crate) fn link_updates(module: &mut Module) {
             is_placed[input.index()] || module[**input].origin.phase != Phase::Forward
         });
         let Some(&largest) = placed.max_by_key(|&&input| size(input)) else { continue };
-        let leader = module[largest].origin.site;
+        let leader = module[largest].origin.source_op;
         let repeated =
             node.inputs.iter().filter(|&&input| repeats(input) && is_unlinked(&module[input]));
-        let followers = repeated.map(|&input| module[input].origin.site).chain([node.origin.site]);
-        links.extend(followers.filter(|&site| leader < site).map(|site| (site, leader)));
+        let followers =
+            repeated.map(|&input| module[input].origin.source_op).chain([node.origin.source_op]);
+        links.extend(
+            followers.filter(|&source_op| leader < source_op).map(|source_op| (source_op, leader)),
+        );
     }
-    for (site, leader) in links {
-        Arc::make_mut(&mut module.sites)[site.index()].follows = Some(leader);
+    for (source_op, leader) in links {
+        Arc::make_mut(&mut module.source_ops)[source_op.index()].follows = Some(leader);
     }
 }
 

@@ -315,9 +315,9 @@ impl fmt::Display for Hint {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let parts = [
             self.devices.as_ref().map(|devices| format!("on {devices}")),
-            self.micro_batches
-                .as_ref()
-                .map(|turns| format!("{} in {} turns", turns.axis, turns.shares.len())),
+            self.micro_batches.as_ref().map(|micro_batches| {
+                format!("{} in {} micro-batches", micro_batches.axis, micro_batches.shares.len())
+            }),
             self.recompute.map(|region| format!("recompute {region}")),
         ];
         f.write_str(&parts.into_iter().flatten().collect::<Vec<_>>().join(", "))

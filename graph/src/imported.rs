@@ -1,6 +1,6 @@
 //! Ops of a model that was made elsewhere, whose shapes are worked out anew for each binding.
 //!
-//! The type that such an op has in the model is a forecast. It is enforced only where an op of the
+//! The type that such an op has in the model is inferred. It is enforced only where an op of the
 //! builder relies on it.
 
 use std::fmt;
@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use crate::length::{AxisDef, Length};
 use crate::model::Action;
-use crate::{AxisId, DType, Emitter, Mode, Model, SiteId, UNNAMED, Val};
+use crate::{AxisId, DType, Emitter, Mode, Model, SourceOpId, UNNAMED, Val};
 
 /// An op of a front end. It is lowered once per binding, when its operands have integer shapes.
 pub trait ImportedOp: fmt::Display + Send + Sync {
@@ -68,7 +68,7 @@ impl fmt::Debug for Imported {
 impl Model {
     /// Gives an imported value another type. Each axis is called like the one beside its length,
     /// or after the value and its position if that has no name or the name is taken.
-    pub fn retype(&mut self, id: SiteId, dtype: DType, axes: Vec<(Option<AxisId>, Length)>) {
+    pub fn retype(&mut self, id: SourceOpId, dtype: DType, axes: Vec<(Option<AxisId>, Length)>) {
         let Action::Imported(Imported { name: value, .. }) = self.entry(id).action.clone() else {
             return;
         };

@@ -10,8 +10,8 @@ use serde_json::{Number, Value};
 use crate::length::AxisDef;
 use crate::model::{Action, Entry};
 use crate::{
-    Array, AxisId, DType, Devices, GraphError, Hint, Kind, MicroBatches, Model, Scalar, Site,
-    SiteId, Type,
+    Array, AxisId, DType, Devices, GraphError, Hint, Kind, MicroBatches, Model, Scalar, SourceOp,
+    SourceOpId, Type,
 };
 
 const FORMAT: &str = "hetr-graph";
@@ -41,7 +41,7 @@ struct File {
 struct Record {
     name: String,
     is: Action,
-    operands: Vec<SiteId>,
+    operands: Vec<SourceOpId>,
     dtype: DType,
     axes: Vec<AxisId>,
     /// A position in [`File::devices`].
@@ -52,22 +52,22 @@ struct Record {
     #[serde(skip_serializing_if = "Option::is_none")]
     recompute: Option<u32>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    follows: Option<SiteId>,
+    follows: Option<SourceOpId>,
 }
 
 impl Model {
     pub(crate) fn to_json(&self) -> String {
         let mut devices = IndexSet::new();
-        let record = |(entry, site): (&Entry, &Site)| Record {
-            name: site.name.clone(),
+        let record = |(entry, source_op): (&Entry, &SourceOp)| Record {
+            name: source_op.name.clone(),
             is: entry.action.clone(),
             operands: entry.operands.clone(),
             dtype: entry.dtype,
             axes: entry.axes.clone(),
-            on: site.hint.devices.clone().map(|on| devices.insert_full(on).0),
-            micro_batches: site.hint.micro_batches.clone(),
-            recompute: site.hint.recompute,
-            follows: site.follows,
+            on: source_op.hint.devices.clone().map(|on| devices.insert_full(on).0),
+            micro_batches: source_op.hint.micro_batches.clone(),
+            recompute: source_op.hint.recompute,
+            follows: source_op.follows,
         };
         let file = File {
             format: FORMAT.into(),
@@ -75,7 +75,7 @@ impl Model {
             seed: self.seed,
             streams: self.streams,
             axes: self.axes.iter().cloned().collect(),
-            ops: self.entries.iter().zip(&self.sites).map(record).collect(),
+            ops: self.entries.iter().zip(&self.source_ops).map(record).collect(),
             devices: devices.into_iter().collect(),
         };
         serde_json::to_string(&file).expect("a model has only string keys")
@@ -117,20 +117,23 @@ impl Model {
                 file.devices.get(on).cloned().ok_or(format!("there are no devices number {on}"))
             };
             let devices = on.map(find).transpose().map_err(damaged)?;
-            if let Some(turns) = &micro_batches {
-                turns.check().and(model.check_axis_name(&turns.axis)).map_err(damaged)?;
+            if let Some(micro_batches) = &micro_batches {
+                micro_batches
+                    .check()
+                    .and(model.check_axis_name(&micro_batches.axis))
+                    .map_err(damaged)?;
             }
             if matches!(&is, Action::Op(op) if op.is_internal()) {
                 return Err(damaged(format!("{is} is no op of this format")));
             }
-            let site = Site {
+            let source_op = SourceOp {
                 name,
                 location: None,
                 hint: Hint { devices, micro_batches, recompute },
                 follows,
             };
             let entry = Entry { action: is, operands, dtype, axes };
-            model.push(entry, site).map_err(|error| damaged(error.to_string()))?;
+            model.push(entry, source_op).map_err(|error| damaged(error.to_string()))?;
         }
         Ok(model)
     }

@@ -2,8 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::op::Slide;
-use crate::{AxisId, Binding, Dim, MAX_ELEMENTS, SiteId};
+use crate::op::WindowAxis;
+use crate::{AxisId, Binding, Dim, MAX_ELEMENTS, SourceOpId};
 
 /// The length of an axis.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -18,18 +18,20 @@ pub(crate) enum Length {
     Windows {
         along: AxisId,
         size: usize,
-        slide: Slide,
+        #[serde(rename = "slide")]
+        window_axis: WindowAxis,
     },
     /// The reverse: the length that so many windows cover, less their padding.
     Covered {
         windows: AxisId,
         size: usize,
-        slide: Slide,
+        #[serde(rename = "slide")]
+        window_axis: WindowAxis,
     },
     /// That of an axis of an imported value, which is known once the value is bound.
     #[serde(skip)]
     Of {
-        op: SiteId,
+        op: SourceOpId,
         position: usize,
     },
 }
@@ -72,13 +74,13 @@ impl AxisDef {
             Length::Of { .. } => Dim::OPEN,
             Length::Product(parts) => fold(parts, 1, usize::saturating_mul),
             Length::Sum(parts) => fold(parts, 0, usize::saturating_add),
-            Length::Windows { along, size, slide } => match earlier[along.index()] {
+            Length::Windows { along, size, window_axis } => match earlier[along.index()] {
                 Dim::OPEN => Dim::OPEN,
-                len => slide.count(len, *size).unwrap_or(0).min(MAX_ELEMENTS + 1),
+                len => window_axis.count(len, *size).unwrap_or(0).min(MAX_ELEMENTS + 1),
             },
-            Length::Covered { windows, size, slide } => match earlier[windows.index()] {
+            Length::Covered { windows, size, window_axis } => match earlier[windows.index()] {
                 Dim::OPEN => Dim::OPEN,
-                count => slide.covered(count, *size).min(MAX_ELEMENTS + 1),
+                count => window_axis.covered(count, *size).min(MAX_ELEMENTS + 1),
             },
         }
     }

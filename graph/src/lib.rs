@@ -54,7 +54,7 @@ pub use listing::{Line, Listing};
 pub use mesh::{Mesh, MeshAxes, MeshAxis};
 pub use model::Mode;
 use model::Model;
-pub use module::{Module, Node, NodeId, Origin, Phase, Site, SiteId};
+pub use module::{Module, Node, NodeId, Origin, Phase, SourceOp, SourceOpId};
 pub use op::Op;
 pub use op::{Binary, Compare, Elementwise, GELU_CUBIC, GELU_LINEAR, Reduction, Unary};
 pub use pattern::{Match, Matchable, Pattern};

@@ -14,8 +14,8 @@ use crate::imported::Imported;
 use crate::length::{AxisDef, Length};
 use crate::op::{Signature, Variable};
 use crate::{
-    AxisId, Binding, DType, Dim, GraphError, Kind, Line, Listing, Module, Op, Site, SiteId, Stored,
-    Type, ensure,
+    AxisId, Binding, DType, Dim, GraphError, Kind, Line, Listing, Module, Op, SourceOp, SourceOpId,
+    Stored, Type, ensure,
 };
 
 /// Whether a computation trains a model or uses it, which matters to dropout and batch norm.
@@ -53,8 +53,8 @@ pub(crate) enum Action {
     ByMode,
     /// The first operand. Whatever computes it also applies the second, an update.
     WithUpdate,
-    /// The f32 result of a formula on f16, as f16. See [`Val::narrowed`](crate::Val::narrowed).
-    Narrow,
+    /// The f32 result of a formula on f16, as f16. See [`Val::downcast`](crate::Val::narrowed).
+    Downcast,
     #[serde(skip)]
     Imported(Imported),
     #[serde(skip)]
@@ -65,7 +65,7 @@ pub(crate) enum Action {
 #[derive(Clone, Debug)]
 pub(crate) struct Entry {
     pub action: Action,
-    pub operands: Vec<SiteId>,
+    pub operands: Vec<SourceOpId>,
     pub dtype: DType,
     pub axes: Vec<AxisId>,
 }
@@ -89,7 +89,7 @@ impl Entry {
     }
 
     /// The operands that it needs in `mode`.
-    pub fn operands_in(&self, mode: Mode) -> &[SiteId] {
+    pub fn operands_in(&self, mode: Mode) -> &[SourceOpId] {
         match (&self.action, mode) {
             (Action::ByMode, Mode::Train) => &self.operands[..1],
             (Action::ByMode, Mode::Eval) => &self.operands[1..],
@@ -126,7 +126,7 @@ impl std::fmt::Display for Action {
             Self::Group => f.write_str("group"),
             Self::ByMode => f.write_str("by_mode"),
             Self::WithUpdate => f.write_str("with_update"),
-            Self::Narrow => f.write_str("narrow"),
+            Self::Downcast => f.write_str("downcast"),
             Self::Imported(imported) => write!(f, "{imported:?}"),
             Self::Stored(stored) => write!(f, "{stored:?}"),
         }
@@ -154,11 +154,11 @@ pub(crate) struct Model {
     pub lengths: Vec<usize>,
     pub entries: Vec<Entry>,
     /// One per entry.
-    pub sites: Vec<Site>,
+    pub source_ops: Vec<SourceOp>,
     /// The inputs and variables.
-    pub externals: IndexMap<String, SiteId>,
+    pub externals: IndexMap<String, SourceOpId>,
     /// The inputs whose values decide shapes.
-    pub deciding: BTreeSet<SiteId>,
+    pub deciding: BTreeSet<SourceOpId>,
     pub seed: u64,
     /// How many random ops have taken a stream of their own.
     pub streams: u64,
@@ -177,10 +177,11 @@ impl Model {
         Ok(AxisId(index as u32))
     }
 
-    /// A module with its sites and axes, and no nodes.
+    /// A module with its source ops and axes, and no nodes.
     pub fn blank(&self) -> Module {
-        let (sites, axis_names) = (Arc::new(self.sites.clone()), Arc::new(self.axis_names.clone()));
-        Module { nodes: Vec::new(), results: Vec::new(), sites, axis_names, is_prefix: false }
+        let (source_ops, axis_names) =
+            (Arc::new(self.source_ops.clone()), Arc::new(self.axis_names.clone()));
+        Module { nodes: Vec::new(), results: Vec::new(), source_ops, axis_names, is_prefix: false }
     }
 
     /// Checks that a hint names an axis that exists.
@@ -221,46 +222,46 @@ impl Model {
         lengths
     }
 
-    pub fn entry(&self, id: SiteId) -> &Entry {
+    pub fn entry(&self, id: SourceOpId) -> &Entry {
         &self.entries[id.index()]
     }
 
-    pub fn ids(&self) -> impl DoubleEndedIterator<Item = SiteId> + use<> {
-        (0..self.entries.len() as u32).map(SiteId)
+    pub fn ids(&self) -> impl DoubleEndedIterator<Item = SourceOpId> + use<> {
+        (0..self.entries.len() as u32).map(SourceOpId)
     }
 
     /// The axes whose lengths an entry needs.
-    pub fn axes_of(&self, id: SiteId) -> impl Iterator<Item = AxisId> {
+    pub fn axes_of(&self, id: SourceOpId) -> impl Iterator<Item = AxisId> {
         let entry = self.entry(id);
         let measured = if let Action::Length(axis) = entry.action { Some(axis) } else { None };
         entry.axes.iter().copied().chain(measured)
     }
 
-    pub fn error(&self, id: SiteId, problem: String) -> GraphError {
-        GraphError::Op { op: self.sites[id.index()].to_string(), problem }
+    pub fn error(&self, id: SourceOpId, problem: String) -> GraphError {
+        GraphError::Op { op: self.source_ops[id.index()].to_string(), problem }
     }
 
     /// Such as `f32[batch=?, width=256]`.
-    pub fn describe(&self, id: SiteId) -> String {
+    pub fn describe(&self, id: SourceOpId) -> String {
         self.entry(id).ty(&self.lengths).describe(&self.axis_names)
     }
 
     /// Checks and appends an entry.
-    pub fn push(&mut self, entry: Entry, site: Site) -> Result<SiteId, GraphError> {
-        if let Err(problem) = self.check(&entry, &site) {
-            return Err(GraphError::Op { op: site.to_string(), problem });
+    pub fn push(&mut self, entry: Entry, source_op: SourceOp) -> Result<SourceOpId, GraphError> {
+        if let Err(problem) = self.check(&entry, &source_op) {
+            return Err(GraphError::Op { op: source_op.to_string(), problem });
         }
-        let id = SiteId(self.entries.len() as u32);
+        let id = SourceOpId(self.entries.len() as u32);
         if let Some(name) = entry.external_name() {
             self.externals.insert(name.to_owned(), id);
         }
         self.entries.push(entry);
-        self.sites.push(site);
+        self.source_ops.push(source_op);
         Ok(id)
     }
 
-    fn check(&self, entry: &Entry, site: &Site) -> Result<(), String> {
-        let mut earlier = entry.operands.iter().chain(&site.follows);
+    fn check(&self, entry: &Entry, source_op: &SourceOp) -> Result<(), String> {
+        let mut earlier = entry.operands.iter().chain(&source_op.follows);
         if let Some(later) = earlier.find(|id| id.index() >= self.entries.len()) {
             return Err(format!("op number {} does not come before it", later.index()));
         }
@@ -283,11 +284,14 @@ impl Model {
             return Ok(());
         } else if let Action::Group = entry.action {
             ensure!(!operands.is_empty(), "there is no variable to update");
-            ensure!(operands.iter().all(|it| it.is_update()), "only updates can be grouped");
+            ensure!(
+                operands.iter().all(|operand| operand.is_update()),
+                "only updates can be grouped"
+            );
             return Ok(());
         }
-        ensure!(!operands.iter().any(|it| it.is_update()), "an update has no value");
-        let types: Vec<_> = operands.iter().map(|it| it.ty(&self.lengths)).collect();
+        ensure!(!operands.iter().any(|operand| operand.is_update()), "an update has no value");
+        let types: Vec<_> = operands.iter().map(|operand| operand.ty(&self.lengths)).collect();
         let signature = Signature { operands: types.iter().collect(), result: &result };
         match (&entry.action, &types[..]) {
             (Action::Op(op), _) => {
@@ -314,7 +318,7 @@ impl Model {
                 Ok(())
             }
             (Action::Stored(_), []) => Ok(()),
-            (Action::Narrow, [wide])
+            (Action::Downcast, [wide])
                 if result.dtype == DType::F16 && *wide == result.with_dtype(DType::F32) =>
             {
                 Ok(())
@@ -327,7 +331,12 @@ impl Model {
 
     /// The entries that `roots` depend on in `mode`, in order. A variable depends on its first
     /// value only if `first_values`.
-    pub fn reachable(&self, roots: &[SiteId], mode: Mode, first_values: bool) -> Vec<SiteId> {
+    pub fn reachable(
+        &self,
+        roots: &[SourceOpId],
+        mode: Mode,
+        first_values: bool,
+    ) -> Vec<SourceOpId> {
         let (mut needed, mut waiting) = (BTreeSet::new(), roots.to_vec());
         while let Some(id) = waiting.pop() {
             let entry = self.entry(id);
@@ -340,15 +349,16 @@ impl Model {
 
     /// The model as text or DOT, with names and hints.
     pub fn listing(&self) -> Listing {
-        let id = |id: &SiteId| format!("%{}", id.index());
-        let line = |at: SiteId| {
-            let (entry, site) = (self.entry(at), &self.sites[at.index()]);
+        let id = |id: &SourceOpId| format!("%{}", id.index());
+        let line = |at: SourceOpId| {
+            let (entry, source_op) = (self.entry(at), &self.source_ops[at.index()]);
             let op = match entry.action {
                 Action::Length(axis) => format!("length of {}", self.axis_names[axis.index()]),
                 _ => entry.action.to_string(),
             };
-            let follows = site.follows.map(|leader| format!("follows {}", id(&leader)));
-            let notes = [site.name.clone(), site.hint.to_string(), follows.unwrap_or_default()];
+            let follows = source_op.follows.map(|leader| format!("follows {}", id(&leader)));
+            let notes =
+                [source_op.name.clone(), source_op.hint.to_string(), follows.unwrap_or_default()];
             let notes: Vec<_> = notes.into_iter().filter(|note| !note.is_empty()).collect();
             let inputs = entry.operands.iter().map(id).collect();
             let ty = (!entry.is_update()).then(|| self.describe(at));

@@ -37,10 +37,10 @@ impl fmt::Display for NodeId {
 
 /// An op as the user wrote it. Many nodes may stem from one: its gradient, its micro-batches.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct SiteId(pub(crate) u32);
+pub struct SourceOpId(pub(crate) u32);
 
-impl SiteId {
-    /// The position in the list of sites.
+impl SourceOpId {
+    /// The position in the list of source ops.
     pub fn index(self) -> usize {
         self.0 as usize
     }
@@ -48,18 +48,18 @@ impl SiteId {
 
 /// The name and hints of an op as the user wrote it.
 #[derive(Clone, Debug)]
-pub struct Site {
+pub struct SourceOp {
     /// The enclosing scopes and the op's own name, joined by dots.
     pub name: String,
     /// The line of the user's program that made it, if one did.
     pub location: Option<&'static Location<'static>>,
     /// What was said about it.
     pub hint: Hint,
-    /// An earlier site whose devices it shares unless it has its own.
-    pub follows: Option<SiteId>,
+    /// An earlier source op whose devices it shares unless it has its own.
+    pub follows: Option<SourceOpId>,
 }
 
-impl fmt::Display for Site {
+impl fmt::Display for SourceOp {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.location {
             Some(at) => write!(f, "{} at {}:{}", self.name, at.file(), at.line()),
@@ -84,11 +84,11 @@ pub enum Phase {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Origin {
     /// The op whose hints it takes.
-    pub site: SiteId,
+    pub source_op: SourceOpId,
     /// The part of the step.
     pub phase: Phase,
     /// The micro-batch, if it works on one.
-    pub turn: Option<u32>,
+    pub micro_batch: Option<u32>,
 }
 
 /// An op applied to earlier nodes.
@@ -111,8 +111,8 @@ pub struct Module {
     pub nodes: Vec<Node>,
     /// The values that the call returns.
     pub results: Vec<NodeId>,
-    /// Indexed by [`SiteId`].
-    pub sites: Arc<Vec<Site>>,
+    /// Indexed by [`SourceOpId`].
+    pub source_ops: Arc<Vec<SourceOp>>,
     /// Indexed by [`AxisId`](crate::AxisId).
     pub axis_names: Arc<Vec<String>>,
     /// Whether it is only the first part of a call. Its one result decides a shape of the rest, and
@@ -129,10 +129,10 @@ impl Index<NodeId> for Module {
 }
 
 impl Module {
-    /// A module with the same sites and axes and no nodes, for a pass to fill.
+    /// A module with the same source ops and axes and no nodes, for a pass to fill.
     pub fn blank(&self) -> Self {
-        let (sites, axis_names) = (self.sites.clone(), self.axis_names.clone());
-        Self { nodes: Vec::new(), results: Vec::new(), sites, axis_names, ..*self }
+        let (source_ops, axis_names) = (self.source_ops.clone(), self.axis_names.clone());
+        Self { nodes: Vec::new(), results: Vec::new(), source_ops, axis_names, ..*self }
     }
 
     /// Appends a node.
@@ -146,9 +146,9 @@ impl Module {
         self.nodes.iter().enumerate().map(|(index, node)| (NodeId::new(index), node))
     }
 
-    /// The site that `node` stems from.
-    pub fn site(&self, node: &Node) -> &Site {
-        &self.sites[node.origin.site.index()]
+    /// The source op that `node` stems from.
+    pub fn source_op(&self, node: &Node) -> &SourceOp {
+        &self.source_ops[node.origin.source_op.index()]
     }
 
     /// The types around `node`.
@@ -159,18 +159,18 @@ impl Module {
         }
     }
 
-    /// Whether `node` casts a narrow value to the dtype that ops on it compute in.
+    /// Whether `node` casts a low-precision value to the dtype that ops on it compute in.
     pub fn is_widening(&self, node: &Node) -> bool {
-        let widens = |from: DType| from.is_narrow() && from.widened() == node.ty.dtype;
+        let widens = |from: DType| from.is_low_precision() && from.widened() == node.ty.dtype;
         node.op == Op::Elementwise(Elementwise::Cast) && widens(self[node.inputs[0]].ty.dtype)
     }
 
-    /// The hint of each site, with the devices of followers filled in.
+    /// The hint of each source op, with the devices of followers filled in.
     pub fn hints(&self) -> Vec<Hint> {
-        let mut hints: Vec<Hint> = Vec::with_capacity(self.sites.len());
-        for site in self.sites.iter() {
-            let mut hint = site.hint.clone();
-            if let (None, Some(leader)) = (&hint.devices, site.follows) {
+        let mut hints: Vec<Hint> = Vec::with_capacity(self.source_ops.len());
+        for source_op in self.source_ops.iter() {
+            let mut hint = source_op.hint.clone();
+            if let (None, Some(leader)) = (&hint.devices, source_op.follows) {
                 hint.devices = hints[leader.index()].devices.clone();
             }
             hints.push(hint);
@@ -226,7 +226,8 @@ impl Module {
                     .op
                     .as_read(&self.signature(node), |types| node.op.check(types, &self.axis_names)),
             };
-            checked.map_err(|problem| GraphError::Op { op: self.site(node).to_string(), problem })
+            checked
+                .map_err(|problem| GraphError::Op { op: self.source_op(node).to_string(), problem })
         })
     }
 

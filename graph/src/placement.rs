@@ -127,9 +127,9 @@ pub struct Placement {
     pub mesh: Arc<Mesh>,
     /// The split of each tensor axis.
     pub cuts: Vec<Cut>,
-    /// The mesh axes along which members hold terms that have yet to be combined.
+    /// The mesh axes along which members hold partials that have yet to be combined.
     pub partial: MeshAxes,
-    /// How terms combine. It is `Sum` when there are none, so that equal placements compare equal.
+    /// How partials combine. It is `Sum` when there are none, so that equal placements compare equal.
     pub reduction: Reduction,
 }
 
@@ -140,14 +140,14 @@ impl Placement {
         Self { mesh, cuts, partial: MeshAxes::default(), reduction: Reduction::Sum }
     }
 
-    /// The same split, with terms along `partial`.
+    /// The same split, with partials along `partial`.
     pub fn with_partial(mut self, partial: MeshAxes, reduction: Reduction) -> Self {
         self.partial = partial;
         self.reduction = if partial.is_empty() { Reduction::Sum } else { reduction };
         self
     }
 
-    /// The same split, with all terms combined.
+    /// The same split, with all partials combined.
     pub fn complete(self) -> Self {
         self.with_partial(MeshAxes::default(), Reduction::Sum)
     }

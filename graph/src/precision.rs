@@ -1,15 +1,15 @@
 //! Which dtype an op computes in.
 //!
-//! No op computes in a narrow dtype: it is emitted with casts around it. The range of f16 is so
-//! small that a square or a gradient often leaves it, so an f16 value that was computed also keeps
-//! its f32 form, which later ops read. It is rounded only where it is stored, returned, or cast by
-//! the user.
+//! No op computes in a low-precision dtype: it is emitted with casts around it. The range of f16 is
+//! so small that a square or a gradient often leaves it, so an f16 value that was computed also
+//! keeps its f32 form, which later ops read. It is rounded only where it is stored, returned, or
+//! cast by the user.
 
 use crate::op::Identity;
 use crate::{DType, Elementwise, Emitter, Op, Type, Val};
 
 impl Emitter {
-    /// Appends `op` so that it computes in no narrow dtype, and reads indices as i32 or i64.
+    /// Appends `op` so that it computes in no low-precision dtype, and reads indices as i32 or i64.
     /// Gradients, decompositions and partial sums then all have the wide dtype.
     pub fn compute<'e>(&'e self, op: impl Into<Op>, inputs: &[Val<'e>], ty: Type) -> Val<'e> {
         let op = op.into();
@@ -22,8 +22,8 @@ impl Emitter {
             let is_short = indices.dtype().widened() == DType::I32;
             *indices = indices.converted(if is_short { DType::I32 } else { DType::I64 });
         }
-        if !op.takes_narrow() {
-            return self.push_widened(op, &inputs, &ty).narrowed(ty.dtype);
+        if !op.takes_low_precision() {
+            return self.push_widened(op, &inputs, &ty).downcast(ty.dtype);
         } else if inputs.iter().all(|input| input.unrounded().is_none()) {
             return self.push(op, &inputs, ty);
         }
@@ -63,7 +63,7 @@ impl Val<'_> {
     }
 
     /// A cast of a result to the dtype of its op. Later ops may read the result itself instead.
-    pub fn narrowed(self, dtype: DType) -> Self {
+    pub fn downcast(self, dtype: DType) -> Self {
         match (self.dtype(), dtype) {
             (DType::F32, DType::F16) => self.converted(dtype).rounding(self),
             _ => self.converted(dtype),
@@ -80,7 +80,7 @@ impl Val<'_> {
         self
     }
 
-    /// The narrow value that this one was widened from, if it was.
+    /// The low-precision value that this one was widened from, if it was.
     pub fn before_widening(self) -> Option<Self> {
         let module = self.emitter.module();
         let node = &module[self.id];

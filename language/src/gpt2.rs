@@ -1,4 +1,4 @@
-//! GPT-2: learnt positions, layer norm, and one product for queries, keys and values.
+//! GPT-2: learnt positions, layer norm, and one matmul for queries, keys and values.
 
 use std::io;
 
@@ -15,7 +15,7 @@ pub struct Gpt2 {
     context: usize,
     layers: usize,
     heads: usize,
-    depth: usize,
+    head_dim: usize,
     hidden: usize,
     epsilon: f64,
     activation: Activation,
@@ -39,7 +39,7 @@ impl Gpt2 {
             context: keys.size("n_positions", 1024)?,
             layers: keys.layers("n_layer")?,
             heads,
-            depth: divide(("n_embd", width), ("n_head", heads))?,
+            head_dim: divide(("n_embd", width), ("n_head", heads))?,
             hidden: keys.size("n_inner", 4 * width)?,
             epsilon: keys.positive("layer_norm_epsilon", 1e-5)?,
             activation: keys.take("activation_function")?.unwrap_or(Activation::GeluNew),
@@ -63,9 +63,9 @@ impl Family for Gpt2 {
 
     fn build<'g>(&self, step: &Step<'g>) -> (Tensor<'g>, Head<'g>) {
         let (g, weights) = (step.tokens.graph(), &step.weights);
-        let (head, depth) = (g.axis("head", self.heads), g.axis("depth", self.depth));
+        let (head, head_dim) = (g.axis("head", self.heads), g.axis("depth", self.head_dim));
         let (width, hidden) =
-            (g.axis("width", self.heads * self.depth), g.axis("hidden", self.hidden));
+            (g.axis("width", self.heads * self.head_dim), g.axis("hidden", self.hidden));
         let norm =
             |name, x| LayerNorm::new(name, width).epsilon(self.epsilon).weights(weights).apply(x);
         let linear = |name, from: &[Axis<'g>], to: &[Axis<'g>], x| {
@@ -74,14 +74,14 @@ impl Family for Gpt2 {
 
         let attention = |x: Tensor<'g>| {
             let role = g.axis("role", 3);
-            let all = linear("c_attn", &[width], &[role, head, depth], x);
-            let axes = [step.tokens.axes(), vec![head, depth]].concat();
+            let all = linear("c_attn", &[width], &[role, head, head_dim], x);
+            let axes = [step.tokens.axes(), vec![head, head_dim]].concat();
             let qkv = [0, 1, 2].map(|at| all.slice(role, at..at + 1).reshape(&axes[..]));
             let mixed =
-                Cache::new("cache", step.along, depth, step.context).attend(qkv, step.positions);
-            linear("c_proj", &[head, depth], &[width], mixed)
+                Cache::new("cache", step.along, head_dim, step.context).attend(qkv, step.positions);
+            linear("c_proj", &[head, head_dim], &[width], mixed)
         };
-        let perceptron = |x| {
+        let mlp = |x| {
             let up = self.activation.apply(linear("c_fc", &[width], &[hidden], x));
             linear("c_proj", &[hidden], &[width], up)
         };
@@ -97,7 +97,7 @@ impl Family for Gpt2 {
                 let normal = norm("ln_1", x);
                 x = x + g.scope("attn", || attention(normal));
                 let normal = norm("ln_2", x);
-                x = x + g.scope("mlp", || perceptron(normal));
+                x = x + g.scope("mlp", || mlp(normal));
             });
         }
         (norm("ln_f", x), logits)

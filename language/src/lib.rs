@@ -76,7 +76,7 @@ impl LanguageModel {
         })
     }
 
-    /// Keeps the weights of the products in a smaller form.
+    /// Keeps the weights of the matmuls in a smaller form.
     pub fn quantize(self, form: Quantize) -> Self {
         Self { weights: self.weights.quantize(form), ..self }
     }

@@ -1,4 +1,4 @@
-//! Llama: rotary positions, RMS norm, grouped-query attention and a gated perceptron.
+//! Llama: rotary positions, RMS norm, grouped-query attention and a gated MLP.
 
 use std::io;
 
@@ -18,13 +18,13 @@ pub struct Llama {
     /// Those of keys and values, each of which serves a `group` of queries.
     heads: usize,
     group: usize,
-    depth: usize,
+    head_dim: usize,
     hidden: usize,
     epsilon: f64,
     activation: Activation,
     rotary: Rotary,
     has_attention_bias: bool,
-    has_perceptron_bias: bool,
+    has_mlp_bias: bool,
     is_tied: bool,
 }
 
@@ -32,7 +32,7 @@ impl Llama {
     pub fn new(keys: &mut Keys) -> io::Result<Self> {
         let (width, queries) =
             (keys.size("hidden_size", None)?, keys.size("num_attention_heads", None)?);
-        let (heads, depth) =
+        let (heads, head_dim) =
             (keys.size("num_key_value_heads", queries)?, keys.size("head_dim", width / queries)?);
         let context = keys.size("max_position_embeddings", 2048)?;
         Ok(Self {
@@ -42,13 +42,13 @@ impl Llama {
             width,
             heads,
             group: divide(("num_attention_heads", queries), ("num_key_value_heads", heads))?,
-            depth,
+            head_dim,
             hidden: keys.size("intermediate_size", None)?,
             epsilon: keys.positive("rms_norm_eps", 1e-6)?,
             activation: keys.take("hidden_act")?.unwrap_or(Activation::Silu),
-            rotary: Rotary::new(keys, depth, context)?,
+            rotary: Rotary::new(keys, head_dim, context)?,
             has_attention_bias: keys.take("attention_bias")?.unwrap_or(false),
-            has_perceptron_bias: keys.take("mlp_bias")?.unwrap_or(false),
+            has_mlp_bias: keys.take("mlp_bias")?.unwrap_or(false),
             is_tied: keys.take("tie_word_embeddings")?.unwrap_or(false),
         })
     }
@@ -70,8 +70,8 @@ impl Family for Llama {
     fn build<'g>(&self, step: &Step<'g>) -> (Tensor<'g>, Head<'g>) {
         let (g, weights) = (step.tokens.graph(), &step.weights);
         let (width, hidden) = (g.axis("width", self.width), g.axis("hidden", self.hidden));
-        let (head, depth) = (g.axis("head", self.heads), g.axis("depth", self.depth));
-        let grouped = [head, g.axis("group", self.group), depth];
+        let (head, head_dim) = (g.axis("head", self.heads), g.axis("depth", self.head_dim));
+        let grouped = [head, g.axis("group", self.group), head_dim];
         let norm =
             |name, x| RmsNorm::new(name, width).epsilon(self.epsilon).weights(weights).apply(x);
         let linear = |name, from: &[Axis<'g>], to: &[Axis<'g>], has_bias: bool, x| {
@@ -81,27 +81,27 @@ impl Family for Llama {
 
         let (mut x, logits) =
             step.embed("embed_tokens", [g.axis("token", self.tokens), width], self.is_tied);
-        let rotate = self.rotary.at(step.positions, depth);
+        let rotate = self.rotary.at(step.positions, head_dim);
         let attention = |x| {
             let project =
                 |name, to: &[Axis<'g>]| linear(name, &[width], to, self.has_attention_bias, x);
             let (q, k, v) = (
                 project("q_proj", &grouped),
-                project("k_proj", &[head, depth]),
-                project("v_proj", &[head, depth]),
+                project("k_proj", &[head, head_dim]),
+                project("v_proj", &[head, head_dim]),
             );
-            let cache = Cache::new("cache", step.along, depth, step.context);
+            let cache = Cache::new("cache", step.along, head_dim, step.context);
             let mixed = cache.attend([rotate(q), rotate(k), v], step.positions);
             linear("o_proj", &grouped, &[width], self.has_attention_bias, mixed)
         };
-        let perceptron = |x| {
+        let mlp = |x| {
             let [gate, up] = ["gate_proj", "up_proj"]
-                .map(|name| linear(name, &[width], &[hidden], self.has_perceptron_bias, x));
+                .map(|name| linear(name, &[width], &[hidden], self.has_mlp_bias, x));
             linear(
                 "down_proj",
                 &[hidden],
                 &[width],
-                self.has_perceptron_bias,
+                self.has_mlp_bias,
                 self.activation.apply(gate) * up,
             )
         };
@@ -110,7 +110,7 @@ impl Family for Llama {
                 let normal = norm("input_layernorm", x);
                 x = x + g.scope("self_attn", || attention(normal));
                 let normal = norm("post_attention_layernorm", x);
-                x = x + g.scope("mlp", || perceptron(normal));
+                x = x + g.scope("mlp", || mlp(normal));
             });
         }
         (norm("norm", x), logits)

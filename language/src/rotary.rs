@@ -21,9 +21,9 @@ pub struct Rotary {
 
 impl Rotary {
     /// Transformers 5 writes `rope_parameters`, and earlier versions `rope_theta` and `rope_scaling`.
-    pub fn new(model: &mut Keys, depth: usize, context: usize) -> io::Result<Self> {
-        if depth % 2 == 1 {
-            return refuse(format!("rotary positions need an even head_dim, not {depth}"));
+    pub fn new(model: &mut Keys, head_dim: usize, context: usize) -> io::Result<Self> {
+        if head_dim % 2 == 1 {
+            return refuse(format!("rotary positions need an even head_dim, not {head_dim}"));
         }
         let (old, new) = (model.take("rope_scaling")?, model.take("rope_parameters")?);
         let mut keys =
@@ -66,14 +66,15 @@ impl Rotary {
                     _ => gain_for(1.0),
                 };
                 gain = keys.positive("attention_factor", usual_gain)?;
-                let pair_that_turns =
-                    |times: f64| depth as f64 * (trained / (times * TAU)).ln() / (2.0 * base.ln());
+                let pair_that_turns = |times: f64| {
+                    head_dim as f64 * (trained / (times * TAU)).ln() / (2.0 * base.ln())
+                };
                 let mut first = pair_that_turns(keys.positive("beta_fast", 32.0)?);
                 let mut last = pair_that_turns(keys.positive("beta_slow", 1.0)?);
                 if keys.take("truncate")?.unwrap_or(true) {
                     (first, last) = (first.floor(), last.ceil());
                 }
-                let (first, last) = (first.max(0.0), last.min(depth as f64 - 1.0));
+                let (first, last) = (first.max(0.0), last.min(head_dim as f64 - 1.0));
                 Box::new(move |pair, _| ramp(pair, first, last))
             }
             _ => {
@@ -83,27 +84,30 @@ impl Rotary {
             }
         };
         let rate = |pair: f64| {
-            let rate = base.powf(-2.0 * pair / depth as f64);
+            let rate = base.powf(-2.0 * pair / head_dim as f64);
             rate + slowed(pair, rate) * (rate / factor - rate)
         };
-        Ok(Self { rates: (0..depth / 2).map(|pair| rate(pair as f64)).collect(), gain })
+        Ok(Self { rates: (0..head_dim / 2).map(|pair| rate(pair as f64)).collect(), gain })
     }
 
-    /// The function that turns vectors along `depth` to these `positions`.
+    /// The function that turns vectors along `head_dim` to these `positions`.
     pub fn at<'g>(
         &self,
         positions: Tensor<'g>,
-        depth: Axis<'g>,
+        head_dim: Axis<'g>,
     ) -> impl Fn(Tensor<'g>) -> Tensor<'g> + use<'g> {
         let (g, half) = (positions.graph(), self.rates.len());
         // The sign that the first half's partners need comes with the sine.
         let rates = self.rates.iter().map(|rate| -rate).chain(self.rates.iter().copied());
         let angles = positions.cast(DType::F32)
-            * g.constant(&Array1::from_iter(rates.map(|rate| rate as f32)), depth);
+            * g.constant(&Array1::from_iter(rates.map(|rate| rate as f32)), head_dim);
         let (cos, sin) = (angles.cos() * self.gain, angles.sin() * self.gain);
         move |x| {
             x * cos
-                + g.concat([x.slice(depth, half..2 * half), x.slice(depth, 0..half)], depth) * sin
+                + g.concat(
+                    [x.slice(head_dim, half..2 * half), x.slice(head_dim, 0..half)],
+                    head_dim,
+                ) * sin
         }
     }
 }

@@ -20,7 +20,7 @@ pub mod world;
 
 use std::sync::Arc;
 
-pub use child::{Input, Meeting, Refusal, Reply, Request, Timings};
+pub use child::{CommStep, Input, Refusal, Reply, Request, Timings};
 pub use error::LaunchError;
 use hetr_graph::Device;
 pub use hostfile::Hostfile;
@@ -89,7 +89,7 @@ impl Method {
 pub struct Options {
     /// The threads of each CPU device, if not its share of the cores.
     pub threads: Option<usize>,
-    /// Whether GPUs may round the operands of f32 products to TensorFloat-32.
+    /// Whether GPUs may round the operands of f32 matmuls to TensorFloat-32.
     pub tf32: bool,
 }
 

@@ -124,7 +124,7 @@ pub fn import<'g>(path: &Path, allow_outside: bool, graph: &'g Graph) -> Result<
     let named = |names: &[String]| -> Vec<_> {
         names.iter().map(|name| (name.clone(), builder.values[&**name])).collect()
     };
-    graph.forecast(&made).map_err(|error| error.to_string())?;
+    graph.infer_shapes(&made).map_err(|error| error.to_string())?;
     let (names, weights): (Vec<_>, _) = weights.into_iter().unzip();
     let rewritten = exporter.rewritten(&names);
     Ok(Imported { inputs: named(&body.inputs), outputs: named(&body.outputs), weights, rewritten })

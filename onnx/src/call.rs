@@ -59,10 +59,10 @@ pub fn lower<'a>(
     ensure!(!has_sequence || operator.takes_sequences(), "{} takes no sequence", operator.name);
 
     // A formula rounds once, like any single op.
-    let is_half = |dtype: &DType| dtype.kind() == Kind::Float && dtype.is_narrow();
-    let narrow =
+    let is_half = |dtype: &DType| dtype.kind() == Kind::Float && dtype.is_low_precision();
+    let half =
         call.optional(0).map(Val::dtype).filter(|dtype| operator.is_formula && is_half(dtype));
-    for operand in call.operands.iter_mut().flatten().filter(|_| narrow.is_some()) {
+    for operand in call.operands.iter_mut().flatten().filter(|_| half.is_some()) {
         *operand = if is_half(&operand.dtype()) { operand.widened() } else { *operand };
     }
     let values = match operator.lowering {
@@ -70,8 +70,8 @@ pub fn lower<'a>(
         Lowering::One(lower) => lower(&call).map(|value| vec![value]),
         Lowering::Many(lower) => lower(&call),
     };
-    let rounded = |value: Val<'a>| match narrow {
-        Some(narrow) if value.dtype() == DType::F32 => value.cast(narrow),
+    let rounded = |value: Val<'a>| match half {
+        Some(half) if value.dtype() == DType::F32 => value.cast(half),
         _ => value,
     };
     let values = values.map(|values| values.into_iter().map(rounded).collect());

@@ -11,7 +11,7 @@ use crate::placed::{Assignment, Placed};
 use crate::transfer::route;
 use crate::verify;
 
-/// A result is fetched from wherever it lies, so it needs a transfer only to combine its terms.
+/// A result is fetched from wherever it lies, so it needs a transfer only to combine its partials.
 pub fn communication(placed: &Placed) -> Placed {
     let mut output = Output { placed: Placed::blank(&placed.module), arrived: HashMap::new() };
     let mut moved: Vec<NodeId> = Vec::with_capacity(placed.assignments.len());
@@ -64,8 +64,14 @@ impl Output {
         }
         // A parameter is sharded to save memory, so a gathered copy must not outlive its one use.
         let node = &self.placed.module[value];
-        let sharding =
-            self.placed.module.site(node).hint.devices.as_ref().and_then(|it| it.sharding());
+        let sharding = self
+            .placed
+            .module
+            .source_op(node)
+            .hint
+            .devices
+            .as_ref()
+            .and_then(|devices| devices.sharding());
         let is_sharded =
             matches!((&node.op, sharding), (Op::Variable(_), Some((Shard::Parameters, _))));
         let user = is_sharded.then_some(reader);

@@ -15,12 +15,13 @@ use crate::placed::Placed;
 pub fn compress(module: &mut Module, codec: Codec) {
     // Ops that share a hint go on sharing it.
     let mut changed = HashMap::new();
-    let old = module.sites.clone();
-    for (site, old) in Arc::make_mut(&mut module.sites).iter_mut().zip(old.iter()) {
-        if let Some(devices) = old.hint.devices.as_ref().filter(|it| it.codec().is_none()) {
+    let old = module.source_ops.clone();
+    for (source_op, old) in Arc::make_mut(&mut module.source_ops).iter_mut().zip(old.iter()) {
+        if let Some(devices) = old.hint.devices.as_ref().filter(|devices| devices.codec().is_none())
+        {
             let new = changed.entry(Arc::as_ptr(devices));
             let new = new.or_insert_with(|| Arc::new((**devices).clone().compress(codec)));
-            site.hint.devices = Some(new.clone());
+            source_op.hint.devices = Some(new.clone());
         }
     }
 }
@@ -28,13 +29,21 @@ pub fn compress(module: &mut Module, codec: Codec) {
 /// The transfers that are compressed, and how.
 pub fn compressions(placed: &Placed) -> HashMap<NodeId, Compression> {
     let (module, mut found) = (&placed.module, HashMap::new());
-    if module.sites.iter().all(|site| site.hint.devices.iter().all(|it| it.codec().is_none())) {
+    if module
+        .source_ops
+        .iter()
+        .all(|source_op| source_op.hint.devices.iter().all(|devices| devices.codec().is_none()))
+    {
         return found;
     }
     let (hints, is_final, mut counts) = (module.hints(), only_updates(module), HashMap::new());
     for (id, node) in module.iter() {
-        let site = node.origin.site.index();
-        let codec = hints[site].devices.as_ref().and_then(|it| it.codec()).unwrap_or_default();
+        let source_op = node.origin.source_op.index();
+        let codec = hints[source_op]
+            .devices
+            .as_ref()
+            .and_then(|devices| devices.codec())
+            .unwrap_or_default();
         let is_sum = || {
             use CollectiveKind::{AllReduce, ReduceScatter};
             let pattern = placed.remote_transfer(id)?.collective()?;
@@ -47,9 +56,9 @@ pub fn compressions(placed: &Placed) -> HashMap<NodeId, Compression> {
             && is_sum() == Some(true)
         {
             // The key is the same for every batch size, so a short batch takes up what is left.
-            let count = counts.entry(site).and_modify(|it| *it += 1).or_insert(0);
-            let name = module.sites[site].name.bytes().map(u64::from);
-            let key = name.chain([site as u64, *count]).fold(0, threefry);
+            let count = counts.entry(source_op).and_modify(|count| *count += 1).or_insert(0);
+            let name = module.source_ops[source_op].name.bytes().map(u64::from);
+            let key = name.chain([source_op as u64, *count]).fold(0, threefry);
             found.insert(id, Compression { codec, key });
         }
     }

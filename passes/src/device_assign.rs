@@ -11,10 +11,10 @@ use crate::placed::{Homes, Placed};
 use crate::propagate::{Choice, propagate};
 use crate::verify;
 
-/// `hints` has one entry per site. A variable that is in `homes` stays where it is.
+/// `hints` has one entry per source op. A variable that is in `homes` stays where it is.
 pub fn device_assign(module: &Module, hints: &[Hint], default: &Device, homes: &Homes) -> Placed {
     let default = Devices::from(default.clone());
-    let hint = |node: &Node| hints[node.origin.site.index()].devices.as_deref();
+    let hint = |node: &Node| hints[node.origin.source_op.index()].devices.as_deref();
     let floats = |node: &Node| {
         let source = if let Op::Broadcast(_) = node.op { &module[node.inputs[0]] } else { node };
         match source.op {

@@ -37,8 +37,9 @@ pub fn distributed(placed: Arc<Placed>, devices: impl IntoIterator<Item = Device
     let child = |device: Device| {
         let clones = placed.module.iter().filter_map(|(id, node)| {
             let member = placed.placement(id).mesh.devices.get_index_of(&device);
-            let sends =
-                placed.transfer(id).is_some_and(|it| it.from.mesh.devices.contains(&device));
+            let sends = placed
+                .transfer(id)
+                .is_some_and(|transfer| transfer.from.mesh.devices.contains(&device));
             (member.is_some() || sends).then(|| Cloned {
                 node: id,
                 member,
@@ -61,9 +62,10 @@ impl Distributed {
             let is_here = |id: &&NodeId| placed.placement(**id).mesh.devices.contains(device);
             for Cloned { node, member, op, ty } in clones {
                 let (op, note) = match placed.transfer(*node) {
-                    Some(it) => {
-                        (it.name().to_owned(), format!("{} to {}", it.from.mesh, it.to.mesh))
-                    }
+                    Some(transfer) => (
+                        transfer.name().to_owned(),
+                        format!("{} to {}", transfer.from.mesh, transfer.to.mesh),
+                    ),
                     None => (op.to_string(), String::new()),
                 };
                 let has_value = member.is_some() && placed.module[*node].op.has_value();

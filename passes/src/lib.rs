@@ -22,7 +22,7 @@ mod compress;
 mod device_assign;
 mod distributed;
 mod lower;
-mod micro_batch;
+mod micro_batches;
 mod overlap;
 mod placed;
 mod placement_file;

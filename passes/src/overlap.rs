@@ -62,7 +62,8 @@ impl Buckets {
                 room[*bucket] = 0;
             }
             let Some(transfer) = placed.remote_transfer(id) else { continue };
-            let Some(kind @ CollectiveKind::AllReduce(_)) = transfer.collective().map(|it| it.kind)
+            let Some(kind @ CollectiveKind::AllReduce(_)) =
+                transfer.collective().map(|pattern| pattern.kind)
             else {
                 continue;
             };
@@ -71,7 +72,7 @@ impl Buckets {
             if !(1..size).contains(&bytes) || compressed.contains_key(&id) {
                 continue;
             }
-            let key = (&transfer.to.mesh, transfer.terms().to_vec(), kind, node.ty.dtype);
+            let key = (&transfer.to.mesh, transfer.partials().to_vec(), kind, node.ty.dtype);
             let bucket = open.entry(key).or_insert(usize::MAX);
             if room.get(*bucket).is_none_or(|&room| room == 0) {
                 *bucket = room.len();

@@ -5,7 +5,7 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 
 use hetr_graph::op::Identity;
 use hetr_graph::{
-    Cut, Device, Line, Listing, Module, Node, NodeId, Op, Placement, Region, SiteId, Type,
+    Cut, Device, Line, Listing, Module, Node, NodeId, Op, Placement, Region, SourceOpId, Type,
 };
 use indexmap::{IndexMap, IndexSet};
 
@@ -26,7 +26,7 @@ pub struct Assignment {
 #[derive(Clone, Debug)]
 pub struct Home {
     /// The op that made it.
-    pub site: SiteId,
+    pub source_op: SourceOpId,
     /// Its type.
     pub ty: Type,
     /// Its shards.
@@ -105,7 +105,8 @@ impl Placed {
 
     /// The devices in use, in order.
     pub fn devices(&self) -> BTreeSet<Device> {
-        let meshes: IndexSet<_> = self.assignments.iter().map(|it| &it.placement.mesh).collect();
+        let meshes: IndexSet<_> =
+            self.assignments.iter().map(|assignment| &assignment.placement.mesh).collect();
         meshes.iter().flat_map(|mesh| mesh.devices.iter().cloned()).collect()
     }
 
@@ -138,17 +139,17 @@ impl Placed {
             let placement = self.placement(id).clone();
             Some((
                 variable.name.clone(),
-                Home { site: node.origin.site, ty: node.ty.clone(), placement },
+                Home { source_op: node.origin.source_op, ty: node.ty.clone(), placement },
             ))
         };
         self.module.iter().filter_map(home).collect()
     }
 
-    /// The placement of the first node that computes `site`, if one does.
-    pub fn placement_of(&self, site: SiteId) -> Option<&Placement> {
+    /// The placement of the first node that computes `source_op`, if one does.
+    pub fn placement_of(&self, source_op: SourceOpId) -> Option<&Placement> {
         let mut nodes = self.module.iter();
-        let found =
-            nodes.find(|(id, node)| node.origin.site == site && self.transfer(*id).is_none());
+        let found = nodes
+            .find(|(id, node)| node.origin.source_op == source_op && self.transfer(*id).is_none());
         found.map(|(id, _)| self.placement(id))
     }
 
@@ -158,8 +159,8 @@ impl Placed {
         line.note = self.placement(id).describe(&node.ty, &self.module.axis_names);
         if let Some(transfer) = self.transfer(id) {
             line.op = transfer.name().into();
-        } else if let Some(turn) = node.origin.turn {
-            line.note += &format!(", turn {turn}");
+        } else if let Some(micro_batch) = node.origin.micro_batch {
+            line.note += &format!(", micro-batch {micro_batch}");
         }
         line
     }

@@ -6,7 +6,7 @@ use hetr_graph::program::{BadIndex, Capabilities};
 use hetr_graph::{Device, Hint, InputError, Module, Op};
 use indexmap::IndexSet;
 
-use crate::micro_batch::micro_batch;
+use crate::micro_batches::unroll;
 use crate::overlap::{Buckets, prefetch};
 use crate::recompute::recompute;
 use crate::simplify::{absorb_casts, simplify};
@@ -14,17 +14,17 @@ use crate::split::split_with;
 use crate::{Part, Placed, axes_update, communication, distributed, lower, schedule, verify};
 
 /// Simplifies a bound module and unrolls what its hints split in time. `hints` has one entry per
-/// site.
+/// source op.
 pub fn prepare(module: &Module, hints: &[Hint]) -> Module {
     let mut distinct = IndexSet::new();
     let classes: Vec<_> = hints.iter().map(|hint| distinct.insert_full(hint).0).collect();
-    let mut module = absorb_casts(simplify(module, |site| classes[site.index()]));
+    let mut module = absorb_casts(simplify(module, |source_op| classes[source_op.index()]));
     let widens = module.nodes.iter().any(|node| module.is_widening(node));
     if widens || distinct.iter().any(|hint| hint.recompute.is_some()) {
         module = recompute(&module, hints);
     }
     if distinct.iter().any(|hint| hint.micro_batches.is_some()) {
-        module = micro_batch(&module, hints);
+        module = unroll(&module, hints);
     }
     debug_assert_eq!(module.check(), Ok(()));
     module
@@ -69,7 +69,9 @@ impl Plan {
         let placed = Arc::new(if overlaps { prefetch(placed) } else { placed });
         let parts = Part::all(&placed, targets, overlaps);
         if parts.len() == placed.devices().len() {
-            verify::programs(&Vec::from_iter(parts.iter().map(|it| (&it.device, &it.program))))?;
+            verify::programs(&Vec::from_iter(
+                parts.iter().map(|part| (&part.device, &part.program)),
+            ))?;
         }
         Ok(Self { placed, parts, overlaps })
     }
@@ -78,7 +80,7 @@ impl Plan {
     pub fn explain(&self, bad: BadIndex) -> Option<InputError> {
         let module = &self.placed.module;
         module.nodes.iter().find_map(|node| match &node.op {
-            Op::CheckIndex(check) if node.origin.site.index() == bad.check => {
+            Op::CheckIndex(check) if node.origin.source_op.index() == bad.check => {
                 Some(check.error(module, node, bad.index))
             }
             _ => None,

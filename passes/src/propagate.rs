@@ -20,7 +20,7 @@ pub struct Choice {
     factors: Factors,
     /// The split of each factor.
     cuts: Vec<Cut>,
-    /// The mesh axes along which the op works on its operands' terms, leaving the sum for later.
+    /// The mesh axes along which the op works on its operands' partials, leaving the sum for later.
     deferred: MeshAxes,
 }
 
@@ -77,10 +77,10 @@ impl Choice {
 
     pub fn result(&self, node: &Node) -> Placement {
         let reduced = (0..self.cuts.len()).filter(|&factor| self.factors.is_reduced(factor));
-        let terms: MeshAxes =
+        let partials: MeshAxes =
             reduced.flat_map(|factor| self.cuts[factor].along.iter().copied()).collect();
         let partial =
-            if node.op.has_value() { terms.or(self.deferred) } else { MeshAxes::default() };
+            if node.op.has_value() { partials.or(self.deferred) } else { MeshAxes::default() };
         self.place(&self.factors.result, &node.ty).with_partial(partial, self.factors.reduction)
     }
 
@@ -115,8 +115,9 @@ pub fn propagate(
     sweeps.follow_readers();
     // Many ops share one hint, and a mesh may be large.
     let mut known = HashMap::new();
-    let mut once =
-        |it: &Devices| *known.entry(std::ptr::from_ref(it)).or_insert_with(|| sharding(it));
+    let mut once = |devices: &Devices| {
+        *known.entry(std::ptr::from_ref(devices)).or_insert_with(|| sharding(devices))
+    };
     let shardings: Vec<_> = devices.iter().map(|devices| devices.and_then(&mut once)).collect();
     if shardings.iter().any(Option::is_some) {
         sweeps.shard_training_state(&shardings);
@@ -180,18 +181,19 @@ impl Sweeps<'_> {
                 readers[input.index()] == 1 && module[input].ty.elements() >= node.ty.elements()
             };
             if node.op.rules().is_additive() && node.inputs.iter().all(can_wait) {
-                let terms =
+                let partials =
                     operands.iter().map(|operand| summed_axes(operand.as_ref(), &choice.mesh));
                 choice.deferred =
-                    terms.reduce(MeshAxes::and).unwrap_or_default().without(choice.split_axes());
+                    partials.reduce(MeshAxes::and).unwrap_or_default().without(choice.split_axes());
             }
 
             let mut by_size: Vec<_> = (0..operands.len()).collect();
             by_size
                 .sort_by_key(|&operand| std::cmp::Reverse(module[node.inputs[operand]].ty.bytes()));
             for operand in by_size {
-                if let Some(placement) =
-                    operands[operand].as_ref().filter(|it| are_alike(&it.mesh, &choice.mesh))
+                if let Some(placement) = operands[operand]
+                    .as_ref()
+                    .filter(|placement| are_alike(&placement.mesh, &choice.mesh))
                 {
                     choice.adopt(&choice.factors.operands[operand].clone(), &placement.cuts);
                 }
@@ -264,7 +266,9 @@ impl Sweeps<'_> {
         let module = self.module;
         let mut assignments: Vec<Option<Assignment>> = Vec::with_capacity(module.nodes.len());
         for (id, node) in module.iter() {
-            let placement = |id: &NodeId| assignments[id.index()].as_ref().map(|it| &it.placement);
+            let placement = |id: &NodeId| {
+                assignments[id.index()].as_ref().map(|assignment| &assignment.placement)
+            };
             let fixed = match node.op {
                 Op::Assign(_) => placement(&node.inputs[0]),
                 _ => self.home(id),
@@ -272,9 +276,9 @@ impl Sweeps<'_> {
             let choice = fixed.map(|fixed| Choice::like(module, node, fixed));
             let choice = choice.or_else(|| self.choices[id.index()].take()).map(|mut choice| {
                 // Sharding may have summed an operand after all.
-                let terms =
+                let partials =
                     node.inputs.iter().map(|input| summed_axes(placement(input), &choice.mesh));
-                choice.deferred = terms.fold(choice.deferred, MeshAxes::and);
+                choice.deferred = partials.fold(choice.deferred, MeshAxes::and);
                 choice
             });
             assignments.push(choice.map(|choice| choice.into_assignment(module, node)));
@@ -291,10 +295,11 @@ fn sharding(devices: &Devices) -> Option<(Shard, usize)> {
     devices.sharding().or_else(|| Some((Shard::State, mixed()?)))
 }
 
-/// The axes of `mesh` along which a value is the terms of a sum.
+/// The axes of `mesh` along which a value is the partials of a sum.
 fn summed_axes(placement: Option<&Placement>, mesh: &Arc<Mesh>) -> MeshAxes {
-    let sum = placement.filter(|it| it.reduction == Reduction::Sum && it.mesh == *mesh);
-    sum.map(|it| it.partial).unwrap_or_default()
+    let sum = placement
+        .filter(|placement| placement.reduction == Reduction::Sum && placement.mesh == *mesh);
+    sum.map(|placement| placement.partial).unwrap_or_default()
 }
 
 /// The outermost factor that `axis` splits evenly, or else the one with the most left to split.

@@ -40,7 +40,9 @@ pub fn recompute(module: &Module, hints: &[Hint]) -> Module {
 /// The values of each region that only the region itself and the backward pass read.
 fn dropped_values(module: &Module, hints: &[Hint]) -> Vec<bool> {
     let region = |node: &Node| {
-        hints[node.origin.site.index()].recompute.filter(|_| node.origin.phase == Phase::Forward)
+        hints[node.origin.source_op.index()]
+            .recompute
+            .filter(|_| node.origin.phase == Phase::Forward)
     };
     let mut dropped: Vec<_> =
         module.nodes.iter().map(|node| region(node).is_some() && !node.inputs.is_empty()).collect();
@@ -49,7 +51,7 @@ fn dropped_values(module: &Module, hints: &[Hint]) -> Vec<bool> {
             dropped[input.index()] &= region(&module[input]) == region(reader);
         }
     }
-    // Widening again costs little, and lets the forward pass keep only the narrow value.
+    // Widening again costs little, and lets the forward pass keep only the low-precision value.
     for (id, node) in module.iter().filter(|(_, node)| node.origin.phase == Phase::Forward) {
         dropped[id.index()] |= module.is_widening(node);
     }

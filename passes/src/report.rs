@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 
 use hetr_graph::codec::Codec;
 use hetr_graph::program::Step;
-use hetr_graph::{Device, NodeId, Phase, SiteId};
+use hetr_graph::{Device, NodeId, Phase, SourceOpId};
 use indexmap::IndexSet;
 
 use crate::compress::compressions;
@@ -115,7 +115,9 @@ impl Plan {
                 };
                 if let Some(axis) = (0..transfer.to.cuts.len()).filter(lost).find(has_no_rule) {
                     let name = module.axis_names[module[input].ty.dims[axis].label.index()].clone();
-                    no_rule.entry(input).or_insert_with(|| (module.site(reader).to_string(), name));
+                    no_rule
+                        .entry(input)
+                        .or_insert_with(|| (module.source_op(reader).to_string(), name));
                 }
             }
         }
@@ -124,7 +126,7 @@ impl Plan {
             let transfer = placed.remote_transfer(id)?;
             Some(TransferCost {
                 kind: transfer.name(),
-                value: module.site(node).name.clone(),
+                value: module.source_op(node).name.clone(),
                 forward: node.origin.phase == Phase::Forward,
                 bytes: node.ty.bytes(),
                 codec: compressed.get(&id).map_or(Codec::None, |how| how.codec),
@@ -136,7 +138,8 @@ impl Plan {
 
     /// The ops for which all micro-batches wait.
     pub fn barriers(&self) -> Vec<String> {
-        let describe = |site: &SiteId| self.placed.module.sites[site.index()].to_string();
+        let describe =
+            |source_op: &SourceOpId| self.placed.module.source_ops[source_op.index()].to_string();
         barriers(&self.placed).iter().map(describe).collect::<IndexSet<_>>().into_iter().collect()
     }
 }

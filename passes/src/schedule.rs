@@ -8,7 +8,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use hetr_graph::op::Message;
-use hetr_graph::{Mesh, Node, NodeId, Op, Phase, Placement, SiteId, Type};
+use hetr_graph::{Mesh, Node, NodeId, Op, Phase, Placement, SourceOpId, Type};
 use indexmap::IndexSet;
 
 use crate::placed::{Assignment, Placed};
@@ -19,7 +19,7 @@ const FIRST: u64 = 0;
 /// The slot of a node that runs only when a reader needs it, or else at the end.
 const LAST: u64 = u64::MAX;
 
-/// Ops keep their order, except that checks come first, terms are combined as soon as they exist,
+/// Ops keep their order, except that checks come first, partials are combined as soon as they exist,
 /// and micro-batches run one-forward-one-backward.
 pub fn schedule(mut placed: Placed) -> Placed {
     let module = &placed.module;
@@ -39,7 +39,7 @@ pub fn schedule(mut placed: Placed) -> Placed {
                 Some((transfer, source)) if transfer.crosses_meshes() => {
                     (slot, source.0 == slot, id)
                 }
-                Some((transfer, source)) if !transfer.terms().is_empty() => source,
+                Some((transfer, source)) if !transfer.partials().is_empty() => source,
                 _ => (slot, true, id),
             },
         );
@@ -66,13 +66,14 @@ fn push_commit(placed: &mut Placed, check: NodeId) -> NodeId {
     placed.push(node, Assignment { placement, operands: Vec::new(), cuts: Vec::new() })
 }
 
-/// The time slot that each node asks for. Of `S` stages, stage `s` runs turn `t` forward in slot
-/// `s + 2t` and backward in slot `2S - 1 - s + 2t`, so it never holds more than `S - s` turns.
+/// The time slot that each node asks for. Of `S` stages, stage `s` runs micro-batch `t` forward in
+/// slot `s + 2t` and backward in slot `2S - 1 - s + 2t`, so it never holds more than `S - s`
+/// micro-batches.
 fn own_slots(placed: &Placed) -> Vec<u64> {
     let is_work = |id: NodeId, node: &Node| {
         let computes =
             !node.inputs.is_empty() && node.op.has_value() && placed.transfer(id).is_none();
-        computes && node.origin.turn.is_some()
+        computes && node.origin.micro_batch.is_some()
     };
     // A stage ends wherever the model moves to other devices. Work on inputs alone ends none.
     let is_model = placed.module.depends_on(|node| matches!(node.op, Op::Variable(_)));
@@ -83,17 +84,17 @@ fn own_slots(placed: &Placed) -> Vec<u64> {
                 let devices = placed.placement(id).mesh.devices.as_slice();
                 stage += u64::from(current.replace(devices).is_some_and(|last| last != devices));
             }
-            stage_of.insert(node.origin.site, stage);
+            stage_of.insert(node.origin.source_op, stage);
         }
     }
     let stages = stage + 1;
     let slot = |(id, node): (NodeId, &Node)| {
-        let stage = stage_of.get(&node.origin.site).filter(|_| is_work(id, node));
-        let turn = u64::from(node.origin.turn.unwrap_or(0));
+        let stage = stage_of.get(&node.origin.source_op).filter(|_| is_work(id, node));
+        let micro_batch = u64::from(node.origin.micro_batch.unwrap_or(0));
         match (&node.op, stage, node.origin.phase) {
             (Op::CheckIndex(_), ..) => FIRST,
-            (_, Some(stage), Phase::Forward) => 1 + stage + 2 * turn,
-            (_, Some(stage), Phase::Backward) => 2 * stages - stage + 2 * turn,
+            (_, Some(stage), Phase::Forward) => 1 + stage + 2 * micro_batch,
+            (_, Some(stage), Phase::Backward) => 2 * stages - stage + 2 * micro_batch,
             _ => LAST,
         }
     };
@@ -101,18 +102,18 @@ fn own_slots(placed: &Placed) -> Vec<u64> {
 }
 
 /// The ops that need all micro-batches of a model's work before an earlier one can go on.
-pub(crate) fn barriers(placed: &Placed) -> IndexSet<SiteId> {
+pub(crate) fn barriers(placed: &Placed) -> IndexSet<SourceOpId> {
     let mut barriers = IndexSet::new();
     let is_model = placed.module.depends_on(|node| matches!(node.op, Op::Variable(_)));
-    // The last turn that each value waits for, and the op of that turn.
-    let mut waits: Vec<Option<(u32, SiteId)>> = Vec::new();
+    // The last micro-batch that each value waits for, and the op of that micro-batch.
+    let mut waits: Vec<Option<(u32, SourceOpId)>> = Vec::new();
     for (node, is_model) in placed.module.nodes.iter().zip(is_model) {
         let latest = node.inputs.iter().filter_map(|input| waits[input.index()]).max();
-        let own = node.origin.turn.map(|turn| (turn, node.origin.site));
-        if let (Some((needed, site)), Some((turn, _))) = (latest, own)
-            && needed > turn
+        let own = node.origin.micro_batch.map(|micro_batch| (micro_batch, node.origin.source_op));
+        if let (Some((needed, source_op)), Some((micro_batch, _))) = (latest, own)
+            && needed > micro_batch
         {
-            barriers.insert(site);
+            barriers.insert(source_op);
         }
         waits.push(own.or(latest).filter(|_| is_model));
     }

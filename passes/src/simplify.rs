@@ -2,11 +2,12 @@
 
 use std::collections::HashMap;
 
-use hetr_graph::{Elementwise, Module, Node, NodeId, Op, SiteId};
+use hetr_graph::{Elementwise, Module, Node, NodeId, Op, SourceOpId};
 
-/// Two nodes are duplicates only if their sites are of one `class` and they share a phase and a
-/// turn: otherwise merging would undo a hint, or keep a value alive that is meant to be recomputed.
-pub fn simplify(module: &Module, class: impl Fn(SiteId) -> usize) -> Module {
+/// Two nodes are duplicates only if their source ops are of one `class` and they share a phase and
+/// a micro-batch: otherwise merging would undo a hint, or keep a value alive that is meant to be
+/// recomputed.
+pub fn simplify(module: &Module, class: impl Fn(SourceOpId) -> usize) -> Module {
     let mut simple = module.blank();
     let mut moved: Vec<NodeId> = Vec::with_capacity(module.nodes.len());
     let mut seen = HashMap::with_capacity(module.nodes.len());
@@ -20,7 +21,14 @@ pub fn simplify(module: &Module, class: impl Fn(SiteId) -> usize) -> Module {
             Op::Elementwise(Elementwise::Select) if inputs[1] == inputs[2] => inputs[1],
             Op::Message(_) => push(inputs),
             _ => {
-                let key = (op, inputs.clone(), ty, class(origin.site), origin.phase, origin.turn);
+                let key = (
+                    op,
+                    inputs.clone(),
+                    ty,
+                    class(origin.source_op),
+                    origin.phase,
+                    origin.micro_batch,
+                );
                 *seen.entry(key).or_insert_with(|| push(inputs))
             }
         });

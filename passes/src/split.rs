@@ -144,7 +144,7 @@ impl<'e> Wiring<'e> {
         Some(self.assemble(transfer, &wanted, 0, transfer.nearest_source(receiver), &piece))
     }
 
-    /// Lays the terms of `members` end to end for one all-reduce, and takes their totals from it.
+    /// Lays the partials of `members` end to end for one all-reduce, and takes their totals from it.
     fn bucket(
         &mut self,
         placed: &Placed,
@@ -152,26 +152,27 @@ impl<'e> Wiring<'e> {
         members: &[NodeId],
         values: &mut [Option<Val<'e>>],
     ) {
-        let term = |&id: &NodeId| values[placed.module[id].inputs[0].index()];
-        let terms: Vec<_> =
-            members.iter().map(term).collect::<Option<_>>().expect("they share a mesh");
+        let partial = |&id: &NodeId| values[placed.module[id].inputs[0].index()];
+        let partials: Vec<_> =
+            members.iter().map(partial).collect::<Option<_>>().expect("they share a mesh");
 
-        let joined =
-            self.emitter.concat(&terms.iter().map(|term| term.flat()).collect::<Vec<_>>(), 0);
+        let joined = self
+            .emitter
+            .concat(&partials.iter().map(|partial| partial.flat()).collect::<Vec<_>>(), 0);
         let transfer = placed.transfer(last.node).expect("a bucket holds transfers");
         let all = Cloned { ty: joined.ty(), ..last.clone() };
         let (total, mut start) = (self.transfer(transfer, &all, Some(joined)), 0);
-        for (id, term) in members.iter().zip(terms) {
-            let end = start + term.ty().elements();
+        for (id, partial) in members.iter().zip(partials) {
+            let end = start + partial.ty().elements();
             values[id.index()] =
-                total.map(|total| total.slice(0, start..end).reshape_to(&term.ty().dims));
+                total.map(|total| total.slice(0, start..end).reshape_to(&partial.ty().dims));
             start = end;
         }
     }
 
     /// The box `wanted`, from the sources that differ from `source` in the axes from `axis` on and
-    /// in their terms. Every receiver combines terms in the same order, so replicas get the same
-    /// bits.
+    /// in their partials. Every receiver combines partials in the same order, so replicas get the
+    /// same bits.
     fn assemble(
         &self,
         transfer: Transfer<'_>,
@@ -182,10 +183,10 @@ impl<'e> Wiring<'e> {
     ) -> Val<'e> {
         let from = transfer.from;
         if axis == wanted.len() {
-            let along = transfer.terms().to_vec();
-            let term = |position| piece(from.mesh.moved(source, &along, position));
+            let along = transfer.partials().to_vec();
+            let partial = |position| piece(from.mesh.moved(source, &along, position));
             return (1..from.mesh.count(&along))
-                .fold(term(0), |sum, at| sum.binary(from.reduction.binary(), term(at)));
+                .fold(partial(0), |sum, at| sum.binary(from.reduction.binary(), partial(at)));
         }
         let part = |position| {
             let source = from.mesh.moved(source, &from.cuts[axis].along, position);

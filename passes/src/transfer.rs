@@ -1,7 +1,7 @@
 //! Moving a value from one placement to another.
 //!
 //! The general transfer intersects each destination's box of indices with each source's, copies the
-//! overlaps and combines terms. It covers every case. Where all members of a group would do the
+//! overlaps and combines partials. It covers every case. Where all members of a group would do the
 //! same, a collective stands in for it.
 
 use std::ops::Range;
@@ -10,18 +10,20 @@ use hetr_graph::program::CollectiveKind;
 use hetr_graph::{MeshAxes, Placement, Region};
 
 /// The placements that a value passes through on the cheapest way from `from` to `to`, with `to`
-/// last. Terms are combined first, and scattered as they are where `to` allows.
+/// last. Partials are combined first, and scattered as they are where `to` allows.
 pub fn route(from: &Placement, to: &Placement) -> Vec<Placement> {
     let (mut stops, mut at) = (Vec::new(), from.clone());
-    let terms = |at: &Placement| at.partial.without(to.partial);
+    let partials = |at: &Placement| at.partial.without(to.partial);
     if from.mesh == to.mesh {
         for (axis, wanted) in to.cuts.iter().enumerate() {
             let depth = at.cuts[axis].along.len();
-            if terms(&at).is_empty() || !wanted.refines(&to.mesh, &at.cuts[axis]) {
+            if partials(&at).is_empty() || !wanted.refines(&to.mesh, &at.cuts[axis]) {
                 continue;
             }
-            let scattered =
-                wanted.along[depth..].iter().take_while(|&&axis| terms(&at).contains(axis)).count();
+            let scattered = wanted.along[depth..]
+                .iter()
+                .take_while(|&&axis| partials(&at).contains(axis))
+                .count();
             if scattered > 0 {
                 at.cuts[axis] = wanted.prefix(&to.mesh, depth + scattered);
                 let left = at.partial.without(at.split_axes());
@@ -30,9 +32,9 @@ pub fn route(from: &Placement, to: &Placement) -> Vec<Placement> {
             }
         }
     }
-    // A destination on another mesh that no one replicates is better served by the terms
+    // A destination on another mesh that no one replicates is better served by the partials
     // themselves.
-    if !terms(&at).is_empty() && (from.mesh == to.mesh || !to.replicated_axes().is_empty()) {
+    if !partials(&at).is_empty() && (from.mesh == to.mesh || !to.replicated_axes().is_empty()) {
         at = at.with_partial(to.partial, from.reduction);
         stops.push(at.clone());
     }
@@ -42,7 +44,8 @@ pub fn route(from: &Placement, to: &Placement) -> Vec<Placement> {
     stops
 }
 
-/// One step of a route. If `to` has terms, it is on the mesh of `from`, which has those terms too.
+/// One step of a route. If `to` has partials, it is on the mesh of `from`, which has those partials
+/// too.
 #[derive(Clone, Copy)]
 pub struct Transfer<'a> {
     pub from: &'a Placement,
@@ -59,8 +62,8 @@ pub struct Pattern {
 }
 
 impl Transfer<'_> {
-    /// The mesh axes of `from` whose terms are combined.
-    pub fn terms(self) -> MeshAxes {
+    /// The mesh axes of `from` whose partials are combined.
+    pub fn partials(self) -> MeshAxes {
         self.from.partial.without(self.to.partial)
     }
 
@@ -72,7 +75,7 @@ impl Transfer<'_> {
     pub fn is_local(self) -> bool {
         let mut cuts = self.to.cuts.iter().zip(&self.from.cuts);
         !self.crosses_meshes()
-            && self.terms().is_empty()
+            && self.partials().is_empty()
             && cuts.all(|(to, from)| to.refines(&self.to.mesh, from))
     }
 
@@ -87,12 +90,12 @@ impl Transfer<'_> {
         let axis = match changed[..] {
             [] => {
                 let kind = CollectiveKind::AllReduce(from.reduction);
-                return Some(Pattern { kind, along: self.terms().to_vec(), axis: None });
+                return Some(Pattern { kind, along: self.partials().to_vec(), axis: None });
             }
             [axis] => axis,
             _ => return None,
         };
-        let (kind, coarse, fine) = match self.terms().is_empty() {
+        let (kind, coarse, fine) = match self.partials().is_empty() {
             true => (CollectiveKind::AllGather, &to.cuts[axis], &from.cuts[axis]),
             false => {
                 (CollectiveKind::ReduceScatter(from.reduction), &from.cuts[axis], &to.cuts[axis])
@@ -100,7 +103,7 @@ impl Transfer<'_> {
         };
         let along =
             fine.refines(&to.mesh, coarse).then(|| fine.along[coarse.along.len()..].to_vec())?;
-        let fits = self.terms().is_empty() || self.terms() == along.iter().copied().collect();
+        let fits = self.partials().is_empty() || self.partials() == along.iter().copied().collect();
         fits.then_some(Pattern { kind, along, axis: Some(axis) })
     }
 
@@ -112,7 +115,7 @@ impl Transfer<'_> {
         match self.collective().map(|pattern| pattern.kind) {
             Some(kind) => kind.name(),
             None if self.is_local() => "keep-slice",
-            None if !self.terms().is_empty() => "reduce",
+            None if !self.partials().is_empty() => "reduce",
             None if !self.crosses_meshes() && from.split_axes() == to.split_axes() => "all-to-all",
             None if is_split && will_be_split => "reshard",
             None if is_split => "gather",

@@ -10,7 +10,7 @@ use petgraph::unionfind::UnionFind;
 
 use crate::placed::Placed;
 
-/// Every op obeys its shape rule, every placement covers its tensor, and terms have a cause.
+/// Every op obeys its shape rule, every placement covers its tensor, and partials have a cause.
 pub fn placed(placed: &Placed) -> Result<(), String> {
     placed.module.check().map_err(|error| error.to_string())?;
     for ((id, node), assignment) in placed.module.iter().zip(&placed.assignments) {
@@ -25,11 +25,11 @@ pub fn placed(placed: &Placed) -> Result<(), String> {
             return Err(format!("a placement of {id} does not cover its tensor: {assignment:?}"));
         }
         // Along a mesh axis on which all members do the same work, each has the whole answer.
-        let differs = |it: &Placement| it.split_axes().or(it.partial);
+        let differs = |placement: &Placement| placement.split_axes().or(placement.partial);
         let unequal =
             assignment.operands.iter().map(differs).fold(MeshAxes::default(), MeshAxes::or);
         if !assignment.placement.partial.without(unequal).is_empty() {
-            return Err(format!("{id} has terms where its members do the same: {assignment:?}"));
+            return Err(format!("{id} has partials where its members do the same: {assignment:?}"));
         }
     }
     Ok(())
@@ -47,7 +47,7 @@ fn covers(placement: &Placement, ty: &Type) -> bool {
         })
 }
 
-/// Besides, every operand is where its reader needs it, and no result is left in terms.
+/// Besides, every operand is where its reader needs it, and no result is left partial.
 pub fn connected(module: &Placed) -> Result<(), String> {
     placed(module)?;
     for ((id, node), assignment) in module.module.iter().zip(&module.assignments) {
@@ -67,9 +67,9 @@ pub fn connected(module: &Placed) -> Result<(), String> {
 /// Proves that every message is matched and that the programs cannot deadlock, even if no send is
 /// buffered: with the steps that communicate joined into events, program order has no cycle.
 pub fn programs(programs: &[(&Device, &Program)]) -> Result<(), String> {
-    programs
-        .iter()
-        .try_for_each(|(device, program)| waits(program).map_err(|it| format!("{device} {it}")))?;
+    programs.iter().try_for_each(|(device, program)| {
+        waits(program).map_err(|problem| format!("{device} {problem}"))
+    })?;
     // A wait is only ever for earlier transfers, so it adds nothing to their order.
     let communicates = |step: &&Step| !matches!(step, Step::Kernel(_) | Step::Wait { .. });
     let steps: Vec<(&Device, &Step)> = programs
@@ -152,7 +152,7 @@ fn match_groups(steps: &[(&Device, &Step)], events: &mut UnionFind<usize>) -> Re
         };
         let member = group
             .iter()
-            .position(|it| it == device)
+            .position(|member| member == device)
             .ok_or(format!("{device} is not in {group:?}"))?;
         if let Step::Collective { collective, input, output } = step {
             let (shard, total) = (collective.shard_bytes(member), collective.total_bytes());

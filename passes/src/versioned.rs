@@ -19,8 +19,9 @@ pub fn line_at(text: &str, offset: usize) -> usize {
 /// Another version is refused as that, rather than for its keys.
 pub fn parse<T: DeserializeOwned>(text: &str, version: u64) -> Result<T, PlacementError> {
     let error = |offset, problem| PlacementError { line: line_at(text, offset), problem };
-    let explain =
-        |it: toml::de::Error| error(it.span().map_or(0, |span| span.start), it.message().into());
+    let explain = |cause: toml::de::Error| {
+        error(cause.span().map_or(0, |span| span.start), cause.message().into())
+    };
     match toml::from_str::<Header>(text).map_err(explain)?.version {
         Some(found) if *found.get_ref() != version => {
             let problem =

@@ -114,7 +114,10 @@ impl Compiled {
     pub fn purpose(&self) -> String {
         let module = &self.plan.placed.module;
         let name = |&id| {
-            format!("the computation of {}", module.sites[module[id].origin.site.index()].name)
+            format!(
+                "the computation of {}",
+                module.source_ops[module[id].origin.source_op.index()].name
+            )
         };
         module.results.first().map_or("an update of variables".into(), name)
     }

@@ -106,7 +106,7 @@ impl Builder {
         Self { threads: Some(threads), ..self }
     }
 
-    /// Lets GPUs round the operands of `f32` matrix products to TensorFloat-32, which has 10 bits
+    /// Lets GPUs round the operands of `f32` matmuls to TensorFloat-32, which has 10 bits
     /// of mantissa and is several times as fast. Results then differ from the CPU's by about 1e-3.
     pub fn tf32(self, tf32: bool) -> Self {
         Self { tf32, ..self }

@@ -9,7 +9,7 @@ use crate::compile::Compiled;
 pub use crate::error::{at, constructors as errors};
 pub use crate::key::Batch;
 use crate::passes::Bound;
-pub use crate::results::{variable_site, variable_value};
+pub use crate::results::{variable_source_op, variable_value};
 use crate::session::Session;
 use crate::{Builder, Devices, Plan, Result, Tensor, Transformer};
 

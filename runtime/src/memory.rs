@@ -19,7 +19,7 @@ pub fn check(module: &Module, devices: &[Device], needed: u64, limit: u64) -> Re
         let name = match &node.op {
             Op::Variable(variable) => format!("{:?}", variable.name),
             Op::Input(input) => format!("{:?}", input.name),
-            _ => format!("that of {}", module.site(node)),
+            _ => format!("that of {}", module.source_op(node)),
         };
         let (ty, size) = (&node.ty, ByteSize(node.ty.bytes() as u64));
         format!("{name}, {}{:?} in {size}", ty.dtype, ty.shape())

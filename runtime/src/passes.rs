@@ -75,7 +75,7 @@ impl Bound {
     }
 
     fn listing(&self) -> Listing {
-        self.module.listing(|id| self.hints[self.module[id].origin.site.index()].to_string())
+        self.module.listing(|id| self.hints[self.module[id].origin.source_op.index()].to_string())
     }
 }
 

@@ -29,9 +29,9 @@ impl Assignment {
         default: &Device,
     ) -> Option<Self> {
         let (hints, mut devices) = (placed.module.hints(), IndexSet::new());
-        for site in function.sites_of(op) {
-            let hinted = hints[site.index()].devices.as_ref().map(|devices| devices.grid());
-            match placed.placement_of(site).map(|placement| &placement.mesh).or(hinted) {
+        for source_op in function.source_ops_of(op) {
+            let hinted = hints[source_op.index()].devices.as_ref().map(|devices| devices.grid());
+            match placed.placement_of(source_op).map(|placement| &placement.mesh).or(hinted) {
                 Some(mesh) => devices.extend(mesh.devices.iter().cloned()),
                 None => devices.extend([default.clone()]),
             }

@@ -88,14 +88,14 @@ fn kernel_times(part: &Part, calls: &[&Timings]) -> Vec<KernelTime> {
         (sum.count, sum.time) = (sum.count + 1, sum.time + time);
         (sum.flops, sum.bytes) = (sum.flops + flops, sum.bytes + bytes);
     };
-    let (kernels, meetings): (Vec<_>, Vec<_>) =
+    let (kernels, comm_steps): (Vec<_>, Vec<_>) =
         steps.iter().partition(|step| matches!(step, Step::Kernel(_)));
-    if (calls[0].kernels.len(), calls[0].meetings.len()) == (kernels.len(), meetings.len()) {
+    if (calls[0].kernels.len(), calls[0].comm_steps.len()) == (kernels.len(), comm_steps.len()) {
         for (at, step) in kernels.into_iter().enumerate() {
             add(step.summary(), median(calls.iter().map(|call| length(&call.kernels[at]))));
         }
-        for (at, step) in meetings.into_iter().enumerate() {
-            add(step.summary(), median(calls.iter().map(|call| length(&call.meetings[at].span))));
+        for (at, step) in comm_steps.into_iter().enumerate() {
+            add(step.summary(), median(calls.iter().map(|call| length(&call.comm_steps[at].span))));
         }
     } else {
         let all = Summary { what: "all kernels and transfers".into(), flops: part.flops, bytes: 0 };

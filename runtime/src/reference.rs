@@ -58,7 +58,7 @@ impl Reference {
             let Op::Variable(Variable { name }) = &node.op else { continue };
             if !self.variables.contains_key(name) {
                 let mut first =
-                    run(&function.first_value(node.origin.site)?, &[], &mut self.variables)?;
+                    run(&function.first_value(node.origin.source_op)?, &[], &mut self.variables)?;
                 self.variables.insert(name.clone(), first.remove(0));
             }
             let held = &self.variables[name];

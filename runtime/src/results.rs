@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, Mutex, PoisonError};
 
-use hetr_graph::{Array, Function, SiteId};
+use hetr_graph::{Array, Function, SourceOpId};
 use ndarray::ArrayViewD;
 
 use crate::internal::ResultsExt;
@@ -102,20 +102,20 @@ pub(crate) fn to_ndarray<'a, T: Element>(
 }
 
 /// The op that made `variable`, if it is a variable.
-pub fn variable_site(variable: Tensor<'_>) -> Result<SiteId> {
+pub fn variable_source_op(variable: Tensor<'_>) -> Result<SourceOpId> {
     // A mistake made after the variable must not stand between the user and its value.
-    if variable.site().is_none() {
+    if variable.source_op().is_none() {
         variable.graph().check()?;
     }
     variable
-        .site()
+        .source_op()
         .filter(|_| variable.is_variable())
         .ok_or_else(|| misuse(variable, "is not a variable"))
 }
 
 /// `value`, if `variable` is a variable that can hold it.
 pub fn variable_value(variable: Tensor<'_>, value: Array) -> Result<Array> {
-    variable_site(variable)?;
+    variable_source_op(variable)?;
     let (dtype, shape) = (value.dtype(), value.shape().to_vec());
     if dtype == variable.dtype()
         && variable.axes().iter().map(|axis| axis.len()).eq(shape.iter().copied().map(Some))

@@ -206,10 +206,10 @@ impl TransformerExt for Transformer {
     fn array(&self, variable: Tensor<'_>) -> Result<Array> {
         let name = variable.name();
         self.shared.session()?.together(&format!("reading {name:?}"), |session| {
-            let site = crate::results::variable_site(variable)?;
+            let source_op = crate::results::variable_source_op(variable)?;
             let value = match session.get(&name)? {
                 Some(value) => value,
-                None => session.first_value(&Function::of(&[variable])?, site)?,
+                None => session.first_value(&Function::of(&[variable])?, source_op)?,
             };
             variable_value(variable, value)
         })

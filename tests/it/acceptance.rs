@@ -136,8 +136,8 @@ fn a_mean_of_squares_is_the_undistributed_one(launcher: Launcher) {
     assert_eq!(evaluate(&transformer(launcher), [g.scalar(7f32) - mean]), [[expected]]);
 }
 
-on_both_launchers!(a_perceptron_has_the_one_device_losses);
-fn a_perceptron_has_the_one_device_losses(launcher: Launcher) {
+on_both_launchers!(an_mlp_has_the_one_device_losses);
+fn an_mlp_has_the_one_device_losses(launcher: Launcher) {
     let losses = |members| {
         let g = Graph::new();
         let (batch, pixel, hidden, class) = (

@@ -138,11 +138,11 @@ fn a_weight_tied_across_stages_gets_both_gradients(launcher: Launcher) {
 
 on_both_launchers!(dropout_and_initialisation_do_not_depend_on_the_split);
 fn dropout_and_initialisation_do_not_depend_on_the_split(launcher: Launcher) {
-    let draws = |devices: Devices, turns: usize| {
+    let draws = |devices: Devices, micro_batches: usize| {
         let (g, hetr) = (Graph::with_seed(5), transformer(launcher));
         let axes = [g.axis("row", 6), g.axis("column", 32)];
         let outputs = g.on(devices, || {
-            g.micro_batches("row", vec![1; turns], || {
+            g.micro_batches("row", vec![1; micro_batches], || {
                 let ones = g.variable::<f32>("ones", axes, Init::Constant(1.0));
                 let dropped = g.recompute(|| g.uniform::<f32>(axes).ge(0.5).select(ones * 2, 0));
                 [

@@ -33,17 +33,19 @@ fn two_bit_sums_follow_the_rule_from_one_batch_size_to_the_next(launcher: Launch
         };
         let (mut expected, mut left) = (vec![0f32; 35 * 39], vec![[0f32; 3]; 35 * 39]);
         for (seed, rows) in [2, 2, 1, 2, 1, 2].into_iter().enumerate() {
-            let xs =
-                noise(&[3 * rows, 35, 39], seed as u64).mapv(|it| (it * 4.0).round() as f32 / 8.0);
+            let xs = noise(&[3 * rows, 35, 39], seed as u64)
+                .mapv(|value| (value * 4.0).round() as f32 / 8.0);
             step.run([x.feed(&xs)]).unwrap();
             for (at, (w, left)) in expected.iter_mut().zip(&mut left).enumerate() {
-                let own = |it: usize| {
-                    (it * rows..(it + 1) * rows).map(|it| xs[[it, at / 39, at % 39]]).sum()
+                let own = |device: usize| {
+                    (device * rows..(device + 1) * rows)
+                        .map(|row| xs[[row, at / 39, at % 39]])
+                        .sum()
                 };
-                *w -= (0..3).map(|it| send(&mut left[it], own(it))).sum::<f32>();
+                *w -= (0..3).map(|device| send(&mut left[device], own(device))).sum::<f32>();
             }
         }
-        assert!(expected.iter().filter(|&&it| it != 0.0).count() > 100);
+        assert!(expected.iter().filter(|&&value| value != 0.0).count() > 100);
         assert!(hetr.get::<f32>(w).unwrap().iter().eq(&expected), "sharded: {is_sharded}");
     }
 }
@@ -63,18 +65,18 @@ fn replicas_keep_the_same_bits_and_still_learn() {
         let copies = g.on(all, || w.broadcast([batch, from, to]).tanh());
         let hetr = Transformer::builder().overlap(true).build().unwrap();
         let step = hetr.computation([loss, Sgd::new(3.0).minimize(loss)]).unwrap();
-        let xs = noise(&[90, 32], 0).mapv(|it| it as f32);
+        let xs = noise(&[90, 32], 0).mapv(|value| value as f32);
         let losses =
             Vec::from_iter((0..40).map(|_| values(&step.run([x.feed(&xs)]).unwrap(), loss)[0]));
         assert!(losses[39] < losses[0] / 20.0, "{codec}: {losses:?}");
         assert_eq!(copies.axes()[0].name(), "batch");
         let [copies] = evaluate(&hetr, [copies]);
-        assert!(copies.chunks(32 * 32).all(|it| it == &copies[..32 * 32]), "{codec}");
+        assert!(copies.chunks(32 * 32).all(|copy| copy == &copies[..32 * 32]), "{codec}");
     }
 }
 
 fn sent(plan: &Plan) -> usize {
-    plan.devices().iter().flat_map(|it| it.sent.values()).sum()
+    plan.devices().iter().flat_map(|cost| cost.sent.values()).sum()
 }
 
 #[derive(Parser)]
@@ -114,8 +116,9 @@ fn flags_and_files_name_a_codec_and_the_plan_shows_it() {
 
 #[test]
 fn sums_that_the_backward_pass_goes_on_from_stay_exact() {
-    let compressed =
-        |plan: &Plan| plan.transfers().iter().filter(|it| it.codec != Codec::None).count();
+    let compressed = |plan: &Plan| {
+        plan.transfers().iter().filter(|transfer| transfer.codec != Codec::None).count()
+    };
     let count = |way| {
         compressed(&plan(split(Launcher::Threads, 2, way).compress(Codec::Bf16), SMALL).unwrap())
     };
@@ -127,9 +130,9 @@ fn sums_that_the_backward_pass_goes_on_from_stay_exact() {
     let (batch, from, to) = (g.axis("batch", 8), g.axis("from", 2), g.axis("to", 2048));
     let h = Linear::new("in", from, to).no_bias().apply(g.input::<f32>("x", [batch, from]));
     let loss = BatchNorm::new("norm", to).apply(h).tanh().mean([batch, to]);
-    loss.parameters().into_iter().skip(1).for_each(|it| _ = it.freeze());
+    loss.parameters().into_iter().skip(1).for_each(|weight| _ = weight.freeze());
     let hetr = split(Launcher::Threads, 2, "data").compress(Codec::Bf16).build().unwrap();
     let plan = hetr.computation([Sgd::new(1.0).minimize(loss)]).unwrap().plan().unwrap();
-    assert!(plan.transfers().iter().filter(|it| !it.forward).count() > 1, "{plan}");
+    assert!(plan.transfers().iter().filter(|transfer| !transfer.forward).count() > 1, "{plan}");
     assert_eq!(compressed(&plan), 1, "{plan}");
 }

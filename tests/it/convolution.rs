@@ -105,8 +105,10 @@ fn steps_of(outputs: &[Tensor]) -> Vec<Step> {
 /// Its fused kernels that have this many positions.
 fn passes_over(positions: usize, outputs: &[Tensor]) -> Vec<Fused> {
     let fused = |step| match step {
-        Step::Kernel(Kernel::Fused(it)) if it.shape.iter().product::<usize>() == positions => {
-            Some(it)
+        Step::Kernel(Kernel::Fused(fused))
+            if fused.shape.iter().product::<usize>() == positions =>
+        {
+            Some(fused)
         }
         _ => None,
     };
@@ -172,7 +174,7 @@ fn a_filter_laid_out_as_in_pytorch_gives_the_same_sums() {
         );
         let [first, last] = evaluate(
             &hetr::Transformer::new(),
-            [filter, last].map(|it| image.convolve(it, &window, channel)),
+            [filter, last].map(|filter| image.convolve(filter, &window, channel)),
         );
         assert!(first == last && first.iter().any(|&sum| sum != 0.0));
     }

@@ -41,7 +41,7 @@ fn check(f: for<'g> fn(&Operands<'g>) -> Tensor<'g>) {
     for (loss, may_be_flat) in [(first, false), (second, true)] {
         let gradients = inputs.map(|input| loss.gradient(input));
         let feeds = || inputs.iter().zip(&point).map(|(input, array)| input.feed(array));
-        let compiled = hetr.computation(gradients).and_then(|it| it.run(feeds()));
+        let compiled = hetr.computation(gradients).and_then(|computation| computation.run(feeds()));
         let all = [compiled.unwrap(), Reference::new().run(gradients, feeds()).unwrap()];
         let mut is_flat = true;
         for (operand, gradient) in gradients.into_iter().enumerate() {

@@ -1,4 +1,4 @@
-//! Modes, frozen and shared parameters, and the narrow dtypes.
+//! Modes, frozen and shared parameters, and the low-precision dtypes.
 
 use hetr::ndarray::arr0;
 use hetr::nn::{Attention, BatchNorm, Convolution, Embedding, LayerNorm, Linear};

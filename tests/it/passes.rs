@@ -10,8 +10,11 @@ fn after_each_pass(outputs: &[Tensor]) -> String {
     let connected = Communication.run(&assigned);
     let cloned = Distributed.run(&connected);
     let local = AxesUpdate.run(&cloned);
-    let programs: String =
-        local.split().iter().map(|it| format!("== program of {}\n{it}", it.device())).collect();
+    let programs: String = local
+        .split()
+        .iter()
+        .map(|program| format!("== program of {}\n{program}", program.device()))
+        .collect();
     format!(
         "== DeviceAssign\n{assigned}== Communication\n{connected}\
          == Distributed\n{cloned}== AxesUpdate\n{local}{programs}"
@@ -69,12 +72,12 @@ fn all_gather_where_an_op_has_no_rule() {
 }
 
 /// The scheduled training step of one linear layer.
-fn linear_step(devices: Devices, turns: usize) -> String {
+fn linear_step(devices: Devices, micro_batches: usize) -> String {
     let g = Graph::new();
     let (batch, feature) = (g.axis("batch", 4), g.axis("feature", 2));
     let x = g.input::<f32>("x", [batch, feature]);
     let loss = g.on(devices.parallel(batch), || {
-        g.micro_batches(batch, vec![1; turns], || {
+        g.micro_batches(batch, vec![1; micro_batches], || {
             x.dot(g.variable::<f32>("w", feature, Init::Zeros)).exp().sum(batch)
         })
     });
@@ -92,7 +95,7 @@ fn gradients_and_updates_follow_their_ops() {
 }
 
 #[test]
-fn sharded_parameters_are_gathered_for_each_turn() {
+fn sharded_parameters_are_gathered_for_each_micro_batch() {
     insta::assert_snapshot!(linear_step(Devices::cpu([1, 2]).shard(Shard::Parameters), 2));
 }
 

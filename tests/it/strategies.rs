@@ -111,12 +111,12 @@ fn tensor_parallelism_costs_a_block_two_all_reduces_each_way() {
     let transfers = small(4, "tensor").transfers();
     let lines: Vec<_> = transfers
         .iter()
-        .map(|it| {
+        .map(|transfer| {
             format!(
                 "{} {} of {}",
-                if it.forward { "forward " } else { "backward" },
-                it.kind,
-                it.value
+                if transfer.forward { "forward " } else { "backward" },
+                transfer.kind,
+                transfer.value
             )
         })
         .collect();
@@ -148,9 +148,9 @@ fn pipeline_stages_are_balanced_and_hold_few_micro_batches() {
     }
     // One-forward-one-backward: the first of two stages holds two micro-batches, however many there
     // are.
-    let working = |turns| {
+    let working = |micro_batches| {
         let cost = plan(
-            split(Launcher::Threads, 2, "pipeline").micro_batches(turns),
+            split(Launcher::Threads, 2, "pipeline").micro_batches(micro_batches),
             Size { context: 1024, ..SMALL },
         )
         .unwrap()
@@ -303,7 +303,7 @@ fn elaborate(builder: Builder) -> Plan {
     let weights = loss.parameters();
     let loss = weights.iter().fold(loss, |loss, &w| loss + (w * w).sum(w.axes()) * 1e-4);
     let gradients: Vec<_> = weights.iter().map(|&w| loss.gradient(w)).collect();
-    let squares = gradients.iter().map(|&it| (it * it).sum(it.axes()));
+    let squares = gradients.iter().map(|&gradient| (gradient * gradient).sum(gradient.axes()));
     let scale = (1 / squares.reduce(|a, b| a + b).unwrap().sqrt()).minimum(1);
     let updates =
         weights.iter().zip(gradients).map(|(&w, gradient)| w.assign(w * 0.99 - scale * gradient));
@@ -318,7 +318,10 @@ fn penalties_clipping_and_hand_written_updates_stay_with_their_weights() {
     let sharded = elaborate(split(Launcher::Threads, 4, "fsdp"));
     assert!(sharded.devices().iter().all(|cost| cost.peak_bytes < weights * 3 / 4), "{sharded}");
     assert!(
-        sharded.transfers().iter().all(|it| it.kind != "all-reduce" || it.bytes == 4),
+        sharded
+            .transfers()
+            .iter()
+            .all(|transfer| transfer.kind != "all-reduce" || transfer.bytes == 4),
         "{sharded}"
     );
 

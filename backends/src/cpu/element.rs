@@ -84,7 +84,8 @@ macro_rules! numbers {
 numbers!(i32, i64, u64 => wrapping_add, wrapping_sub, wrapping_mul);
 numbers!(f32, f64 => add, sub, mul);
 
-/// Evaluates `$body` with `$T` naming the Rust type of `$dtype`, which is neither bool nor narrow.
+/// Evaluates `$body` with `$T` naming the Rust type of `$dtype`, which is neither bool nor of low
+/// precision.
 macro_rules! with_number {
     ($dtype:expr, $T:ident => $body:expr) => {
         match $dtype {

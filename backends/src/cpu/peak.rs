@@ -18,7 +18,7 @@ const STREAM_BYTES: usize = 1 << 30;
 /// Memory is read in this many places at once, which keeps the prefetchers busy.
 const STREAMS: usize = 4;
 /// How long each figure is tried for. The best try counts.
-const PATIENCE: Duration = Duration::from_millis(400);
+const TIME_BUDGET: Duration = Duration::from_millis(400);
 
 /// What some threads can do at best, together.
 #[derive(Clone, Copy, Debug)]
@@ -74,7 +74,7 @@ fn best_rate(threads: usize, work: impl Fn(usize) -> f32 + Sync) -> f64 {
     let (since, work) = (Instant::now(), &work);
     let best = move |number| {
         let mut best = Duration::MAX;
-        while best == Duration::MAX || since.elapsed() < PATIENCE {
+        while best == Duration::MAX || since.elapsed() < TIME_BUDGET {
             let start = Instant::now();
             black_box(work(number));
             best = best.min(start.elapsed());

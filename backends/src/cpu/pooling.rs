@@ -90,11 +90,12 @@ impl Specialised for Routines {
 }
 
 /// The first of a window's elements that is not padding, and how many are not.
-fn inside(&Space { len, size, slide, .. }: &Space, window: usize) -> (usize, usize) {
-    let (first, before) = (window * slide.stride, slide.padding[0]);
-    let taps_before = |end: usize| end.saturating_sub(first).div_ceil(slide.dilation).min(size);
+fn inside(&Space { len, size, window_axis, .. }: &Space, window: usize) -> (usize, usize) {
+    let (first, before) = (window * window_axis.stride, window_axis.padding[0]);
+    let taps_before =
+        |end: usize| end.saturating_sub(first).div_ceil(window_axis.dilation).min(size);
     let (low, high) = (taps_before(before), taps_before(before + len));
-    if low == high { (0, 0) } else { (first + low * slide.dilation - before, high - low) }
+    if low == high { (0, 0) } else { (first + low * window_axis.dilation - before, high - low) }
 }
 
 /// Neighbouring windows that have as many elements, a stride apart.
@@ -108,7 +109,7 @@ fn runs(axis: &Space) -> Vec<Run> {
     let mut runs: Vec<Run> = Vec::new();
     for window in 0..axis.windows {
         let (first, elements) = inside(axis, window);
-        let follows = |run: &Run| first == run.first + run.windows.len() * axis.slide.stride;
+        let follows = |run: &Run| first == run.first + run.windows.len() * axis.window_axis.stride;
         match runs.last_mut() {
             Some(run) if run.elements == elements && (elements == 0 || follows(run)) => {
                 run.windows.end += 1;
@@ -259,10 +260,11 @@ impl Pooling {
             let ((first_z, depth), (first_y, height)) = (inside(z, window_z), inside(y, window_y));
             for run in &self.runs {
                 let mut count = 0;
-                for at_z in (0..depth).map(|tap| first_z + tap * z.slide.dilation) {
-                    for at_y in (0..height).map(|tap| first_y + tap * y.slide.dilation) {
+                for at_z in (0..depth).map(|tap| first_z + tap * z.window_axis.dilation) {
+                    for at_y in (0..height).map(|tap| first_y + tap * y.window_axis.dilation) {
                         clear_to(at_z * y.len + at_y + 1);
-                        for at_x in (0..run.elements).map(|tap| run.first + tap * x.slide.dilation)
+                        for at_x in
+                            (0..run.elements).map(|tap| run.first + tap * x.window_axis.dilation)
                         {
                             table[count] =
                                 [input, grad].map(|view| offset(view, [at_z, at_y, at_x]));
@@ -274,11 +276,12 @@ impl Pooling {
                     windows: run.windows.len(),
                     channels: channels.len(),
                     is_contiguous: [input, pooled, grad].iter().all(|view| view.strides[4] == 1),
-                    lead: [input, grad].map(|view| view.strides[2].wrapping_mul(y.slide.stride)),
+                    lead: [input, grad]
+                        .map(|view| view.strides[2].wrapping_mul(y.window_axis.stride)),
                     elements: &table[..count],
                     pooled: line(pooled, [window_z, window_y, run.windows.start], 1),
-                    input: line(input, [0; SPACE_AXES], x.slide.stride),
-                    input_grad: line(grad, [0; SPACE_AXES], x.slide.stride),
+                    input: line(input, [0; SPACE_AXES], x.window_axis.stride),
+                    input_grad: line(grad, [0; SPACE_AXES], x.window_axis.stride),
                 };
                 // SAFETY: the windows are in the checked views, and what is written is this task's.
                 unsafe { (self.routine)(&call) };

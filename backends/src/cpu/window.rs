@@ -1,6 +1,6 @@
 //! Names for the sizes and views of convolutions and pools, as in [`crate::problem`].
 
-use hetr_graph::op::{self, Role, Slide};
+use hetr_graph::op::{self, Role, WindowAxis};
 use hetr_graph::program::{Call, Epilogue, Operand, View};
 use hetr_graph::{Op, Reduction};
 
@@ -19,7 +19,7 @@ pub struct Space {
     /// How many windows fit, which is at least one.
     pub windows: usize,
     /// Where they lie.
-    pub slide: Slide,
+    pub window_axis: WindowAxis,
 }
 
 impl Space {
@@ -28,15 +28,19 @@ impl Space {
         len: 1,
         size: 1,
         windows: 1,
-        slide: Slide { stride: 1, dilation: 1, padding: [0, 0] },
+        window_axis: WindowAxis { stride: 1, dilation: 1, padding: [0, 0] },
     };
 
     /// The axes of space of an image before and after, each of which has one batch axis.
-    fn of([input, output]: [&Operand; 2], windows: &[(usize, Slide)]) -> [Self; SPACE_AXES] {
+    fn of([input, output]: [&Operand; 2], windows: &[(usize, WindowAxis)]) -> [Self; SPACE_AXES] {
         let mut space = [Self::POINT; SPACE_AXES];
-        for (axis, &(size, slide)) in windows.iter().enumerate() {
-            space[SPACE_AXES - windows.len() + axis] =
-                Self { len: input.shape[1 + axis], size, windows: output.shape[1 + axis], slide };
+        for (axis, &(size, window_axis)) in windows.iter().enumerate() {
+            space[SPACE_AXES - windows.len() + axis] = Self {
+                len: input.shape[1 + axis],
+                size,
+                windows: output.shape[1 + axis],
+                window_axis,
+            };
         }
         space
     }
@@ -71,15 +75,16 @@ pub struct Convolution {
 
 impl Convolution {
     pub fn of(call: &Call) -> Self {
-        let Op::Convolution(op @ op::Convolution { result, slides }) = &call.op else {
+        let Op::Convolution(op @ op::Convolution { result, window_axes }) = &call.op else {
             unreachable!("{} is no convolution", call.op)
         };
         let [input, filter, output] = op.by_role([&call.inputs[0], &call.inputs[1]], call.output());
-        assert_eq!(input.shape.len(), slides.len() + 3, "{CANONICAL}");
-        let windows: Vec<_> = filter.shape.iter().copied().zip(slides.iter().copied()).collect();
+        assert_eq!(input.shape.len(), window_axes.len() + 3, "{CANONICAL}");
+        let windows: Vec<_> =
+            filter.shape.iter().copied().zip(window_axes.iter().copied()).collect();
         let &[inputs, groups, outputs] = filter.shape.last_chunk().expect("the rank was checked");
         let views = [(input, 1), (filter, 0), (output, 1)]
-            .map(|(operand, first)| padded(&operand.view, first, slides.len()));
+            .map(|(operand, first)| padded(&operand.view, first, window_axes.len()));
         let (space, epilogue) = (Space::of([input, output], &windows), call.epilogue.clone());
         Self {
             result: *result,

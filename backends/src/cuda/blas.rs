@@ -1,4 +1,4 @@
-//! Matrix products by cuBLAS.
+//! Matmuls by cuBLAS.
 #![allow(unsafe_code)]
 
 use std::ffi::c_void;
@@ -49,7 +49,7 @@ pub fn load_for(driver: Driver) -> Result<(), Error> {
 }
 
 impl Blas {
-    /// Products go on `stream`, which must outlive this.
+    /// Matmuls go on `stream`, which must outlive this.
     pub fn new(
         driver: Driver,
         context: Context,
@@ -79,7 +79,7 @@ impl Blas {
         let [batch, m, n, k, lda, ldb, ldc] = [batch, m, n, k, &a.leading, &b.leading, &c.leading]
             .map(|&size| i32::try_from(size).unwrap_or(-1));
         let [op_a, op_b] =
-            [a, b].map(|it| if it.is_transposed { CUBLAS_OP_T } else { CUBLAS_OP_N });
+            [a, b].map(|operand| if operand.is_transposed { CUBLAS_OP_T } else { CUBLAS_OP_N });
         let [type_a, type_b, type_c] = [a, b, c].map(|matrix| match matrix.dtype {
             DType::F16 => CUDA_R_16F,
             DType::BF16 => CUDA_R_16BF,

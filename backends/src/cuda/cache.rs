@@ -62,7 +62,7 @@ impl Cache {
     pub fn files(&self) -> impl Iterator<Item = PathBuf> {
         let entries = self.folder.iter().flat_map(fs::read_dir).flatten().flatten();
         let paths = entries.map(|entry| entry.path());
-        paths.filter(|path| path.extension().is_some_and(|it| it == EXTENSION))
+        paths.filter(|path| path.extension().is_some_and(|extension| extension == EXTENSION))
     }
 
     fn trim(&self, mut room: u64) {

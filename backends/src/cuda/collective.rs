@@ -1,17 +1,17 @@
 //! Collectives among GPUs, as exchanges and kernels, so that no sum is done by the host.
 //!
-//! Terms are combined in the order that `hetr-comm` uses, so the bits are the same.
+//! Partials are combined in the order that `hetr-comm` uses, so the bits are the same.
 
 use std::ops::Range;
 
 use hetr_graph::program::{
-    ALIGNMENT, Collective, CollectiveKind, Form, Fused, Instr, Kernel, Step, Storage, Store, Value,
-    View,
+    ALIGNMENT, Collective, CollectiveKind, Fused, FusionKind, Instr, Kernel, Step, Storage, Store,
+    Value, View,
 };
 use hetr_graph::{Device, Elementwise, Reduction};
 
-/// The most terms that one kernel combines, which keeps its arguments within the limit.
-const MAX_TERMS: usize = 64;
+/// The most partials that one kernel combines, which keeps its arguments within the limit.
+const MAX_PARTIALS: usize = 64;
 
 /// `steps` without the collectives that are claimed, and the size that the arena then needs. Each
 /// comes with the position of the step that it serves.
@@ -78,17 +78,22 @@ impl Member<'_> {
         }
         self.exchange(&sends, &receives);
         let mut sum = self.columns(self.own, input);
-        for terms in receives.chunks(MAX_TERMS) {
+        for partials in receives.chunks(MAX_PARTIALS) {
             let mut instrs = vec![Instr::Load(self.view(sum))];
-            for &(_, term) in terms {
+            for &(_, partial) in partials {
                 let operands = vec![instrs.len() - 1, instrs.len()];
-                instrs.push(Instr::Load(self.view(term)));
+                instrs.push(Instr::Load(self.view(partial)));
                 instrs.push(Instr::Apply(Elementwise::Binary(by.binary()), operands));
             }
             let stores = vec![Store { value: instrs.len() - 1, view: self.view(total) }];
             let dtype = self.collective.dtype;
             let values = instrs.into_iter().map(|instr| Value { dtype, instr }).collect();
-            self.run(Fused { shape: self.shape(self.own).into(), form: Form::Map, values, stores });
+            self.run(Fused {
+                shape: self.shape(self.own).into(),
+                kind: FusionKind::Map,
+                values,
+                stores,
+            });
             sum = total;
         }
         self.copy(sum, total);

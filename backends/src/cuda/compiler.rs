@@ -50,7 +50,11 @@ impl Compiler {
             known
         };
         check_version("NVRTC", major, driver_major)?;
-        let target = match known.iter().map(|&it| it as u32).filter(|&it| it <= architecture).max()
+        let target = match known
+            .iter()
+            .map(|&known| known as u32)
+            .filter(|&known| known <= architecture)
+            .max()
         {
             Some(best) if best == architecture => format!("sm_{best}"),
             // The GPU is newer than the toolkit, so the driver finishes the job from PTX.
@@ -80,7 +84,8 @@ impl Compiler {
         let mut done = std::thread::scope(|scope| {
             let spawn = |_| Builder::new().stack_size(STACK_BYTES).spawn_scoped(scope, work).ok();
             let workers: Vec<_> = (0..cores.min(sources.len())).filter_map(spawn).collect();
-            let done = workers.into_iter().flat_map(|it| it.join().expect("it does not panic"));
+            let done =
+                workers.into_iter().flat_map(|worker| worker.join().expect("it does not panic"));
             done.collect::<Vec<_>>()
         });
         // All of it, if no thread could be started.
@@ -94,7 +99,8 @@ impl Compiler {
         let target = format!("--gpu-architecture={}", self.target);
         let options = OPTIONS.into_iter().chain([&*target]).map(|option| format!("{option}\0"));
         let options: Vec<_> = options.collect();
-        let options: Vec<*const c_char> = options.iter().map(|it| it.as_ptr().cast()).collect();
+        let options: Vec<*const c_char> =
+            options.iter().map(|option| option.as_ptr().cast()).collect();
         // SAFETY: all strings end in a zero, and the program is used only until it is destroyed.
         unsafe {
             let (text, name) = (source.as_ptr().cast(), c"hetr.cu".as_ptr());

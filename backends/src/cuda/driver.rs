@@ -195,7 +195,10 @@ impl Context {
                 result => checked("cuMemHostAlloc", result)?,
             }
             start.cast::<u8>().write_bytes(0, len);
-            Ok(Pinned { block: self.own(start.cast(), |it| _ = cuMemFreeHost(it.cast())), len })
+            Ok(Pinned {
+                block: self.own(start.cast(), |block| _ = cuMemFreeHost(block.cast())),
+                len,
+            })
         }
     }
 

@@ -6,7 +6,7 @@ use std::ops::Range;
 use super::blas::Blas;
 use super::driver::{Function, Memory, Module};
 use super::render::{Address, Argument, Command};
-use super::route::Stop;
+use super::route::SyncPoint;
 use super::stream::{Graph, Stream};
 use crate::Error;
 use crate::backend::Buffers;
@@ -35,13 +35,13 @@ pub struct Replay {
 }
 
 pub struct Executable {
-    pub stops: Vec<Stop>,
-    /// Where in the staging memory the inputs go at the first stop.
+    pub points: Vec<SyncPoint>,
+    /// Where in the staging memory the inputs go at the first sync point.
     pub inputs: Vec<Range<usize>>,
     /// Where the results are at the last.
     pub results: Vec<Range<usize>>,
     pub arena_bytes: usize,
-    /// For each stop, of its commands ahead and after.
+    /// For each sync point, of its commands ahead and after.
     pub replays: Vec<[RefCell<Replay>; 2]>,
     pub functions: Vec<Function>,
     pub _modules: Vec<Module>,
@@ -49,12 +49,12 @@ pub struct Executable {
 }
 
 impl Executable {
-    pub fn run_ahead(&self, stop: usize, queue: Queue) -> Result<(), Error> {
-        self.run(&self.stops[stop].ahead, &mut self.replays[stop][0].borrow_mut(), queue)
+    pub fn run_ahead(&self, point: usize, queue: Queue) -> Result<(), Error> {
+        self.run(&self.points[point].ahead, &mut self.replays[point][0].borrow_mut(), queue)
     }
 
-    pub fn run_after(&self, stop: usize, queue: Queue) -> Result<(), Error> {
-        self.run(&self.stops[stop].after, &mut self.replays[stop][1].borrow_mut(), queue)
+    pub fn run_after(&self, point: usize, queue: Queue) -> Result<(), Error> {
+        self.run(&self.points[point].after, &mut self.replays[point][1].borrow_mut(), queue)
     }
 
     #[cfg(test)]

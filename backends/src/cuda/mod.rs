@@ -26,7 +26,7 @@ use self::compiler::Compiler;
 use self::driver::{Context, Driver, GpuInfo, Memory, Pinned};
 use self::loaded::{Executable, Queue};
 use self::render::Command;
-use self::route::{Route, Staged, Stop};
+use self::route::{Route, Staged, SyncPoint};
 use self::stream::Stream;
 use crate::backend::{self, Backend, Buffers, NUMBERS, claims};
 use crate::client::Open;
@@ -122,15 +122,15 @@ impl Gpu {
         Ok(())
     }
 
-    /// Queues the copies that take to the host what it needs at `stop`.
+    /// Queues the copies that take to the host what it needs at `point`.
     #[allow(unsafe_code)]
-    fn arrive(&self, stop: &Stop, arena: u64) -> Result<(), Error> {
-        let is_sending = !stop.downloads.is_empty() || !stop.offers.is_empty();
-        if is_sending || !stop.uploads.is_empty() || !stop.pulls.is_empty() {
+    fn arrive(&self, point: &SyncPoint, arena: u64) -> Result<(), Error> {
+        let is_sending = !point.downloads.is_empty() || !point.offers.is_empty();
+        if is_sending || !point.uploads.is_empty() || !point.pulls.is_empty() {
             self.compute.mark()?;
             self.copies.follow(&self.compute)?;
         }
-        for Staged { arena: from, staging } in &stop.downloads {
+        for Staged { arena: from, staging } in &point.downloads {
             let to = self.staging.start().wrapping_add(*staging);
             // SAFETY: `load` sized the staging memory, and it is lent only after a wait.
             unsafe { self.copies.download(to, arena + from.start as u64, from.len()) }?;
@@ -138,19 +138,19 @@ impl Gpu {
         if is_sending {
             self.copies.mark()?;
         }
-        if stop.overwrites { self.compute.follow(&self.copies) } else { Ok(()) }
+        if point.overwrites { self.compute.follow(&self.copies) } else { Ok(()) }
     }
 
-    /// Queues the copies of what the host has received at `stop`.
+    /// Queues the copies of what the host has received at `point`.
     #[allow(unsafe_code)]
-    fn leave(&self, stop: &Stop, arena: u64) -> Result<(), Error> {
-        for Staged { arena: to, staging } in &stop.uploads {
+    fn leave(&self, point: &SyncPoint, arena: u64) -> Result<(), Error> {
+        for Staged { arena: to, staging } in &point.uploads {
             let from = self.staging.start().wrapping_add(*staging);
             // SAFETY: as in `arrive`.
             unsafe { self.copies.upload(arena + to.start as u64, from, to.len()) }?;
         }
         for (peer, Staged { arena: to, staging }) in
-            stop.pulls.iter().filter(|it| !it.1.arena.is_empty())
+            point.pulls.iter().filter(|pull| !pull.1.arena.is_empty())
         {
             // SAFETY: the address lies in the staging memory, and no copy is writing there.
             let from = unsafe { self.staging.start().add(*staging).cast::<u64>().read() };
@@ -161,7 +161,7 @@ impl Gpu {
                 to.len(),
             )?;
         }
-        if !stop.uploads.is_empty() || !stop.pulls.is_empty() {
+        if !point.uploads.is_empty() || !point.pulls.is_empty() {
             self.copies.mark()?;
             self.compute.follow(&self.copies)?;
         }
@@ -177,9 +177,9 @@ impl Gpu {
     ) -> Result<Option<BadIndex>, Error> {
         let arena = self.arena.as_ref().expect("it was reserved").address();
         let queue = Queue { stream: &self.compute, blas: self.blas.as_ref(), arena };
-        let (last, mut bad_index) = (program.stops.len() - 1, None);
-        for (at, stop) in program.stops.iter().enumerate() {
-            self.arrive(stop, arena)?;
+        let (last, mut bad_index) = (program.points.len() - 1, None);
+        for (at, point) in program.points.iter().enumerate() {
+            self.arrive(point, arena)?;
             program.run_ahead(at, queue)?;
             if at == last {
                 self.compute.wait()?;
@@ -190,11 +190,11 @@ impl Gpu {
             // are queued until the host is done.
             let memory =
                 unsafe { std::slice::from_raw_parts_mut(self.staging.start(), self.staging.len) };
-            for Staged { arena: range, staging } in &stop.offers {
+            for Staged { arena: range, staging } in &point.offers {
                 let address = (arena + range.start as u64).to_ne_bytes();
                 memory[*staging..][..address.len()].copy_from_slice(&address);
             }
-            bad_index = stop.status.and_then(|at| {
+            bad_index = point.status.and_then(|at| {
                 let [check, index]: [i64; 2] = bytemuck::pod_read_unaligned(&memory[at..][..16]);
                 Some(BadIndex { check: usize::try_from(check).ok()?, index })
             });
@@ -209,7 +209,7 @@ impl Gpu {
             } else if unsafe { host.communicate(at - 1, memory, bad_index.is_some()) }.is_break() {
                 break;
             }
-            self.leave(stop, arena)?;
+            self.leave(point, arena)?;
             program.run_after(at, queue)?;
         }
         Ok(bad_index)
@@ -249,15 +249,15 @@ impl Backend for Gpu {
     ) -> Result<(Executable, Vec<HostStep>), Error> {
         let _entered = self.context.enter()?;
         let route = Route::new(program, &self.device, self.settings.shares_process);
-        let Route { stops, host_steps, inputs, results, sources, arena_bytes, staging_bytes } =
+        let Route { points, host_steps, inputs, results, sources, arena_bytes, staging_bytes } =
             route;
 
-        let mut commands = stops.iter().flat_map(|stop| stop.ahead.iter().chain(&stop.after));
+        let mut commands = points.iter().flat_map(|point| point.ahead.iter().chain(&point.after));
         if self.blas.is_none() && commands.any(|command| matches!(command, Command::Gemm(_))) {
             self.blas =
                 Some(Blas::new(self.driver, self.context, &self.compute, self.settings.tf32)?);
         }
-        for (peer, _) in stops.iter().flat_map(|stop| &stop.pulls) {
+        for (peer, _) in points.iter().flat_map(|point| &point.pulls) {
             // A peer that cannot be opened says so itself.
             self.driver.context(*peer).into_iter().for_each(|peer| self.context.reach(peer));
         }
@@ -276,11 +276,11 @@ impl Backend for Gpu {
         if self.staging.len < staging_bytes {
             self.staging = self.context.pinned(staging_bytes)?;
         }
-        let replays = stops.iter().map(|_| Default::default()).collect();
+        let replays = points.iter().map(|_| Default::default()).collect();
         let _modules = modules;
         Ok((
             Executable {
-                stops,
+                points,
                 inputs,
                 results,
                 arena_bytes,

@@ -1,7 +1,7 @@
-//! Divides a program at its stops, where the host handles messages in pinned staging memory.
+//! Divides a program at its sync points, where the host handles messages in pinned staging memory.
 //!
-//! The kernels after a stop that need nothing from it are queued before the host goes to work, so
-//! they run during the copies and the communication.
+//! The kernels after a sync point that need nothing from it are queued before the host goes to
+//! work, so they run during the copies and the communication.
 
 use std::ops::Range;
 
@@ -19,7 +19,7 @@ pub struct Staged {
 }
 
 #[derive(Default)]
-pub struct Stop {
+pub struct SyncPoint {
     /// Copied to the host before it works.
     pub downloads: Vec<Staged>,
     /// Copied from the host afterwards.
@@ -41,7 +41,7 @@ pub struct Stop {
     staging_bytes: usize,
 }
 
-impl Stop {
+impl SyncPoint {
     fn stage(&mut self, arena: &Range<usize>, len: usize) -> (Staged, Range<usize>) {
         let start = self.staging_bytes.next_multiple_of(ALIGNMENT);
         self.staging_bytes = start + len;
@@ -83,7 +83,8 @@ impl Stop {
             let meets = |Staged { arena, .. }: &Staged| {
                 view.storage == Storage::Arena && view.offset < arena.end && arena.start < end
             };
-            let arrives = self.uploads.iter().chain(self.pulls.iter().map(|it| &it.1)).any(meets);
+            let arrives =
+                self.uploads.iter().chain(self.pulls.iter().map(|pull| &pull.1)).any(meets);
             let is_held = self.offers.iter().any(meets)
                 || self.commits && matches!(view.storage, Storage::Variable(_));
             admits &= !(arrives || writes && is_held);
@@ -97,7 +98,7 @@ impl Stop {
 /// A program as a GPU runs it.
 pub struct Route {
     /// The inputs, each host step, and the results.
-    pub stops: Vec<Stop>,
+    pub points: Vec<SyncPoint>,
     pub host_steps: Vec<HostStep>,
     pub inputs: Vec<Range<usize>>,
     pub results: Vec<Range<usize>>,
@@ -112,71 +113,71 @@ impl Route {
         let (steps, arena_bytes) = expand(&program.steps, device, program.arena_bytes);
         let is_near = |peer: &Device| shares_process && peer.kind() == device.kind();
         let (mut renderer, mut host_steps) = (Renderer::new(arena_bytes), Vec::new());
-        let mut stops = vec![Stop::default()];
-        let inputs = program.inputs.iter().map(|input| stops[0].upload(input)).collect();
-        // The stop that can still take kernels ahead.
+        let mut points = vec![SyncPoint::default()];
+        let inputs = program.inputs.iter().map(|input| points[0].upload(input)).collect();
+        // The sync point that can still take kernels ahead.
         let mut open = Some(0);
         for (step, origin) in steps {
-            let mut stop = Stop::default();
+            let mut point = SyncPoint::default();
             let step = match step {
                 Step::Kernel(mut kernel) => {
                     renderer.kernel(&kernel);
-                    open = open.filter(|&at| stops[at].admits(&mut kernel));
-                    let last = stops.len() - 1;
+                    open = open.filter(|&at| points[at].admits(&mut kernel));
+                    let last = points.len() - 1;
                     match open {
-                        Some(at) => stops[at].ahead.append(&mut renderer.commands),
-                        None => stops[last].after.append(&mut renderer.commands),
+                        Some(at) => points[at].ahead.append(&mut renderer.commands),
+                        None => points[last].after.append(&mut renderer.commands),
                     }
                     continue;
                 }
                 Step::Exchange { mut sends, mut receives } => {
                     for (peer, range) in &mut sends {
                         *range = if is_near(peer) {
-                            let (staged, address) = stop.stage(range, size_of::<u64>());
-                            stop.offers.push(staged);
+                            let (staged, address) = point.stage(range, size_of::<u64>());
+                            point.offers.push(staged);
                             address
                         } else {
-                            stop.download(range)
+                            point.download(range)
                         };
                     }
                     for (peer, range) in &mut receives {
                         *range = if is_near(peer) {
-                            let (staged, address) = stop.stage(range, size_of::<u64>());
-                            stop.pulls.push((peer.id(), staged));
+                            let (staged, address) = point.stage(range, size_of::<u64>());
+                            point.pulls.push((peer.id(), staged));
                             address
                         } else {
-                            stop.upload(range)
+                            point.upload(range)
                         };
                     }
                     Step::Exchange { sends, receives }
                 }
                 Step::Collective { collective, input, output } => {
-                    let (input, output) = (stop.download(&input), stop.upload(&output));
+                    let (input, output) = (point.download(&input), point.upload(&output));
                     Step::Collective { collective, input, output }
                 }
                 Step::Wait { .. } => unreachable!("overlap is not claimed"),
                 commit @ Step::Commit { .. } => {
-                    stop.commits = true;
-                    stop.report_status(&renderer);
+                    point.commits = true;
+                    point.report_status(&renderer);
                     commit
                 }
             };
             let receipts = receipts(&step, is_near);
-            open = Some(stops.len());
-            stops.push(stop);
+            open = Some(points.len());
+            points.push(point);
             host_steps.push(HostStep { step, origin });
             if let Some(receipts) = receipts {
-                stops.push(Stop { staging_bytes: 2, ..Stop::default() });
+                points.push(SyncPoint { staging_bytes: 2, ..SyncPoint::default() });
                 host_steps.push(HostStep { step: receipts, origin });
             }
         }
-        let mut last = Stop::default();
+        let mut last = SyncPoint::default();
         let results = program.results.iter().map(|result| last.download(result)).collect();
         last.report_status(&renderer);
-        stops.push(last);
+        points.push(last);
         Self {
-            staging_bytes: stops.iter().map(|stop| stop.staging_bytes).max().unwrap_or(0),
-            stops,
+            staging_bytes: points.iter().map(|point| point.staging_bytes).max().unwrap_or(0),
+            points,
             host_steps,
             inputs,
             results,

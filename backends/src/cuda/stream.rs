@@ -141,7 +141,7 @@ impl Stream {
                 .then(|| self.context.own(graph, |graph| _ = cuGraphDestroy(graph)));
             queued.and(ended)?;
             call!(cuGraphInstantiateWithFlags(&mut executable, graph, 0))?;
-            Ok(Graph(self.context.own(executable, |it| _ = cuGraphExecDestroy(it))))
+            Ok(Graph(self.context.own(executable, |graph| _ = cuGraphExecDestroy(graph))))
         }
     }
 

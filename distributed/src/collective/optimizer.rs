@@ -80,7 +80,7 @@ impl<'a> DistributedOptimizer<'a> {
             let functions = [ranks.compile(hetr)?.function().clone(), batch.function().clone()];
             let mut variables = loss.graph().variables();
             variables
-                .retain(|&tensor| functions.iter().any(|used| !used.sites_of(tensor).is_empty()));
+                .retain(|&tensor| functions.iter().any(|used| !used.source_ops_of(tensor).is_empty()));
             ranks.start(hetr, &variables, batch.function()).map(|()| batch)
         });
         let batch = started.inspect_err(|error| ranks.tell(error))?;

@@ -6,7 +6,7 @@ use std::ops::ControlFlow;
 
 use hetr_graph::{Array, DType, Element, Function, Scalar};
 use hetr_runtime::internal::checkpoint::owner_of_residual;
-use hetr_runtime::internal::{ComputationExt, TransformerExt, variable_site, variable_value};
+use hetr_runtime::internal::{ComputationExt, TransformerExt, variable_source_op, variable_value};
 use hetr_runtime::{Computation, Error, Mode, Result, Tensor, Transformer};
 use hetr_train::data::{Arrays, Dataset, Loader};
 use hetr_train::internal::ArraysExt;
@@ -124,8 +124,8 @@ impl<'g> Training<'g> {
         let dtypes =
             self.variables()?.into_iter().map(|variable| (variable.name(), variable.dtype()));
         let dtypes = HashMap::<_, _>::from_iter(dtypes);
-        let is_narrow = |name: &str| dtypes.get(name).is_some_and(|dtype| dtype.is_narrow());
-        let owned = |name: &str| Some((owner_of_residual(name, is_narrow)?.into(), name.into()));
+        let is_low_precision = |name: &str| dtypes.get(name).is_some_and(|dtype| dtype.is_low_precision());
+        let owned = |name: &str| Some((owner_of_residual(name, is_low_precision)?.into(), name.into()));
         let residuals = HashMap::<String, String>::from_iter(fresh.names().filter_map(owned));
         let (seed, epochs, loader) = (g.seed(), self.epochs, Loader::new(self.batch).prefetch(0));
         Ok(Trainer::new(move |client, round, model| {
@@ -174,7 +174,7 @@ impl<'g> Training<'g> {
         let train = Function::in_mode(&[self.loss], Some(Mode::Train))?;
         let eval = Function::in_mode(&[self.loss], Some(Mode::Eval))?;
         let is_read = |variable| {
-            [&train, &eval].iter().any(|function| !function.sites_of(variable).is_empty())
+            [&train, &eval].iter().any(|function| !function.source_ops_of(variable).is_empty())
         };
         let all = self.loss.graph().variables();
         Ok(all
@@ -204,7 +204,7 @@ fn sum(a: &Array, factor: f64, b: &Array) -> Array {
 }
 
 fn first_value(hetr: &Transformer, variable: Tensor<'_>) -> Result<Array> {
-    hetr.session()?.first_value(&Function::of(&[variable])?, variable_site(variable)?)
+    hetr.session()?.first_value(&Function::of(&[variable])?, variable_source_op(variable)?)
 }
 
 fn step(computation: &Computation, batch: &Arrays) -> Result<()> {

@@ -8,7 +8,7 @@ use crate::length::Length;
 use crate::model::Action;
 use crate::op::{Assign, Broadcast, CheckIndex, Constant, Identity, Signature, Variable};
 use crate::{
-    Binding, Dim, Emitter, GraphError, Mode, Model, NodeId, Op, Origin, Phase, Scalar, SiteId,
+    Binding, Dim, Emitter, GraphError, Mode, Model, NodeId, Op, Origin, Phase, Scalar, SourceOpId,
     Type, Val, autodiff, simplify,
 };
 
@@ -20,13 +20,13 @@ pub(super) struct Binder<'a> {
     lengths: Vec<usize>,
     /// Whether variables stand for their first values.
     pub first_values: bool,
-    pub values: HashMap<SiteId, Val<'a>>,
+    pub values: HashMap<SourceOpId, Val<'a>>,
     /// By loss and target.
-    gradients: HashMap<(SiteId, SiteId), Val<'a>>,
+    gradients: HashMap<(SourceOpId, SourceOpId), Val<'a>>,
     /// The values of each imported op that was lowered, by the op and its operands.
     emitted: HashMap<(*const (), Vec<NodeId>), Vec<Val<'a>>>,
     /// The entries whose types the builder's ops rely on.
-    relied_on: HashSet<SiteId>,
+    relied_on: HashSet<SourceOpId>,
 }
 
 impl<'a> Binder<'a> {
@@ -47,7 +47,7 @@ impl<'a> Binder<'a> {
         }
     }
 
-    pub fn run(&mut self, entries: &[SiteId]) -> Result<(), GraphError> {
+    pub fn run(&mut self, entries: &[SourceOpId]) -> Result<(), GraphError> {
         let built = entries.iter().map(|&id| self.model.entry(id));
         let built = built.filter(|entry| !entry.is_imported());
         if self.model.has_imports() {
@@ -57,23 +57,25 @@ impl<'a> Binder<'a> {
     }
 
     /// Binds one of `entries`.
-    pub fn step(&mut self, id: SiteId, entries: &[SiteId]) -> Result<(), GraphError> {
+    pub fn step(&mut self, id: SourceOpId, entries: &[SourceOpId]) -> Result<(), GraphError> {
         let value = self.bind(id, entries).map_err(|problem| self.model.error(id, problem))?;
         self.values.extend(value.map(|value| (id, value)));
         Ok(())
     }
 
     /// Makes sure that every axis of an entry has a length.
-    fn measure(&mut self, id: SiteId) -> Result<(), String> {
+    fn measure(&mut self, id: SourceOpId) -> Result<(), String> {
         let model = self.model;
         let open =
-            |lengths: &[usize]| model.axes_of(id).find(|it| lengths[it.index()] == Dim::OPEN);
+            |lengths: &[usize]| model.axes_of(id).find(|axis| lengths[axis.index()] == Dim::OPEN);
         if open(&self.lengths).is_some() {
             for (index, axis) in model.axes.iter().enumerate() {
                 self.lengths[index] = match axis.length {
                     Length::Of { op, position } => {
-                        let dim =
-                            self.values.get(&op).and_then(|it| it.ty().dims.get(position).copied());
+                        let dim = self
+                            .values
+                            .get(&op)
+                            .and_then(|value| value.ty().dims.get(position).copied());
                         dim.map_or(Dim::OPEN, |dim| dim.len)
                     }
                     _ => axis.resolve(&self.lengths, self.binding),
@@ -91,7 +93,7 @@ impl<'a> Binder<'a> {
 
     fn import(
         &mut self,
-        id: SiteId,
+        id: SourceOpId,
         imported: &'a Imported,
         operands: &[Val<'a>],
     ) -> Result<Val<'a>, String> {
@@ -132,12 +134,12 @@ impl<'a> Binder<'a> {
         Ok(value.apply(Identity::Copy, &[], ty))
     }
 
-    fn bind(&mut self, id: SiteId, entries: &[SiteId]) -> Result<Option<Val<'a>>, String> {
+    fn bind(&mut self, id: SourceOpId, entries: &[SourceOpId]) -> Result<Option<Val<'a>>, String> {
         let (model, emitter) = (self.model, self.emitter);
         if !model.entry(id).is_imported() {
             self.measure(id)?;
         }
-        let (entry, site) = (model.entry(id), &model.sites[id.index()]);
+        let (entry, source_op) = (model.entry(id), &model.source_ops[id.index()]);
         let ty = entry.ty(&self.lengths);
         let read = entry.operands_in(self.mode).iter().filter(|&&id| !model.entry(id).is_update());
         let operands: Vec<_> = read.filter_map(|id| self.values.get(id).copied()).collect();
@@ -148,9 +150,12 @@ impl<'a> Binder<'a> {
             })
         };
         let reads_gradient = !entry.is_variable() && operands.iter().any(is_late);
-        let phase =
-            if site.follows.is_some() || reads_gradient { Phase::Update } else { Phase::Forward };
-        let origin = Origin { site: id, phase, turn: None };
+        let phase = if source_op.follows.is_some() || reads_gradient {
+            Phase::Update
+        } else {
+            Phase::Forward
+        };
+        let origin = Origin { source_op: id, phase, micro_batch: None };
         emitter.set_origin(origin);
 
         Ok(Some(match &entry.action {
@@ -180,7 +185,7 @@ impl<'a> Binder<'a> {
                 operands[0].apply(Identity::Copy, &[], ty)
             }
             Action::ByMode | Action::WithUpdate => operands[0].apply(Identity::Copy, &[], ty),
-            Action::Narrow => operands[0].narrowed(ty.dtype),
+            Action::Downcast => operands[0].downcast(ty.dtype),
             Action::Variable { name, counter, .. } => {
                 let variable = emitter.push(Variable { name: name.clone() }, &[], ty);
                 if *counter {
@@ -192,7 +197,7 @@ impl<'a> Binder<'a> {
             Action::Gradient => {
                 let gradient = self.gradient(entry.operands[0], entry.operands[1], entries);
                 emitter.set_origin(origin);
-                gradient.narrowed(ty.dtype).apply(Identity::Copy, &[], ty)
+                gradient.downcast(ty.dtype).apply(Identity::Copy, &[], ty)
             }
             Action::Op(op) => {
                 let types: Vec<_> = operands.iter().map(|operand| operand.ty()).collect();
@@ -207,7 +212,12 @@ impl<'a> Binder<'a> {
     }
 
     /// One backward pass serves every gradient of `loss` that `entries` ask for.
-    fn gradient(&mut self, loss: SiteId, target: SiteId, entries: &[SiteId]) -> Val<'a> {
+    fn gradient(
+        &mut self,
+        loss: SourceOpId,
+        target: SourceOpId,
+        entries: &[SourceOpId],
+    ) -> Val<'a> {
         if !self.gradients.contains_key(&(loss, target)) {
             let asked = entries.iter().map(|&id| self.model.entry(id));
             let asked = asked.filter(|entry| {

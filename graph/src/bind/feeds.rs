@@ -2,14 +2,14 @@
 
 use std::sync::Arc;
 
-use crate::{Binding, Dim, Feed, Function, InputError, SiteId};
+use crate::{Binding, Dim, Feed, Function, InputError, SourceOpId};
 
 impl Function {
     /// Checks `feeds` against the inputs, and reads the open lengths from them. Inputs of the graph
     /// that this function does not read may be fed too.
     pub fn binding(&self, feeds: &[Feed<'_>]) -> Result<Binding, InputError> {
         let model = &self.model;
-        let name = |id: SiteId| model.entry(id).external_name().unwrap_or_default();
+        let name = |id: SourceOpId| model.entry(id).external_name().unwrap_or_default();
         for (position, feed) in feeds.iter().enumerate() {
             if !model.externals.get(feed.name()).is_some_and(|&id| model.entry(id).is_input()) {
                 let known = self.inputs.iter().map(|&id| name(id).to_owned()).collect();
@@ -18,7 +18,7 @@ impl Function {
                 return Err(InputError::Repeated(feed.name().into()));
             }
         }
-        let feed_of = |id: SiteId| feeds.iter().find(|feed| feed.name() == name(id));
+        let feed_of = |id: SourceOpId| feeds.iter().find(|feed| feed.name() == name(id));
 
         if let Some(&id) = self.inputs.iter().find(|&&id| feed_of(id).is_none()) {
             return Err(InputError::Missing {

@@ -2,7 +2,7 @@
 
 mod binder;
 mod feeds;
-mod forecast;
+mod infer;
 mod spread;
 
 use std::collections::{BTreeSet, HashMap, HashSet};
@@ -13,11 +13,11 @@ use crate::length::Length;
 use crate::model::Action;
 use crate::op::{Assign, Variable};
 use crate::{
-    Binding, Emitter, GraphError, Mode, Model, Module, NodeId, Op, Origin, Phase, SiteId, Stored,
-    Tensor, Type,
+    Binding, Emitter, GraphError, Mode, Model, Module, NodeId, Op, Origin, Phase, SourceOpId,
+    Stored, Tensor, Type,
 };
 use binder::Binder;
-pub(crate) use forecast::forecast;
+pub(crate) use infer::infer_shapes;
 
 /// Some outputs of a graph, as a function from a binding to a module. It holds a copy of the graph,
 /// which the user may go on changing.
@@ -26,10 +26,10 @@ pub struct Function {
     model: Model,
     blank: Module,
     /// The outputs that have a value, in the order of the module's results.
-    results: Vec<SiteId>,
+    results: Vec<SourceOpId>,
     /// The entries that the outputs depend on.
-    live: Vec<SiteId>,
-    inputs: Vec<SiteId>,
+    live: Vec<SourceOpId>,
+    inputs: Vec<SourceOpId>,
     open_axes: Vec<String>,
     mode: Mode,
 }
@@ -38,11 +38,11 @@ impl Function {
     /// Without a `mode`, it trains if it computes a gradient.
     pub(crate) fn new(
         model: Model,
-        outputs: &[SiteId],
+        outputs: &[SourceOpId],
         mode: Option<Mode>,
     ) -> Result<Self, GraphError> {
         let mode = mode.unwrap_or_else(|| {
-            let is_gradient = |id: SiteId| matches!(model.entry(id).action, Action::Gradient);
+            let is_gradient = |id: SourceOpId| matches!(model.entry(id).action, Action::Gradient);
             if model.reachable(outputs, Mode::Eval, false).into_iter().any(is_gradient) {
                 Mode::Train
             } else {
@@ -50,7 +50,7 @@ impl Function {
             }
         });
         let live = without_superseded(&model, model.reachable(outputs, mode, false));
-        let is_input = |id: &SiteId| model.entry(*id).is_input();
+        let is_input = |id: &SourceOpId| model.entry(*id).is_input();
         let mut function = Self {
             open_axes: Vec::new(),
             mode,
@@ -83,30 +83,34 @@ impl Function {
 
     /// Where the value of `output` is among the module's results, if it is one.
     pub fn result_position(&self, output: Tensor<'_>) -> Option<usize> {
-        let site = output.site_in(self.model.id)?;
-        self.results.iter().position(|&result| result == site)
+        let source_op = output.source_op_in(self.model.id)?;
+        self.results.iter().position(|&result| result == source_op)
     }
 
-    /// The site of `op`, or of each member if it is a group. Empty unless the outputs need `op`.
-    pub fn sites_of(&self, op: Tensor<'_>) -> Vec<SiteId> {
-        let live = op.site_in(self.model.id).filter(|site| self.live.binary_search(site).is_ok());
-        let (mut sites, mut waiting) = (BTreeSet::new(), Vec::from_iter(live));
-        while let Some(site) = waiting.pop() {
-            let entry = self.model.entry(site);
-            if sites.insert(site) && matches!(entry.action, Action::Group) {
+    /// The source op of `op`, or of each member if it is a group. Empty unless the outputs need `op`.
+    pub fn source_ops_of(&self, op: Tensor<'_>) -> Vec<SourceOpId> {
+        let live = op
+            .source_op_in(self.model.id)
+            .filter(|source_op| self.live.binary_search(source_op).is_ok());
+        let (mut source_ops, mut waiting) = (BTreeSet::new(), Vec::from_iter(live));
+        while let Some(source_op) = waiting.pop() {
+            let entry = self.model.entry(source_op);
+            if source_ops.insert(source_op) && matches!(entry.action, Action::Group) {
                 waiting.extend(&entry.operands);
             }
         }
-        sites
+        source_ops
             .into_iter()
-            .filter(|&site| !matches!(self.model.entry(site).action, Action::Group))
+            .filter(|&source_op| !matches!(self.model.entry(source_op).action, Action::Group))
             .collect()
     }
 
     /// The variables that it assigns to.
-    pub(crate) fn assigned(&self) -> impl Iterator<Item = SiteId> {
+    pub(crate) fn assigned(&self) -> impl Iterator<Item = SourceOpId> {
         let entries = self.live.iter().map(|&id| self.model.entry(id));
-        entries.filter(|it| matches!(it.action, Action::Op(Op::Assign(_)))).map(|it| it.operands[0])
+        entries
+            .filter(|entry| matches!(entry.action, Action::Op(Op::Assign(_))))
+            .map(|entry| entry.operands[0])
     }
 
     /// The names of the inputs that it reads.
@@ -167,8 +171,8 @@ impl Function {
     }
 
     /// A module that gives each of these variables its first value. The nodes for a variable all
-    /// stem from its site, so they can be placed where it lives.
-    pub fn initialiser(&self, variables: &[SiteId]) -> Result<Module, GraphError> {
+    /// stem from its source op, so they can be placed where it lives.
+    pub fn initialiser(&self, variables: &[SourceOpId]) -> Result<Module, GraphError> {
         let emitter = Emitter::new(self.blank.clone());
         let mut ends = Vec::new();
         for &id in variables {
@@ -179,28 +183,28 @@ impl Function {
         }
         let mut module = emitter.finish(Vec::new());
         for (index, node) in module.nodes.iter_mut().enumerate() {
-            let site = variables[ends.partition_point(|&end| end < index)];
-            node.origin = Origin { site, phase: Phase::Forward, turn: None };
+            let source_op = variables[ends.partition_point(|&end| end < index)];
+            node.origin = Origin { source_op, phase: Phase::Forward, micro_batch: None };
         }
         Ok(module)
     }
 
     /// A module whose result is the first value of a variable.
-    pub fn first_value(&self, variable: SiteId) -> Result<Module, GraphError> {
+    pub fn first_value(&self, variable: SourceOpId) -> Result<Module, GraphError> {
         let emitter = Emitter::new(self.blank.clone());
         let result = self.bind_first_value(&emitter, variable)?;
         Ok(emitter.finish(vec![result]))
     }
 
     /// Where in a file the first value of a variable is, if it is in one.
-    pub fn stored(&self, variable: SiteId) -> Option<&Stored> {
+    pub fn stored(&self, variable: SourceOpId) -> Option<&Stored> {
         match &self.model.entry(*self.model.entry(variable).operands.first()?).action {
             Action::Stored(stored) => Some(stored),
             _ => None,
         }
     }
 
-    fn bind_first_value(&self, emitter: &Emitter, id: SiteId) -> Result<NodeId, GraphError> {
+    fn bind_first_value(&self, emitter: &Emitter, id: SourceOpId) -> Result<NodeId, GraphError> {
         let needed = self.model.reachable(&[id], self.mode, true);
         if needed.iter().any(|&id| self.model.entry(id).is_input()) {
             return Err(self
@@ -217,12 +221,12 @@ impl Function {
 
 /// An imported layer that is applied twice updates its statistics twice. The later value is computed
 /// from the earlier one, so only the later is assigned.
-fn without_superseded(model: &Model, mut live: Vec<SiteId>) -> Vec<SiteId> {
+fn without_superseded(model: &Model, mut live: Vec<SourceOpId>) -> Vec<SourceOpId> {
     let imported = live.iter().map(|&id| model.entry(id)).filter(|entry| entry.is_imported());
     let operands = imported.flat_map(|entry| entry.operands.iter().copied());
     let updates: BTreeSet<_> = operands.filter(|&id| model.entry(id).is_update()).collect();
-    let variable = |update: SiteId| model.entry(update).operands[0];
-    let is_live = |update: &&SiteId| live.binary_search(update).is_ok();
+    let variable = |update: SourceOpId| model.entry(update).operands[0];
+    let is_live = |update: &&SourceOpId| live.binary_search(update).is_ok();
     let last: HashMap<_, _> =
         updates.iter().filter(is_live).map(|&update| (variable(update), update)).collect();
     live.retain(|id| !updates.contains(id) || last[&variable(*id)] == *id);

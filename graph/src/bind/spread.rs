@@ -7,7 +7,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use crate::model::Action;
-use crate::{Function, Kind, Module, Op, SiteId};
+use crate::{Function, Kind, Module, Op, SourceOpId};
 
 /// What a value that is not a constant is computed from.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -20,17 +20,18 @@ impl Function {
     /// A weight without devices goes to its first imported reader that has some. Then an imported
     /// op without devices goes with its weights, or if it has none with its latest operand.
     pub fn spread_hints(&self, module: &mut Module) {
-        let (model, sites) = (&self.model, Arc::make_mut(&mut module.sites));
-        let is_imported = |id: &SiteId| model.entry(*id).is_imported();
+        let (model, source_ops) = (&self.model, Arc::make_mut(&mut module.source_ops));
+        let is_imported = |id: &SourceOpId| model.entry(*id).is_imported();
         let imported: Vec<_> = self.live.iter().copied().filter(is_imported).collect();
-        let mut share = |from: SiteId, to: SiteId| {
-            let (hint, to) = (sites[from.index()].hint.clone(), &mut sites[to.index()].hint);
+        let mut share = |from: SourceOpId, to: SourceOpId| {
+            let (hint, to) =
+                (source_ops[from.index()].hint.clone(), &mut source_ops[to.index()].hint);
             if to.devices.is_none() && hint.devices.is_some() {
                 to.micro_batches = to.micro_batches.take().or(hint.micro_batches);
                 to.devices = hint.devices;
             }
         };
-        let is_variable = |id: &SiteId| model.entry(*id).is_variable();
+        let is_variable = |id: &SourceOpId| model.entry(*id).is_variable();
         for &id in &imported {
             let weights = model.entry(id).operands.iter().copied().filter(is_variable);
             weights.for_each(|weight| share(id, weight));
@@ -39,12 +40,16 @@ impl Function {
         let mut sources = HashMap::new();
         for &id in &self.live {
             let entry = model.entry(id);
-            let operands = entry.operands.iter().filter_map(|it| Some((*sources.get(it)?, *it)));
-            let operands: Vec<(Source, SiteId)> = operands.collect();
+            let operands = entry
+                .operands
+                .iter()
+                .filter_map(|operand| Some((*sources.get(operand)?, *operand)));
+            let operands: Vec<(Source, SourceOpId)> = operands.collect();
             // Shapes and masks are no guide: every layer reads the same ones.
-            let floats =
-                operands.iter().filter(|(_, it)| model.entry(*it).dtype.kind() == Kind::Float);
-            let leader = floats.min_by_key(|(source, it)| (*source, Reverse(*it)));
+            let floats = operands
+                .iter()
+                .filter(|(_, operand)| model.entry(*operand).dtype.kind() == Kind::Float);
+            let leader = floats.min_by_key(|(source, operand)| (*source, Reverse(*operand)));
             if let Some(&(_, leader)) = leader.filter(|_| is_imported(&id)) {
                 share(leader, id);
             }

@@ -43,21 +43,21 @@ impl<'g> OpBuilder<'g> {
         &self,
         [q, k, v]: [Tensor<'g>; 3],
         along: Axis<'g>,
-        depth: Axis<'g>,
+        head_dim: Axis<'g>,
         sight: Sight<'g>,
     ) -> Built<'g> {
         let own = |x: Tensor<'g>, axis| self.find(x, axis).map(|at| x.axes()[at]);
-        let batch = without(&q.axes(), &[along, depth]);
+        let batch = without(&q.axes(), &[along, head_dim]);
         let &[value] = &without(&without(&v.axes(), &batch), &[along])[..] else {
             let problem = format!("the values {v} need one axis besides \"{along}\" and {batch:?}");
             return Err(self.mistake(problem));
         };
-        let unknown = || self.mistake(format!("the length of \"{depth}\" must be fixed"));
-        let scale = Real(1.0 / (own(q, depth)?.len().ok_or_else(unknown)?.max(1) as f64).sqrt());
+        let unknown = || self.mistake(format!("the length of \"{head_dim}\" must be fixed"));
+        let scale = Real(1.0 / (own(q, head_dim)?.len().ok_or_else(unknown)?.max(1) as f64).sqrt());
         let axes = |x, last| Ok([&batch[..], &[own(x, along)?, last]].concat());
         let mut operands = vec![
-            self.expand(q, &axes(q, own(q, depth)?)?)?,
-            self.expand(k, &axes(k, own(k, depth)?)?)?,
+            self.expand(q, &axes(q, own(q, head_dim)?)?)?,
+            self.expand(k, &axes(k, own(k, head_dim)?)?)?,
             self.expand(v, &axes(v, value)?)?,
         ];
         let op: crate::Op = match sight {
@@ -70,7 +70,7 @@ impl<'g> OpBuilder<'g> {
         };
         let mixed = self.op(op, &operands, q.dtype(), &axes(q, value)?)?;
         let order =
-            q.axes().into_iter().map(|axis| if axis.same_name(depth) { value } else { axis });
+            q.axes().into_iter().map(|axis| if axis.same_name(head_dim) { value } else { axis });
         self.expand(mixed, &order.collect::<Vec<_>>())
     }
 }
@@ -109,7 +109,7 @@ impl<'g> Tensor<'g> {
             let all = op.graph.define_axis("count", Length::Product(op.axis_ids(&own)?));
             let wide = op.cast(self, self.dtype().widened())?;
             let count = op.cast(op.length(all)?, wide.dtype())?;
-            op.narrow(
+            op.downcast(
                 op.binary(Binary::Div, op.reduce(Reduction::Sum, wide, &axes)?, count)?,
                 self.dtype(),
             )
@@ -220,13 +220,14 @@ impl<'g> Tensor<'g> {
     /// Scaled dot-product attention of these queries over `keys` and `values`.
     ///
     /// Each of the three has an axis named like `along`, and the queries' may have another length.
-    /// Queries and keys meet along `depth`. The queries' other axes, such as batch and head, are
-    /// independent; keys and values may lack some. The values have one more axis, often `depth`
-    /// itself, which takes the place of `depth` in the result.
+    /// Queries and keys meet along `head_dim`. The queries' other axes, such as batch and head, are
+    /// independent; keys and values may lack some. The values have one more axis, often `head_dim`
+    /// itself, which takes the place of `head_dim` in the result.
     #[track_caller]
-    pub fn attention(self, keys: Self, values: Self, along: Axis<'g>, depth: Axis<'g>) -> Self {
-        self.graph
-            .build("attention", |op| op.attention([self, keys, values], along, depth, Sight::All))
+    pub fn attention(self, keys: Self, values: Self, along: Axis<'g>, head_dim: Axis<'g>) -> Self {
+        self.graph.build("attention", |op| {
+            op.attention([self, keys, values], along, head_dim, Sight::All)
+        })
     }
 
     /// [`attention`](Self::attention) in which query `i` sees only keys `0..=i`.
@@ -236,10 +237,10 @@ impl<'g> Tensor<'g> {
         keys: Self,
         values: Self,
         along: Axis<'g>,
-        depth: Axis<'g>,
+        head_dim: Axis<'g>,
     ) -> Self {
         self.graph.build("attention", |op| {
-            op.attention([self, keys, values], along, depth, Sight::Causal)
+            op.attention([self, keys, values], along, head_dim, Sight::Causal)
         })
     }
 
@@ -252,9 +253,10 @@ impl<'g> Tensor<'g> {
         keys: Self,
         values: Self,
         along: Axis<'g>,
-        depth: Axis<'g>,
+        head_dim: Axis<'g>,
     ) -> Self {
         let sight = Sight::UpTo(positions);
-        self.graph.build("attention", |op| op.attention([self, keys, values], along, depth, sight))
+        self.graph
+            .build("attention", |op| op.attention([self, keys, values], along, head_dim, sight))
     }
 }

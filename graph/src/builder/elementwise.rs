@@ -83,9 +83,9 @@ impl<'g> OpBuilder<'g> {
     }
 
     /// The result `x` of a formula, back in the dtype of its operands.
-    pub(super) fn narrow(&self, x: Tensor<'g>, dtype: DType) -> Built<'g> {
+    pub(super) fn downcast(&self, x: Tensor<'g>, dtype: DType) -> Built<'g> {
         match (x.dtype(), dtype) {
-            (DType::F32, DType::F16) => self.push(Action::Narrow, &[x], dtype, &x.axes()),
+            (DType::F32, DType::F16) => self.push(Action::Downcast, &[x], dtype, &x.axes()),
             _ => self.cast(x, dtype),
         }
     }
@@ -216,9 +216,9 @@ impl<'g> Tensor<'g> {
     #[track_caller]
     pub fn widely(self, formula: impl FnOnce(Self) -> Self) -> Self {
         match self.dtype() {
-            dtype if dtype.is_narrow() => {
+            dtype if dtype.is_low_precision() => {
                 let result = formula(self.cast(dtype.widened()));
-                self.graph.build("cast", |op| op.narrow(result, dtype))
+                self.graph.build("cast", |op| op.downcast(result, dtype))
             }
             _ => formula(self),
         }

@@ -7,7 +7,7 @@ use super::Tensor;
 use crate::length::Length;
 use crate::model::{Action, Entry};
 use crate::op::Identity;
-use crate::{Elementwise, Head, Kind, Model, Op, SiteId, Unary};
+use crate::{Elementwise, Head, Kind, Model, Op, SourceOpId, Unary};
 
 fn head(entry: &Entry) -> Option<Head> {
     let head = match &entry.action {
@@ -16,7 +16,7 @@ fn head(entry: &Entry) -> Option<Head> {
         Action::Op(Op::Elementwise(Elementwise::Unary(Unary::Sigmoid))) => Some(Head::Sigmoid),
         Action::Op(Op::Identity(Identity::Copy) | Op::Broadcast(_) | Op::Reshape(_))
         | Action::Op(Op::Elementwise(Elementwise::Cast))
-        | Action::Narrow => Some(Head::Rearrange),
+        | Action::Downcast => Some(Head::Rearrange),
         Action::Op(Op::Constant(_)) => Some(Head::Constant),
         _ => None,
     };
@@ -24,7 +24,7 @@ fn head(entry: &Entry) -> Option<Head> {
 }
 
 /// The softmax or sigmoid that all of the value `id` stems from.
-fn source(model: &Model, id: SiteId) -> Option<Head> {
+fn source(model: &Model, id: SourceOpId) -> Option<Head> {
     let (mut open, mut seen) = (vec![id], HashSet::new());
     let (mut found, mut is_mixed) = (None, false);
     while let Some(id) = open.pop() {
@@ -46,14 +46,14 @@ fn source(model: &Model, id: SiteId) -> Option<Head> {
 }
 
 /// Adds the op `id` again, with another first operand of the same type.
-fn repeat(model: &mut Model, id: SiteId, first: SiteId) -> Option<SiteId> {
-    let (mut entry, site) = (model.entry(id).clone(), model.sites[id.index()].clone());
+fn repeat(model: &mut Model, id: SourceOpId, first: SourceOpId) -> Option<SourceOpId> {
+    let (mut entry, source_op) = (model.entry(id).clone(), model.source_ops[id.index()].clone());
     entry.operands[0] = first;
     if let Action::Imported(imported) = &mut entry.action {
         imported.name += " (logits)";
     }
     let (dtype, axes) = (entry.dtype, entry.axes.clone());
-    let copy = model.push(entry, site).ok()?;
+    let copy = model.push(entry, source_op).ok()?;
     let axes =
         axes.iter().enumerate().map(|(position, &axis)| match model.axes[axis.index()].length {
             Length::Of { .. } => (Some(axis), Length::Of { op: copy, position }),

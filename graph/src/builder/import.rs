@@ -7,7 +7,9 @@ use crate::imported::Imported;
 use crate::length::Length;
 use crate::model::Action;
 use crate::op::{Constant, Input};
-use crate::{Array, DType, Devices, GraphError, ImportedOp, Mode, SiteId, Stored, UNNAMED, bind};
+use crate::{
+    Array, DType, Devices, GraphError, ImportedOp, Mode, SourceOpId, Stored, UNNAMED, bind,
+};
 
 #[doc(hidden)]
 impl Graph {
@@ -53,7 +55,7 @@ impl Graph {
     }
 
     /// The value at `position`, called `value`, of the op called `name`. It has no axes until
-    /// [`forecast`](Self::forecast) or [`Tensor::declare`] gives it some.
+    /// [`infer_shapes`](Self::infer_shapes) or [`Tensor::declare`] gives it some.
     ///
     /// Only [`Mode::Train`] needs the `training` operands, which the op gets last. Updates among
     /// them are applied instead. Of several such updates of one variable, the last counts.
@@ -81,7 +83,7 @@ impl Graph {
         let value =
             self.build(name, |op| op.push(Action::Imported(imported), &operands, DType::F32, &[]));
         // Its name says where it is in its file. No line of Rust made it.
-        value.id.inspect(|id| self.state.borrow_mut().model.sites[id.index()].location = None);
+        value.id.inspect(|id| self.state.borrow_mut().model.source_ops[id.index()].location = None);
         value
     }
 
@@ -98,10 +100,10 @@ impl Graph {
 
     /// Gives the imported `values` their types, by trying some lengths for the open axes. It fails
     /// only if nothing is open, for then no call could succeed.
-    pub fn forecast(&self, values: &[Tensor<'_>]) -> Result<(), GraphError> {
+    pub fn infer_shapes(&self, values: &[Tensor<'_>]) -> Result<(), GraphError> {
         self.check()?;
         let values: Vec<_> = values.iter().filter_map(|value| value.id).collect();
-        bind::forecast(&mut self.state.borrow_mut().model, &values)
+        bind::infer_shapes(&mut self.state.borrow_mut().model, &values)
     }
 }
 
@@ -111,7 +113,7 @@ impl<'g> Tensor<'g> {
     /// that only binding can tell.
     pub fn declare(self, dtype: DType, axes: &[Option<Axis<'g>>]) {
         let model = &mut self.graph.state.borrow_mut().model;
-        let is_imported = |id: &SiteId| model.entry(*id).is_imported();
+        let is_imported = |id: &SourceOpId| model.entry(*id).is_imported();
         if let Some(id) = self.id.filter(is_imported) {
             let axis = |(position, axis): (usize, &Option<Axis<'g>>)| match axis {
                 Some(axis) => (Some(axis.id), Length::Product(vec![axis.id])),
@@ -134,7 +136,7 @@ impl<'g> Tensor<'g> {
             return self.graph.refuse("shard", problem);
         }
         let model = &mut self.graph.state.borrow_mut().model;
-        model.sites[id.index()].hint.devices = Some(Arc::new(devices));
+        model.source_ops[id.index()].hint.devices = Some(Arc::new(devices));
         if let Action::Imported(imported) = &mut model.entries[id.index()].action {
             imported.is_pinned = true;
         }

@@ -18,12 +18,12 @@ impl Graph {
     pub fn outputs(&self) -> Vec<Tensor<'_>> {
         let model = &self.state.borrow().model;
         let (mut is_output, mut trains) = (vec![false; model.entries.len()], Vec::new());
-        for (id, (entry, site)) in model.entries.iter().zip(&model.sites).enumerate() {
+        for (id, (entry, source_op)) in model.entries.iter().zip(&model.source_ops).enumerate() {
             let reads_gradient = entry.operands.iter().any(|operand| trains[operand.index()]);
             let is_training = matches!(entry.action, Action::Gradient)
                 || entry.is_update()
                 || reads_gradient
-                || site.follows.is_some();
+                || source_op.follows.is_some();
             let is_variable = entry.is_variable();
             trains.push(is_training && !is_variable && !matches!(entry.action, Action::WithUpdate));
             if !trains[id] || is_variable {
@@ -42,9 +42,9 @@ impl Graph {
     #[doc(hidden)]
     pub fn place_unhinted(&self, devices: &Devices) {
         let (model, devices) = (&mut self.state.borrow_mut().model, Arc::new(devices.clone()));
-        for (entry, site) in model.entries.iter().zip(&mut model.sites) {
-            if site.follows.is_none() && !entry.is_input() {
-                site.hint.devices.get_or_insert_with(|| devices.clone());
+        for (entry, source_op) in model.entries.iter().zip(&mut model.source_ops) {
+            if source_op.follows.is_none() && !entry.is_input() {
+                source_op.hint.devices.get_or_insert_with(|| devices.clone());
             }
         }
     }
@@ -60,7 +60,7 @@ impl Function {
 
     /// Those of `tensors` that its outputs need.
     pub fn read_among<'g>(&self, mut tensors: Vec<Tensor<'g>>) -> Vec<Tensor<'g>> {
-        tensors.retain(|&tensor| !self.sites_of(tensor).is_empty());
+        tensors.retain(|&tensor| !self.source_ops_of(tensor).is_empty());
         tensors
     }
 }

@@ -64,7 +64,8 @@ impl<'g> Tensor<'g> {
     fn loss(self, name: &str, target: Option<Self>, formula: impl FnOnce(Self) -> Self) -> Self {
         // A misnamed axis would compare every prediction with every target, and still train.
         let has_own_axis = |x: Self, other: Self| !without(&x.axes(), &other.axes()).is_empty();
-        if let Some(target) = target.filter(|&it| has_own_axis(self, it) && has_own_axis(it, self))
+        if let Some(target) =
+            target.filter(|&target| has_own_axis(self, target) && has_own_axis(target, self))
         {
             let problem =
                 format!("{self} and its target {target} each have an axis that the other lacks");

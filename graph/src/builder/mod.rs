@@ -31,7 +31,7 @@ pub use window::Window;
 use crate::location::users_line;
 use crate::model::{Action, Entry};
 use crate::op::Identity;
-use crate::{AxisId, DType, GraphError, Mode, Model, Op, Site, SiteId};
+use crate::{AxisId, DType, GraphError, Mode, Model, Op, SourceOp, SourceOpId};
 use scope::Scope;
 
 /// A tensor graph under construction.
@@ -105,11 +105,11 @@ impl Graph {
     pub fn tensor(&self, name: &str) -> Option<Tensor<'_>> {
         self.external(name).or_else(|| {
             let model = &self.state.borrow().model;
-            let is_value = |id: &SiteId| match &model.entry(*id).action {
+            let is_value = |id: &SourceOpId| match &model.entry(*id).action {
                 Action::Imported(imported) => imported.name == name,
                 _ => false,
             };
-            let is_op = |id: &SiteId| model.sites[id.index()].name == name;
+            let is_op = |id: &SourceOpId| model.source_ops[id.index()].name == name;
             let id = model.ids().rfind(is_value).or_else(|| model.ids().rfind(is_op))?;
             Some(Tensor { graph: self, id: Some(id) })
         })
@@ -220,13 +220,13 @@ pub(crate) struct OpBuilder<'g> {
 }
 
 impl<'g> OpBuilder<'g> {
-    fn site(&self) -> Site {
+    fn source_op(&self) -> SourceOp {
         let Scope { hint, follows, .. } = self.graph.state.borrow().scope.clone();
-        Site { name: self.name.clone(), location: self.location, hint, follows }
+        SourceOp { name: self.name.clone(), location: self.location, hint, follows }
     }
 
     fn mistake(&self, problem: String) -> GraphError {
-        GraphError::Op { op: self.site().to_string(), problem }
+        GraphError::Op { op: self.source_op().to_string(), problem }
     }
 
     fn own<T>(&self, graph: &Graph, id: Option<T>) -> Result<T, GraphError> {
@@ -244,13 +244,13 @@ impl<'g> OpBuilder<'g> {
         let operands =
             operands.iter().map(|x| self.own(x.graph, x.id)).collect::<Result<_, _>>()?;
         let axes = self.axis_ids(axes)?;
-        let site = self.site();
+        let source_op = self.source_op();
         let id = self
             .graph
             .state
             .borrow_mut()
             .model
-            .push(Entry { action, operands, dtype, axes }, site)?;
+            .push(Entry { action, operands, dtype, axes }, source_op)?;
         Ok(Tensor { graph: self.graph, id: Some(id) })
     }
 
@@ -310,7 +310,7 @@ impl crate::Function {
         };
         graph.check()?;
         let call = OpBuilder { graph, name, location: users_line() };
-        let ids: Vec<SiteId> =
+        let ids: Vec<SourceOpId> =
             outputs.iter().map(|x| call.own(x.graph, x.id)).collect::<Result<_, _>>()?;
         Self::new(graph.state.borrow().model.clone(), &ids, mode)
     }

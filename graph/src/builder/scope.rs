@@ -7,14 +7,14 @@ use std::sync::Arc;
 use super::{Graph, Tensor};
 use crate::location::users_line;
 use crate::model::Action;
-use crate::{Devices, GraphError, Hint, MicroBatches, Mode, SiteId};
+use crate::{Devices, GraphError, Hint, MicroBatches, Mode, SourceOpId};
 
 #[derive(Clone, Default)]
 pub(super) struct Scope {
     /// The names of the enclosing scopes, each followed by a dot.
     pub prefix: String,
     pub hint: Hint,
-    pub follows: Option<SiteId>,
+    pub follows: Option<SourceOpId>,
     pub mode: Option<Mode>,
     /// The user's line, inside a layer that the library builds.
     pub location: Option<&'static Location<'static>>,
@@ -125,10 +125,11 @@ impl Graph {
         shares: impl IntoIterator<Item = u32>,
         body: impl FnOnce() -> R,
     ) -> R {
-        let turns = Arc::new(MicroBatches::new(axis.to_string(), shares));
-        self.check_hint(turns.check());
-        let result = self.within(|scope| scope.hint.micro_batches = Some(turns.clone()), body);
-        self.check_hint(self.check_axis_name(&turns.axis));
+        let micro_batches = Arc::new(MicroBatches::new(axis.to_string(), shares));
+        self.check_hint(micro_batches.check());
+        let result =
+            self.within(|scope| scope.hint.micro_batches = Some(micro_batches.clone()), body);
+        self.check_hint(self.check_axis_name(&micro_batches.axis));
         result
     }
 

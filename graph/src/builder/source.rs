@@ -195,7 +195,7 @@ impl<'g> OpBuilder<'g> {
         };
         match init {
             Init::Normal(_) | Init::Uniform(_) | Init::Xavier
-                if dtype.kind() == Kind::Float && dtype.is_narrow() =>
+                if dtype.kind() == Kind::Float && dtype.is_low_precision() =>
             {
                 self.cast(self.first_value(init, DType::F32, axes)?, dtype)
             }
@@ -234,7 +234,7 @@ impl<'g> OpBuilder<'g> {
 
     /// Each element is drawn from its row-major position in the whole tensor.
     fn uniform(&self, key: Tensor<'g>, dtype: DType, axes: &[Axis<'g>]) -> Built<'g> {
-        if dtype.kind() != Kind::Float || dtype.is_narrow() {
+        if dtype.kind() != Kind::Float || dtype.is_low_precision() {
             return Err(self.mistake(format!("random values are f32 or f64, not {dtype}")));
         }
         let mut position = self.scalar(DType::I64, Scalar::Int(0))?;

@@ -7,7 +7,7 @@ use ndarray::{AsArray, Dimension};
 use super::{Axis, Graph};
 use crate::model::{Action, Entry, GraphId};
 use crate::op::{Assign, Identity};
-use crate::{DType, Element, Feed, Kind, SiteId};
+use crate::{DType, Element, Feed, Kind, SourceOpId};
 
 /// A value of a [`Graph`], or an update of its variables. It is `Copy`.
 ///
@@ -29,7 +29,7 @@ use crate::{DType, Element, Feed, Kind, SiteId};
 pub struct Tensor<'g> {
     pub(super) graph: &'g Graph,
     /// `None` once the graph has a mistake.
-    pub(super) id: Option<SiteId>,
+    pub(super) id: Option<SourceOpId>,
 }
 
 impl<'g> Tensor<'g> {
@@ -43,12 +43,12 @@ impl<'g> Tensor<'g> {
     }
 
     #[doc(hidden)]
-    pub fn site(self) -> Option<SiteId> {
+    pub fn source_op(self) -> Option<SourceOpId> {
         self.id
     }
 
-    /// Its site, if it belongs to that graph.
-    pub(crate) fn site_in(self, graph: GraphId) -> Option<SiteId> {
+    /// Its source op, if it belongs to that graph.
+    pub(crate) fn source_op_in(self, graph: GraphId) -> Option<SourceOpId> {
         self.id.filter(|_| self.graph.state.borrow().model.id == graph)
     }
 
@@ -66,8 +66,9 @@ impl<'g> Tensor<'g> {
     /// Its name, with those of its scopes. An op that was not named is called after its method.
     pub fn name(self) -> String {
         let model = &self.graph.state.borrow().model;
-        let name =
-            |id: SiteId| model.entry(id).external_name().unwrap_or(&model.sites[id.index()].name);
+        let name = |id: SourceOpId| {
+            model.entry(id).external_name().unwrap_or(&model.source_ops[id.index()].name)
+        };
         self.id.map(name).unwrap_or_default().to_owned()
     }
 
@@ -121,7 +122,7 @@ impl<'g> Tensor<'g> {
     pub fn named(self, name: &str) -> Self {
         let state = &mut *self.graph.state.borrow_mut();
         if let Some(id) = self.id {
-            state.model.sites[id.index()].name = state.scope.qualify(name);
+            state.model.source_ops[id.index()].name = state.scope.qualify(name);
         }
         self
     }

@@ -3,7 +3,7 @@
 use super::axis::without;
 use super::{Axes, Axis, Built, OpBuilder, Tensor};
 use crate::length::Length;
-use crate::op::{Convolution, Pool, Reshape, Role, Slide};
+use crate::op::{Convolution, Pool, Reshape, Role, WindowAxis};
 use crate::{Binary, GraphError, Kind, Reduction};
 
 /// A window that slides along some axes, for convolution and pooling. The axes keep their names in
@@ -69,11 +69,11 @@ impl<'g> Window<'g> {
         self
     }
 
-    fn slides(&self, default_stride: fn(usize) -> usize) -> Vec<(usize, Slide)> {
-        let slide = |&Side { size, stride, dilation, padding, .. }: &Side<'g>| {
-            (size, Slide { stride: stride.unwrap_or(default_stride(size)), dilation, padding })
+    fn window_axes(&self, default_stride: fn(usize) -> usize) -> Vec<(usize, WindowAxis)> {
+        let window_axis = |&Side { size, stride, dilation, padding, .. }: &Side<'g>| {
+            (size, WindowAxis { stride: stride.unwrap_or(default_stride(size)), dilation, padding })
         };
-        self.sides.iter().map(slide).collect()
+        self.sides.iter().map(window_axis).collect()
     }
 }
 
@@ -97,19 +97,19 @@ impl<'g> OpBuilder<'g> {
         &self,
         x: Tensor<'g>,
         window: &Window<'g>,
-        slides: &[(usize, Slide)],
+        window_axes: &[(usize, WindowAxis)],
         result: Role,
     ) -> Result<Space<'g>, GraphError> {
         let own = window.sides.iter().map(|side| Ok(x.axes()[self.find(x, side.axis)?]));
         let before = own.collect::<Result<Vec<_>, GraphError>>()?;
-        let windows = |(axis, &(size, slide)): (&Axis<'g>, _)| {
+        let windows = |(axis, &(size, window_axis)): (&Axis<'g>, _)| {
             let length = match result {
-                Role::Input => Length::Covered { windows: axis.id, size, slide },
-                _ => Length::Windows { along: axis.id, size, slide },
+                Role::Input => Length::Covered { windows: axis.id, size, window_axis },
+                _ => Length::Windows { along: axis.id, size, window_axis },
             };
             self.graph.define_axis(&axis.name(), length)
         };
-        Ok(Space { after: before.iter().zip(slides).map(windows).collect(), before })
+        Ok(Space { after: before.iter().zip(window_axes).map(windows).collect(), before })
     }
 
     fn reshape(&self, x: Tensor<'g>, axes: &[&[Axis<'g>]]) -> Built<'g> {
@@ -125,8 +125,8 @@ impl<'g> OpBuilder<'g> {
         window: &Window<'g>,
         channel: Axis<'g>,
     ) -> Built<'g> {
-        let (slides, taps) = (window.slides(|_| 1), window.axes());
-        let space = self.space(x, window, &slides, result)?;
+        let (window_axes, taps) = (window.window_axes(|_| 1), window.axes());
+        let space = self.space(x, window, &window_axes, result)?;
         let (channel, inputs) =
             (x.axes()[self.find(x, channel)?], filter.axes()[self.find(filter, channel)?]);
         let &[feature] = &without(&without(&filter.axes(), &taps), &[channel])[..] else {
@@ -159,8 +159,10 @@ impl<'g> OpBuilder<'g> {
             }
             _ => [image, filter],
         };
-        let op =
-            Convolution { result, slides: slides.into_iter().map(|(_, slide)| slide).collect() };
+        let op = Convolution {
+            result,
+            window_axes: window_axes.into_iter().map(|(_, window_axis)| window_axis).collect(),
+        };
         let grouped = self.op(
             op,
             &operands,
@@ -175,7 +177,7 @@ impl<'g> OpBuilder<'g> {
     }
 
     fn pool(&self, reduction: Reduction, x: Tensor<'g>, window: &Window<'g>) -> Built<'g> {
-        let windows = window.slides(|size| size);
+        let windows = window.window_axes(|size| size);
         let space = self.space(x, window, &windows, Role::Output)?;
         let mut batch = without(&x.axes(), &space.before);
         let lone = batch.is_empty().then(|| self.graph.axis("pool.channel", 1));
@@ -208,7 +210,8 @@ impl<'g> Tensor<'g> {
     /// result, from whose ends the padding is cut. The filter has the axes that it has in
     /// [`convolve`](Self::convolve).
     ///
-    /// PyTorch's `padding=p, output_padding=o` is [`uneven_padding(p, p - o)`](Window::uneven_padding).
+    /// PyTorch's `padding=p, output_padding=o` is [`uneven_padding(p, p -
+    /// o)`](Window::uneven_padding).
     #[track_caller]
     pub fn convolve_transposed(self, filter: Self, window: &Window<'g>, channel: Axis<'g>) -> Self {
         self.graph.build("convolve_transposed", |op| {
@@ -233,7 +236,7 @@ impl<'g> Tensor<'g> {
             }
             let sums = op.pool(Reduction::Sum, op.cast(self, self.dtype().widened())?, window)?;
             let count: f64 = window.sides.iter().map(|side| side.size as f64).product();
-            op.narrow(op.binary(Binary::Div, sums, count)?, self.dtype())
+            op.downcast(op.binary(Binary::Div, sums, count)?, self.dtype())
         })
     }
 }

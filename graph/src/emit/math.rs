@@ -1,4 +1,4 @@
-//! Arithmetic, comparisons, reductions and matrix products.
+//! Arithmetic, comparisons, reductions and matmuls.
 
 use std::ops::{Add, BitAnd, BitOr, Div, Mul, Neg, Not, Sub};
 
@@ -129,7 +129,7 @@ impl<'e> Val<'e> {
         if (self.dtype(), dtype) != (DType::F32, DType::F16) {
             return self.rounded_to(dtype);
         }
-        self.emitter.on_bases(&[self], &[], |bases, _| bases[0].narrowed(dtype))
+        self.emitter.on_bases(&[self], &[], |bases, _| bases[0].downcast(dtype))
     }
 
     /// A cast whose rounding is part of the op's meaning.

@@ -21,7 +21,7 @@ use std::sync::Arc;
 
 use crate::fold::Folder;
 use crate::op::{Constant, Iota};
-use crate::{Array, DType, Dim, Kind, Module, Node, NodeId, Op, Origin, Phase, SiteId, Type};
+use crate::{Array, DType, Dim, Kind, Module, Node, NodeId, Op, Origin, Phase, SourceOpId, Type};
 use checked::Import;
 pub use checked::MAX_NODES;
 use math::Number;
@@ -57,7 +57,11 @@ impl Emitter {
     }
 
     pub(crate) fn with_folder(module: Module, folder: Folder) -> Self {
-        let origin = Cell::new(Origin { site: SiteId(0), phase: Phase::Forward, turn: None });
+        let origin = Cell::new(Origin {
+            source_op: SourceOpId(0),
+            phase: Phase::Forward,
+            micro_batch: None,
+        });
         let (unrounded, import) = Default::default();
         Self { module: RefCell::new(module), origin, unrounded, folder, import }
     }

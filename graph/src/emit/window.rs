@@ -1,31 +1,31 @@
 //! Convolution and pooling of `[batch, channel, space..]`. The graph's ops have the channels last.
 
 use super::{Emitter, Val};
-use crate::op::{Convolution, Pool, Role, Slide};
+use crate::op::{Convolution, Pool, Role, WindowAxis};
 use crate::{DType, Dim, Reduction};
 
 /// The windows along one axis.
 #[derive(Clone, Copy)]
 pub struct Windows {
     pub size: usize,
-    pub slide: Slide,
+    pub window_axis: WindowAxis,
     /// How much of the padding at the end is there only because of `ceil_mode`.
     overhang: usize,
 }
 
 impl Windows {
-    pub fn new(size: usize, slide: Slide) -> Self {
-        Self { size, slide, overhang: 0 }
+    pub fn new(size: usize, window_axis: WindowAxis) -> Self {
+        Self { size, window_axis, overhang: 0 }
     }
 
     /// With padding for a last window that reaches beyond the padded axis of `len`.
     pub fn with_ceil_mode(mut self, len: usize) -> Self {
-        let (span, Slide { stride, padding: [before, after], .. }) = (self.span(), self.slide);
+        let (span, WindowAxis { stride, padding: [before, after], .. }) = (self.span(), self.window_axis);
         let padded = len + before + after;
         let last = padded.saturating_sub(span).next_multiple_of(stride);
         // A window may not start in the padding at the end.
         let last = if last >= len + before { last.saturating_sub(stride) } else { last };
-        self.slide.padding[1] = (last + span).saturating_sub(len + before);
+        self.window_axis.padding[1] = (last + span).saturating_sub(len + before);
         Self { overhang: (last + span).saturating_sub(padded), ..self }
     }
 
@@ -35,24 +35,24 @@ impl Windows {
 
     /// From the first element of a window to the last.
     pub fn span(self) -> usize {
-        self.size.saturating_sub(1) * self.slide.dilation + 1
+        self.size.saturating_sub(1) * self.window_axis.dilation + 1
     }
 
     /// From the first element of `count` windows to the last.
     pub fn reach(self, count: usize) -> usize {
-        count.saturating_sub(1).saturating_mul(self.slide.stride).saturating_add(self.span())
+        count.saturating_sub(1).saturating_mul(self.window_axis.stride).saturating_add(self.span())
     }
 
     /// How many fit on an axis of `len`. If none does, the op's own check says so.
     pub fn count(self, len: usize) -> usize {
-        self.slide.count(len, self.size).unwrap_or(1)
+        self.window_axis.count(len, self.size).unwrap_or(1)
     }
 
     /// Where each element of each window lies: `[window, element]`.
     pub fn positions(self, emitter: &Emitter, count: usize) -> Val<'_> {
         let [starts, steps] = [count, self.size].map(|len| emitter.iota(emitter.dim(len)));
-        (starts * self.slide.stride).unsqueeze(1) + steps * self.slide.dilation
-            - self.slide.padding[0]
+        (starts * self.window_axis.stride).unsqueeze(1) + steps * self.window_axis.dilation
+            - self.window_axis.padding[0]
     }
 }
 
@@ -102,8 +102,8 @@ impl Val<'_> {
         let (x, filter, space) = (grouped(self, groups), filter(weights, groups), all.len());
         let mut dims = [&x.dims()[..space + 2], &filter.dims()[space + 2..]].concat();
         count_windows(&mut dims, all);
-        let slides = all.iter().map(|windows| windows.slide).collect();
-        let op = Convolution { result: Role::Output, slides };
+        let window_axes = all.iter().map(|windows| windows.window_axis).collect();
+        let op = Convolution { result: Role::Output, window_axes };
         ungrouped(x.apply(op, &[filter], x.ty_with(&dims)), bias)
     }
 
@@ -119,20 +119,20 @@ impl Val<'_> {
     ) -> Self {
         let (x, filter, space) = (grouped(self, groups), filter(weights, groups), all.len());
         let mut dims = [&x.dims()[..space + 2], &filter.dims()[space..=space]].concat();
-        let mut slides = Vec::new();
+        let mut window_axes = Vec::new();
         for ((dim, windows), &extra) in dims[1..].iter_mut().zip(all).zip(output_padding) {
-            let [before, after] = windows.slide.padding;
+            let [before, after] = windows.window_axis.padding;
             let padding = [before, after.saturating_sub(extra)];
             dim.len =
                 windows.reach(dim.len).checked_sub(before + padding[1]).unwrap_or_else(|| {
                     self.emitter.fail("its padding is longer than its output".into(), 1)
                 });
-            slides.push(Slide { padding, ..windows.slide });
+            window_axes.push(WindowAxis { padding, ..windows.window_axis });
         }
-        let op = Convolution { result: Role::Input, slides };
+        let op = Convolution { result: Role::Input, window_axes };
         // What no window reaches is added afterwards.
         let pad = |y: Self, axis: usize| {
-            y.pad(1 + axis, [0, output_padding[axis].saturating_sub(all[axis].slide.padding[1])], 0)
+            y.pad(1 + axis, [0, output_padding[axis].saturating_sub(all[axis].window_axis.padding[1])], 0)
         };
         ungrouped((0..space).fold(filter.apply(op, &[x], filter.ty_with(&dims)), pad), bias)
     }
@@ -141,7 +141,7 @@ impl Val<'_> {
         let x = self.move_axis(1, self.rank() - 1);
         let mut dims = x.dims();
         count_windows(&mut dims, all);
-        let windows = all.iter().map(|windows| (windows.size, windows.slide)).collect();
+        let windows = all.iter().map(|windows| (windows.size, windows.window_axis)).collect();
         x.apply(Pool { reduction, windows }, &[], x.ty_with(&dims)).move_axis(x.rank() - 1, 1)
     }
 
@@ -149,7 +149,7 @@ impl Val<'_> {
     pub fn avg_pool(self, all: &[Windows], count_include_pad: bool) -> Self {
         let (sums, mut count) = (self.pool(Reduction::Sum, all), self.like(1));
         for (axis, windows) in (2..).zip(all) {
-            let [before, after] = windows.slide.padding;
+            let [before, after] = windows.window_axis.padding;
             let counted = match count_include_pad {
                 true => [before, after.saturating_sub(windows.overhang)],
                 false => [0, 0],

@@ -13,20 +13,20 @@ enum Role {
     Batch(usize),
     Query,
     Key,
-    Depth,
+    HeadDim,
     Value,
 }
 
-use Role::{Depth, Key, Query, Value};
+use Role::{HeadDim, Key, Query, Value};
 
-const Q: [Role; 2] = [Query, Depth];
-const K: [Role; 2] = [Key, Depth];
+const Q: [Role; 2] = [Query, HeadDim];
+const K: [Role; 2] = [Key, HeadDim];
 const V: [Role; 2] = [Key, Value];
 const OUT: [Role; 2] = [Query, Value];
 const SCORES: [Role; 2] = [Query, Key];
 
 /// Contracts the role that `a` and `b` share.
-fn product<'e>(a: (Val<'e>, [Role; 2]), b: (Val<'e>, [Role; 2]), result: [Role; 2]) -> Val<'e> {
+fn matmul<'e>(a: (Val<'e>, [Role; 2]), b: (Val<'e>, [Role; 2]), result: [Role; 2]) -> Val<'e> {
     let batch = a.0.ty().rank() - 2;
     let roles = |last: [Role; 2]| (0..batch).map(Role::Batch).chain(last).collect::<Vec<_>>();
     let mut ty = a.0.ty();
@@ -50,7 +50,7 @@ fn softmax_up_to<'e>(scores: Val<'e>, last: Option<Val<'e>>) -> Val<'e> {
     Softmax::of(last.map_or(scores, masked), key)
 }
 
-/// `softmax(scale * q·kᵀ)·v`, for `q[.., query, depth]`, `k[.., key, depth]` and
+/// `softmax(scale * q·kᵀ)·v`, for `q[.., query, head_dim]`, `k[.., key, head_dim]` and
 /// `v[.., key, value]`, giving `[.., query, value]`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -63,7 +63,7 @@ pub struct Attention {
 
 impl Attention {
     fn weights<'e>(&self, q: Val<'e>, k: Val<'e>) -> Val<'e> {
-        let scores = product((q, Q), (k, K), SCORES) * self.scale.0;
+        let scores = matmul((q, Q), (k, K), SCORES) * self.scale.0;
         let query = scores.ty().rank() - 2;
         softmax_up_to(scores, self.causal.then(|| scores.positions(query)))
     }
@@ -85,13 +85,14 @@ impl Attention {
         types.of_kind(&[Kind::Float])
     }
 
-    /// The softmax needs whole keys and depth, and the causal mask needs each query's position.
+    /// The softmax needs whole keys and head dimension, and the causal mask needs each query's
+    /// position.
     fn factors_of(&self, rank: usize, operands: &[[Role; 2]], result: [Role; 2]) -> Factors {
         let factor = |role| match role {
             Role::Batch(axis) => Some(axis),
             Query if !self.causal => Some(rank - 2),
             Value => Some(rank - 1),
-            Query | Key | Depth => None,
+            Query | Key | HeadDim => None,
         };
         let axes =
             |last: &[Role; 2]| (0..rank - 2).map(Role::Batch).chain(*last).map(factor).collect();
@@ -99,7 +100,7 @@ impl Attention {
     }
 }
 
-/// The work of one product with `q` and one with `v`, counting the masked half too.
+/// The work of one matmul with `q` and one with `v`, counting the masked half too.
 fn flops(types: &Signature<'_>) -> u64 {
     let (q, v) = (types.operands[0].shape(), types.operands[2].shape());
     let last = q.len() - 1;
@@ -137,7 +138,7 @@ impl Rules for Attention {
 
 impl Composite for Attention {
     fn decompose<'e>(&self, operands: &[Val<'e>], _: &Type) -> Val<'e> {
-        product((self.weights(operands[0], operands[1]), SCORES), (operands[2], V), OUT)
+        matmul((self.weights(operands[0], operands[1]), SCORES), (operands[2], V), OUT)
     }
 }
 
@@ -201,9 +202,9 @@ impl Rules for AttentionAt {
 
 impl Composite for AttentionAt {
     fn decompose<'e>(&self, operands: &[Val<'e>], result: &Type) -> Val<'e> {
-        let scores = product((operands[0], Q), (operands[1], K), SCORES) * self.scale.0;
+        let scores = matmul((operands[0], Q), (operands[1], K), SCORES) * self.scale.0;
         let last = operands[3].spread(&[result.rank() - 1], scores);
-        product((softmax_up_to(scores, Some(last)), SCORES), (operands[2], V), OUT)
+        matmul((softmax_up_to(scores, Some(last)), SCORES), (operands[2], V), OUT)
     }
 }
 
@@ -239,7 +240,7 @@ impl Rules for AttentionGrad {
         Meaning::Composite(self)
     }
 
-    // The three gradients together take five products, where the forward op takes two.
+    // The three gradients together take five matmuls, where the forward op takes two.
     fn flops(&self, types: &Signature<'_>) -> u64 {
         flops(types) / 6 * 5
     }
@@ -258,14 +259,14 @@ impl Composite for AttentionGrad {
         let (q, k, v, grad) = (operands[0], operands[1], operands[2], operands[3]);
         let weights = self.forward.weights(q, k);
         if self.operand == 2 {
-            return product((weights, SCORES), (grad, OUT), V);
+            return matmul((weights, SCORES), (grad, OUT), V);
         }
-        let weights_grad = product((grad, OUT), (v, V), SCORES);
+        let weights_grad = matmul((grad, OUT), (v, V), SCORES);
         let key = weights.ty().rank() - 1;
         let scores_grad = Softmax::backward(weights, weights_grad, key) * self.forward.scale.0;
         match self.operand {
-            0 => product((scores_grad, SCORES), (k, K), Q),
-            _ => product((scores_grad, SCORES), (q, Q), K),
+            0 => matmul((scores_grad, SCORES), (k, K), Q),
+            _ => matmul((scores_grad, SCORES), (q, Q), K),
         }
     }
 }

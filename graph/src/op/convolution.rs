@@ -9,7 +9,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Applied, Canonical, Composite, Dot, Factors, Meaning, Rules, Signature, Slide};
+use super::{Applied, Canonical, Composite, Dot, Factors, Meaning, Rules, Signature, WindowAxis};
 use super::{ensure, with_one_batch_axis};
 use crate::types::MAX_RANK;
 use crate::{Dim, Kind, Type, Val};
@@ -45,7 +45,8 @@ pub struct Convolution {
     /// The tensor that it makes. The operands are the other two, in the order of [`Role`].
     pub result: Role,
     /// One for each axis of space.
-    pub slides: Vec<Slide>,
+    #[serde(rename = "slides")]
+    pub window_axes: Vec<WindowAxis>,
 }
 
 impl Convolution {
@@ -73,7 +74,7 @@ impl Convolution {
     /// The axes of a tensor. The input's are those that it has once it is unfolded.
     fn letters(&self, role: Role, batch: usize) -> Vec<Letter> {
         use Letter::{Batch, Element, Group, In, Out, Window};
-        let (batch, space) = ((0..batch).map(Batch), 0..self.slides.len());
+        let (batch, space) = ((0..batch).map(Batch), 0..self.window_axes.len());
         match role {
             Role::Input => batch
                 .chain(space.clone().map(Window))
@@ -90,15 +91,15 @@ impl Convolution {
 impl Rules for Convolution {
     fn check(&self, types: &Signature<'_>) -> Result<(), String> {
         types.same_dtype(&types.exactly::<2>()?)?;
-        let ([input, filter, output], space) = (self.types(types), self.slides.len());
+        let ([input, filter, output], space) = (self.types(types), self.window_axes.len());
         let fits = filter.rank() == space + 3
             && input.rank() == output.rank()
             && input.rank() >= space + 2;
         ensure!(fits, "the ranks do not fit");
         let batch = input.rank() - space - 2;
         ensure!(batch + 2 * space + 2 <= MAX_RANK, "it has too many axes");
-        for (axis, slide) in self.slides.iter().enumerate() {
-            slide.check(
+        for (axis, window_axis) in self.window_axes.iter().enumerate() {
+            window_axis.check(
                 input.dims[batch + axis],
                 filter.dims[axis].len,
                 output.dims[batch + axis],
@@ -109,7 +110,7 @@ impl Rules for Convolution {
 
     /// Space stays whole: a window may reach into any shard.
     fn factors(&self, types: &Signature<'_>) -> Factors {
-        let (space, rank) = (self.slides.len(), self.types(types)[0].rank());
+        let (space, rank) = (self.window_axes.len(), self.types(types)[0].rank());
         let batch = rank - space - 2;
         let [group, channel_in, channel_out] = [batch, batch + 1, batch + 2].map(Some);
         let image = |channel| {
@@ -125,7 +126,8 @@ impl Rules for Convolution {
 
     fn gradient<'e>(&self, applied: &Applied<'_, 'e>, operand: usize) -> Option<Val<'e>> {
         let tensors = self.by_role(applied.operands.try_into().ok()?, applied.grad);
-        let op = Self { result: self.operand_roles()[operand], slides: self.slides.clone() };
+        let op =
+            Self { result: self.operand_roles()[operand], window_axes: self.window_axes.clone() };
         let [first, second] = op.operand_roles().map(|role| tensors[role as usize]);
         Some(first.apply(op, &[second], applied.operands[operand].ty()))
     }
@@ -136,7 +138,7 @@ impl Rules for Convolution {
 
     fn flops(&self, types: &Signature<'_>) -> u64 {
         let [_, filter, output] = self.types(types);
-        let summed = filter.shape()[..=self.slides.len()].iter().product::<usize>();
+        let summed = filter.shape()[..=self.window_axes.len()].iter().product::<usize>();
         (output.elements() as u64).saturating_mul(2 * summed as u64)
     }
 
@@ -146,7 +148,7 @@ impl Rules for Convolution {
 
     /// One batch axis.
     fn canonical(&self, types: &Signature<'_>) -> Option<Canonical> {
-        let (tensors, space) = (self.types(types), self.slides.len());
+        let (tensors, space) = (self.types(types), self.window_axes.len());
         let shape = |role| match tensors[role as usize] {
             filter if role == Role::Filter => filter.shape(),
             image => with_one_batch_axis(image, image.rank() - space - 2),
@@ -161,14 +163,14 @@ impl Rules for Convolution {
 }
 
 impl Composite for Convolution {
-    /// One matrix product on the input's windows.
+    /// One matmul on the input's windows.
     fn decompose<'e>(&self, operands: &[Val<'e>], result: &Type) -> Val<'e> {
         let operands = [operands[0], operands[1]];
         let [input, filter, output] = self.by_role(operands.map(Val::ty), result.clone());
-        let (space, batch) = (self.slides.len(), input.rank() - self.slides.len() - 2);
+        let (space, batch) = (self.window_axes.len(), input.rank() - self.window_axes.len() - 2);
         let parts = |axis: usize| [output.dims[batch + axis], filter.dims[axis]];
         let letters = ROLES.map(|role| self.letters(role, batch));
-        // Unfolding leaves each axis of windows next to its elements. The product wants all that it
+        // Unfolding leaves each axis of windows next to its elements. The matmul wants all that it
         // sums side by side.
         let pairs = (0..space).flat_map(|axis| [Letter::Window(axis), Letter::Element(axis)]);
         let unfolded: Vec<_> =
@@ -194,12 +196,13 @@ impl Composite for Convolution {
         if self.result == Role::Input {
             let windows =
                 first.apply(dot, &[second], Type { dtype: result.dtype, dims: dims(&letters[0]) });
-            let fold =
-                |x, axis: usize| self.slides[axis].fold(x, batch + axis, input.dims[batch + axis]);
+            let fold = |x, axis: usize| {
+                self.window_axes[axis].fold(x, batch + axis, input.dims[batch + axis])
+            };
             return (0..space).fold(reordered(windows, &letters[0], &unfolded), fold);
         }
         for axis in (0..space).rev() {
-            first = self.slides[axis].unfold(first, batch + axis, parts(axis));
+            first = self.window_axes[axis].unfold(first, batch + axis, parts(axis));
         }
         reordered(first, &unfolded, &letters[0]).apply(dot, &[second], result.clone())
     }
@@ -210,6 +213,6 @@ impl fmt::Display for Convolution {
         f.write_str(
             ["convolution_input", "convolution_filter", "convolution"][self.result as usize],
         )?;
-        self.slides.iter().try_for_each(|slide| write!(f, " ({slide})"))
+        self.window_axes.iter().try_for_each(|window_axis| write!(f, " ({window_axis})"))
     }
 }

@@ -41,7 +41,12 @@ impl CheckIndex {
     /// The error of `node` on meeting `index`.
     pub fn error(&self, module: &Module, node: &Node, index: i64) -> InputError {
         let axis = module.axis_names[self.axis.label.index()].clone();
-        InputError::Index { op: module.site(node).to_string(), index, axis, len: self.axis.len }
+        InputError::Index {
+            op: module.source_op(node).to_string(),
+            index,
+            axis,
+            len: self.axis.len,
+        }
     }
 }
 

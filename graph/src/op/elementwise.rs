@@ -259,7 +259,7 @@ impl Rules for Elementwise {
             Self::Cast => return types.exactly::<1>().map(drop),
             Self::Random => {
                 let integers = types.exactly::<2>()?.iter().all(|ty| ty.dtype == DType::I64);
-                integers && dtype.kind() == Kind::Float && !dtype.is_narrow()
+                integers && dtype.kind() == Kind::Float && !dtype.is_low_precision()
             }
         };
         ensure!(defined, "it is not defined on {dtype}");
@@ -277,7 +277,7 @@ impl Rules for Elementwise {
             Self::Binary(op) => Some(binary_gradient(op, operand, operands, result, grad)),
             Self::Select if operand == 1 => Some(grad.masked(operands[0])),
             Self::Select => Some(operands[0].select(grad.fill(0.0), grad)),
-            Self::Cast => Some(grad.narrowed(operands[0].dtype())),
+            Self::Cast => Some(grad.downcast(operands[0].dtype())),
             Self::Compare(_) | Self::Random => None,
         }
     }

@@ -7,14 +7,14 @@ use crate::{Dim, Reduction};
 ///
 /// Splitting a factor splits every axis that carries it alike, and each part of the result then
 /// depends only on the matching parts of the operands. If the result does not carry the factor, the
-/// parts are terms, to be combined by `reduction`. An axis without a factor must be whole.
+/// parts are partial results, to be combined by `reduction`. An axis without a factor must be whole.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Factors {
     /// The factor of each axis of each operand.
     pub operands: Vec<Vec<Option<usize>>>,
     /// The factor of each axis of the result.
     pub result: Vec<Option<usize>>,
-    /// How terms combine.
+    /// How partials combine.
     pub reduction: Reduction,
 }
 
@@ -62,7 +62,7 @@ impl Factors {
             .map(|(factor, _)| factor)
     }
 
-    /// Whether splitting `factor` leaves the result in terms.
+    /// Whether splitting `factor` leaves the result partial.
     pub fn is_reduced(&self, factor: usize) -> bool {
         !self.result.contains(&Some(factor)) && self.is_carried(factor)
     }

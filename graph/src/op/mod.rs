@@ -42,7 +42,7 @@ pub use scan::CumulativeSum;
 pub use shape::{Broadcast, Concat, Identity, Reshape, Slice};
 pub use sort::TopK;
 pub use source::{Constant, Input, Iota, Variable};
-pub use window::Slide;
+pub use window::WindowAxis;
 
 use crate::{Array, DType, Kind, Type, Val, ensure};
 
@@ -85,7 +85,7 @@ pub trait Rules: fmt::Display {
         None
     }
 
-    /// Whether applying the op to each term of its operands gives the terms of its result.
+    /// Whether applying the op to each partial of its operands gives the partials of its result.
     fn is_additive(&self) -> bool {
         false
     }
@@ -290,7 +290,7 @@ impl Op {
 
     /// Whether it casts an operand of this dtype to that of its accumulator, `result`.
     pub fn widens(&self, operand: DType, result: DType) -> bool {
-        operand.is_narrow() && !result.is_narrow() && self.rules().accumulates()
+        operand.is_low_precision() && !result.is_low_precision() && self.rules().accumulates()
     }
 
     /// Calls `rule` with the types that the op computes on, once it has read its operands.
@@ -312,9 +312,9 @@ impl Op {
         matches!(self, Self::AttentionGrad(_) | Self::PoolGrad(_) | Self::CheckIndex(_))
     }
 
-    /// Whether the op works on narrow dtypes as they are stored, because it only moves or converts
-    /// elements. Any other is [emitted](crate::Emitter::compute) with casts around it.
-    pub fn takes_narrow(&self) -> bool {
+    /// Whether the op works on low-precision dtypes as they are stored, because it only moves or
+    /// converts elements. Any other is [emitted](crate::Emitter::compute) with casts around it.
+    pub fn takes_low_precision(&self) -> bool {
         match self {
             Self::Elementwise(op) => *op == Elementwise::Cast,
             Self::Identity(_)

@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Applied, Canonical, Composite, Factors, Meaning, Rules, Signature, Slide};
+use super::{Applied, Canonical, Composite, Factors, Meaning, Rules, Signature, WindowAxis};
 use super::{ensure, with_one_batch_axis};
 use crate::types::MAX_RANK;
 use crate::{Binary, Compare, DType, Dim, Kind, Op, Reduction, Type, Val, autodiff};
@@ -16,20 +16,20 @@ pub struct Pool {
     /// How they combine.
     pub reduction: Reduction,
     /// For each axis of space, the size of the window and how it moves.
-    pub windows: Vec<(usize, Slide)>,
+    pub windows: Vec<(usize, WindowAxis)>,
 }
 
 impl Pool {
     /// The axes of space in a tensor of this rank, each with its window.
-    fn space(&self, rank: usize) -> impl DoubleEndedIterator<Item = (usize, (usize, Slide))> {
+    fn space(&self, rank: usize) -> impl DoubleEndedIterator<Item = (usize, (usize, WindowAxis))> {
         (rank - 1 - self.windows.len()..rank - 1).zip(self.windows.iter().copied())
     }
 
     fn check_types(&self, x: &Type, pooled: &Type) -> Result<(), String> {
         ensure!(x.rank() == pooled.rank() && x.rank() > self.windows.len(), "the ranks do not fit");
         ensure!(x.rank() < MAX_RANK, "it has too many axes");
-        self.space(x.rank()).try_for_each(|(axis, (size, slide))| {
-            slide.check(x.dims[axis], size, pooled.dims[axis])
+        self.space(x.rank()).try_for_each(|(axis, (size, window_axis))| {
+            window_axis.check(x.dims[axis], size, pooled.dims[axis])
         })
     }
 
@@ -54,15 +54,15 @@ impl Pool {
         &self,
         x: Val<'e>,
         axis: usize,
-        (size, slide): (usize, Slide),
+        (size, window_axis): (usize, WindowAxis),
         pooled: &Type,
     ) -> Val<'e> {
         let parts = [pooled.dims[axis], Dim { len: size, ..pooled.dims[axis] }];
-        let windows = slide.unfold(x, axis, parts);
-        if self.reduction == Reduction::Sum || slide.padding == [0, 0] {
+        let windows = window_axis.unfold(x, axis, parts);
+        if self.reduction == Reduction::Sum || window_axis.padding == [0, 0] {
             return windows;
         }
-        let (ty, indices) = (windows.ty(), slide.indices(x, &[], parts));
+        let (ty, indices) = (windows.ty(), window_axis.indices(x, &[], parts));
         let inside = indices.fill(0.0).compare(Compare::Le, indices);
         let inside = inside.binary(
             Binary::Min,
@@ -117,7 +117,9 @@ impl Composite for Pool {
 impl fmt::Display for Pool {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "pool_{}", self.reduction)?;
-        self.windows.iter().try_for_each(|(size, slide)| write!(f, " (size {size}, {slide})"))
+        self.windows
+            .iter()
+            .try_for_each(|(size, window_axis)| write!(f, " (size {size}, {window_axis})"))
     }
 }
 
@@ -167,7 +169,7 @@ impl Composite for PoolGrad {
             x = windows.reduce(pool.reduction, &[axis + 1]);
             steps.push((axis, window.1, windows, x));
         }
-        steps.into_iter().rev().fold(operands[1], |grad, (axis, slide, windows, extreme)| {
+        steps.into_iter().rev().fold(operands[1], |grad, (axis, window_axis, windows, extreme)| {
             let spread = |x: Val<'e>| x.spread(&[axis + 1], windows);
             let mut grad = spread(grad);
             if pool.reduction != Reduction::Sum {
@@ -179,7 +181,7 @@ impl Composite for PoolGrad {
                 let first = wins.select(positions, never).reduce(Reduction::Min, &[axis + 1]);
                 grad = grad.masked(positions.compare(Compare::Eq, spread(first)));
             }
-            slide.fold(grad, axis, result.dims[axis])
+            window_axis.fold(grad, axis, result.dims[axis])
         })
     }
 }

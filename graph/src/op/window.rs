@@ -12,7 +12,7 @@ use crate::{DType, Dim, Scalar, Type, Val};
 /// `w * stride + k * dilation - padding[0]` of the axis.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
-pub struct Slide {
+pub struct WindowAxis {
     /// Elements from one window to the next.
     pub stride: usize,
     /// Elements from one of a window's elements to the next.
@@ -21,7 +21,7 @@ pub struct Slide {
     pub padding: [usize; 2],
 }
 
-impl Slide {
+impl WindowAxis {
     /// How many windows of `size` fit on an axis of `len`, if any does.
     pub fn count(self, len: usize, size: usize) -> Option<usize> {
         let padded = len.checked_add(self.padding[0])?.checked_add(self.padding[1])?;
@@ -40,7 +40,7 @@ impl Slide {
     pub(super) fn check(self, axis: Dim, size: usize, windows: Dim) -> Result<(), String> {
         let steps = [size, self.stride, self.dilation];
         ensure!(!steps.contains(&0), "a window's size, stride and dilation cannot be zero");
-        let is_bounded = steps.iter().chain(&self.padding).all(|&it| it <= MAX_ELEMENTS);
+        let is_bounded = steps.iter().chain(&self.padding).all(|&step| step <= MAX_ELEMENTS);
         ensure!(is_bounded, "a window's size must be fixed, and its steps at most {MAX_ELEMENTS}");
         match self.count(axis.len, size) {
             _ if axis.is_open() => Ok(()),
@@ -96,7 +96,7 @@ impl Slide {
     }
 }
 
-impl fmt::Display for Slide {
+impl fmt::Display for WindowAxis {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { stride, dilation, padding: [before, after] } = self;
         write!(f, "stride {stride}, dilation {dilation}, padding {before}+{after}")

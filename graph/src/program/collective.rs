@@ -24,11 +24,11 @@ pub struct Collective {
     pub bounds: Arc<[usize]>,
     /// The elements in one row of one column.
     pub width: usize,
-    /// For a sum of f32s, how its terms are encoded. An all-reduce then has one row.
+    /// For a sum of f32s, how its partials are encoded. An all-reduce then has one row.
     pub compression: Option<Compression>,
 }
 
-/// How the terms of one tensor's sums are encoded.
+/// How the partials of one tensor's sums are encoded.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Compression {
     /// The codec.
@@ -42,9 +42,9 @@ pub struct Compression {
 pub enum CollectiveKind {
     /// From each member's columns to the whole matrix.
     AllGather,
-    /// From a term of the whole matrix to the member's columns of the total.
+    /// From a partial of the whole matrix to the member's columns of the total.
     ReduceScatter(Reduction),
-    /// From a term of the whole matrix to the total, with the same bits on every member.
+    /// From a partial of the whole matrix to the total, with the same bits on every member.
     AllReduce(Reduction),
 }
 
@@ -76,8 +76,10 @@ impl Collective {
 
     /// What member `from` sends to another member, `to`.
     pub fn bytes_sent(&self, from: usize, to: usize) -> usize {
-        let sent = |member, terms| match self.compression {
-            Some(how) => how.codec.for_sum_of(terms, 1).encoded_len(self.shard_bytes(member) / 4),
+        let sent = |member, partials| match self.compression {
+            Some(how) => {
+                how.codec.for_sum_of(partials, 1).encoded_len(self.shard_bytes(member) / 4)
+            }
             None => self.shard_bytes(member),
         };
         match self.kind {

@@ -13,7 +13,7 @@ pub struct Fused {
     /// The index space.
     pub shape: Vec<usize>,
     /// Which axes the reductions run over.
-    pub form: Form,
+    pub kind: FusionKind,
     /// Each computes one value from earlier ones, which it names by position.
     pub values: Vec<Value>,
     /// What is written. All loads of a position come before its stores, so a store may have the
@@ -26,7 +26,7 @@ impl Fused {
     pub fn writing(shape: &[usize], instr: Instr, to: &View) -> Self {
         Self {
             shape: shape.to_vec(),
-            form: Form::Map,
+            kind: FusionKind::Map,
             values: vec![Value { dtype: to.dtype, instr }],
             stores: vec![Store { value: 0, view: to.clone() }],
         }
@@ -35,7 +35,7 @@ impl Fused {
 
 /// How a [`Fused`] kernel reduces.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub enum Form {
+pub enum FusionKind {
     /// It does not.
     Map,
     /// The axes from `first` on form a row of 1 to
@@ -81,7 +81,7 @@ pub enum Instr {
     },
     /// A function of earlier values.
     Apply(Elementwise, Vec<usize>),
-    /// An earlier value, combined over the axes that the [`Form`] names.
+    /// An earlier value, combined over the axes that the [`FusionKind`] names.
     Reduce(Reduction, usize),
 }
 

@@ -7,7 +7,7 @@
 //!   nor what it reads. But [`Fused`] may store to a view that it loads, and a call may be
 //!   [in place](Layout::InPlace).
 //! - Any length may be zero.
-//! - A narrow dtype is only loaded, stored, filled, cast, gathered and scattered, but see
+//! - A low-precision dtype is only loaded, stored, filled, cast, gathered and scattered, but see
 //!   [`Claim::low_precision`].
 
 mod call;
@@ -145,8 +145,8 @@ impl Step {
     pub fn messages(&self) -> Vec<(Range<usize>, bool)> {
         match self {
             Self::Exchange { sends, receives } => {
-                let sent = sends.iter().map(|it| (it.1.clone(), false));
-                sent.chain(receives.iter().map(|it| (it.1.clone(), true))).collect()
+                let sent = sends.iter().map(|send| (send.1.clone(), false));
+                sent.chain(receives.iter().map(|receive| (receive.1.clone(), true))).collect()
             }
             Self::Collective { input, output, .. } => {
                 vec![(input.clone(), false), (output.clone(), true)]

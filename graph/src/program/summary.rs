@@ -1,6 +1,6 @@
 //! What a step is, in a few words and two numbers, for profiles.
 
-use super::{Call, Form, Fused, Instr, Kernel, Operand, Step, View};
+use super::{Call, Fused, FusionKind, Instr, Kernel, Operand, Step, View};
 use crate::Op;
 
 /// The work of one step.
@@ -38,7 +38,7 @@ impl Step {
             Self::Exchange { sends, receives } => (
                 "exchange".into(),
                 0,
-                sends.iter().chain(receives).map(|(_, it)| it.len() as u64).sum(),
+                sends.iter().chain(receives).map(|(_, message)| message.len() as u64).sum(),
             ),
             Self::Collective { collective, .. } => {
                 (collective.to_string(), 0, collective.total_bytes() as u64)
@@ -98,11 +98,11 @@ impl Fused {
             functions.insert(function);
             ops += 1;
         }
-        let kind = match self.form {
-            Form::Map if ops == 0 => "copy",
-            Form::Map => "map",
-            Form::Rows { .. } => "rows",
-            Form::Reduce { .. } => "reduce",
+        let kind = match self.kind {
+            FusionKind::Map if ops == 0 => "copy",
+            FusionKind::Map => "map",
+            FusionKind::Rows { .. } => "rows",
+            FusionKind::Reduce { .. } => "reduce",
         };
         let what =
             format!("{kind} {} {}", sizes(self.shape.clone()), Vec::from_iter(functions).join(" "));

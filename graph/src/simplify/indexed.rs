@@ -172,7 +172,7 @@ impl Matchable for Indexed<'_> {
                 kept.zip(indices).for_each(|(axis, &index)| x.indices[axis] = index);
                 reduced.next().is_none().then(|| vec![x])
             }
-            // Only a matrix product, which sums over one factor.
+            // Only a matmul, which sums over one factor.
             Op::Dot(dot) if dot.lhs.iter().max() == Some(&indices.len()) => {
                 let summed = dot.lhs.iter().position(|&factor| factor == indices.len())?;
                 let summed =

@@ -58,7 +58,8 @@ impl Action {
                 Step::Kernel(_) => unreachable!("the back end keeps the kernels"),
                 Step::Exchange { sends, receives } => {
                     let (sends, receives) = (messages(&sends), messages(&receives));
-                    let mut ranks: Vec<_> = sends.iter().chain(&receives).map(|it| it.0).collect();
+                    let mut ranks: Vec<_> =
+                        sends.iter().chain(&receives).map(|message| message.0).collect();
                     ranks.sort_unstable();
                     ranks.dedup();
                     (Kind::Exchange { sends, receives }, ranks)

@@ -21,7 +21,11 @@ unsafe impl Send for Arena {}
 impl Memory for Arena {
     fn lend(&mut self, read: Range<usize>, write: Range<usize>) -> (&[u8], &mut [u8]) {
         assert!(read.start.max(write.start) >= read.end.min(write.end), "messages lie apart");
-        assert!([&read, &write].iter().all(|it| it.start <= it.end && it.end <= self.0.len()));
+        assert!(
+            [&read, &write]
+                .iter()
+                .all(|range| range.start <= range.end && range.end <= self.0.len())
+        );
         // SAFETY: both lie in the arena and apart, and `CommThread::start` was promised the rest.
         unsafe {
             let at = |range: &Range<usize>| self.0.cast::<u8>().add(range.start);
@@ -70,7 +74,8 @@ impl<T: Transport> Shared<T> {
                 guarded(|| Ok(action.transfer(&mut lock(&self.communicator), &mut arena)?));
             state = lock(&self.state);
             state.is_busy = false;
-            state.fault = outcome.err().map(|it| Fault { op: Some(action.label.clone()), ..it });
+            state.fault =
+                outcome.err().map(|fault| Fault { op: Some(action.label.clone()), ..fault });
             state.times.iter_mut().for_each(|times| times.push(since..Instant::now()));
         }
         state.finished += 1;

@@ -21,7 +21,7 @@ use self::action::Action;
 use self::comm_thread::CommThread;
 use self::run::Run;
 use self::timings::Record;
-pub use self::timings::{Meeting, Timings};
+pub use self::timings::{CommStep, Timings};
 use crate::files;
 
 /// What a child needs to know besides its rank.
@@ -190,7 +190,9 @@ impl<T: Transport + Send + 'static> Child<T> {
             Request::Load { id, program, stale } => Ok(self.load(id, &program, &stale)),
             Request::Read(slot) => Ok(self.read(&slot)),
             Request::Write(slot, value) => Ok(self.write(&slot, &value)),
-            Request::File(request) => Ok(self.backend().and_then(|it| request.carry_out(it))),
+            Request::File(request) => {
+                Ok(self.backend().and_then(|client| request.carry_out(client)))
+            }
         });
         outcome.map_err(|Fault { cause, op }| {
             let op = op.or_else(|| self.op());

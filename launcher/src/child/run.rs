@@ -68,7 +68,7 @@ impl<T: Transport + Send + 'static> Host for Run<'_, T> {
             return ControlFlow::Break(());
         }
         if let Some((record, since)) = self.record.as_mut().zip(since) {
-            record.meetings.push(since..Instant::now());
+            record.comm_steps.push(since..Instant::now());
         }
         (self.position.action, self.position.computes) = (step + 1, true);
         ControlFlow::Continue(())

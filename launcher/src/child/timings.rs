@@ -19,12 +19,12 @@ pub struct Timings {
     /// Each kernel in order, if the back end can time them.
     pub kernels: Vec<Range<Duration>>,
     /// Each step that is no kernel, in order.
-    pub meetings: Vec<Meeting>,
+    pub comm_steps: Vec<CommStep>,
 }
 
 /// A step that is no kernel.
 #[derive(Debug, Serialize, Deserialize)]
-pub struct Meeting {
+pub struct CommStep {
     /// What it does or waits for, in the user's words.
     pub label: String,
     /// The ranks that take part. A wait has none.
@@ -33,7 +33,7 @@ pub struct Meeting {
     pub span: Range<Duration>,
     /// While its messages travelled, if it only started them.
     pub beside: Option<Range<Duration>>,
-    /// For a wait, how many of the meetings it waits for.
+    /// For a wait, how many of the communication steps it waits for.
     pub awaits: Option<usize>,
 }
 
@@ -42,37 +42,37 @@ pub struct Record {
     began: SystemTime,
     since: Instant,
     pub kernels: Vec<Range<Instant>>,
-    pub meetings: Vec<Range<Instant>>,
+    pub comm_steps: Vec<Range<Instant>>,
     /// Of the transfers that ran beside kernels.
     pub transfers: Vec<Range<Instant>>,
 }
 
 impl Record {
     pub fn new() -> Self {
-        let (kernels, meetings, transfers) = Default::default();
-        Self { began: SystemTime::now(), since: Instant::now(), kernels, meetings, transfers }
+        let (kernels, comm_steps, transfers) = Default::default();
+        Self { began: SystemTime::now(), since: Instant::now(), kernels, comm_steps, transfers }
     }
 
     /// Puts the timings at the end of `reply`, and then their length.
     pub fn append(self, rank: usize, actions: &[Action], reply: &mut Vec<u8>) {
-        let Self { began, since, kernels, meetings, transfers } = self;
-        let span = |it: Range<Instant>| it.start - since..it.end - since;
+        let Self { began, since, kernels, comm_steps, transfers } = self;
+        let span = |instants: Range<Instant>| instants.start - since..instants.end - since;
         let mut transfers = transfers.into_iter().map(span);
-        let meeting = |(action, held): (&Action, _)| Meeting {
+        let comm_step = |(action, held): (&Action, _)| CommStep {
             label: action.label.clone(),
             ranks: action.ranks.clone(),
             span: span(held),
             beside: action.is_transfer().then(|| transfers.next()).flatten(),
             awaits: if let Kind::Wait(count) = action.kind { Some(count) } else { None },
         };
-        let (total, meetings) =
-            (since.elapsed(), actions.iter().zip(meetings).map(meeting).collect());
+        let (total, comm_steps) =
+            (since.elapsed(), actions.iter().zip(comm_steps).map(comm_step).collect());
         let timings = Timings {
             rank,
             began,
             total,
             kernels: kernels.into_iter().map(span).collect(),
-            meetings,
+            comm_steps,
         };
         let bytes = postcard::to_stdvec(&timings).expect("times are plain data");
         reply.extend_from_slice(&bytes);

@@ -1,6 +1,6 @@
 //! Convolution and pooling.
 
-use hetr_graph::op::Slide;
+use hetr_graph::op::WindowAxis;
 use hetr_graph::{Reduction, Val, Windows};
 
 use super::{Operator, Values, many, one};
@@ -34,7 +34,7 @@ fn declared(c: &Call<'_>, sizes: &[usize]) -> Result<(Vec<Windows>, &'static str
         let padding = [pads[axis], pads[count + axis]];
         Windows::new(
             sizes[axis],
-            Slide { stride: strides[axis], dilation: dilations[axis], padding },
+            WindowAxis { stride: strides[axis], dilation: dilations[axis], padding },
         )
     };
     Ok(((0..count).map(windows).collect(), auto))
@@ -43,7 +43,7 @@ fn declared(c: &Call<'_>, sizes: &[usize]) -> Result<(Vec<Windows>, &'static str
 fn windows(c: &Call<'_>, lengths: &[usize], sizes: &[usize]) -> Result<Vec<Windows>> {
     let (mut all, auto) = declared(c, sizes)?;
     for (windows, &len) in all.iter_mut().zip(lengths) {
-        let (span, Slide { stride, padding, .. }) = (windows.span(), &mut windows.slide);
+        let (span, WindowAxis { stride, padding, .. }) = (windows.span(), &mut windows.window_axis);
         if auto.starts_with("SAME") {
             let total =
                 (len.div_ceil(*stride).saturating_sub(1) * *stride + span).saturating_sub(len);
@@ -75,7 +75,7 @@ pub fn conv<'a>(
 
 fn causal_conv<'a>(c: &Call<'a>) -> Result<Values<'a>> {
     let (x, weights, dilation) = (c.ranked(0, 3..=3)?, c.ranked(1, 3..=3)?, c.count("dilation")?);
-    let windows = Windows::new(weights.len(2), Slide { stride: 1, dilation, padding: [0; 2] });
+    let windows = Windows::new(weights.len(2), WindowAxis { stride: 1, dilation, padding: [0; 2] });
     let past =
         c.optional(3).unwrap_or(x.like(0)).expand(&x.ty().with_len(2, windows.span() - 1).dims);
     let all = c.emitter.concat(&[past, x], 2);
@@ -101,13 +101,13 @@ fn conv_transpose<'a>(c: &Call<'a>) -> Result<Val<'a>> {
     for (axis, windows) in all.iter_mut().enumerate() {
         let len = x.len(2 + axis);
         let reach = call::length(windows.reach(len).try_into().unwrap_or(i64::MAX))? as i64;
-        let same = auto.starts_with("SAME").then_some(len * windows.slide.stride);
+        let same = auto.starts_with("SAME").then_some(len * windows.window_axis.stride);
         if let Some(wanted) = asked.as_ref().map(|shape| shape[axis]).or(same) {
             let total = reach + extra[axis] as i64 - wanted as i64;
             let before = if auto == "SAME_UPPER" { total / 2 } else { total - total / 2 }.max(0);
             // Negative padding lengthens the output.
             extra[axis] += (before - total).max(0) as usize;
-            windows.slide.padding = [before as usize, (total - before).max(0) as usize];
+            windows.window_axis.padding = [before as usize, (total - before).max(0) as usize];
         }
     }
     Ok(x.conv_transpose(weights, c.optional(2), groups, &all, &extra))
@@ -136,7 +136,7 @@ fn average_pool<'a>(c: &Call<'a>) -> Result<Val<'a>> {
     let x = c.input(0)?;
     let (all, counts_padding) = (pool_windows(c, x)?, c.flag("count_include_pad", false));
     // PyTorch and ONNX Runtime never count the overhang. The standard's tests do.
-    let is_disputed = |windows: &Windows| windows.overhangs() && windows.slide.dilation > 1;
+    let is_disputed = |windows: &Windows| windows.overhangs() && windows.window_axis.dilation > 1;
     ensure!(
         !(counts_padding && all.iter().any(is_disputed)),
         "runtimes disagree on ceil_mode with count_include_pad and dilations"

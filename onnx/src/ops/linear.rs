@@ -1,4 +1,4 @@
-//! Matrix products and Fourier transforms.
+//! Matmuls and Fourier transforms.
 
 use std::f64::consts::TAU;
 

@@ -126,7 +126,7 @@ impl Reader<'_> {
     fn link(&self, way: &Option<Way>, default: Link) -> Result<Link, PlacementError> {
         let Some(Way { bandwidth, latency }) = way else { return Ok(default) };
         let latency =
-            latency.as_ref().map_or(Ok(default.latency), |it| self.quantity(it, SECONDS))?;
+            latency.as_ref().map_or(Ok(default.latency), |text| self.quantity(text, SECONDS))?;
         Ok(Link { latency, bandwidth: self.quantity(bandwidth, RATES)? })
     }
 
@@ -158,13 +158,13 @@ impl Reader<'_> {
                     overhead,
                     memory: memory
                         .as_ref()
-                        .map(|it| self.quantity(it, BYTES))
+                        .map(|text| self.quantity(text, BYTES))
                         .transpose()?
-                        .map(|it| it as u64),
+                        .map(|bytes| bytes as u64),
                 };
                 for id in 0..self.count(count)? {
                     let device = device(id as u32).on(&name);
-                    machine.speeds.insert(device.map_err(|it| error(it.to_string()))?, speed);
+                    machine.speeds.insert(device.map_err(|cause| error(cause.to_string()))?, speed);
                 }
             }
             if machine.speeds.len() > MAX_DEVICES {
@@ -196,7 +196,7 @@ impl FromStr for Machine {
         versioned::parse::<Document>(reader.0, VERSION)?
             .hosts
             .iter()
-            .try_for_each(|it| reader.add(it, &mut machine, &mut names))?;
+            .try_for_each(|table| reader.add(table, &mut machine, &mut names))?;
         match machine.hosts.is_empty() {
             true => Err(reader.error(0, "there is no [[hosts]] table".into())),
             false => Ok(machine),

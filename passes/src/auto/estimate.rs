@@ -44,7 +44,7 @@ pub struct Candidate {
     pub division: Division,
     /// The stages, data-parallel devices and tensor-parallel devices.
     pub sizes: [usize; 3],
-    pub turns: usize,
+    pub micro_batches: usize,
     pub time: f64,
     /// The memory of the fullest device, as a part of its budget.
     pub fullness: f64,
@@ -76,7 +76,7 @@ fn subsets(machine: &Machine, devices: &[Device], budget: Budget<'_>) -> IndexSe
             .clone()
             .into_iter()
             .flat_map(|count| (1..11).map(move |halved| count >> halved))
-            .filter(|&it| it > 8),
+            .filter(|&size| size > 8),
     );
     let in_order = |set: &[Device]| {
         let mut set = set.to_vec();
@@ -119,8 +119,9 @@ pub fn candidates(
 ) -> Vec<Candidate> {
     let mut all = Vec::new();
     for devices in subsets(machine, &given.devices, budget) {
-        let (count, is_spare) =
-            (devices.len(), |it: &&Device| !it.is_accelerator() && !devices.contains(it));
+        let (count, is_spare) = (devices.len(), |device: &&Device| {
+            !device.is_accelerator() && !devices.contains(device)
+        });
         let are_accelerators = devices.iter().all(|device| device.is_accelerator());
         let spare = given
             .devices
@@ -135,7 +136,7 @@ pub fn candidates(
         let shapes = meshes.flat_map(|sizes| {
             let [by_speed, by_room] = [0.0, totals.weights + totals.state + totals.activations]
                 .map(|need| Shape::new(sizes, &devices, &machine, budget, need));
-            [Some(by_room).filter(|it| it.shares != by_speed.shares), Some(by_speed)]
+            [Some(by_room).filter(|shape| shape.shares != by_speed.shares), Some(by_speed)]
         });
         for shape in shapes.flatten() {
             let [stages, data, _] = shape.sizes;
@@ -146,30 +147,43 @@ pub fn candidates(
                     &[None, Some(Shard::State), Some(Shard::Gradients), Some(Shard::Parameters)]
                 }
             };
-            let turns = (0..8)
+            let micro_batches = (0..8)
                 .map(|power| 1 << power)
-                .filter(|turns| *turns == 1 || turns * data <= totals.rows);
-            let turns = given.micro_batches.map_or(turns.collect(), |turns| vec![turns]);
-            for (&shard, &turns) in
-                shards.iter().flat_map(|shard| turns.iter().map(move |turns| (shard, turns)))
-            {
-                for recompute in [false, true]
-                    .into_iter()
-                    .filter(|&it| it == given.recompute || it && totals.is_training)
-                {
+                .filter(|micro_batches| *micro_batches == 1 || micro_batches * data <= totals.rows);
+            let micro_batches = given
+                .micro_batches
+                .map_or(micro_batches.collect(), |micro_batches| vec![micro_batches]);
+            for (&shard, &micro_batches) in shards.iter().flat_map(|shard| {
+                micro_batches.iter().map(move |micro_batches| (shard, micro_batches))
+            }) {
+                for recompute in [false, true].into_iter().filter(|&recomputes| {
+                    recomputes == given.recompute || recomputes && totals.is_training
+                }) {
                     for offload in [given.offload.as_ref()].into_iter().chain(spare.map(Some)) {
-                        let (time, memory) =
-                            shape.guess(totals, shard, turns as f64, recompute, offload.is_some());
+                        let (time, memory) = shape.guess(
+                            totals,
+                            shard,
+                            micro_batches as f64,
+                            recompute,
+                            offload.is_some(),
+                        );
                         let division = Division {
                             devices: devices.clone(),
                             split: Split::of(shape.sizes, shard),
                             shares: shape.shares.clone(),
-                            micro_batches: Some(turns).filter(|_| turns > 1 || stages > 1),
+                            micro_batches: Some(micro_batches)
+                                .filter(|_| micro_batches > 1 || stages > 1),
                             recompute,
                             offload: offload.cloned(),
                         };
                         let fullness = memory / shape.room;
-                        all.push(Candidate { division, sizes: shape.sizes, turns, time, fullness });
+                        all.push(Candidate {
+                            division,
+                            sizes: shape.sizes,
+                            micro_batches,
+                            time,
+                            fullness,
+                        });
                     }
                 }
             }
@@ -194,9 +208,11 @@ struct Shape {
     room: f64,
 }
 
-/// Parts in proportion to `speeds` that add up to one, but within their `limits`, or as near as can be.
+/// Parts in proportion to `speeds` that add up to one, but within their `limits`, or as near as can
+/// be.
 fn parts(speeds: &[f64], limits: &[f64]) -> Vec<f64> {
-    let allowed = Vec::from_iter(limits.iter().map(|it| it / limits.iter().sum::<f64>().min(1.0)));
+    let allowed =
+        Vec::from_iter(limits.iter().map(|limit| limit / limits.iter().sum::<f64>().min(1.0)));
     let mut by_limit = Vec::from_iter(0..speeds.len());
     by_limit.sort_by(|&a, &b| (allowed[a] / speeds[a]).total_cmp(&(allowed[b] / speeds[b])));
     let (mut parts, mut left, mut speed) =
@@ -224,8 +240,10 @@ impl Shape {
             };
             devices.chunks(devices.len() / slices).map(of).collect()
         };
-        let (flops, rooms) =
-            (least_of(&|it| machine.speeds[it].flops), least_of(&|it| budget(it) as f64));
+        let (flops, rooms) = (
+            least_of(&|device| machine.speeds[device].flops),
+            least_of(&|device| budget(device) as f64),
+        );
         // Replicas hold all weights, whatever their shares.
         let divides_weights = sizes[0] > 1 || sizes[1] == 1;
         let limit = |room: &f64| if divides_weights { room * HEADROOM / need } else { 1.0 };
@@ -236,11 +254,11 @@ impl Shape {
         let held = |at: usize| if divides_weights { parts[at] } else { 1.0 / slices as f64 };
         let (least, most) = parts
             .iter()
-            .fold((f64::MAX, 0.0f64), |(least, most), &it| (least.min(it), most.max(it)));
+            .fold((f64::MAX, 0.0f64), |(least, most), &part| (least.min(part), most.max(part)));
         let mut shares: Vec<_> =
-            parts.iter().map(|it| (FINEST * it / most).round().max(1.0) as u32).collect();
+            parts.iter().map(|part| (FINEST * part / most).round().max(1.0) as u32).collect();
         let divisor =
-            shares.iter().fold(0, |all, &it| hetr_graph::op::gcd(all, it as usize)) as u32;
+            shares.iter().fold(0, |all, &share| hetr_graph::op::gcd(all, share as usize)) as u32;
         shares.iter_mut().for_each(|share| *share /= divisor);
         let network = machine.network_shares();
         let group = |stride, size| {
@@ -251,7 +269,7 @@ impl Shape {
             sizes,
             shares: (most / least > ALIKE).then_some(shares),
             flops: most_within(&flops, &|at| parts[at]),
-            bandwidth: least_of(&|it| machine.speeds[it].bandwidth).iter().sum(),
+            bandwidth: least_of(&|device| machine.speeds[device].bandwidth).iter().sum(),
             room: most_within(&rooms, &held) / devices.len() as f64,
             overhead: machine.speeds[&devices[0]].overhead,
             groups: [group(data * tensor, stages.min(2)), group(tensor, data), group(1, tensor)],
@@ -264,12 +282,12 @@ impl Shape {
         &self,
         totals: &Totals,
         shard: Option<Shard>,
-        turns: f64,
+        micro_batches: f64,
         recompute: bool,
         offload: bool,
     ) -> (f64, f64) {
         let ([stages, data, tensor], [across, replicas, within]) =
-            (self.sizes.map(|it| it as f64), self.groups);
+            (self.sizes.map(|size| size as f64), self.groups);
         let divided = |level| if shard >= Some(level) { data } else { 1.0 };
         let (passes, again) = (if totals.is_training { 3.0 } else { 1.0 }, f64::from(recompute));
         let rows = totals.rows.max(1) as f64;
@@ -280,39 +298,41 @@ impl Shape {
         };
         let whole = 1.0 + WHOLE_UNDER_TENSOR * (tensor - 1.0);
 
-        // Weights are read by each replica in each turn, and updated with their state once.
+        // Weights are read by each replica in each micro-batch, and updated with their state once.
         let updates = 2.0 * (totals.weights + totals.state) * f64::from(totals.is_training);
         let flowing = (totals.traffic - passes * totals.weights - updates).max(0.0);
         let work = (totals.flops / self.flops + flowing * whole / self.bandwidth) * unevenness
-            + passes * totals.weights * data * turns / self.bandwidth
-            + totals.kernels * turns / stages * self.overhead;
+            + passes * totals.weights * data * micro_batches / self.bandwidth
+            + totals.kernels * micro_batches / stages * self.overhead;
         let (each, count) = (
-            totals.reduced / totals.reductions.max(1.0) / data / turns,
-            totals.reductions * turns / stages,
+            totals.reduced / totals.reductions.max(1.0) / data / micro_batches,
+            totals.reductions * micro_batches / stages,
         );
         let talk = 2.0 * within.collective(each) * count
-            + across.direct(2.0 * each) * turns * (passes + 1.0) / 2.0;
-        let pass = (work + talk) * (1.0 + again / 3.0) * (turns + stages - 1.0) / turns;
+            + across.direct(2.0 * each) * micro_batches * (passes + 1.0) / 2.0;
+        let pass =
+            (work + talk) * (1.0 + again / 3.0) * (micro_batches + stages - 1.0) / micro_batches;
 
         let own = totals.weights / stages / tensor;
         let collectives = match (shard, totals.is_training) {
             (None, false) => 0.0,
-            (_, false) => turns,
+            (_, false) => micro_batches,
             (None | Some(Shard::State), true) => 2.0,
-            (Some(Shard::Gradients), true) => turns + 1.0,
-            (_, true) => 3.0 * turns,
+            (Some(Shard::Gradients), true) => micro_batches + 1.0,
+            (_, true) => 3.0 * micro_batches,
         };
         let syncing = collectives * replicas.collective(own);
-        let hidden = if self.is_spread { syncing.min(pass * 0.6 / turns) } else { 0.0 };
+        let hidden = if self.is_spread { syncing.min(pass * 0.6 / micro_batches) } else { 0.0 };
         let updating = updates * data / divided(Shard::State) / self.bandwidth
             * if offload { 100.0 } else { 1.0 };
 
-        // Turns add theirs to a sum of all.
+        // Micro-batches add theirs to a sum of all.
         let gradients = own * f64::from(totals.is_training) / divided(Shard::Gradients)
-            * if turns > 1.0 { 1.25 } else { 1.0 };
+            * if micro_batches > 1.0 { 1.25 } else { 1.0 };
         let state = totals.state / stages / tensor / divided(Shard::State) * f64::from(!offload);
-        let held = if totals.is_training { stages.min(turns) / stages } else { 1.0 };
-        let activations = totals.activations * unevenness / data / turns * held * whole / tensor
+        let held = if totals.is_training { stages.min(micro_batches) / stages } else { 1.0 };
+        let activations = totals.activations * unevenness / data / micro_batches * held * whole
+            / tensor
             * if recompute { KEPT_BY_RECOMPUTING } else { 1.0 };
         (
             pass + syncing - hidden + updating,

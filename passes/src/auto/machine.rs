@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 pub struct Speed {
     /// Its position in [`Machine::hosts`].
     pub host: usize,
-    /// Operations of a large matrix product.
+    /// Operations of a large matmul.
     pub flops: f64,
     /// Bytes that a kernel reads and writes.
     pub bandwidth: f64,
@@ -69,7 +69,7 @@ impl Machine {
         };
         let (all, kept) = (cpu_flops(&self.speeds), cpu_flops(&speeds));
         for (_, speed) in
-            speeds.iter_mut().filter(|(it, _)| self.pools_cores && !it.is_accelerator())
+            speeds.iter_mut().filter(|(device, _)| self.pools_cores && !device.is_accelerator())
         {
             let gain = all[speed.host] / kept[speed.host];
             (speed.flops, speed.bandwidth) = (speed.flops * gain, speed.bandwidth * gain);
@@ -79,7 +79,7 @@ impl Machine {
 
     /// The bytes that `device` may use under a `limit` for all.
     pub fn budget(&self, device: &Device, limit: Option<u64>) -> Option<u64> {
-        self.speeds.get(device).and_then(|it| it.memory).into_iter().chain(limit).min()
+        self.speeds.get(device).and_then(|speed| speed.memory).into_iter().chain(limit).min()
     }
 
     /// Whether its devices are on several hosts.
@@ -133,10 +133,12 @@ impl Group {
         machine: &Machine,
         shares: &[Link],
     ) -> Self {
-        let (mut hosts, own) =
-            (Vec::from_iter(members.map(|it| machine.speeds[it].host)), machine.speeds[own].host);
+        let (mut hosts, own) = (
+            Vec::from_iter(members.map(|member| machine.speeds[member].host)),
+            machine.speeds[own].host,
+        );
         let (all, near) =
-            (hosts.len() as f64, hosts.iter().filter(|&&it| it == own).count() as f64);
+            (hosts.len() as f64, hosts.iter().filter(|&&host| host == own).count() as f64);
         hosts.sort_unstable();
         hosts.dedup();
         let network = hosts.iter().fold(shares[own], |link, &host| link.and(shares[host]));

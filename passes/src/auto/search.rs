@@ -73,7 +73,7 @@ impl Trial {
         let Division { devices, split, micro_batches, recompute, offload, .. } = &self.division;
         let extras =
             [*split != Split::data(), micro_batches.is_some(), *recompute, offload.is_some()];
-        let count = extras.into_iter().filter(|&it| it).count() as f64;
+        let count = extras.into_iter().filter(|&is_on| is_on).count() as f64;
         self.time * MARGIN.powf((count + (devices.len() as f64).log2()) / 2.0)
     }
 }
@@ -96,7 +96,8 @@ impl Problem<'_> {
         let target = |device: Device| ((self.capabilities)(device.kind()), device);
         // Uneven shards may make any device the fullest.
         let all = Vec::from_iter(machine.speeds.keys().cloned().collect::<BTreeSet<_>>());
-        let is_checked = all.len() <= MAX_CHECKED && all.iter().any(|it| self.budget(it).is_some());
+        let is_checked =
+            all.len() <= MAX_CHECKED && all.iter().any(|device| self.budget(device).is_some());
         let devices = if is_checked { all } else { representatives(&assigned, &machine) };
         let targets = devices.into_iter().map(target).collect();
         let overlaps = self.overlap.unwrap_or(machine.is_spread()) && machine.speeds.len() > 1;
@@ -106,7 +107,8 @@ impl Problem<'_> {
     fn judge(&self, division: &Division, (plan, machine): &(Plan, Machine)) -> Trial {
         let prediction = simulate(&plan.parts, machine);
         let times = prediction.lanes.iter().map(|lane| {
-            [Activity::Compute, Activity::Transfer, Activity::Waiting].map(|it| lane.time_of(it))
+            [Activity::Compute, Activity::Transfer, Activity::Waiting]
+                .map(|activity| lane.time_of(activity))
         });
         let shares = times.max_by(|a, b| a[0].total_cmp(&b[0])).unwrap_or_default();
         let on = |part: &crate::Part| Trial {
@@ -150,12 +152,12 @@ impl Problem<'_> {
             ..Totals::default()
         };
         for (id, node) in module.iter().filter(|(_, node)| matches!(node.op, Op::Variable(_))) {
-            let is_weight = is_weight[id.index()] && module.site(node).follows.is_none();
+            let is_weight = is_weight[id.index()] && module.source_op(node).follows.is_none();
             *if is_weight { &mut totals.weights } else { &mut totals.state } +=
                 node.ty.bytes() as f64;
         }
         for part in &alone.parts {
-            for step in part.program.steps.iter().filter(|it| matches!(it, Step::Kernel(_))) {
+            for step in part.program.steps.iter().filter(|step| matches!(step, Step::Kernel(_))) {
                 let Summary { flops, bytes, .. } = step.summary();
                 totals.flops += flops as f64;
                 totals.traffic += bytes as f64;
@@ -174,7 +176,10 @@ impl Problem<'_> {
             };
             let assigned = self.assign(&division, &Homes::new())?;
             let transfers = Plan::new(&assigned, Vec::new(), false)?.transfers();
-            let large = transfers.iter().map(|it| it.bytes as f64).filter(|&bytes| bytes > 64.0);
+            let large = transfers
+                .iter()
+                .map(|transfer| transfer.bytes as f64)
+                .filter(|&bytes| bytes > 64.0);
             (totals.reductions, totals.reduced) = (large.clone().count() as f64, large.sum());
         }
         Ok(totals)
@@ -182,14 +187,17 @@ impl Problem<'_> {
 
     /// What an expert would write: tensor within a host, and then data, with as few stages as fit.
     fn is_usual(&self, candidate: &Candidate) -> bool {
-        let Candidate { division, sizes: [stages, _, tensor], turns, .. } = candidate;
+        let Candidate { division, sizes: [stages, _, tensor], micro_batches, .. } = candidate;
         let host = |device: &Device| self.machine.speeds[device].host;
-        let near =
-            division.devices.iter().filter(|it| host(it) == host(&division.devices[0])).count();
+        let near = division
+            .devices
+            .iter()
+            .filter(|device| host(device) == host(&division.devices[0]))
+            .count();
         division.devices.len() == self.given.devices.len()
             && *tensor == near
             && *stages > 1
-            && *turns >= 2 * stages
+            && *micro_batches >= 2 * stages
     }
 }
 
@@ -215,54 +223,63 @@ pub fn search(problem: &Problem<'_>) -> Result<Vec<Trial>, String> {
     drop(compiled);
 
     let mut left =
-        candidates(&totals, machine, given, &|it| problem.budget(it).unwrap_or(u64::MAX));
-    let ops = |candidate: &Candidate| ops * (1 + candidate.turns) / 2;
+        candidates(&totals, machine, given, &|device| problem.budget(device).unwrap_or(u64::MAX));
+    let ops = |candidate: &Candidate| ops * (1 + candidate.micro_batches) / 2;
     // Guesses are scaled so that the one for the best plan so far is right.
-    let first = left.iter().find(|it| it.division == alone);
-    let mut scale = first
-        .map_or((1.0, 1.0), |it| (trials[0].time / it.time, trials[0].fullness() / it.fullness));
-    left.retain(|it| it.division != alone && ops(it) <= MAX_OPS / 2);
+    let first = left.iter().find(|candidate| candidate.division == alone);
+    let mut scale = first.map_or((1.0, 1.0), |first| {
+        (trials[0].time / first.time, trials[0].fullness() / first.fullness)
+    });
+    left.retain(|candidate| candidate.division != alone && ops(candidate) <= MAX_OPS / 2);
     left.sort_by(|a, b| a.time.total_cmp(&b.time));
     let (mut spent, mut tried) = (0, Vec::<Candidate>::new());
     while trials.len() < MAX_TRIALS && spent < MAX_OPS {
-        let best =
-            trials.iter().filter(|it| it.fits()).map(Trial::cost).fold(f64::INFINITY, f64::min);
-        let fullness = |it: &Candidate| {
+        let best = trials
+            .iter()
+            .filter(|trial| trial.fits())
+            .map(Trial::cost)
+            .fold(f64::INFINITY, f64::min);
+        let fullness = |candidate: &Candidate| {
             // One that was tried on the same mesh knows better.
-            let twin = tried.iter().zip(&trials[1..]).rfind(|(twin, _)| twin.has_mesh_of(it));
-            it.fullness
+            let twin =
+                tried.iter().zip(&trials[1..]).rfind(|(twin, _)| twin.has_mesh_of(candidate));
+            candidate.fullness
                 * twin.map_or(scale.1 / DOUBT.sqrt(), |(twin, trial)| {
                     trial.fullness() / twin.fullness
                 })
         };
-        let is_plain = |it: &Candidate| {
-            it.division.devices.len() == given.devices.len()
-                && it.sizes.contains(&given.devices.len())
+        let is_plain = |candidate: &Candidate| {
+            candidate.division.devices.len() == given.devices.len()
+                && candidate.sizes.contains(&given.devices.len())
         };
-        let is_new = |it: &Candidate| tried.iter().all(|twin| !twin.has_mesh_of(it));
+        let is_new = |candidate: &Candidate| tried.iter().all(|twin| !twin.has_mesh_of(candidate));
         // Each mesh gets its turn before any gets a third, and the plain ones even if they look bad.
-        let is_promising = |it: &Candidate| {
-            let doubt = match tried.iter().filter(|twin| twin.has_mesh_of(it)).count() {
-                0 if is_plain(it) && given.devices.len() <= 4 => f64::MAX,
+        let is_promising = |candidate: &Candidate| {
+            let doubt = match tried.iter().filter(|twin| twin.has_mesh_of(candidate)).count() {
+                0 if is_plain(candidate) && given.devices.len() <= 4 => f64::MAX,
                 0 => DOUBT,
                 1 | 2 => DOUBT.sqrt(),
                 _ => 1.0 / MARGIN,
             };
-            it.time * scale.0 / doubt < best && fullness(it) <= 1.0
+            candidate.time * scale.0 / doubt < best && fullness(candidate) <= 1.0
         };
         let usual = || {
-            left.iter()
-                .position(|it| tried.len() == 1 && problem.is_usual(it) && fullness(it) <= 1.0)
+            left.iter().position(|candidate| {
+                tried.len() == 1 && problem.is_usual(candidate) && fullness(candidate) <= 1.0
+            })
         };
-        let fresh =
-            || left.iter().position(|it| tried.len() % 2 == 1 && is_new(it) && is_promising(it));
+        let fresh = || {
+            left.iter().position(|candidate| {
+                tried.len() % 2 == 1 && is_new(candidate) && is_promising(candidate)
+            })
+        };
         let smallest = || {
             (0..left.len())
                 // Micro-batches look smaller than they often are, so every other try has none.
                 .filter(|&at| {
                     best.is_infinite()
                         && (tried.len() % 2 == 0
-                            || left[at].turns == given.micro_batches.unwrap_or(1))
+                            || left[at].micro_batches == given.micro_batches.unwrap_or(1))
                 })
                 .min_by(|&a, &b| fullness(&left[a]).total_cmp(&fullness(&left[b])))
         };
@@ -283,8 +300,10 @@ pub fn search(problem: &Problem<'_>) -> Result<Vec<Trial>, String> {
     }
 
     // Where the tensor axis serves some layers well, it may serve the others better with the batch.
-    let with_tensor = tried.iter().zip(&trials[1..]).filter(|(it, _)| {
-        it.sizes[2] > 1 && totals.is_training && totals.rows >= it.sizes[1] * it.sizes[2]
+    let with_tensor = tried.iter().zip(&trials[1..]).filter(|(candidate, _)| {
+        candidate.sizes[2] > 1
+            && totals.is_training
+            && totals.rows >= candidate.sizes[1] * candidate.sizes[2]
     });
     if let Some((_, best)) =
         with_tensor.min_by(|a, b| a.1.time.total_cmp(&b.1.time)).filter(|_| spent < MAX_OPS)
@@ -292,7 +311,8 @@ pub fn search(problem: &Problem<'_>) -> Result<Vec<Trial>, String> {
         let division = Division { split: best.division.split.hybrid(), ..best.division.clone() };
         trials.push(problem.judge(&division, &problem.compile(&division)?));
     }
-    let key = |it: &Trial| (!it.fits(), if it.fits() { it.cost() } else { it.fullness() });
+    let key =
+        |trial: &Trial| (!trial.fits(), if trial.fits() { trial.cost() } else { trial.fullness() });
     trials.sort_by(|a, b| key(a).partial_cmp(&key(b)).expect("times and sizes are numbers"));
     Ok(trials)
 }

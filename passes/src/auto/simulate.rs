@@ -16,7 +16,7 @@ use crate::{Part, Placed};
 
 /// A plan for more devices is judged by a sample of them.
 const MAX_SIMULATED: usize = 4;
-/// The share of a device's rate that is reached outside matrix products.
+/// The share of a device's rate that is reached outside matmuls.
 const ELEMENTWISE_SHARE: f64 = 0.25;
 /// The same for attention.
 const ATTENTION_SHARE: f64 = 0.85;
@@ -57,7 +57,7 @@ pub struct Lane {
 impl Lane {
     /// How long `activity` holds up its kernels.
     pub fn time_of(&self, activity: Activity) -> f64 {
-        let spans = self.spans.iter().filter(|it| it.activity == activity && !it.is_beside);
+        let spans = self.spans.iter().filter(|span| span.activity == activity && !span.is_beside);
         spans.fold(0.0, |all, span| all + (span.time.end - span.time.start))
     }
 }
@@ -80,17 +80,19 @@ pub fn representatives(placed: &Placed, machine: &Machine) -> Vec<Device> {
     }
     let (mut kinds, mut chosen) = (HashSet::new(), HashSet::new());
     let meshes: indexmap::IndexSet<_> =
-        placed.assignments.iter().map(|it| &it.placement.mesh).collect();
+        placed.assignments.iter().map(|assignment| &assignment.placement.mesh).collect();
     for mesh in meshes {
         for device in &mesh.devices {
-            let speed = machine.speeds.get(device).map(|it| (it.flops.log(1.1) as i32, it.memory));
+            let speed =
+                machine.speeds.get(device).map(|speed| (speed.flops.log(1.1) as i32, speed.memory));
             chosen.extend(kinds.insert((&mesh.devices[0], speed)).then_some(device));
         }
     }
     all.into_iter().filter(|device| chosen.contains(device)).collect()
 }
 
-/// A meeting as its sender or a member names it: who takes part, and how often they have before.
+/// A communication step as its sender or a member names it: who takes part, and how often they have
+/// before.
 type Key = (usize, usize, usize);
 
 struct Runner<'a> {
@@ -100,11 +102,12 @@ struct Runner<'a> {
     /// The next step, and when it can start.
     at: usize,
     clock: f64,
-    /// The meetings that have started: the step, and when.
+    /// The communication steps that have started: the step, and when.
     started: Vec<(usize, f64)>,
     /// When each of them that has finished became ready, and when it ended.
     finished: Vec<(f64, f64)>,
-    /// For the first unfinished meeting, once it is announced: its start, and whom it waits for.
+    /// For the first unfinished communication step, once it is announced: its start, and whom it
+    /// waits for.
     awaited: Option<(f64, Vec<Key>)>,
 }
 
@@ -115,7 +118,7 @@ struct Simulation<'a> {
     simulated: HashMap<&'a Device, usize>,
     /// How often one has sent to another, and waited for another.
     counts: HashMap<(usize, usize), [usize; 2]>,
-    /// When the other's side of each meeting is there.
+    /// When the other's side of each communication step is there.
     arrivals: HashMap<Key, f64>,
 }
 
@@ -142,7 +145,7 @@ pub fn simulate<'a>(parts: &'a [Part], machine: &Machine) -> Prediction {
     while runners
         .iter_mut()
         .enumerate()
-        .fold(false, |moved, (own, it)| simulation.advance(own, it) | moved)
+        .fold(false, |moved, (own, runner)| simulation.advance(own, runner) | moved)
     {}
     let lane = |Runner { part, lane, clock, .. }| Lane {
         end: clock + simulation.with_caller(part, &part.program.results, true),
@@ -160,8 +163,10 @@ impl Simulation<'_> {
             buffers.iter().map(Range::len).sum::<usize>() as f64,
         );
         let is_far = if self.machine.are_ranks { are_results } else { speed.host > 0 };
-        let link =
-            self.machine.caller.map(|it| if is_far { it.and(self.shares[speed.host]) } else { it });
+        let link = self
+            .machine
+            .caller
+            .map(|link| if is_far { link.and(self.shares[speed.host]) } else { link });
         2.0 * bytes / speed.bandwidth + link.map_or(0.0, |link| link.time(1.0, bytes))
     }
 
@@ -171,7 +176,7 @@ impl Simulation<'_> {
         let (before, overlaps) =
             ((runner.at, runner.finished.len(), runner.awaited.is_some()), runner.overlaps);
         loop {
-            while self.finish_meeting(own, runner) {}
+            while self.finish_comm_step(own, runner) {}
             let Some(step) = steps.get(runner.at) else { break };
             let needed = match step {
                 Step::Kernel(kernel) => {
@@ -189,7 +194,7 @@ impl Simulation<'_> {
                     0
                 }
                 Step::Wait { pending } => runner.started.len() - pending,
-                _ if runner.started.last().is_none_or(|it| it.0 != runner.at) => {
+                _ if runner.started.last().is_none_or(|started| started.0 != runner.at) => {
                     runner.started.push((runner.at, runner.clock));
                     continue;
                 }
@@ -208,8 +213,8 @@ impl Simulation<'_> {
         before != (runner.at, runner.finished.len(), runner.awaited.is_some())
     }
 
-    /// Ends the first unfinished meeting, if all whom it waits for have come.
-    fn finish_meeting(&mut self, own: usize, runner: &mut Runner<'_>) -> bool {
+    /// Ends the first unfinished communication step, if all whom it waits for have come.
+    fn finish_comm_step(&mut self, own: usize, runner: &mut Runner<'_>) -> bool {
         let Some(&(at, issued)) = runner.started.get(runner.finished.len()) else { return false };
         let (step, device) = (&runner.part.program.steps[at], &runner.part.device);
         let (start, awaited) = runner.awaited.get_or_insert_with(|| {
@@ -230,20 +235,25 @@ impl Simulation<'_> {
         true
     }
 
-    /// Tells the others that `own` has come to a meeting, and returns whose coming it waits for.
+    /// Tells the others that `own` has come to a communication step, and returns whose coming it
+    /// waits for.
     fn announce(&mut self, own: usize, step: &Step, time: f64) -> Vec<Key> {
-        let known = |device| self.simulated.get(device).copied().filter(|&it| it != own);
+        let known = |device| self.simulated.get(device).copied().filter(|&peer| peer != own);
         let (to, from): (Vec<_>, Vec<_>) = match step {
             Step::Exchange { sends, receives } => {
                 let peers = |all: &'_ [(Device, _)]| {
-                    all.iter().filter_map(|it| self.simulated.get(&it.0).copied()).collect()
+                    all.iter()
+                        .filter_map(|message| self.simulated.get(&message.0).copied())
+                        .collect()
                 };
                 (peers(sends), peers(receives))
             }
             Step::Collective { collective, .. } => {
-                collective.group.iter().filter_map(known).map(|it| (it, it)).unzip()
+                collective.group.iter().filter_map(known).map(|member| (member, member)).unzip()
             }
-            Step::Commit { group } => group.iter().filter_map(known).map(|it| (it, it)).unzip(),
+            Step::Commit { group } => {
+                group.iter().filter_map(known).map(|member| (member, member)).unzip()
+            }
             _ => Default::default(),
         };
         let mut next = |pair: (usize, usize), side: usize| {

@@ -47,7 +47,7 @@ impl Lowering<'_> {
             self.copy(results[0], from, &inputs[0].view);
         }
         let call = Call::new(node.op.clone(), inputs, outputs);
-        self.run(Call { source: node.origin.site.index(), ..call }.into());
+        self.run(Call { source: node.origin.source_op.index(), ..call }.into());
     }
 
     fn with_contiguous_rows(&mut self, id: NodeId) -> View {

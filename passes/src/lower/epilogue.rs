@@ -2,15 +2,15 @@
 //! output, which is often too large for the cache.
 
 use hetr_graph::program::{
-    Call, Capabilities, Epilogue, Form, Fused, Instr, Kernel, Operand, Step, View,
+    Call, Capabilities, Epilogue, Fused, FusionKind, Instr, Kernel, Operand, Step, View,
 };
 use hetr_graph::{Binary, Elementwise, Scalar};
 
 use super::layout::dense_strides;
-use super::steps::Draft;
+use super::steps::ProgramBuilder;
 
 /// No buffer is written after it is read yet, so a call may wait until its only reader runs.
-pub fn absorb(draft: &mut Draft, capabilities: &Capabilities) {
+pub fn absorb(builder: &mut ProgramBuilder, capabilities: &Capabilities) {
     let takes_epilogue = |step: &Step| {
         let Step::Kernel(Kernel::Call(call)) = step else { return false };
         call.op.rules().bias_axes().is_some()
@@ -20,14 +20,14 @@ pub fn absorb(draft: &mut Draft, capabilities: &Capabilities) {
                 .find(|claim| call.fits(claim))
                 .is_some_and(|claim| claim.epilogue)
     };
-    if !draft.program.steps.iter().any(takes_epilogue) {
+    if !builder.program.steps.iter().any(takes_epilogue) {
         return;
     }
-    let mut steps = std::mem::take(&mut draft.program.steps);
-    let mut uses = vec![0; draft.buffers.len()];
-    let mut count = |address: usize| uses[draft.buffer_at(address)] += 1;
-    draft.program.results.iter().for_each(|result| count(result.start));
-    draft.writes.iter().for_each(|(_, value)| count(value.offset));
+    let mut steps = std::mem::take(&mut builder.program.steps);
+    let mut uses = vec![0; builder.buffers.len()];
+    let mut count = |address: usize| uses[builder.buffer_at(address)] += 1;
+    builder.program.results.iter().for_each(|result| count(result.start));
+    builder.writes.iter().for_each(|(_, value)| count(value.offset));
     for step in &mut steps {
         step.visit(&mut |place, _| place.address().into_iter().for_each(&mut count));
     }
@@ -37,7 +37,7 @@ pub fn absorb(draft: &mut Draft, capabilities: &Capabilities) {
         if let (Step::Kernel(Kernel::Fused(fused)), Some(at)) = (&step, latest)
             && let Step::Kernel(Kernel::Call(call)) = &kept[at]
             && let Some(extended) = extended(call, fused)
-            && uses[draft.buffer_at(call.output().view.offset)] == 2
+            && uses[builder.buffer_at(call.output().view.offset)] == 2
         {
             kept.remove(at);
             kept.push(Step::Kernel(extended.into()));
@@ -47,12 +47,12 @@ pub fn absorb(draft: &mut Draft, capabilities: &Capabilities) {
             kept.push(step);
         }
     }
-    draft.program.steps = kept;
+    builder.program.steps = kept;
 }
 
 /// The call that does the work of both, if there is one.
 fn extended(call: &Call, fused: &Fused) -> Option<Call> {
-    let (Form::Map, [store]) = (&fused.form, &fused.stores[..]) else { return None };
+    let (FusionKind::Map, [store]) = (&fused.kind, &fused.stores[..]) else { return None };
     let Operand { shape, view: output } = call.output();
     let bias_shape = &shape[shape.len() - call.op.rules().bias_axes()?..];
     let channels: usize = bias_shape.iter().product();

@@ -7,7 +7,7 @@
 use std::collections::HashMap;
 
 use hetr_graph::op::Message;
-use hetr_graph::program::{Capabilities, Form, Layout};
+use hetr_graph::program::{Capabilities, FusionKind, Layout};
 use hetr_graph::{Module, Node, NodeId, Op};
 
 /// The most ops in one kernel, which bounds its registers.
@@ -17,7 +17,7 @@ const MAX_MEMBERS: usize = 96;
 pub struct Group {
     /// The index space. A member has this shape or, in the form `Rows`, the part before the row.
     pub shape: Vec<usize>,
-    pub form: Form,
+    pub kind: FusionKind,
     /// From the last to the first.
     pub members: Vec<NodeId>,
 }
@@ -119,7 +119,9 @@ fn first_siblings(module: &Module) -> Vec<NodeId> {
             *transfers.entry(transfer).or_insert(id)
         }
         (_, results) if results.is_empty() => id,
-        (_, results) => *calls.entry((results, &node.inputs, node.origin.turn)).or_insert(id),
+        (_, results) => {
+            *calls.entry((results, &node.inputs, node.origin.micro_batch)).or_insert(id)
+        }
     });
     first.collect()
 }
@@ -150,16 +152,16 @@ fn fits(shape: &[usize], first: usize, max_row: usize) -> bool {
 impl Group {
     fn of(module: &Module, id: NodeId, max_row: usize) -> Self {
         let node = &module[id];
-        let form = match (&node.op, row_start(module, node, max_row)) {
-            (_, Some(first)) => Form::Rows { first },
-            (Op::Reduce(reduce), None) => Form::Reduce { axes: reduce.axes.clone() },
-            _ => Form::Map,
+        let kind = match (&node.op, row_start(module, node, max_row)) {
+            (_, Some(first)) => FusionKind::Rows { first },
+            (Op::Reduce(reduce), None) => FusionKind::Reduce { axes: reduce.axes.clone() },
+            _ => FusionKind::Map,
         };
-        Self { shape: module[node.inputs[0]].ty.shape(), form, members: vec![id] }
+        Self { shape: module[node.inputs[0]].ty.shape(), kind, members: vec![id] }
     }
 
     fn allows_rows(&self, first: usize) -> bool {
-        self.form == Form::Map || self.form == Form::Rows { first }
+        self.kind == FusionKind::Map || self.kind == FusionKind::Rows { first }
     }
 }
 
@@ -182,9 +184,9 @@ impl Fusion {
     fn join(&mut self, module: &Module, id: NodeId, read: Read, max_row: usize) -> bool {
         let Some(Some(group)) = self.groups.get_mut(read.at) else { return false };
         let (node, last) = (&module[id], &module.nodes[read.at]);
-        // Sinking into a later phase or turn would keep the op's operands alive until then.
-        let is_near =
-            (node.origin.phase, node.origin.turn) == (last.origin.phase, last.origin.turn);
+        // Sinking into a later phase or micro-batch would keep the op's operands alive until then.
+        let is_near = (node.origin.phase, node.origin.micro_batch)
+            == (last.origin.phase, last.origin.micro_batch);
         if !is_near || group.members.len() == MAX_MEMBERS {
             return false;
         }
@@ -192,7 +194,9 @@ impl Fusion {
             (_, Access::Memory) => return false,
             (Op::Elementwise(_), Access::Direct) => None,
             // A lone scalar is cheaper to load than to turn a map into one long row for.
-            (Op::Elementwise(_), Access::AlongRow(0)) if group.form == Form::Map => return false,
+            (Op::Elementwise(_), Access::AlongRow(0)) if group.kind == FusionKind::Map => {
+                return false;
+            }
             (Op::Elementwise(_), Access::AlongRow(first)) => Some(first),
             _ => match row_start(module, node, max_row) {
                 None => return false,
@@ -205,14 +209,14 @@ impl Fusion {
                 _ => group.shape.clone(),
             };
             // A map over the reduction's results becomes the per-row part of a larger kernel.
-            let grows = group.form == Form::Map && group.shape.len() == first;
+            let grows = group.kind == FusionKind::Map && group.shape.len() == first;
             if !group.allows_rows(first)
                 || !fits(&shape, first, max_row)
                 || !(grows || shape == group.shape)
             {
                 return false;
             }
-            (group.shape, group.form) = (shape, Form::Rows { first });
+            (group.shape, group.kind) = (shape, FusionKind::Rows { first });
         }
         group.members.push(id);
         true

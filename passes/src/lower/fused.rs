@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use hetr_graph::Op;
-use hetr_graph::program::{Form, Fused, Instr, Kernel, Store, Value, View};
+use hetr_graph::program::{Fused, FusionKind, Instr, Kernel, Store, Value, View};
 
 use super::fuse::{Fusion, Group, is_view};
 use super::layout::{Source, memory_order, spread};
@@ -59,15 +59,15 @@ impl Lowering<'_> {
             computed.insert(id, values.len() - 1);
             if fusion.escapes[id.index()] {
                 let is_free = node.ty.rank() == rank
-                    && !matches!(group.form, Form::Rows { .. })
+                    && !matches!(group.kind, FusionKind::Rows { .. })
                     && !fusion.needs_row_major[id.index()];
                 let view = match is_free.then(|| common_order(&values, &group.shape)).flatten() {
                     Some(order) => self.allocate_in_order(&node.ty, order),
                     None => self.allocate(&node.ty),
                 };
                 self.define(id, &view);
-                let view = match (&node.op, &group.form) {
-                    (Op::Reduce(_), Form::Reduce { axes }) => spread(
+                let view = match (&node.op, &group.kind) {
+                    (Op::Reduce(_), FusionKind::Reduce { axes }) => spread(
                         view,
                         &(0..rank).filter(|axis| !axes.contains(axis)).collect::<Vec<_>>(),
                         rank,
@@ -79,7 +79,7 @@ impl Lowering<'_> {
         }
         self.run(Kernel::Fused(Fused {
             shape: group.shape.clone(),
-            form: group.form.clone(),
+            kind: group.kind.clone(),
             values,
             stores,
         }));

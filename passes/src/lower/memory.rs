@@ -4,24 +4,24 @@
 use std::ops::Range;
 
 use hetr_graph::program::{
-    ALIGNMENT, Form, InFlight, Instr, Kernel, Place, Program, Step, Storage, View,
+    ALIGNMENT, FusionKind, InFlight, Instr, Kernel, Place, Program, Step, Storage, View,
 };
 
 use super::arena::Arena;
 use super::layout::Source;
-use super::steps::{Draft, copy};
+use super::steps::{ProgramBuilder, copy};
 use super::waits;
 
 /// Also returns how much of the arena is in use at each step.
-pub fn plan(mut draft: Draft, overlaps: bool) -> (Program, Vec<usize>) {
+pub fn plan(mut builder: ProgramBuilder, overlaps: bool) -> (Program, Vec<usize>) {
     if overlaps {
-        waits::follow_arrivals(&mut draft);
+        waits::follow_arrivals(&mut builder);
     }
-    write_variables(&mut draft);
+    write_variables(&mut builder);
     if overlaps {
-        waits::insert(&mut draft);
+        waits::insert(&mut builder);
     }
-    fold_arena(draft)
+    fold_arena(builder)
 }
 
 /// When the steps use one buffer.
@@ -34,54 +34,54 @@ struct Life {
     is_pinned: bool,
 }
 
-fn lives(draft: &mut Draft) -> Vec<Life> {
-    let mut lives = vec![Life::default(); draft.buffers.len()];
-    let mut in_flight = draft.program.overlaps().then(InFlight::default);
-    let mut steps = std::mem::take(&mut draft.program.steps);
+fn lives(builder: &mut ProgramBuilder) -> Vec<Life> {
+    let mut lives = vec![Life::default(); builder.buffers.len()];
+    let mut in_flight = builder.program.overlaps().then(InFlight::default);
+    let mut steps = std::mem::take(&mut builder.program.steps);
     let mut touch = |address: usize, at: usize, writes: bool, pins: bool| {
-        let life = &mut lives[draft.buffer_at(address)];
+        let life = &mut lives[builder.buffer_at(address)];
         life.steps = Some(life.steps.as_ref().map_or(at, |steps| steps.start)..at + 1);
         life.last_write = if writes { at } else { life.last_write };
         life.is_pinned |= pins;
     };
-    draft.program.inputs.iter().for_each(|input| touch(input.start, 0, true, true));
+    builder.program.inputs.iter().for_each(|input| touch(input.start, 0, true, true));
     for (at, step) in steps.iter_mut().enumerate() {
         step.visit(&mut |place, writes| {
             if let Some(address) = place.address() {
                 touch(address, at, writes, matches!(place, Place::Bytes(_)));
             }
         });
-        for (range, writes) in in_flight.iter_mut().flat_map(|it| it.pass(step)) {
+        for (range, writes) in in_flight.iter_mut().flat_map(|transfers| transfers.pass(step)) {
             touch(range.start, at, writes, true);
         }
     }
-    draft.program.results.iter().for_each(|result| touch(result.start, steps.len(), false, true));
-    draft.program.steps = steps;
+    builder.program.results.iter().for_each(|result| touch(result.start, steps.len(), false, true));
+    builder.program.steps = steps;
     lives
 }
 
 /// Makes the kernel that computes a new value write straight to its variable, or else adds a copy.
 /// Either way the write comes after the commit and after the last read of the old value.
-fn write_variables(draft: &mut Draft) {
-    let lives = lives(draft);
-    let mut last_read = vec![None; draft.program.variables.len()];
-    for (at, step) in draft.program.steps.iter_mut().enumerate() {
+fn write_variables(builder: &mut ProgramBuilder) {
+    let lives = lives(builder);
+    let mut last_read = vec![None; builder.program.variables.len()];
+    for (at, step) in builder.program.steps.iter_mut().enumerate() {
         step.visit(&mut |place, _| {
             if let Place::View(View { storage: Storage::Variable(slot), .. }) = place {
                 last_read[*slot] = Some(at);
             }
         });
     }
-    let commit = draft.program.steps.iter().position(|step| matches!(step, Step::Commit { .. }));
+    let commit = builder.program.steps.iter().position(|step| matches!(step, Step::Commit { .. }));
 
-    let mut aliases = vec![None; draft.buffers.len()];
+    let mut aliases = vec![None; builder.buffers.len()];
     let mut copies: Vec<(usize, Step)> = Vec::new();
-    for (slot, value) in &draft.writes {
-        let buffer = draft.buffer_at(value.offset);
+    for (slot, value) in &builder.writes {
+        let buffer = builder.buffer_at(value.offset);
         let Life { steps, last_write, is_pinned } = &lives[buffer];
         let first = steps.as_ref().map(|steps| steps.start);
         let is_free = || {
-            let in_place = |at: usize| updates_in_place(&draft.program.steps[at], *slot, value);
+            let in_place = |at: usize| updates_in_place(&builder.program.steps[at], *slot, value);
             last_read[*slot] < first || last_read[*slot] == first && first.is_some_and(in_place)
         };
         if !is_pinned && aliases[buffer].is_none() && commit < first && is_free() {
@@ -91,27 +91,27 @@ fn write_variables(draft: &mut Draft) {
                 [last_read[*slot], commit].into_iter().flatten().fold(*last_write, usize::max);
             let from = View { strides: vec![1], ..value.clone() };
             let to = View { storage: Storage::Variable(*slot), offset: 0, ..from.clone() };
-            let len = draft.buffers[buffer].len() / to.dtype.size();
+            let len = builder.buffers[buffer].len() / to.dtype.size();
             copies.push((after, copy(&[len], Source::Memory(from), &to)));
         }
     }
 
     let mut steps: Vec<_> =
-        std::mem::take(&mut draft.program.steps).into_iter().enumerate().chain(copies).collect();
+        std::mem::take(&mut builder.program.steps).into_iter().enumerate().chain(copies).collect();
     steps.sort_by_key(|(at, _)| *at);
     for (_, step) in &mut steps {
         step.visit(&mut |place, _| {
             if let Place::View(view @ View { storage: Storage::Arena, .. }) = place {
-                let buffer = draft.buffer_at(view.offset);
+                let buffer = builder.buffer_at(view.offset);
                 if let Some(slot) = aliases[buffer] {
                     (view.storage, view.offset) =
-                        (Storage::Variable(slot), view.offset - draft.buffers[buffer].start);
+                        (Storage::Variable(slot), view.offset - builder.buffers[buffer].start);
                 }
             }
         });
     }
     let steps = steps.into_iter().map(|(_, step)| step);
-    draft.program.steps = steps.filter(|step| !copies_to_itself(step)).collect();
+    builder.program.steps = steps.filter(|step| !copies_to_itself(step)).collect();
 }
 
 /// The stride of an axis of length one says nothing.
@@ -136,7 +136,7 @@ fn updates_in_place(step: &Step, slot: usize, value: &View) -> bool {
     let Some(store) = kernel.stores.iter().map(|store| &store.view).find(is_value) else {
         return false;
     };
-    kernel.form == Form::Map
+    kernel.kind == FusionKind::Map
         && kernel.values.iter().all(|value| match &value.instr {
             Instr::Load(load) if load.storage == Storage::Variable(slot) => {
                 load.offset == 0 && steps_alike(&kernel.shape, load, store)
@@ -145,32 +145,32 @@ fn updates_in_place(step: &Step, slot: usize, value: &View) -> bool {
         })
 }
 
-fn fold_arena(mut draft: Draft) -> (Program, Vec<usize>) {
+fn fold_arena(mut builder: ProgramBuilder) -> (Program, Vec<usize>) {
     // At one step, buffers are taken before any is given back.
     let mut events = Vec::new();
-    for (buffer, life) in lives(&mut draft).iter().enumerate() {
+    for (buffer, life) in lives(&mut builder).iter().enumerate() {
         if let Some(steps) = &life.steps {
             events.extend([(steps.start, false, buffer), (steps.end - 1, true, buffer)]);
         }
     }
     events.sort_unstable();
-    let (mut arena, mut starts) = (Arena::default(), vec![0; draft.buffers.len()]);
+    let (mut arena, mut starts) = (Arena::default(), vec![0; builder.buffers.len()]);
     let (mut live, mut now) = (Vec::new(), 0);
     for (step, ends, buffer) in events {
         live.resize(live.len().max(step + usize::from(ends)), now);
-        let len = draft.buffers[buffer].len();
+        let len = builder.buffers[buffer].len();
         now = if ends { now - len } else { now + len };
-        match draft.buffers[buffer].len().next_multiple_of(ALIGNMENT) {
+        match builder.buffers[buffer].len().next_multiple_of(ALIGNMENT) {
             0 => {}
             size if ends => arena.give_back(starts[buffer], size),
             size => starts[buffer] = arena.take(size),
         }
     }
 
-    let mut program = std::mem::take(&mut draft.program);
+    let mut program = std::mem::take(&mut builder.program);
     let folded = |address: usize| {
-        let buffer = draft.buffer_at(address);
-        starts[buffer] + (address - draft.buffers[buffer].start)
+        let buffer = builder.buffer_at(address);
+        starts[buffer] + (address - builder.buffers[buffer].start)
     };
     let fold =
         |range: &mut Range<usize>| *range = folded(range.start)..folded(range.start) + range.len();

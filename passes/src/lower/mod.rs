@@ -44,9 +44,9 @@ pub fn lower(local: Local, capabilities: &Capabilities, overlaps: bool) -> Part 
     let flops = module.nodes.iter().map(|node| node.op.rules().flops(&module.signature(node)));
     let flops = flops.fold(0, u64::saturating_add);
     let module = decompose::decompose(unpool::hoist(module), capabilities);
-    let (mut draft, inputs) =
-        steps::draft(&module, &fuse::fuse(&module, capabilities), capabilities);
-    epilogue::absorb(&mut draft, capabilities);
-    let (program, live_bytes) = memory::plan(draft, overlaps && capabilities.overlaps);
+    let (mut builder, inputs) =
+        steps::build(&module, &fuse::fuse(&module, capabilities), capabilities);
+    epilogue::absorb(&mut builder, capabilities);
+    let (program, live_bytes) = memory::plan(builder, overlaps && capabilities.overlaps);
     Part { device, program, live_bytes, inputs, ops, flops }
 }

@@ -15,7 +15,7 @@ use super::layout::{Source, advanced, dense_strides, is_dense};
 
 /// A program before its memory is planned.
 #[derive(Default)]
-pub struct Draft {
+pub struct ProgramBuilder {
     pub program: Program,
     /// The addresses of each buffer, ascending.
     pub buffers: Vec<Range<usize>>,
@@ -23,7 +23,7 @@ pub struct Draft {
     pub writes: Vec<(usize, View)>,
 }
 
-impl Draft {
+impl ProgramBuilder {
     /// The buffer that `address` lies in.
     pub fn buffer_at(&self, address: usize) -> usize {
         self.buffers.partition_point(|buffer| buffer.start <= address) - 1
@@ -33,21 +33,21 @@ impl Draft {
 pub(super) struct Lowering<'a> {
     pub module: &'a Module,
     pub capabilities: &'a Capabilities,
-    pub draft: Draft,
+    pub builder: ProgramBuilder,
     /// `None` for a view that nothing has read yet, and for a value that stays inside its kernel.
     pub sources: Vec<Option<Source>>,
 }
 
 /// The steps of `module`, and which box of which array each input is.
-pub fn draft(
+pub fn build(
     module: &Module,
     fusion: &Fusion,
     capabilities: &Capabilities,
-) -> (Draft, Vec<(String, Region)>) {
+) -> (ProgramBuilder, Vec<(String, Region)>) {
     let mut lowering = Lowering {
         module,
         capabilities,
-        draft: Draft::default(),
+        builder: ProgramBuilder::default(),
         sources: vec![None; module.nodes.len()],
     };
     let mut inputs = Vec::new();
@@ -56,7 +56,7 @@ pub fn draft(
         match &node.op {
             Op::Input(input) => {
                 let range = lowering.arrival(id);
-                lowering.draft.program.inputs.push(range);
+                lowering.builder.program.inputs.push(range);
                 inputs.push((input.name.clone(), input.region(&node.ty)));
             }
             Op::Variable(variable) => lowering.variable(id, &variable.name),
@@ -72,7 +72,7 @@ pub fn draft(
             Op::Concat(concat) => lowering.concat(id, concat.axis),
             Op::Assign(_) => lowering.assign(node),
             Op::Message(Message::Commit { group }) => {
-                lowering.meet(Step::Commit { group: group.clone() }, id)
+                lowering.communicate(Step::Commit { group: group.clone() }, id)
             }
             Op::Message(Message::Collective(collective)) => lowering.collective(id, collective),
             // It ran with the first of its siblings.
@@ -81,8 +81,9 @@ pub fn draft(
             _ => lowering.call(siblings),
         }
     }
-    lowering.draft.program.results = module.results.iter().map(|&id| lowering.range(id)).collect();
-    (lowering.draft, inputs)
+    lowering.builder.program.results =
+        module.results.iter().map(|&id| lowering.range(id)).collect();
+    (lowering.builder, inputs)
 }
 
 fn dense(storage: Storage, offset: usize, ty: &Type) -> View {
@@ -106,7 +107,7 @@ impl From<Source> for Instr {
 
 impl Lowering<'_> {
     pub fn run(&mut self, kernel: Kernel) {
-        self.draft.program.steps.push(Step::Kernel(kernel));
+        self.builder.program.steps.push(Step::Kernel(kernel));
     }
 
     pub fn define(&mut self, id: NodeId, view: &View) {
@@ -114,7 +115,7 @@ impl Lowering<'_> {
     }
 
     fn variable(&mut self, id: NodeId, name: &str) {
-        let (ty, slots) = (&self.module[id].ty, &mut self.draft.program.variables);
+        let (ty, slots) = (&self.module[id].ty, &mut self.builder.program.variables);
         slots.push(VariableSlot { name: name.to_owned(), bytes: ty.bytes() });
         let view = dense(Storage::Variable(slots.len() - 1), 0, ty);
         self.define(id, &view);
@@ -128,12 +129,12 @@ impl Lowering<'_> {
     }
 
     fn store_constant(&mut self, value: &Array) -> Storage {
-        self.draft.program.constants.push(value.bytes().to_vec().into());
-        Storage::Constant(self.draft.program.constants.len() - 1)
+        self.builder.program.constants.push(value.bytes().to_vec().into());
+        Storage::Constant(self.builder.program.constants.len() - 1)
     }
 
     fn allocate_range(&mut self, ty: &Type) -> (View, Range<usize>) {
-        let buffers = &mut self.draft.buffers;
+        let buffers = &mut self.builder.buffers;
         // The gap keeps an empty buffer's address from being its neighbour's.
         let start = buffers.last().map_or(0, |last| (last.end + 1).next_multiple_of(ALIGNMENT));
         buffers.push(start..start + ty.bytes());
@@ -154,7 +155,7 @@ impl Lowering<'_> {
     pub fn copy(&mut self, id: NodeId, from: Source, to: &View) {
         let ty = &self.module[id].ty;
         if ty.elements() > 0 {
-            self.draft.program.steps.push(copy(&ty.shape(), from, to));
+            self.builder.program.steps.push(copy(&ty.shape(), from, to));
         }
     }
 
@@ -205,7 +206,7 @@ impl Lowering<'_> {
                 if view.storage == Storage::Arena
                     && is_dense(&ty.shape(), &view.strides)
                     && (!whole
-                        || self.draft.buffers[self.draft.buffer_at(view.offset)].len()
+                        || self.builder.buffers[self.builder.buffer_at(view.offset)].len()
                             == ty.bytes()) =>
             {
                 view
@@ -236,13 +237,13 @@ impl Lowering<'_> {
             && self.module[node.inputs[1]].ty.elements() > 0
         {
             let value = self.in_arena(node.inputs[1], true);
-            self.draft.writes.push((slot, value));
+            self.builder.writes.push((slot, value));
         }
     }
 
     fn collective(&mut self, id: NodeId, collective: &Collective) {
         let (input, output) = (self.range(self.module[id].inputs[0]), self.arrival(id));
-        self.meet(Step::Collective { collective: collective.clone(), input, output }, id);
+        self.communicate(Step::Collective { collective: collective.clone(), input, output }, id);
     }
 
     /// All the messages of one transfer.
@@ -260,11 +261,11 @@ impl Lowering<'_> {
                 _ => {}
             }
         }
-        self.meet(Step::Exchange { sends, receives }, messages[0]);
+        self.communicate(Step::Exchange { sends, receives }, messages[0]);
     }
 
     /// Adds a step that involves other devices, for the sake of `id`.
-    fn meet(&mut self, step: Step, id: NodeId) {
+    fn communicate(&mut self, step: Step, id: NodeId) {
         let node = &self.module[id];
         let kind = match &step {
             Step::Collective { collective, .. } => collective.kind.name(),
@@ -272,9 +273,9 @@ impl Lowering<'_> {
             _ => "transfer",
         };
         let pass = if node.origin.phase == Phase::Backward { " (backward)" } else { "" };
-        let name = &self.module.site(node).name;
-        self.draft.program.labels.push(format!("the {kind} of {name}{pass}"));
-        self.draft.program.steps.push(step);
+        let name = &self.module.source_op(node).name;
+        self.builder.program.labels.push(format!("the {kind} of {name}{pass}"));
+        self.builder.program.steps.push(step);
     }
 
     /// A buffer for a value that comes from outside.

@@ -128,9 +128,9 @@ impl<'a> Rewriter<'a> {
         let (pool, unpool) = self.unpooling(base)?;
         let space = axes.len() - 1 - pool.windows.len()..;
         // The gradient of a window that is all padding goes nowhere.
-        let is_summed = space.zip(&pool.windows).all(|(axis, (size, slide))| {
-            let is_narrow = slide.padding.iter().all(|padding| padding < size);
-            let has_element = is_narrow && slide.dilation == 1 && unpool.ty.dims[axis].len > 0;
+        let is_summed = space.zip(&pool.windows).all(|(axis, (size, window_axis))| {
+            let is_small = window_axis.padding.iter().all(|padding| padding < size);
+            let has_element = is_small && window_axis.dilation == 1 && unpool.ty.dims[axis].len > 0;
             has_element && reduce.axes.contains(&axes[axis])
         });
         is_summed.then(|| {

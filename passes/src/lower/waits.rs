@@ -3,7 +3,7 @@
 
 use hetr_graph::program::{CollectiveKind, Kernel, Step};
 
-use super::steps::Draft;
+use super::steps::ProgramBuilder;
 
 /// How many of the program's largest transfer may be in flight.
 const WINDOW: usize = 3;
@@ -19,17 +19,17 @@ struct Needs(Vec<[usize; 2]>);
 
 impl Needs {
     /// The buffers that `step` uses, and whether it writes them.
-    fn uses(draft: &Draft, step: &mut Step) -> Vec<(usize, bool)> {
+    fn uses(builder: &ProgramBuilder, step: &mut Step) -> Vec<(usize, bool)> {
         let mut uses = Vec::new();
         step.visit(&mut |place, writes| {
-            uses.extend(place.address().map(|address| (draft.buffer_at(address), writes)))
+            uses.extend(place.address().map(|address| (builder.buffer_at(address), writes)))
         });
         uses
     }
 
     /// How many transfers must have finished before `step` has, given how many have `started`.
-    fn pass(&mut self, draft: &Draft, step: &mut Step, started: usize) -> usize {
-        let uses = Self::uses(draft, step);
+    fn pass(&mut self, builder: &ProgramBuilder, step: &mut Step, started: usize) -> usize {
+        let uses = Self::uses(builder, step);
         let before = uses.iter().map(|&(buffer, writes)| self.0[buffer][usize::from(writes)]);
         let need = if step.is_transfer() { started + 1 } else { before.fold(0, usize::max) };
         for (buffer, writes) in uses {
@@ -40,24 +40,24 @@ impl Needs {
     }
 }
 
-/// Runs the kernels after the last meeting in the order in which their operands arrive, so that
-/// variables are updated while later gradients travel. Tiny kernels that only the end needs, like
-/// that of a mean loss, join them and hold up nothing. No variable may be written yet.
-pub fn follow_arrivals(draft: &mut Draft) {
-    let (mut needs, mut started) = (Needs(vec![[0; 2]; draft.buffers.len()]), 0);
+/// Runs the kernels after the last communication step in the order in which their operands arrive,
+/// so that variables are updated while later gradients travel. Tiny kernels that only the end
+/// needs, like that of a mean loss, join them and hold up nothing. No variable may be written yet.
+pub fn follow_arrivals(builder: &mut ProgramBuilder) {
+    let (mut needs, mut started) = (Needs(vec![[0; 2]; builder.buffers.len()]), 0);
     let mut steps = Vec::new();
-    for mut step in std::mem::take(&mut draft.program.steps) {
-        let need = needs.pass(draft, &mut step, started);
+    for mut step in std::mem::take(&mut builder.program.steps) {
+        let need = needs.pass(builder, &mut step, started);
         started += usize::from(step.is_transfer());
         steps.push((need, step));
     }
     let last = steps.iter().rposition(|(_, step)| !matches!(step, Step::Kernel(_)));
     let mut end = steps.split_off(last.map_or(0, |last| last + 1));
     // Whether a later step that stays reads each buffer, and whether one writes it.
-    let mut later = vec![[false; 2]; draft.buffers.len()];
+    let mut later = vec![[false; 2]; builder.buffers.len()];
     let (mut kept, mut put_off) = (Vec::new(), Vec::new());
     for (need, mut step) in steps.into_iter().rev() {
-        let uses = Needs::uses(draft, &mut step);
+        let uses = Needs::uses(builder, &mut step);
         let is_free =
             uses.iter().all(|&(buffer, writes)| !(later[buffer][1] || writes && later[buffer][0]));
         if need > 0
@@ -74,12 +74,12 @@ pub fn follow_arrivals(draft: &mut Draft) {
     end.splice(0..0, put_off.into_iter().rev());
     end.sort_by_key(|(need, _)| *need);
     let steps = kept.into_iter().rev().chain(end);
-    draft.program.steps = steps.map(|(_, step)| step).collect();
+    builder.program.steps = steps.map(|(_, step)| step).collect();
 }
 
 /// Adds the waits.
-pub fn insert(draft: &mut Draft) {
-    let steps = std::mem::take(&mut draft.program.steps);
+pub fn insert(builder: &mut ProgramBuilder) {
+    let steps = std::mem::take(&mut builder.program.steps);
     let bytes = |step: &Step| step.messages().iter().map(|(range, _)| range.len()).sum::<usize>();
     let is_all_reduce = |step: &&Step| matches!(step, Step::Collective { collective, .. } if matches!(collective.kind, CollectiveKind::AllReduce(_)));
     let reduced: usize = steps.iter().filter(is_all_reduce).map(bytes).sum();
@@ -88,12 +88,12 @@ pub fn insert(draft: &mut Draft) {
         .map(|step| WINDOW * bytes(step))
         .fold(reduced.min(ALL_REDUCE_BYTES), usize::max);
 
-    let mut needs = Needs(vec![[0; 2]; draft.buffers.len()]);
+    let mut needs = Needs(vec![[0; 2]; builder.buffers.len()]);
     // The bytes of all transfers before each.
     let (mut totals, mut finished) = (vec![0], 0);
     for mut step in steps {
         let started = totals.len() - 1;
-        let mut need = needs.pass(draft, &mut step, started);
+        let mut need = needs.pass(builder, &mut step, started);
         if step.is_transfer() {
             let total = totals[started] + bytes(&step);
             need = totals.partition_point(|&before| total - before > limit);
@@ -103,9 +103,12 @@ pub fn insert(draft: &mut Draft) {
         }
         if need > finished {
             finished = need;
-            draft.program.steps.push(Step::Wait { pending: started - need });
+            builder.program.steps.push(Step::Wait { pending: started - need });
         }
-        draft.program.steps.push(step);
+        builder.program.steps.push(step);
     }
-    draft.program.steps.extend((finished + 1 < totals.len()).then_some(Step::Wait { pending: 0 }));
+    builder
+        .program
+        .steps
+        .extend((finished + 1 < totals.len()).then_some(Step::Wait { pending: 0 }));
 }

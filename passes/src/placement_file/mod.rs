@@ -5,7 +5,7 @@ mod read;
 use std::collections::HashSet;
 use std::sync::Arc;
 
-use hetr_graph::{Devices, MicroBatches, Module, Op, Site};
+use hetr_graph::{Devices, MicroBatches, Module, Op, SourceOp};
 use indexmap::IndexSet;
 use wildmatch::WildMatch;
 
@@ -39,11 +39,12 @@ struct Rule {
 }
 
 impl Rule {
-    /// The part of a site's name that the pattern matches: all of it, or an enclosing scope. Inputs
-    /// follow their readers and updates their variables, unless the pattern spells them out.
-    fn matched<'a>(&self, site: &'a Site, is_input: bool) -> Option<&'a str> {
-        let (name, pattern) = (site.name.as_str(), &self.pattern.value);
-        if is_input && pattern != name || site.follows.is_some() && pattern.starts_with(['*', '?'])
+    /// The part of a source op's name that the pattern matches: all of it, or an enclosing scope.
+    /// Inputs follow their readers and updates their variables, unless the pattern spells them out.
+    fn matched<'a>(&self, source_op: &'a SourceOp, is_input: bool) -> Option<&'a str> {
+        let (name, pattern) = (source_op.name.as_str(), &self.pattern.value);
+        if is_input && pattern != name
+            || source_op.follows.is_some() && pattern.starts_with(['*', '?'])
         {
             return None;
         }
@@ -117,14 +118,18 @@ impl PlacementFile {
             });
         }
         let inputs = module.nodes.iter().filter(|node| matches!(node.op, Op::Input(_)));
-        let inputs: HashSet<_> = inputs.map(|node| node.origin.site.index()).collect();
+        let inputs: HashSet<_> = inputs.map(|node| node.origin.source_op.index()).collect();
         let is_unmatched = |rule: &&Rule| {
-            let mut sites = module.sites.iter().enumerate();
-            sites.all(|(number, site)| rule.matched(site, inputs.contains(&number)).is_none())
+            let mut source_ops = module.source_ops.iter().enumerate();
+            source_ops.all(|(number, source_op)| {
+                rule.matched(source_op, inputs.contains(&number)).is_none()
+            })
         };
         if let Some(Rule { pattern: At { value, line }, .. }) = self.rules.iter().find(is_unmatched)
         {
-            let scopes = listed(module.sites.iter().filter_map(|site| site.name.split('.').next()));
+            let scopes = listed(
+                module.source_ops.iter().filter_map(|source_op| source_op.name.split('.').next()),
+            );
             let problem = format!(
                 "the pattern {value:?} matches no op; names start with {scopes}. Printing the graph \
                  or its plan shows them all"
@@ -132,8 +137,10 @@ impl PlacementFile {
             return Err(PlacementError { line: *line, problem });
         }
 
-        let (mut sites, mut regions) = ((*module.sites).clone(), IndexSet::new());
-        for (number, (site, original)) in sites.iter_mut().zip(module.sites.iter()).enumerate() {
+        let (mut source_ops, mut regions) = ((*module.source_ops).clone(), IndexSet::new());
+        for (number, (source_op, original)) in
+            source_ops.iter_mut().zip(module.source_ops.iter()).enumerate()
+        {
             let is_input = inputs.contains(&number);
             let matches = self
                 .rules
@@ -141,18 +148,19 @@ impl PlacementFile {
                 .filter_map(|rule| Some((rule, rule.matched(original, is_input)?)));
             let (name, matches): (_, Vec<_>) = (&original.name, matches.collect());
             if let Some((devices, _)) = strongest(name, &matches, |rule| &rule.devices)? {
-                site.hint.devices = Some(devices.clone());
+                source_op.hint.devices = Some(devices.clone());
             }
-            if let Some((turns, _)) = strongest(name, &matches, |rule| &rule.micro_batches)? {
-                site.hint.micro_batches = Some(turns.clone());
+            if let Some((micro_batches, _)) = strongest(name, &matches, |rule| &rule.micro_batches)?
+            {
+                source_op.hint.micro_batches = Some(micro_batches.clone());
             }
             if let Some((&recompute, scope)) = strongest(name, &matches, |rule| &rule.recompute)? {
-                // The builder numbers its regions by site, so these come after them all.
-                site.hint.recompute =
-                    recompute.then(|| (module.sites.len() + regions.insert_full(scope).0) as u32);
+                // The builder numbers its regions by source op, so these come after them all.
+                source_op.hint.recompute = recompute
+                    .then(|| (module.source_ops.len() + regions.insert_full(scope).0) as u32);
             }
         }
-        module.sites = Arc::new(sites);
+        module.source_ops = Arc::new(source_ops);
         Ok(())
     }
 }

@@ -49,7 +49,7 @@ struct Table {
     shard: Option<Spanned<Shard>>,
     shard_along: Option<Spanned<String>>,
     compress: Option<Spanned<Codec>>,
-    micro_batches: Option<Spanned<Turns>>,
+    micro_batches: Option<Spanned<MicroBatchTable>>,
     recompute: Option<Spanned<bool>>,
 }
 
@@ -82,7 +82,7 @@ enum Shares {
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-struct Turns {
+struct MicroBatchTable {
     axis: String,
     count: Option<usize>,
     shares: Option<Vec<u32>>,
@@ -140,7 +140,10 @@ impl Reader<'_> {
 
     fn devices(&mut self, table: &Table) -> Result<Option<At<Arc<Devices>>>, PlacementError> {
         let read = |names: &Spanned<Names>| {
-            self.at(names, names.get_ref().devices().and_then(|it| it.check().map(|()| it)))
+            self.at(
+                names,
+                names.get_ref().devices().and_then(|devices| devices.check().map(|()| devices)),
+            )
         };
         let mut devices = table.devices.as_ref().map(read).transpose()?;
         self.refine(&mut devices, &table.mesh, |devices, axes| devices.mesh(axes.clone()))?;
@@ -184,7 +187,7 @@ impl Reader<'_> {
         let read = |key: &Spanned<String>| {
             self.at(key, key.get_ref().parse().map_err(|error: T::Err| error.to_string()))
         };
-        Ok(key.as_ref().map(read).transpose()?.map(|it| it.value))
+        Ok(key.as_ref().map(read).transpose()?.map(|parsed| parsed.value))
     }
 
     fn strategy(&self, table: StrategyTable) -> Result<Division, PlacementError> {
@@ -199,10 +202,10 @@ impl Reader<'_> {
 
     fn micro_batches(
         &mut self,
-        turns: &Spanned<Turns>,
+        table: &Spanned<MicroBatchTable>,
     ) -> Result<At<Arc<MicroBatches>>, PlacementError> {
-        let Turns { axis, count, shares } = turns.get_ref();
-        self.name_axis(turns, axis);
+        let MicroBatchTable { axis, count, shares } = table.get_ref();
+        self.name_axis(table, axis);
         let hint = match (count, shares) {
             (Some(count), None) => {
                 Ok(MicroBatches::new(axis.clone(), std::iter::repeat_n(1, *count)))
@@ -210,13 +213,13 @@ impl Reader<'_> {
             (None, Some(shares)) => Ok(MicroBatches::new(axis.clone(), shares.clone())),
             _ => Err("give either `count` or `shares`".to_owned()),
         };
-        self.at(turns, hint.and_then(|hint| hint.check().map(|()| Arc::new(hint))))
+        self.at(table, hint.and_then(|hint| hint.check().map(|()| Arc::new(hint))))
     }
 
     fn rules(&mut self, table: &Table) -> Result<Vec<Rule>, PlacementError> {
         let devices = self.devices(table)?;
         let micro_batches =
-            table.micro_batches.as_ref().map(|turns| self.micro_batches(turns)).transpose()?;
+            table.micro_batches.as_ref().map(|table| self.micro_batches(table)).transpose()?;
         let recompute =
             table.recompute.as_ref().map(|flag| self.at(flag, Ok(*flag.get_ref()))).transpose()?;
         let patterns = table.ops.get_ref().list();

@@ -17,7 +17,7 @@ pub struct Division {
     pub split: Split,
     /// In what proportions, along the first way that `split` names.
     pub shares: Option<Vec<u32>>,
-    /// In how many turns, if not the usual number.
+    /// In how many micro-batches, if not the usual number.
     pub micro_batches: Option<usize>,
     /// Whether the backward pass computes most activations again.
     pub recompute: bool,
@@ -70,7 +70,7 @@ impl Division {
         let Self { devices, split, shares, micro_batches, recompute, offload } = self;
         let rows = devices
             .chunks(4)
-            .map(|row| row.iter().map(|it| format!(" \"{it}\",")).collect::<String>());
+            .map(|row| row.iter().map(|device| format!(" \"{device}\",")).collect::<String>());
         let lines = [
             Some(format!(
                 "[strategy]\ndevices = [\n{}]",

@@ -10,7 +10,9 @@ use std::collections::HashSet;
 use std::sync::Arc;
 
 use hetr_graph::op::gcd;
-use hetr_graph::{Device, Devices, Dim, MicroBatches, Module, NodeId, Op, Phase, Site, apportion};
+use hetr_graph::{
+    Device, Devices, Dim, MicroBatches, Module, NodeId, Op, Phase, SourceOp, apportion,
+};
 use indexmap::IndexMap;
 
 pub use self::division::Division;
@@ -116,16 +118,20 @@ impl Strategy {
             )
         };
         let by_rows: Vec<_> = stages.iter().map(split_all).collect();
-        // Each turn would copy its part of a cache, and a step that fills one is bound by the
-        // weights, which each turn would read.
+        // Each micro-batch would copy its part of a cache, and a step that fills one is bound by the
+        // weights, which each micro-batch would read.
         let is_worthwhile = self.micro_batches.is_some() || caches(module).is_empty();
-        let turns = batch.map(|(axis, rows)| MicroBatches::new(axis, self.turns(rows)));
-        let turns = turns.filter(|_| is_worthwhile);
-        let turns = turns.filter(|turns| turns.shares.len() > 1).map(Arc::new);
+        let micro_batches =
+            batch.map(|(axis, rows)| MicroBatches::new(axis, self.micro_batch_sizes(rows)));
+        let micro_batches = micro_batches.filter(|_| is_worthwhile);
+        let micro_batches =
+            micro_batches.filter(|micro_batches| micro_batches.shares.len() > 1).map(Arc::new);
 
-        let mut sites = (*module.sites).clone();
+        let mut source_ops = (*module.source_ops).clone();
         for (id, node) in module.iter().filter(|(_, node)| !matches!(node.op, Op::Input(_))) {
-            let Site { hint, follows: None, .. } = &mut sites[node.origin.site.index()] else {
+            let SourceOp { hint, follows: None, .. } =
+                &mut source_ops[node.origin.source_op.index()]
+            else {
                 continue;
             };
             let stage = &stages[stage_of[id.index()]];
@@ -134,14 +140,14 @@ impl Strategy {
                 None if self.is_hybrid => by_rows[stage_of[id.index()]].clone(),
                 None => stage.clone(),
             });
-            hint.micro_batches = hint.micro_batches.take().or_else(|| turns.clone());
+            hint.micro_batches = hint.micro_batches.take().or_else(|| micro_batches.clone());
         }
-        module.sites = Arc::new(sites);
+        module.source_ops = Arc::new(source_ops);
     }
 
     /// The sizes of the micro-batches. Each is split over the data axis on its own, and what does
     /// not divide always falls to the same devices, so all but the last are made to divide.
-    fn turns(&self, rows: usize) -> Vec<u32> {
+    fn micro_batch_sizes(&self, rows: usize) -> Vec<u32> {
         let shares = &self.stages[0].grid().axes[0].shares;
         let total: usize = shares.iter().map(|&share| share as usize).sum();
         let round = total / shares.iter().fold(0, |divisor, &share| gcd(divisor, share as usize));
@@ -153,14 +159,15 @@ impl Strategy {
         let mut bounds: Vec<_> =
             apportion(rows / round, &even).iter().map(|rounds| rounds * round).collect();
         bounds[even.len()] = rows;
-        bounds.windows(2).map(|turn| (turn[1] - turn[0]) as u32).collect()
+        bounds.windows(2).map(|micro_batch| (micro_batch[1] - micro_batch[0]) as u32).collect()
     }
 }
 
 /// The variables that the forward pass scatters into.
 fn caches(module: &Module) -> HashSet<NodeId> {
     let scatters = module.nodes.iter().filter(|node| matches!(node.op, Op::Scatter(_)));
-    let tables = scatters.filter(|it| it.origin.phase == Phase::Forward).map(|it| it.inputs[0]);
+    let tables =
+        scatters.filter(|node| node.origin.phase == Phase::Forward).map(|node| node.inputs[0]);
     tables.filter(|&id| matches!(module[id].op, Op::Variable(_))).collect()
 }
 

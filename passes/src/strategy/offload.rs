@@ -9,11 +9,11 @@ use hetr_graph::{Device, Devices, Module, Phase};
 pub fn offload(module: &mut Module, device: &Device) {
     let devices = Arc::new(Devices::from(device.clone()));
     let mut is_wanted = module.depends_on(|node| node.origin.phase == Phase::Backward);
-    let sites = Arc::make_mut(&mut module.sites);
+    let source_ops = Arc::make_mut(&mut module.source_ops);
     for (index, node) in module.nodes.iter().enumerate().rev() {
-        let site = &mut sites[node.origin.site.index()];
-        if is_wanted[index] && site.follows.is_some() {
-            site.hint.devices.get_or_insert_with(|| devices.clone());
+        let source_op = &mut source_ops[node.origin.source_op.index()];
+        if is_wanted[index] && source_op.follows.is_some() {
+            source_op.hint.devices.get_or_insert_with(|| devices.clone());
             node.inputs.iter().for_each(|input| is_wanted[input.index()] = true);
         }
     }

@@ -59,32 +59,32 @@ pub fn stages(module: &Module, stages: &[Devices], shares: &[u32], homes: &Homes
 }
 
 /// Cuts the forward pass into segments, of which the backward pass computes all but the last again.
-/// With about √n segments of n products, it keeps the least.
+/// With about √n segments of n matmuls, it keeps the least.
 pub fn recompute_by_segments(module: &mut Module) {
     let work = forward_work(module);
-    let products =
+    let matmuls =
         work.iter().filter(|(_, node)| matches!(node.op, Op::Dot(_) | Op::Convolution(_))).count();
-    let starts = balanced_starts(module, &work, &[], &vec![1; products.isqrt().max(1)]);
-    let mut sites = (*module.sites).clone();
+    let starts = balanced_starts(module, &work, &[], &vec![1; matmuls.isqrt().max(1)]);
+    let mut source_ops = (*module.source_ops).clone();
     for (id, node) in work {
         let segment = starts.partition_point(|&start| start <= id.index());
-        let hint = &mut sites[node.origin.site.index()].hint;
+        let hint = &mut source_ops[node.origin.source_op.index()].hint;
         // Regions of the builder and of placement files count up from 0.
         hint.recompute =
             hint.recompute.or((segment < starts.len()).then(|| u32::MAX - segment as u32));
     }
-    module.sites = sites.into();
+    module.source_ops = source_ops.into();
 }
 
-/// Where in `work` the last product is, if it reads the table of the first lookup and nothing is
+/// Where in `work` the last matmul is, if it reads the table of the first lookup and nothing is
 /// trained. It and all after it then go back to the first stage, so that the table need not travel.
 fn tied_head(module: &Module, work: &[(NodeId, &Node)]) -> Option<usize> {
     let viewed = |&id: &NodeId| match module[id].op {
         Op::Broadcast(_) | Op::Elementwise(Elementwise::Cast) => module[id].inputs[0],
         _ => id,
     };
-    let is_product = |(_, node): &(NodeId, &Node)| matches!(node.op, Op::Dot(_));
-    let (first, last) = (work.iter().position(is_product)?, work.iter().rposition(is_product)?);
+    let is_matmul = |(_, node): &(NodeId, &Node)| matches!(node.op, Op::Dot(_));
+    let (first, last) = (work.iter().position(is_matmul)?, work.iter().rposition(is_matmul)?);
     let mut lookups = work[..first].iter().filter(|(_, node)| matches!(node.op, Op::Gather(_)));
     let largest = work[last].1.inputs.iter().map(viewed).max_by_key(|&id| module[id].ty.bytes())?;
     let is_tied = matches!(module[largest].op, Op::Variable(_))
@@ -145,8 +145,8 @@ fn balanced_starts(
     }
 
     // The first stage keeps the lookup whose table the head reads.
-    let first_product = work.iter().position(|(_, node)| matches!(node.op, Op::Dot(_)));
-    let earliest = first_product.filter(|_| !head.is_empty()).unwrap_or(1);
+    let first_matmul = work.iter().position(|(_, node)| matches!(node.op, Op::Dot(_)));
+    let earliest = first_matmul.filter(|_| !head.is_empty()).unwrap_or(1);
     let per_share = cost / shares.iter().map(|&share| f64::from(share)).sum::<f64>();
     let (mut starts, mut ideal, mut left) =
         (Vec::new(), 0.0, cuts.get(earliest..).unwrap_or_default());

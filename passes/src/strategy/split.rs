@@ -46,7 +46,7 @@ impl Split {
     /// The split for a mesh of these sizes.
     pub(crate) fn of(sizes: [usize; 3], shard: Option<Shard>) -> Self {
         let way = |axis| {
-            WAYS.iter().position(|it| (it.1, it.2) == (axis, shard.filter(|_| axis == DATA)))
+            WAYS.iter().position(|way| (way.1, way.2) == (axis, shard.filter(|_| axis == DATA)))
         };
         let used = (0..3).filter(|&axis| sizes[axis] > 1);
         match Vec::from_iter(used.filter_map(|axis| Some((way(axis)?, Some(sizes[axis]))))) {

@@ -1,6 +1,6 @@
-//! Finds the axes along which weights can be split so that a pair of products, and all between
-//! them, needs just one all-reduce: the heads of attention, the hidden units of a perceptron. The
-//! last product of a model needs none if it is split by its outputs, such as a vocabulary.
+//! Finds the axes along which weights can be split so that a pair of matmuls, and all between
+//! them, needs just one all-reduce: the heads of attention, the hidden units of an MLP. The
+//! last matmul of a model needs none if it is split by its outputs, such as a vocabulary.
 
 use std::collections::{HashMap, HashSet};
 
@@ -15,9 +15,9 @@ struct Class {
     nodes: HashMap<NodeId, AxisId>,
     /// The variables among them.
     weights: HashSet<NodeId>,
-    /// The bytes of the largest product that sums over it, which ends the split.
+    /// The bytes of the largest matmul that sums over it, which ends the split.
     contracted: usize,
-    /// Whether a product has it on its result.
+    /// Whether a matmul has it on its result.
     is_produced: bool,
     /// Whether a result of the call has it, which ends the split too.
     is_returned: bool,

@@ -17,7 +17,7 @@ fn sizes(device: &Device) -> (usize, usize) {
     if device.is_accelerator() { (4096, 1 << 26) } else { (768, 1 << 22) }
 }
 
-const PRODUCTS: usize = 3;
+const MATMULS: usize = 3;
 const TINY_KERNELS: usize = 200;
 /// The elements of the messages that show a link's bandwidth.
 const MESSAGE: usize = 1 << 20;
@@ -82,13 +82,13 @@ impl Measured {
         devices.iter().map(best).sum::<Duration>().as_secs_f64() / devices.len() as f64
     }
 
-    /// The first meeting of a pair, as the one that came last saw it.
-    fn meeting(&self, [a, b]: &[Device; 2]) -> f64 {
+    /// The first communication step of a pair, as the one that came last saw it.
+    fn comm_step(&self, [a, b]: &[Device; 2]) -> f64 {
         let time = |timing: &Timings| {
             timing
-                .meetings
+                .comm_steps
                 .first()
-                .map_or(0.0, |meeting| (meeting.span.end - meeting.span.start).as_secs_f64())
+                .map_or(0.0, |comm_step| (comm_step.span.end - comm_step.span.start).as_secs_f64())
         };
         median(self.0[a].iter().zip(&self.0[b]).map(|(a, b)| time(a).min(time(b))))
     }
@@ -129,11 +129,11 @@ fn measure_on(probe: &mut Session, devices: &[Device], hosts: &[String]) -> Resu
     let variable = |what: &str, device: &Device, axes: &[_]| {
         g.variable::<f32>(&format!("calibration.{what} of {device}"), axes, Init::Zeros)
     };
-    let products = Measured::on_each(probe, &g, devices, |device| {
+    let matmuls = Measured::on_each(probe, &g, devices, |device| {
         let [a, b, c] =
             ["a", "b", "c"].map(|name| g.axis(&format!("{name} of {device}"), sizes(device).0));
         let (x, w) = (variable("x", device, &[a, b]), variable("w", device, &[b, c]));
-        x.assign((0..PRODUCTS).fold(x, |x, _| x.dot(w).rename(c, b)))
+        x.assign((0..MATMULS).fold(x, |x, _| x.dot(w).rename(c, b)))
     })?;
     let stream = Measured::on_each(probe, &g, devices, |device| {
         let long =
@@ -149,7 +149,8 @@ fn measure_on(probe: &mut Session, devices: &[Device], hosts: &[String]) -> Resu
     let names: IndexSet<_> = hosts.iter().collect();
     let are_ranks = matches!(probe.config.method, Method::Ranks(_));
     let speed = |(device, host): (&Device, &String)| {
-        // The CPU devices that hetr starts on one host share its cores, so they can differ by noise alone.
+        // The CPU devices that hetr starts on one host share its cores, so they can differ by noise
+        // alone.
         let is_twin = |(other, own): &(&Device, &String)| {
             let are_cpus = [device, other].iter().all(|device| !device.is_accelerator());
             *other == device || are_cpus && *own == host && !are_ranks
@@ -157,8 +158,8 @@ fn measure_on(probe: &mut Session, devices: &[Device], hosts: &[String]) -> Resu
         let twins = Vec::from_iter(devices.iter().zip(hosts).filter(is_twin).map(|(twin, _)| twin));
         let (side, long) = (sizes(device).0 as f64, sizes(device).1 as f64);
         let bandwidth = 8.0 * long / stream.best(&twins);
-        // The simulator adds a product's memory traffic, so that is taken out here.
-        let time = products.best(&twins) / PRODUCTS as f64;
+        // The simulator adds a matmul's memory traffic, so that is taken out here.
+        let time = matmuls.best(&twins) / MATMULS as f64;
         let flops = 2.0 * side.powi(3) / (time - 12.0 * side.powi(2) / bandwidth).max(time / 2.0);
         let (host, overhead) =
             (names.get_index_of(host).unwrap_or(0), tiny.best(&twins) / TINY_KERNELS as f64);
@@ -225,7 +226,7 @@ fn links(
     };
     let (short, long) = (sum(1)?, sum(MESSAGE)?);
     let link = |pair: [Device; 2]| {
-        let (latency, time) = (short.meeting(&pair), long.meeting(&pair));
+        let (latency, time) = (short.comm_step(&pair), long.comm_step(&pair));
         // Each sends half of the tensor, twice.
         (
             pair,

@@ -64,7 +64,8 @@ impl Session {
     /// The module for `binding`, with all hints written in.
     pub fn bind(&mut self, function: &Function, binding: &Binding) -> Result<Module> {
         let mut module = self.config.bind(function, binding, &self.homes)?;
-        self.config.has_hints = module.sites.iter().any(|site| site.hint.devices.is_some());
+        self.config.has_hints =
+            module.source_ops.iter().any(|source_op| source_op.hint.devices.is_some());
         if self.config.division.split.is_auto() {
             self.choose(&module)?;
         } else if self.config.may_search && !self.config.has_hints {

@@ -36,7 +36,7 @@ impl Texts {
 fn layers(module: &Module) -> Vec<String> {
     let mut layers: Vec<String> = Vec::new();
     for node in &module.nodes {
-        let name = module.site(node).name.replace('/', ".");
+        let name = module.source_op(node).name.replace('/', ".");
         let own = name.trim_start_matches('.').rsplit_once('.').map(|(layer, _)| layer.to_owned());
         let weight = node.inputs.iter().find(|&&input| matches!(module[input].op, Op::Variable(_)));
         let source = weight.or(node.inputs.iter().max()).map(|input| layers[input.index()].clone());
@@ -55,10 +55,10 @@ fn ops(placed: &Placed, listing: Listing, is_assigned: bool, texts: &mut Texts) 
     let positions: HashMap<_, _> = lines.iter().map(|line| &line.id).zip(0usize..).collect();
     let op = |line: &hetr_graph::Line| {
         let id = ids[line.id.split('@').next().unwrap_or_default()];
-        let (node, site) = (&module[id], module.site(&module[id]));
+        let (node, source_op) = (&module[id], module.source_op(&module[id]));
         let phase = match node.origin.phase {
             Phase::Backward => "backward",
-            _ if site.follows.is_some() || on_gradients[id.index()] => "update",
+            _ if source_op.follows.is_some() || on_gradients[id.index()] => "update",
             _ => "forward",
         };
         let child = line.group.as_ref().map(|child| child.replace('.', "·"));
@@ -74,7 +74,7 @@ fn ops(placed: &Placed, listing: Listing, is_assigned: bool, texts: &mut Texts) 
         let (ty, note) =
             (line.ty.as_deref().unwrap_or_default(), if is_assigned { &*line.note } else { "" });
         let [path, name, op, ty, note, devices] =
-            [&*path, &site.name, &line.op, ty, note, &devices].map(|text| texts.of(text));
+            [&*path, &source_op.name, &line.op, ty, note, &devices].map(|text| texts.of(text));
         json!([path, name, op, ty, note, devices, placed.travelling_bytes(id), inputs])
     };
     lines.iter().map(op).collect()

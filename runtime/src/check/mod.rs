@@ -168,7 +168,7 @@ impl<'a> Checker<'a> {
         }
         let Isolated { module, given, .. } = isolated;
         let feeds = given.iter().map(|(piece, id)| Feed::of_array(&id.to_string(), &values[piece]));
-        let unhinted = vec![Hint::default(); module.sites.len()];
+        let unhinted = vec![Hint::default(); module.source_ops.len()];
         let compiled = Arc::new(self.alone.config.compile(&module, &unhinted, &Homes::new())?);
         let expected = self.alone.run(&compiled, self.function, &Vec::from_iter(feeds))?;
 
@@ -189,7 +189,7 @@ impl<'a> Checker<'a> {
     fn difference(&self, (node, (position, placed, expected)): (usize, Mismatch)) -> Difference {
         let node = &self.module.nodes[node];
         let (op, in_gradient) =
-            (self.module.site(node).to_string(), node.origin.phase == Phase::Backward);
+            (self.module.source_op(node).to_string(), node.origin.phase == Phase::Backward);
         Difference { op, in_gradient, position, placed, expected }
     }
 }

@@ -26,7 +26,7 @@ fn check(
             let (origin, region) =
                 (checker.module[piece.node].origin, piece.region(&checker.module));
             let Some((_, index)) = spoilt.filter(|(op, index)| {
-                op.site() == Some(origin.site)
+                op.source_op() == Some(origin.source_op)
                     && region.iter().zip(*index).all(|(range, at)| range.contains(at))
             }) else {
                 continue;
@@ -69,9 +69,9 @@ fn ops_that_are_cut_into_pieces_agree_and_show_a_fault_where_it_is() {
         let tokens = g.input::<i64>("tokens", [batch, position]);
         let vectors =
             g.variable::<f32>("table", [token, width], Init::Xavier).gather(token, tokens);
-        let product =
+        let matmul =
             vectors.dropout(0.5).dot(g.variable::<f32>("w", [width, hidden], Init::Xavier));
-        let flat = product.tanh().flatten([position, hidden], "flat");
+        let flat = matmul.tanh().flatten([position, hidden], "flat");
         let loss = (flat * flat).mean(flat.axes());
         let builder = Transformer::builder().devices(Devices::cpu(0..2));
         let hetr = builder.split(split.parse().unwrap()).build().unwrap();
@@ -83,7 +83,7 @@ fn ops_that_are_cut_into_pieces_agree_and_show_a_fault_where_it_is() {
 
         let (difference, batches) = check(&step, &feeds, 300, None);
         assert!(difference.is_none() && batches > 20, "{split}: {difference:?} in {batches}");
-        let found = check(&step, &feeds, 300, Some((product, &[3, 2, 6]))).0.unwrap();
+        let found = check(&step, &feeds, 300, Some((matmul, &[3, 2, 6]))).0.unwrap();
         assert_eq!((&*found.op, found.position), ("dot", (3 * 3 + 2) * 8 + 6), "{split}");
         assert!(g.variables().into_iter().map(|variable| hetr.array(variable)).eq(before));
     }

@@ -8,7 +8,7 @@ mod save;
 
 use std::fmt;
 
-use hetr_graph::SiteId;
+use hetr_graph::SourceOpId;
 use indexmap::IndexMap;
 
 pub use folder::Checkpoints;
@@ -17,7 +17,7 @@ pub use load::{Match, RESIDUAL, Source, owner_of_residual};
 pub use save::save;
 
 use crate::compile::check_variable;
-use crate::results::variable_site;
+use crate::results::variable_source_op;
 use crate::session::Session;
 use crate::{DType, Error, Result, Tensor};
 
@@ -56,7 +56,7 @@ pub fn check_finite(trained: &[String], overflowed: &[String], follows: &str) ->
 
 struct Variable<'g> {
     tensor: Tensor<'g>,
-    site: SiteId,
+    source_op: SourceOpId,
     dtype: DType,
     shape: Vec<usize>,
 }
@@ -68,10 +68,10 @@ fn by_name<'g>(
 ) -> Result<IndexMap<String, Variable<'g>>> {
     let mut variables = IndexMap::new();
     for &tensor in all {
-        let (site, name, dtype) = (variable_site(tensor)?, tensor.name(), tensor.dtype());
+        let (source_op, name, dtype) = (variable_source_op(tensor)?, tensor.name(), tensor.dtype());
         let shape: Vec<_> = tensor.axes().iter().filter_map(|axis| axis.len()).collect();
         session.iter().try_for_each(|session| session.check_type(&name, dtype, &shape))?;
-        let variable = Variable { tensor, site, dtype, shape: shape.clone() };
+        let variable = Variable { tensor, source_op, dtype, shape: shape.clone() };
         let first = variables.entry(name.clone()).or_insert(variable);
         check_variable(&name, (first.dtype, &first.shape), (dtype, &shape))?;
     }

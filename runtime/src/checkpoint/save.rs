@@ -69,11 +69,11 @@ fn write(
             Function::of(&Vec::from_iter(group.iter().map(|(_, variable)| variable.tensor)))?;
         session.initialise(
             &function,
-            group.iter().map(|(name, variable)| (name.as_str(), variable.site)),
+            group.iter().map(|(name, variable)| (name.as_str(), variable.source_op)),
         )?;
         for (name, variable) in group {
             if !session.has_value(name) {
-                let value = session.first_value(&function, variable.site)?;
+                let value = session.first_value(&function, variable.source_op)?;
                 digests.insert(name.as_str(), write_whole(name, value)?);
             }
         }

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashMap};
 use std::path::Path;
 
-use hetr_graph::{Function, SiteId};
+use hetr_graph::{Function, SourceOpId};
 use hetr_launcher::files::{self, Access, Digest, Slice};
 use hetr_launcher::{Method, Request};
 use hetr_passes::{Home, Homes};
@@ -39,12 +39,12 @@ impl Session {
     pub fn initialise<'a>(
         &mut self,
         function: &Function,
-        variables: impl Iterator<Item = (&'a str, SiteId)>,
+        variables: impl Iterator<Item = (&'a str, SourceOpId)>,
     ) -> Result<()> {
-        // A home may have been fixed by another graph, whose sites mean nothing in this one.
+        // A home may have been fixed by another graph, whose source ops mean nothing in this one.
         let homes: Homes = variables
-            .filter_map(|(name, site)| {
-                Some((name.into(), Home { site, ..self.homes.get(name)?.clone() }))
+            .filter_map(|(name, source_op)| {
+                Some((name.into(), Home { source_op, ..self.homes.get(name)?.clone() }))
             })
             .collect();
         if homes.is_empty() {

@@ -80,7 +80,7 @@ impl Session {
         if most as u64 <= memory::limit() || is_rank || self.here(devices)?.len() < devices.len() {
             return Ok(false);
         }
-        let unhinted = vec![Hint::default(); module.sites.len()];
+        let unhinted = vec![Hint::default(); module.source_ops.len()];
         let alone = Config::default().compile(module, &unhinted, &Homes::new())?;
         Ok(alone.plan.parts.iter().any(|part| part.peak_bytes() as u64 > memory::limit()))
     }

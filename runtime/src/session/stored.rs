@@ -20,7 +20,7 @@ impl Session {
     pub(super) fn load_stored(&mut self, homes: &Homes, function: &Function) -> Result<()> {
         let (mut by_file, mut names) = (BTreeMap::<Option<&Path>, Work<'_>>::new(), Vec::new());
         for (name, home) in homes.iter().filter(|(name, _)| !self.has_value(name)) {
-            let Some(stored) = function.stored(home.site) else { continue };
+            let Some(stored) = function.stored(home.source_op) else { continue };
             let (path, offset) =
                 stored.file.as_ref().map(|file| (&*file.path, file.offset)).unzip();
             for (member, slot, region) in shards(name, home) {

@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use hetr_graph::program::VariableSlot;
-use hetr_graph::{Array, Devices, Function, Hint, Op, Region, SiteId};
+use hetr_graph::{Array, Devices, Function, Hint, Op, Region, SourceOpId};
 use hetr_launcher::Request;
 use hetr_passes::{Home, Homes};
 
@@ -58,15 +58,18 @@ impl Session {
         function: &Function,
     ) -> Result<Option<Compiled>> {
         let mut fresh = homes.clone();
-        fresh.retain(|name, home| !self.has_value(name) && function.stored(home.site).is_none());
+        fresh.retain(|name, home| {
+            !self.has_value(name) && function.stored(home.source_op).is_none()
+        });
         if fresh.is_empty() {
             return Ok(None);
         }
         let module =
-            function.initialiser(&fresh.values().map(|home| home.site).collect::<Vec<_>>())?;
-        let mut hints = vec![Hint::default(); module.sites.len()];
-        for Home { site, placement, .. } in fresh.values() {
-            hints[site.index()].devices = Some(Arc::new(Devices::of_mesh(placement.mesh.clone())));
+            function.initialiser(&fresh.values().map(|home| home.source_op).collect::<Vec<_>>())?;
+        let mut hints = vec![Hint::default(); module.source_ops.len()];
+        for Home { source_op, placement, .. } in fresh.values() {
+            hints[source_op.index()].devices =
+                Some(Arc::new(Devices::of_mesh(placement.mesh.clone())));
         }
         self.config.compile(&module, &hints, &fresh).map(Some)
     }
@@ -109,7 +112,7 @@ impl Session {
 
     /// The first value of a variable of `function`. It fixes no home: that is for the first real
     /// use.
-    pub fn first_value(&mut self, function: &Function, variable: SiteId) -> Result<Array> {
+    pub fn first_value(&mut self, function: &Function, variable: SourceOpId) -> Result<Array> {
         let module = function.first_value(variable)?;
         if let Some(Op::Constant(constant)) = module.nodes.first().map(|node| &node.op)
             && function.stored(variable).is_some()
@@ -124,7 +127,7 @@ impl Session {
             self.devices.first().cloned().or(hinted).unwrap_or(self.config.default_device.clone());
         let hint = Hint { devices: Some(Arc::new(device.clone().into())), ..Hint::default() };
         let compiled =
-            self.config.compile(&module, &vec![hint; module.sites.len()], &Homes::new())?;
+            self.config.compile(&module, &vec![hint; module.source_ops.len()], &Homes::new())?;
         self.start([device])?;
         Ok(self.execute(&Arc::new(compiled), &[])?.remove(0))
     }

@@ -4,7 +4,7 @@ use std::collections::{HashMap, VecDeque};
 use std::ops::Range;
 use std::time::Duration;
 
-use hetr_launcher::{Meeting, Timings};
+use hetr_launcher::{CommStep, Timings};
 
 /// What a device's time goes to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -39,14 +39,14 @@ impl<'a> Run<'a> {
         self.began + micros(span.start)..self.began + micros(span.end)
     }
 
-    /// While the messages of `meeting` were being waited for or moved.
-    fn travel(&self, meeting: &Meeting) -> Range<f64> {
-        self.time(meeting.beside.as_ref().unwrap_or(&meeting.span))
+    /// While the messages of `comm_step` were being waited for or moved.
+    fn travel(&self, comm_step: &CommStep) -> Range<f64> {
+        self.time(comm_step.beside.as_ref().unwrap_or(&comm_step.span))
     }
 
-    /// `ready` says of each meeting when all who take part had come.
+    /// `ready` says of each communication step when all who take part had come.
     fn spans(&self, ready: &[f64]) -> Vec<Span<'a>> {
-        let Timings { kernels, meetings, total, .. } = self.timings;
+        let Timings { kernels, comm_steps, total, .. } = self.timings;
         let mut spans = Vec::new();
         let mut add = |activity, name, time: Range<f64>, is_beside| {
             spans.extend((time.start < time.end).then_some(Span {
@@ -62,28 +62,29 @@ impl<'a> Run<'a> {
             }
         } else {
             // A GPU's kernels are timed only together.
-            let starts =
-                [Duration::ZERO].into_iter().chain(meetings.iter().map(|meeting| meeting.span.end));
-            let ends = meetings.iter().map(|meeting| meeting.span.start).chain([*total]);
+            let starts = [Duration::ZERO]
+                .into_iter()
+                .chain(comm_steps.iter().map(|comm_step| comm_step.span.end));
+            let ends = comm_steps.iter().map(|comm_step| comm_step.span.start).chain([*total]);
             starts.zip(ends).for_each(|(start, end)| {
                 add(Activity::Compute, "kernels", self.time(&(start..end)), false)
             });
         }
-        // The part of a meeting's travel that lies `within`.
+        // The part of a communication step's travel that lies `within`.
         let mut travel = |at: usize, within: Range<f64>, is_beside| {
-            let (whole, name) = (self.travel(&meetings[at]), &meetings[at].label[..]);
+            let (whole, name) = (self.travel(&comm_steps[at]), &comm_steps[at].label[..]);
             let (start, end) = (whole.start.max(within.start), whole.end.min(within.end));
             add(Activity::Waiting, name, start..ready[at].min(end), is_beside);
             add(Activity::Transfer, name, ready[at].max(start)..end, is_beside);
         };
         let mut awaited = 0;
-        for (at, meeting) in meetings.iter().enumerate() {
-            let Some(count) = meeting.awaits else {
-                travel(at, self.travel(meeting), meeting.beside.is_some());
+        for (at, comm_step) in comm_steps.iter().enumerate() {
+            let Some(count) = comm_step.awaits else {
+                travel(at, self.travel(comm_step), comm_step.beside.is_some());
                 continue;
             };
-            for earlier in (awaited..count).filter(|&index| meetings[index].beside.is_some()) {
-                travel(earlier, self.time(&meeting.span), false);
+            for earlier in (awaited..count).filter(|&index| comm_steps[index].beside.is_some()) {
+                travel(earlier, self.time(&comm_step.span), false);
             }
             awaited = count;
         }
@@ -95,25 +96,26 @@ pub fn micros(time: Duration) -> f64 {
     time.as_secs_f64() * 1e6
 }
 
-/// The spans of each run. The k-th meeting of one rank with another is the other's k-th with it.
+/// The spans of each run. The k-th communication step of one rank with another is the other's k-th
+/// with it.
 pub fn spans<'a>(runs: &[Run<'a>]) -> Vec<Vec<Span<'a>>> {
     let mut arrivals: HashMap<_, VecDeque<f64>> = HashMap::new();
     for run in runs {
-        for meeting in &run.timings.meetings {
-            for &peer in &meeting.ranks {
+        for comm_step in &run.timings.comm_steps {
+            for &peer in &comm_step.ranks {
                 arrivals
                     .entry((run.timings.rank, peer))
                     .or_default()
-                    .push_back(run.travel(meeting).start);
+                    .push_back(run.travel(comm_step).start);
             }
         }
     }
     let of_run = |run: &Run<'a>| {
-        let ready = |meeting: &Meeting| {
+        let ready = |comm_step: &CommStep| {
             let arrival = |&peer: &usize| arrivals.get_mut(&(peer, run.timings.rank))?.pop_front();
-            meeting.ranks.iter().filter_map(arrival).fold(f64::MIN, f64::max)
+            comm_step.ranks.iter().filter_map(arrival).fold(f64::MIN, f64::max)
         };
-        run.spans(&run.timings.meetings.iter().map(ready).collect::<Vec<_>>())
+        run.spans(&run.timings.comm_steps.iter().map(ready).collect::<Vec<_>>())
     };
     runs.iter().map(of_run).collect()
 }
@@ -126,28 +128,28 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_meeting_is_waiting_until_the_last_has_come_and_a_wait_shows_what_it_is_for() {
+    fn a_comm_step_is_waiting_until_the_last_has_come_and_a_wait_shows_what_it_is_for() {
         let span =
             |range: Range<u64>| Duration::from_secs(range.start)..Duration::from_secs(range.end);
-        let meeting = |ranks: &[usize], held, beside: Option<_>, awaits| Meeting {
+        let comm_step = |ranks: &[usize], held, beside: Option<_>, awaits| CommStep {
             label: "sum".into(),
             ranks: ranks.into(),
             span: span(held),
             beside: beside.map(span),
             awaits,
         };
-        let timings = |rank, kernel, meetings| Timings {
+        let timings = |rank, kernel, comm_steps| Timings {
             rank,
             began: SystemTime::now(),
             total: Duration::from_secs(9),
             kernels: vec![span(kernel)],
-            meetings,
+            comm_steps,
         };
         let overlapping =
-            vec![meeting(&[0, 1], 0..0, Some(0..9), None), meeting(&[], 4..9, None, Some(1))];
+            vec![comm_step(&[0, 1], 0..0, Some(0..9), None), comm_step(&[], 4..9, None, Some(1))];
         let all = [
             timings(0, 0..4, overlapping),
-            timings(1, 0..6, vec![meeting(&[0, 1], 6..9, None, None)]),
+            timings(1, 0..6, vec![comm_step(&[0, 1], 6..9, None, None)]),
         ];
         let kernels = &["dot".to_owned()];
         let spans = spans(&all.each_ref().map(|timings| Run { timings, began: 0.0, kernels }));

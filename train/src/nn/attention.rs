@@ -11,7 +11,7 @@ const HIDDEN: f64 = -1e30;
 variable_options!(Attention);
 
 /// Multi-head attention with its four projections, `q`, `k`, `v` and `out`. The heads form the axes
-/// `head` and `depth`, and splitting `head` makes it tensor-parallel.
+/// `head` and `head_dim`, and splitting `head` makes it tensor-parallel.
 #[derive(Debug)]
 #[must_use]
 pub struct Attention<'g> {
@@ -76,7 +76,7 @@ impl<'g> Attention<'g> {
             let Some(len) = width.len().filter(|len| heads > 0 && len.is_multiple_of(heads)) else {
                 return g.refuse("apply", format!("{width:?} does not divide into {heads} heads"));
             };
-            let split @ [_, depth] = [g.axis("head", heads), g.axis("depth", len / heads)];
+            let split @ [_, head_dim] = [g.axis("head", heads), g.axis("depth", len / heads)];
             let linear = |name, x, axes: [&[Axis<'g>]; 2]| {
                 g.scope(name, || {
                     project(
@@ -91,10 +91,10 @@ impl<'g> Attention<'g> {
                 .map(|(name, x)| linear(name, x, [&[width.as_in(x)], &split]));
             let mixed = match (visible, self.causal) {
                 _ if visible.is_some() || self.dropout != 0.0 => {
-                    self.spelled_out([q, k, v], depth, visible)
+                    self.spelled_out([q, k, v], head_dim, visible)
                 }
-                (_, true) => q.causal_attention(k, v, along, depth),
-                (_, false) => q.attention(k, v, along, depth),
+                (_, true) => q.causal_attention(k, v, along, head_dim),
+                (_, false) => q.attention(k, v, along, head_dim),
             };
             linear("out", mixed, [&split, &[width]]).transpose(x.axes())
         })
@@ -103,7 +103,7 @@ impl<'g> Attention<'g> {
     fn spelled_out(
         &self,
         [q, k, v]: [Tensor<'g>; 3],
-        depth: Axis<'g>,
+        head_dim: Axis<'g>,
         visible: Option<Tensor<'g>>,
     ) -> Tensor<'g> {
         let (g, along) = (q.graph(), self.along.as_in(k));
@@ -116,7 +116,7 @@ impl<'g> Attention<'g> {
             .reduce(|a, b| a & b);
         q.widely(|q| {
             let [k, v] = [k, v].map(|x| super::converted(x, q.dtype()).rename(along, key));
-            let scores = q.contract(k, depth) / (depth.len().unwrap_or(1) as f64).sqrt();
+            let scores = q.contract(k, head_dim) / (head_dim.len().unwrap_or(1) as f64).sqrt();
             let masked = |x, otherwise: f64| mask.map_or(x, |mask| mask.select(x, otherwise));
             masked(masked(scores, HIDDEN).softmax(key), 0.0).dropout(self.dropout).contract(v, key)
         })

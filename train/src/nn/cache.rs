@@ -12,14 +12,14 @@ use super::Variables;
 pub struct Cache<'g> {
     variables: Variables<'g>,
     along: Axis<'g>,
-    depth: Axis<'g>,
+    head_dim: Axis<'g>,
     capacity: usize,
 }
 
 impl<'g> Cache<'g> {
-    /// Room for `capacity` positions `along` a sequence, of vectors of `depth`.
-    pub fn new(name: &str, along: Axis<'g>, depth: Axis<'g>, capacity: usize) -> Self {
-        Self { variables: Variables::new(name), along, depth, capacity }
+    /// Room for `capacity` positions `along` a sequence, of vectors of `head_dim`.
+    pub fn new(name: &str, along: Axis<'g>, head_dim: Axis<'g>, capacity: usize) -> Self {
+        Self { variables: Variables::new(name), along, head_dim, capacity }
     }
 
     /// Stores `keys` and `values` at the i64 `positions`, and has each query attend to all up to its
@@ -31,21 +31,22 @@ impl<'g> Cache<'g> {
         [queries, keys, values]: [Tensor<'g>; 3],
         positions: Tensor<'g>,
     ) -> Tensor<'g> {
-        let (&Self { ref variables, along, depth, capacity }, g) = (self, queries.graph());
+        let (&Self { ref variables, along, head_dim, capacity }, g) = (self, queries.graph());
         g.layer(&variables.layer, || {
             let slot = g.axis("slot", capacity);
             let [keys, values] = [("keys", keys), ("values", values)].map(|(name, new)| {
-                let is_outer =
-                    |axis: &Axis<'g>| ![along, depth].iter().any(|own| own.name() == axis.name());
+                let is_outer = |axis: &Axis<'g>| {
+                    ![along, head_dim].iter().any(|own| own.name() == axis.name())
+                };
                 let outer: Vec<_> = new.axes().into_iter().filter(is_outer).collect();
-                let axes = [&outer[..], &[slot, depth]].concat();
+                let axes = [&outer[..], &[slot, head_dim]].concat();
                 let held = variables
                     .once(name, || g.variable_of(new.dtype(), name, axes, Init::Zeros).freeze());
                 let slots = positions.broadcast([outer, vec![along.as_in(new)]].concat());
                 let all = held.scatter(slot, slots, new);
                 all.with_update(held.assign(all)).rename(slot, slot.renamed(&along.name()))
             });
-            queries.attention_at(positions, keys, values, along, depth)
+            queries.attention_at(positions, keys, values, along, head_dim)
         })
     }
 }

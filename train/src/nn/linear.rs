@@ -33,7 +33,7 @@ impl<'g> Matrix<'g> {
     }
 }
 
-/// Which variables a product has.
+/// Which variables a matmul has.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Projection {
     pub biased: bool,
@@ -61,8 +61,8 @@ pub(super) fn project<'g>(
         return x.graph().refuse("apply", format!("{x} already has an axis \"{twin}\""));
     }
     let sides = Sides { inputs: &inputs, outputs: to, outputs_first, is_table: false };
-    let product = variables.matrix(x.graph(), sides, scaled_to(from), x.dtype()).times(x, &inputs);
-    if biased { product + variables.read("bias", to, Init::Zeros, x) } else { product }
+    let matmul = variables.matrix(x.graph(), sides, scaled_to(from), x.dtype()).times(x, &inputs);
+    if biased { matmul + variables.read("bias", to, Init::Zeros, x) } else { matmul }
 }
 
 /// `x · weight + bias`, with a `weight` of the axes `from` and then `to`.
@@ -199,11 +199,12 @@ impl<'g> Embedding<'g> {
         })
     }
 
-    /// The vectors that `pick` takes from the table. Pretrained ones that are narrow become f32.
+    /// The vectors that `pick` takes from the table. Pretrained ones that are of low precision
+    /// become f32.
     #[track_caller]
     fn vectors(&self, pick: impl Fn(Tensor<'g>) -> Tensor<'g>) -> Tensor<'g> {
         let Matrix { weight, output_factors, input_factors } = self.table();
-        let is_widened = self.variables.weights.is_some() && weight.dtype().is_narrow();
+        let is_widened = self.variables.weights.is_some() && weight.dtype().is_low_precision();
         weight.graph().layer(&self.variables.layer, || {
             let vectors = if is_widened { pick(weight).cast(DType::F32) } else { pick(weight) };
             scaled(scaled(vectors, output_factors.map(&pick)), input_factors)
@@ -222,7 +223,7 @@ impl<'g> Embedding<'g> {
         self.vectors(|table| table.gather(self.entry, indices))
     }
 
-    /// The product of `x` with each entry: an output layer that is tied to the table.
+    /// The matmul of `x` with each entry: an output layer that is tied to the table.
     #[track_caller]
     pub fn scores(&self, x: Tensor<'g>) -> Tensor<'g> {
         let table = self.table();

@@ -106,7 +106,7 @@ impl<'g> Variables<'g> {
     }
 }
 
-/// The `weight` of a product. If it is quantised, it is to be multiplied by its factors.
+/// The `weight` of a matmul. If it is quantised, it is to be multiplied by its factors.
 #[derive(Clone, Copy)]
 struct Matrix<'g> {
     weight: Tensor<'g>,

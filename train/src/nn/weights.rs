@@ -19,7 +19,7 @@ use crate::internal::WeightsExt;
 /// The integers of a quantised weight, and the factors for its outputs and for its inputs.
 pub(super) const QUANTIZED: [&str; 3] = ["weight", "output_scale", "input_scale"];
 
-/// The axes of the weight of a product.
+/// The axes of the weight of a matmul.
 #[derive(Clone, Copy)]
 pub(super) struct Sides<'a, 'g> {
     pub inputs: &'a [Axis<'g>],
@@ -39,7 +39,7 @@ impl<'g> Sides<'_, 'g> {
 /// each device reads its own slices when it first needs them.
 ///
 /// A tensor may merge neighbouring axes of its variable, as `[576, 576]` does for
-/// `[head, depth, width]`.
+/// `[head, head_dim, width]`.
 #[derive(Clone, Debug)]
 pub struct Weights {
     path: PathBuf,
@@ -138,7 +138,7 @@ impl Weights {
         self.quantize.is_some()
     }
 
-    /// The `weight` of a product as the variables [`QUANTIZED`], the last only for a table.
+    /// The `weight` of a matmul as the variables [`QUANTIZED`], the last only for a table.
     pub(super) fn quantized<'g>(&self, g: &'g Graph, sides: Sides<'_, 'g>) -> Vec<Tensor<'g>> {
         let (Sides { inputs, outputs, outputs_first, is_table }, axes) = (sides, sides.axes());
         let count = |axes: &[Axis<'g>]| axes.iter().filter_map(|axis| axis.len()).product();

@@ -148,7 +148,7 @@ impl Settings {
     ) -> Step<'g, '_> {
         let multipliers = self.multipliers.iter().filter(|multiplier| multiplier.applies_to(name));
         let [value, gradient] = [stored, gradient].map(|x| converted(x, stored.dtype().widened()));
-        let residual = stored.dtype().is_narrow().then(|| state(RESIDUAL, value));
+        let residual = stored.dtype().is_low_precision().then(|| state(RESIDUAL, value));
         // If the sum rounds to something else, the variable was set since the last step.
         let master = |residual: Tensor<'g>| {
             let sum = value + residual;

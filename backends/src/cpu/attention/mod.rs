@@ -23,7 +23,7 @@ const BLOCK: usize = 32;
 pub fn forward(call: &Call, target: Target) -> Box<dyn Prepared> {
     let (heads, mut space) = (Heads::of(call), Space::default());
     let shared = Shared::new(&heads, target, &mut space);
-    let values = space.take(shared.micro.packed_len(shared.keys, heads.value_depth));
+    let values = space.take(shared.micro.packed_len(shared.keys, heads.value_dim));
     let forward = Forward { shared, out: call.output().view.clone(), values, space };
     match call.inputs.get(3) {
         Some(positions) => Box::new(Positioned::new(forward, &positions.view)),
@@ -35,16 +35,16 @@ pub fn backward(call: &Call, target: Target) -> Box<dyn Prepared> {
     let (heads, mut space) = (Heads::of(call), Space::default());
     let shared = Shared::new(&heads, target, &mut space);
     let (micro, keys) = (&shared.micro, shared.keys);
-    let Heads { depth, value_depth, .. } = heads;
+    let Heads { head_dim, value_dim, .. } = heads;
     Box::new(Backward {
         out_grad: call.inputs[3].view.clone(),
         grads: results(call),
-        keys: space.take(micro.packed_len(keys, depth)),
-        values_transposed: space.take(micro.packed_len(value_depth, keys)),
+        keys: space.take(micro.packed_len(keys, head_dim)),
+        values_transposed: space.take(micro.packed_len(value_dim, keys)),
         score_grads: space.take(BLOCK * shared.score_stride()),
-        block: space.take(micro.packed_len(BLOCK, depth.max(value_depth))),
-        key_sums: space.take(keys * depth),
-        value_sums: space.take(keys * value_depth),
+        block: space.take(micro.packed_len(BLOCK, head_dim.max(value_dim))),
+        key_sums: space.take(keys * head_dim),
+        value_sums: space.take(keys * value_dim),
         shared,
         space,
     })
@@ -106,7 +106,7 @@ impl Shared {
         let micro: Micro<f32> = target.instructions.specialise();
         let keys = if heads.causal { heads.keys.min(heads.queries) } else { heads.keys };
         Self {
-            keys_transposed: space.take(micro.packed_len(heads.depth, keys)),
+            keys_transposed: space.take(micro.packed_len(heads.head_dim, keys)),
             weights: space.take(BLOCK * score_stride(keys)),
             heads: heads.clone(),
             softmax: target.instructions.specialise(),
@@ -128,9 +128,9 @@ impl Shared {
     }
 
     fn cycles(&self) -> usize {
-        let Heads { queries, depth, value_depth, .. } = self.heads;
+        let Heads { queries, head_dim, value_dim, .. } = self.heads;
         let scores = (self.head_count() * (queries + 8)).saturating_mul(self.keys);
-        scores.saturating_mul(depth + value_depth + 32) / 32
+        scores.saturating_mul(head_dim + value_dim + 32) / 32
     }
 
     fn matrix(&self, context: &Context, view: &View, head: usize) -> Matrix<f32> {
@@ -150,15 +150,15 @@ impl Shared {
     /// The keys and values of `head`, to be prefetched while the head before it is worked on.
     fn ahead(&self, context: &Context, head: usize) -> Ahead<f32> {
         let mut ahead = Ahead::nothing();
-        ahead.push(self.matrix(context, &self.heads.k, head), self.keys, self.heads.depth);
-        ahead.push(self.matrix(context, &self.heads.v, head), self.keys, self.heads.value_depth);
+        ahead.push(self.matrix(context, &self.heads.k, head), self.keys, self.heads.head_dim);
+        ahead.push(self.matrix(context, &self.heads.v, head), self.keys, self.heads.value_dim);
         ahead
     }
 
     unsafe fn pack_keys(&self, k: Matrix<f32>, scratch: *mut u8) -> Panels<f32> {
         let buffer = self.keys_transposed.within(scratch);
         // SAFETY: `k` was checked, and the buffer was sized for this.
-        unsafe { self.micro.pack(buffer, k.transposed(), self.heads.depth, self.keys) }
+        unsafe { self.micro.pack(buffer, k.transposed(), self.heads.head_dim, self.keys) }
     }
 
     /// The weights that the queries of `block`, which start at `q`, give to its keys.
@@ -171,7 +171,7 @@ impl Shared {
         ahead: &mut Ahead<f32>,
     ) -> Matrix<f32> {
         let weights = Matrix::row_major(self.weights.within(scratch), self.score_stride());
-        let size = Size { m: block.queries, n: block.keys, k: self.heads.depth };
+        let size = Size { m: block.queries, n: block.keys, k: self.heads.head_dim };
         // SAFETY: `q` was checked, and the buffer has a padded row for each query.
         unsafe {
             self.micro.multiply(weights, q, keys_transposed, size, false, ahead);
@@ -228,13 +228,13 @@ impl Prepared for Forward {
                         _ => {
                             ahead = shared.ahead(context, head + 1);
                             let buffer = self.values.within(scratch);
-                            let values = micro.pack(buffer, v, shared.keys, heads.value_depth);
+                            let values = micro.pack(buffer, v, shared.keys, heads.value_dim);
                             packed.insert((head, (shared.pack_keys(k, scratch), values))).1
                         }
                     };
                     let (q, out) = (q.skip(block.first, 0), out.skip(block.first, 0));
                     let weights = shared.weights(block, q, keys, scratch, &mut ahead);
-                    let size = Size { m: block.queries, n: heads.value_depth, k: block.keys };
+                    let size = Size { m: block.queries, n: heads.value_dim, k: block.keys };
                     micro.multiply(out, weights, values, size, false, &mut ahead);
                 }
             }
@@ -260,12 +260,12 @@ struct Backward {
 impl Backward {
     unsafe fn head(&self, context: &Context, head: usize, scratch: *mut u8) {
         let shared @ Shared { heads, micro, .. } = &self.shared;
-        let Heads { depth, value_depth, .. } = *heads;
+        let Heads { head_dim, value_dim, .. } = *heads;
         let matrix = |view| shared.matrix(context, view, head);
         let [q, k, v, out_grad] = [&heads.q, &heads.k, &heads.v, &self.out_grad].map(matrix);
         let [q_grad, k_grad, v_grad] = self.grads.each_ref().map(|view| view.as_ref().map(matrix));
-        let key_sums = Matrix::row_major(self.key_sums.within(scratch), depth);
-        let value_sums = Matrix::row_major(self.value_sums.within(scratch), value_depth);
+        let key_sums = Matrix::row_major(self.key_sums.within(scratch), head_dim);
+        let value_sums = Matrix::row_major(self.value_sums.within(scratch), value_dim);
         let grads = Matrix::row_major(self.score_grads.within(scratch), shared.score_stride());
         let ahead = &mut shared.ahead(context, head + 1);
 
@@ -273,9 +273,9 @@ impl Backward {
         // task writes the head's results.
         unsafe {
             let keys_transposed = shared.pack_keys(k, scratch);
-            let keys = micro.pack(self.keys.within(scratch), k, shared.keys, depth);
+            let keys = micro.pack(self.keys.within(scratch), k, shared.keys, head_dim);
             let buffer = self.values_transposed.within(scratch);
-            let values_transposed = micro.pack(buffer, v.transposed(), value_depth, shared.keys);
+            let values_transposed = micro.pack(buffer, v.transposed(), value_dim, shared.keys);
 
             // The last block sees every key, so it comes first and starts the sums.
             for (done, number) in (0..shared.block_count()).rev().enumerate() {
@@ -289,12 +289,12 @@ impl Backward {
 
                 let weights = shared.weights(block, q, keys_transposed, scratch, ahead);
                 if v_grad.is_some() {
-                    sum(value_sums, weights, out_grad, value_depth, ahead);
+                    sum(value_sums, weights, out_grad, value_dim, ahead);
                 }
                 if q_grad.is_none() && k_grad.is_none() {
                     continue;
                 }
-                let size = Size { m: block.queries, n: block.keys, k: value_depth };
+                let size = Size { m: block.queries, n: block.keys, k: value_dim };
                 micro.multiply(grads, out_grad, values_transposed, size, false, ahead);
                 for query in 0..block.queries {
                     let (row, seen) =
@@ -303,16 +303,16 @@ impl Backward {
                     shared.mask(row, seen, block);
                 }
                 if let Some(q_grad) = q_grad {
-                    let size = Size { m: block.queries, n: depth, k: block.keys };
+                    let size = Size { m: block.queries, n: head_dim, k: block.keys };
                     micro.multiply(q_grad.skip(block.first, 0), grads, keys, size, false, ahead);
                 }
                 if k_grad.is_some() {
-                    sum(key_sums, grads, q, depth, ahead);
+                    sum(key_sums, grads, q, head_dim, ahead);
                 }
             }
 
             let seen = if heads.queries == 0 { 0 } else { shared.keys };
-            for (grad, sums, n) in [(k_grad, key_sums, depth), (v_grad, value_sums, value_depth)] {
+            for (grad, sums, n) in [(k_grad, key_sums, head_dim), (v_grad, value_sums, value_dim)] {
                 let Some(grad) = grad else { continue };
                 (micro.copy)(grad, sums, seen, n);
                 clear(grad.skip(seen, 0), heads.keys - seen, n);

@@ -31,15 +31,15 @@ impl Positioned {
         scratch: *mut u8,
     ) {
         let (shared, Block { queries, keys, .. }) = (&self.forward.shared, block);
-        let (micro, depth) = (&shared.micro, shared.heads.depth);
+        let (micro, head_dim) = (&shared.micro, shared.heads.head_dim);
         // SAFETY: the views were checked, the buffers were sized for all keys, and rows of scores
         // are padded to whole groups of dots.
         unsafe {
             if queries > DOTS || q.column_stride != 1 || k.column_stride != 1 {
                 let buffer = shared.keys_transposed.within(scratch);
                 let (packed, size) = (
-                    micro.pack(buffer, k.transposed(), depth, keys),
-                    Size { m: queries, n: keys, k: depth },
+                    micro.pack(buffer, k.transposed(), head_dim, keys),
+                    Size { m: queries, n: keys, k: head_dim },
                 );
                 return micro.multiply(scores, q, packed, size, false, &mut Ahead::nothing());
             }
@@ -48,7 +48,7 @@ impl Positioned {
                 let group =
                     std::array::from_fn(|i| k.at((first + i).min(keys - 1), 0).cast_const());
                 for query in 0..queries {
-                    let dots = (micro.dots)(q.at(query, 0), group, depth);
+                    let dots = (micro.dots)(q.at(query, 0), group, head_dim);
                     scores.at(query, first).cast::<[f32; DOTS]>().write(dots);
                 }
             }
@@ -58,7 +58,7 @@ impl Positioned {
     /// Computes one block of one head, under the contract of [`Prepared::run`].
     unsafe fn attend(&self, context: &Context, head: usize, block: Block, scratch: *mut u8) {
         let Forward { shared, out, values, .. } = &self.forward;
-        let (Heads { batch, q, k, v, value_depth, scale, .. }, micro) =
+        let (Heads { batch, q, k, v, value_dim, scale, .. }, micro) =
             (&shared.heads, &shared.micro);
         let [q, k, v, out] = [q, k, v, out].map(|view| shared.matrix(context, view, head));
         let positions = context.matrix::<i64>(&self.positions, batch, head).skip(block.first, 0);
@@ -77,12 +77,10 @@ impl Positioned {
                 (shared.softmax.weights)(weights.at(query, 0), seen, *scale as f32);
                 shared.mask(weights.at(query, 0), seen, block);
             }
-            let packed = || micro.pack(values.within(scratch), v, block.keys, *value_depth);
-            let values = micro.in_place(v, *value_depth).unwrap_or_else(packed);
-            let (out, size) = (
-                out.skip(block.first, 0),
-                Size { m: block.queries, n: *value_depth, k: block.keys },
-            );
+            let packed = || micro.pack(values.within(scratch), v, block.keys, *value_dim);
+            let values = micro.in_place(v, *value_dim).unwrap_or_else(packed);
+            let (out, size) =
+                (out.skip(block.first, 0), Size { m: block.queries, n: *value_dim, k: block.keys });
             micro.multiply(out, weights, values, size, false, &mut Ahead::nothing());
         }
     }

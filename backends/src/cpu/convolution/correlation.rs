@@ -107,14 +107,14 @@ impl Correlation {
         let mut bias = (kernel.epilogue.bias.as_ref()).map(|Operand { view, .. }| {
             tensor(view, [0; AXES], [view.strides[0], 0, view.strides[1]])
         });
-        let is_narrow = columns == 1 || 8 * columns <= lanes;
-        let (mut sets, is_lanewise) = (groups, is_narrow && groups >= 2 * columns);
+        let is_small = columns == 1 || 8 * columns <= lanes;
+        let (mut sets, is_lanewise) = (groups, is_small && groups >= 2 * columns);
         if is_lanewise {
             (sets, columns) = (columns, sets);
             tensors
                 .iter_mut()
                 .chain(&mut bias)
-                .for_each(|it| (it.set, it.column) = (it.column, it.set));
+                .for_each(|tensor| (tensor.set, tensor.column) = (tensor.column, tensor.set));
         }
 
         let [source, filter, output] = tensors;
@@ -126,7 +126,7 @@ impl Correlation {
         };
         Self {
             phases: space.map(|axis| if is_backward { phases(axis) } else { vec![forward(axis)] }),
-            window_steps: either(|axis| axis.slide.stride),
+            window_steps: either(|axis| axis.window_axis.stride),
             tap_steps: either(|axis| period(axis).wrapping_neg()),
             sets,
             channels,
@@ -146,7 +146,7 @@ impl Correlation {
             with_channels(sweeps.map(|sweep| sweep.taps), self.channels),
             with_channels(taps, channel),
         ];
-        axes.iter_mut().for_each(|it| it.rotate_right(self.is_channel_major.into()));
+        axes.iter_mut().for_each(|lengths| lengths.rotate_right(self.is_channel_major.into()));
         Grid::new(axes[0], axes[1])
     }
 
@@ -199,39 +199,40 @@ pub fn with_channels([_, z, y, x]: [usize; AXES], channels: usize) -> [usize; AX
     [z, y, x, channels]
 }
 
-fn forward(Space { len, size, windows, slide }: Space) -> Sweep {
-    let (stride, dilation, first) = (slide.stride, slide.dilation, -(slide.padding[0] as isize));
+fn forward(Space { len, size, windows, window_axis }: Space) -> Sweep {
+    let (stride, dilation, first) =
+        (window_axis.stride, window_axis.dilation, -(window_axis.padding[0] as isize));
     Sweep { len, windows, taps: size, stride, dilation, first, window_start: 0, tap_start: 0 }
 }
 
 /// The taps from one that falls on a phase to the next that does.
-fn period(Space { slide, .. }: Space) -> usize {
-    let (mut divisor, mut rest) = (slide.stride, slide.dilation);
+fn period(Space { window_axis, .. }: Space) -> usize {
+    let (mut divisor, mut rest) = (window_axis.stride, window_axis.dilation);
     while rest > 0 {
         (divisor, rest) = (rest, divisor % rest);
     }
-    slide.stride / divisor
+    window_axis.stride / divisor
 }
 
 /// The sweeps over the output that make the input's gradient. The first has the most windows.
-fn phases(axis @ Space { len, size, windows, slide }: Space) -> Vec<Sweep> {
-    let (stride, padding) = (slide.stride as isize, slide.padding[0] as isize);
+fn phases(axis @ Space { len, size, windows, window_axis }: Space) -> Vec<Sweep> {
+    let (stride, padding) = (window_axis.stride as isize, window_axis.padding[0] as isize);
     let untouched = |phase: usize| Sweep {
         len: windows,
-        windows: (len - phase).div_ceil(slide.stride),
+        windows: (len - phase).div_ceil(window_axis.stride),
         window_start: phase,
         taps: 0,
         ..forward(Space::POINT)
     };
-    let mut phases: Vec<_> = (0..slide.stride.min(len)).map(untouched).collect();
+    let mut phases: Vec<_> = (0..window_axis.stride.min(len)).map(untouched).collect();
     // The last tap of a phase reads the earliest window, so it comes first.
     for tap in 0..size {
-        let reach = (tap * slide.dilation) as isize - padding;
+        let reach = (tap * window_axis.dilation) as isize - padding;
         if let Some(sweep) = phases.get_mut(reach.rem_euclid(stride) as usize) {
             (sweep.taps, sweep.tap_start) = (sweep.taps + 1, tap);
             sweep.first = -reach.div_euclid(stride);
         }
     }
-    let dilation = slide.dilation / (slide.stride / period(axis));
+    let dilation = window_axis.dilation / (window_axis.stride / period(axis));
     phases.into_iter().map(|sweep| Sweep { dilation, ..sweep }).collect()
 }

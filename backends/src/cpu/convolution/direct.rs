@@ -5,7 +5,7 @@ use std::array::from_fn;
 
 use super::correlation::{Correlation, Sweep};
 use super::grid::{AXES, Grid, Scattered, unravel};
-use super::product::{MAX_ROWS, Product, Workspace};
+use super::matmul::{Gemm, MAX_ROWS, Workspace};
 use super::slab::{self, Slab, Windows};
 use super::{Method, Plan};
 use crate::cpu::kernel::Context;
@@ -126,7 +126,7 @@ impl Method for Direct {
                     *held.insert(kept.unwrap_or_else(|| (key, part.windows(plan, scratch))));
                 let (rows, steps) = part.grids(&windows, plan);
                 let next = self.part(plan, context, unravel(task + 1, counts));
-                let product = Product {
+                let matmul = Gemm {
                     out: part.output,
                     lhs: (windows.start, rows, steps),
                     rhs: part.filter,
@@ -137,7 +137,7 @@ impl Method for Direct {
                     next_rhs: next.as_ref().unwrap_or(&part).filter.start,
                     next_lhs: ahead(plan, next.as_ref().filter(|_| panel + 1 == plan.panels)),
                 };
-                product.compute(&plan.tiles, &mut *scratch.cast());
+                matmul.compute(&plan.tiles, &mut *scratch.cast());
             }
         });
     }
@@ -154,7 +154,7 @@ impl Method for Direct {
                 while let Some(part) = parts.next() {
                     let windows = part.windows(plan, scratch);
                     let (steps, rows) = part.grids(&windows, plan);
-                    let product = Product {
+                    let matmul = Gemm {
                         out: plan.slice_sums(context, index),
                         lhs: (windows.start, rows, steps),
                         rhs: part.output,
@@ -165,7 +165,7 @@ impl Method for Direct {
                         next_rhs: parts.peek().unwrap_or(&part).output.start,
                         next_lhs: ahead(plan, parts.peek()),
                     };
-                    product.compute(&plan.tiles, &mut *scratch.cast());
+                    matmul.compute(&plan.tiles, &mut *scratch.cast());
                 }
             }
         });

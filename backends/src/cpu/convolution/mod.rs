@@ -1,4 +1,4 @@
-//! Convolution in all three roles, as matrix products that never unfold the windows.
+//! Convolution in all three roles, as matmuls that never unfold the windows.
 //!
 //! The windows are cut into blocks and the columns into panels. For the output and the input's
 //! gradient a task is one of each, and sums over the taps. For the filter's gradient a task sums
@@ -9,7 +9,7 @@
 mod correlation;
 mod direct;
 mod grid;
-mod product;
+mod matmul;
 mod slab;
 mod tiles;
 mod transforms;
@@ -70,7 +70,8 @@ struct Planned {
 pub fn prepare(call: &Call, target: Target) -> Box<dyn Prepared> {
     let kernel = &Convolution::of(call);
     let (shapes, result) = (kernel.shapes(), kernel.result);
-    let epilogue = Some(kernel.epilogue.clone()).filter(|it| *it != Epilogue::default());
+    let epilogue =
+        Some(kernel.epilogue.clone()).filter(|epilogue| *epilogue != Epilogue::default());
     let shape = &shapes[result as usize];
     if shape.contains(&0) || shapes.as_flattened().contains(&0) && epilogue.is_none() {
         return fused::zeros(&kernel.views[result as usize], shape, target);
@@ -119,7 +120,9 @@ impl Plan {
         let bytes = start.addr() - context.address::<f32>(&output.view).addr();
         let residual = residual.as_ref().map(|term| context.address::<f32>(&term.view));
         Some(Finish {
-            bias: bias.as_ref().map(|it| (it.start(context, set, panel * self.width), it.column)),
+            bias: bias
+                .as_ref()
+                .map(|bias| (bias.start(context, set, panel * self.width), bias.column)),
             residual: residual.map(|start| start.wrapping_byte_add(bytes)),
             floor: floor.map(|floor| floor as f32),
             ceiling: ceiling.map(|ceiling| ceiling as f32),

@@ -32,10 +32,11 @@ impl Windows {
         sweeps: &[Sweep; AXES],
     ) -> Option<Self> {
         let Correlation { source: tensor, channels, is_lanewise, .. } = correlation;
-        let is_inside = |it: &Sweep| it.first >= 0 && it.first as usize + span(it) <= it.len;
+        let is_inside =
+            |sweep: &Sweep| sweep.first >= 0 && sweep.first as usize + span(sweep) <= sweep.len;
         let suits = !is_lanewise && (*channels <= 1 || tensor.channel <= 1);
         (suits && sweeps.iter().all(is_inside)).then(|| Self {
-            start: source.wrapping_add(dot(sweeps.map(|it| it.first as usize), tensor.axes)),
+            start: source.wrapping_add(dot(sweeps.map(|sweep| sweep.first as usize), tensor.axes)),
             window_strides: from_fn(|axis| sweeps[axis].stride.wrapping_mul(tensor.axes[axis])),
             tap_strides: from_fn(|axis| sweeps[axis].dilation.wrapping_mul(tensor.axes[axis])),
             channel_stride: tensor.channel,
@@ -47,8 +48,10 @@ impl Windows {
 pub fn ahead(correlation: &Correlation, source: *mut f32, sweeps: &[Sweep; AXES]) -> Ahead<f32> {
     let Correlation { source: tensor, channels, .. } = correlation;
     let corner = |reach: fn(&Sweep) -> usize| {
-        let inside = |it: &Sweep| (it.first + reach(it) as isize).min(it.len as isize - 1).max(0);
-        dot(sweeps.each_ref().map(|it| inside(it) as usize), tensor.axes)
+        let inside = |sweep: &Sweep| {
+            (sweep.first + reach(sweep) as isize).min(sweep.len as isize - 1).max(0)
+        };
+        dot(sweeps.each_ref().map(|sweep| inside(sweep) as usize), tensor.axes)
     };
     let (first, last) = (corner(|_| 0), corner(|sweep| span(sweep) - 1));
     let (len, line) =
@@ -132,7 +135,8 @@ impl<'a> Slab<'a> {
         columns: usize,
     ) -> Windows {
         let ([lens @ .., line], axes) = (self.lens(), self.correlation.source.axes);
-        let is_empty = self.correlation.channels == 0 || self.sweeps.iter().any(|it| it.len == 0);
+        let is_empty =
+            self.correlation.channels == 0 || self.sweeps.iter().any(|sweep| sweep.len == 0);
         for number in 0..lens.iter().product() {
             let index = unravel(number, lens);
             let offset = (0..AXES - 1).try_fold(0, |offset, axis| {
@@ -175,7 +179,9 @@ impl<'a> Slab<'a> {
             let from = Matrix::row_major(from.wrapping_add(offset), stride.wrapping_mul(side.step));
             // SAFETY: the piece is within the slab, and its part `low..high` within the source.
             unsafe {
-                for padding in [0..low, high..side.len].into_iter().filter(|it| !it.is_empty()) {
+                for padding in
+                    [0..low, high..side.len].into_iter().filter(|margin| !margin.is_empty())
+                {
                     to.at(padding.start, 0).write_bytes(0, padding.len() * pixel);
                 }
                 let (to, rows) = (to.skip(low, 0), high - low);

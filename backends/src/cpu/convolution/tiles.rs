@@ -1,6 +1,6 @@
 //! The loops of a convolution that are compiled for each instruction set.
 //!
-//! They are those of a matrix product whose left operand has element `[row, step]` at the sum of
+//! They are those of a matmul whose left operand has element `[row, step]` at the sum of
 //! two offsets from tables: one for the window and one for the tap. So no window is ever unfolded.
 
 use std::array::from_fn;

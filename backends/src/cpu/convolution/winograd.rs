@@ -112,7 +112,8 @@ impl Winograd {
         let Correlation { source, output, channels, columns, window_steps, .. } = correlation;
         let [batch, z, y, x] = correlation.largest();
         let is_flat = (z.len, z.windows, z.taps, z.first) == (1, 1, 1, 0);
-        let is_dense = |it: Sweep| (it.taps, it.stride, it.dilation) == (3, 1, 1) && it.len > 0;
+        let is_dense =
+            |sweep: Sweep| (sweep.taps, sweep.stride, sweep.dilation) == (3, 1, 1) && sweep.len > 0;
         let patches = [batch.windows, y.windows.div_ceil(2), x.windows.div_ceil(2)];
         let count: usize = patches.iter().product();
         let suits = is_flat
@@ -155,13 +156,18 @@ impl Winograd {
     fn source(&self, plan: &Plan, context: &Context, set: usize, channel: usize) -> Image {
         let tensor = &plan.correlation.source;
         let start = tensor.start(context, set, 0).wrapping_add(channel);
-        Self::image(tensor, start, self.sweeps.map(|it| it.first), self.sweeps.map(|it| it.len))
+        Self::image(
+            tensor,
+            start,
+            self.sweeps.map(|sweep| sweep.first),
+            self.sweeps.map(|sweep| sweep.len),
+        )
     }
 
     fn output(&self, plan: &Plan, context: &Context, set: usize, panel: usize) -> Image {
         let tensor = &plan.correlation.output;
         let start = tensor.start(context, set, panel * plan.width);
-        Self::image(tensor, start, [0, 0], self.sweeps.map(|it| it.windows))
+        Self::image(tensor, start, [0, 0], self.sweeps.map(|sweep| sweep.windows))
     }
 
     /// Adds roughly what a block covers of `len` channels of an image.
@@ -250,7 +256,7 @@ fn all_taps(plan: &Plan, filter: Scattered, channel: usize) -> Option<Matrix<f32
 }
 
 /// `out = lhs * rhs`, or `out += lhs * rhs`, at every point.
-struct Products<'a> {
+struct Gemms<'a> {
     out: Matrix<f32>,
     /// The first element, and the offsets of the rows and of the columns.
     lhs: (*mut f32, &'a [usize], &'a [usize]),
@@ -259,7 +265,7 @@ struct Products<'a> {
     accumulate: bool,
 }
 
-impl Products<'_> {
+impl Gemms<'_> {
     /// The matrices are those of a thread's [`Points`]. It prefetches all that is `ahead`.
     unsafe fn compute(&self, tiles: &Tiles, mut ahead: impl Iterator<Item = Ahead<f32>>) {
         let (&Self { out, lhs: (lhs, lhs_rows, steps), rhs, accumulate, .. }, mut current) =
@@ -349,7 +355,7 @@ impl Method for Winograd {
                     let rows = &ROWS[..self.patches(block).len()];
                     let lhs = (points.source.start, rows, &COLUMNS[..channels.len()]);
                     let (out, rhs, accumulate) = (points.output, points.filter, channels.start > 0);
-                    Products { out, lhs, rhs, columns, accumulate }
+                    Gemms { out, lhs, rhs, columns, accumulate }
                         .compute(&plan.tiles, std::iter::once(pixels).chain(taps));
                 }
 
@@ -402,7 +408,7 @@ impl Method for Winograd {
                         let lhs = (points.source.start, &COLUMNS[..len], steps);
                         let (out, rhs, accumulate) =
                             (points.filter, points.output, block > blocks.start);
-                        Products { out, lhs, rhs, columns, accumulate }
+                        Gemms { out, lhs, rhs, columns, accumulate }
                             .compute(&plan.tiles, std::iter::once(ahead));
                     }
 

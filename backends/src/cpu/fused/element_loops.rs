@@ -6,7 +6,7 @@ use hetr_graph::{
     Binary, Compare, DType, Element, Elementwise, Reduction, Unary, random, with_element,
 };
 
-use super::narrow;
+use super::low_precision;
 use super::routine::{Call, Folds, Routine};
 use crate::cpu::element::{Number, Stored, with_number, with_wide};
 use crate::cpu::simd::{Single, inlined};
@@ -62,8 +62,8 @@ pub fn function<S: Single>(function: Elementwise, input: DType, result: DType) -
                 routine!(S, |c: bool, a: i64, b: i64| b ^ ((a ^ b) * i64::from(c)))
             }
         },
-        Elementwise::Cast if input.is_narrow() || result.is_narrow() => {
-            narrow_cast::<S>(input, result)
+        Elementwise::Cast if input.is_low_precision() || result.is_low_precision() => {
+            low_precision_cast::<S>(input, result)
         }
         Elementwise::Cast => with_wide!(input, T => with_wide!(result, U => {
             routine!(S, |x: T| U::from_scalar(x.to_scalar()))
@@ -75,17 +75,17 @@ pub fn function<S: Single>(function: Elementwise, input: DType, result: DType) -
     }
 }
 
-fn narrow_cast<S: Single>(input: DType, result: DType) -> Routine {
+fn low_precision_cast<S: Single>(input: DType, result: DType) -> Routine {
     use DType::{BF16, F16, F32, I8, I32, U8};
     match (input, result) {
-        (BF16, F32) => routine!(S, |x: u16| narrow::from_bf16(x)),
-        (F16, F32) => routine!(S, |x: u16| narrow::from_f16(x)),
+        (BF16, F32) => routine!(S, |x: u16| low_precision::from_bf16(x)),
+        (F16, F32) => routine!(S, |x: u16| low_precision::from_f16(x)),
         (U8, F32) => routine!(S, |x: u8| f32::from(x)),
         (I8, F32) => routine!(S, |x: i8| f32::from(x)),
-        (F32, BF16) => routine!(S, |x: f32| narrow::to_bf16(x)),
-        (F32, F16) => routine!(S, |x: f32| narrow::to_f16(x)),
-        (F32, U8) => routine!(S, |x: f32| narrow::saturated(x, 0, 255) as u8),
-        (F32, I8) => routine!(S, |x: f32| narrow::saturated(x, -128, 127) as i8),
+        (F32, BF16) => routine!(S, |x: f32| low_precision::to_bf16(x)),
+        (F32, F16) => routine!(S, |x: f32| low_precision::to_f16(x)),
+        (F32, U8) => routine!(S, |x: f32| low_precision::saturated(x, 0, 255) as u8),
+        (F32, I8) => routine!(S, |x: f32| low_precision::saturated(x, -128, 127) as i8),
         (U8, I32) => routine!(S, |x: u8| i32::from(x)),
         (I8, I32) => routine!(S, |x: i8| i32::from(x)),
         (I32, U8 | I8) => routine!(S, |x: i32| x as u8),

@@ -3,7 +3,7 @@
 //! A value takes room and work only along the tile axes on which it varies: its other strides are
 //! zero. Within a tile, no store overwrites memory that a later step still reads.
 
-use hetr_graph::program::{Form, Fused, Instr, View};
+use hetr_graph::program::{Fused, FusionKind, Instr, View};
 use hetr_graph::{Binary, DType, Element, Elementwise, Reduction, Scalar, with_element};
 
 use super::multiply_add::{absorbed_products, with_product};
@@ -19,7 +19,7 @@ pub struct Lowered {
     pub steps: Steps,
     pub literals: Vec<u64>,
     pub register_bytes: usize,
-    /// Present for a `Form::Reduce`.
+    /// Present for a `FusionKind::Reduce`.
     pub accumulator: Option<Accumulator>,
 }
 
@@ -134,8 +134,8 @@ impl Lowering<'_> {
                     let (function, operands) = with_product(kernel, &absorbed, *function, operands);
                     Some(self.apply(function, operands.iter().map(get).collect(), value.dtype))
                 }
-                Instr::Reduce(reduction, operand) => Some(match kernel.form {
-                    Form::Reduce { .. } => self.accumulate(*reduction, get(operand)),
+                Instr::Reduce(reduction, operand) => Some(match kernel.kind {
+                    FusionKind::Reduce { .. } => self.accumulate(*reduction, get(operand)),
                     _ => self.reduce_rows(*reduction, get(operand)),
                 }),
             };
@@ -192,7 +192,7 @@ impl Lowering<'_> {
             })
             .collect();
         let table = self.literals(table, DType::I64, varies);
-        let whole_rows = matches!(self.kernel.form, Form::Rows { first } if axis >= first);
+        let whole_rows = matches!(self.kernel.kind, FusionKind::Rows { first } if axis >= first);
         if whole_rows {
             return table;
         }
@@ -256,7 +256,7 @@ impl Lowering<'_> {
         out
     }
 
-    /// Lowers the reduction of a `Form::Reduce`. Its result exists only in [`Steps::finish`].
+    /// Lowers the reduction of a `FusionKind::Reduce`. Its result exists only in [`Steps::finish`].
     fn accumulate(&mut self, reduction: Reduction, value: Held) -> Held {
         let dtype = value.dtype;
         let value = self.expand(value, Varies { columns: true, ..value.varies() });

@@ -5,17 +5,17 @@
 #![allow(unsafe_code)]
 
 mod element_loops;
+pub mod low_precision;
 mod lower;
 mod machine;
 mod multiply_add;
-pub mod narrow;
 mod routine;
 mod steps;
 mod tiling;
 mod vector_loops;
 
 use hetr_graph::Scalar;
-use hetr_graph::program::{ALIGNMENT, BadIndex, Form, Fused, Instr, Store, Value, View};
+use hetr_graph::program::{ALIGNMENT, BadIndex, Fused, FusionKind, Instr, Store, Value, View};
 
 use self::lower::{Accumulator, Lowered, lower};
 use self::machine::Machine;
@@ -42,12 +42,12 @@ pub fn prepare(kernel: &Fused, target: Target) -> Box<dyn Prepared> {
 pub fn zeros(view: &View, shape: &[usize], target: Target) -> Box<dyn Prepared> {
     let values = vec![Value { dtype: view.dtype, instr: Instr::Constant(Scalar::Float(0.0)) }];
     let stores = vec![Store { value: 0, view: view.clone() }];
-    prepare(&Fused { shape: shape.to_vec(), form: Form::Map, values, stores }, target)
+    prepare(&Fused { shape: shape.to_vec(), kind: FusionKind::Map, values, stores }, target)
 }
 
 /// What is left of a reduction of no elements, if `kernel` is one.
 fn identity_fill(kernel: &Fused) -> Option<Fused> {
-    let Form::Reduce { axes } = &kernel.form else { return None };
+    let FusionKind::Reduce { axes } = &kernel.kind else { return None };
     let &Value { dtype, instr: Instr::Reduce(reduction, _) } = kernel.values.last()? else {
         return None;
     };
@@ -56,7 +56,7 @@ fn identity_fill(kernel: &Fused) -> Option<Fused> {
     let values = vec![Value { dtype, instr: Instr::Constant(reduction.identity(dtype)) }];
     let stores = kernel.stores.iter().filter(|store| store.value + 1 == kernel.values.len());
     let stores = stores.map(|store| Store { value: 0, view: store.view.clone() }).collect();
-    Some(Fused { shape, form: Form::Map, values, stores })
+    Some(Fused { shape, kind: FusionKind::Map, values, stores })
 }
 
 struct Tiled {

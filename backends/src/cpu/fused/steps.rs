@@ -24,7 +24,7 @@ pub enum Base {
     Memory(usize),
     /// The origin of the tile for this access, as an i64.
     Origin(usize),
-    /// The running results of a `Form::Reduce`.
+    /// The running results of a `FusionKind::Reduce`.
     Accumulator,
 }
 
@@ -102,7 +102,7 @@ pub struct Steps {
     pub setup: Vec<Step>,
     /// Run for each tile.
     pub body: Vec<Step>,
-    /// Run before the tiles of a `Form::Reduce` are accumulated.
+    /// Run before the tiles of a `FusionKind::Reduce` are accumulated.
     pub begin: Vec<Step>,
     /// Run afterwards, to store the results.
     pub finish: Vec<Step>,

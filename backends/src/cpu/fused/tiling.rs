@@ -3,9 +3,9 @@
 //! A tile has rows and columns, and vectors run along a row. The cut follows from shape and strides
 //! alone, so the order of a reduction does too.
 
-use hetr_graph::program::{Form, Fused};
+use hetr_graph::program::{Fused, FusionKind};
 
-/// The elements of a tile, unless one row of [`Form::Rows`] has more.
+/// The elements of a tile, unless one row of [`FusionKind::Rows`] has more.
 const TILE_ELEMENTS: usize = 1024;
 /// A tile in which some operand is transposed has several cache lines along both axes.
 const TRANSPOSED_ELEMENTS: usize = 2048;
@@ -70,7 +70,7 @@ impl Tiling {
         let mut axes = merged_axes(kernel, accesses);
         let unit = Axis { len: 1, reduced: false, strides: vec![0; accesses.len()] };
 
-        let whole_rows = matches!(kernel.form, Form::Rows { .. });
+        let whole_rows = matches!(kernel.kind, FusionKind::Rows { .. });
         let column_axes: Vec<_> = if whole_rows {
             axes.extract_if(.., |axis| axis.reduced).collect()
         } else {
@@ -86,7 +86,7 @@ impl Tiling {
         };
         let preference = |axis: &Axis| (axis.reduced != columns.reduced, transposes(axis));
         // Without a reduced axis, only a tile of one row can be folded like any other.
-        let reduces_nothing = matches!(kernel.form, Form::Reduce { .. })
+        let reduces_nothing = matches!(kernel.kind, FusionKind::Reduce { .. })
             && !axes.iter().chain([&columns]).any(|axis| axis.reduced);
         let rows = if reduces_nothing { None } else { take_best(&mut axes, preference) };
         let rows = rows.unwrap_or(unit);
@@ -175,10 +175,10 @@ fn merged_axes(kernel: &Fused, accesses: &[Vec<usize>]) -> Vec<Axis> {
     let mut axes: Vec<_> = (kernel.shape.iter().enumerate())
         .filter(|&(_, &len)| len > 1)
         .map(|(axis, &len)| {
-            let reduced = match &kernel.form {
-                Form::Map => false,
-                Form::Rows { first } => axis >= *first,
-                Form::Reduce { axes } => axes.contains(&axis),
+            let reduced = match &kernel.kind {
+                FusionKind::Map => false,
+                FusionKind::Rows { first } => axis >= *first,
+                FusionKind::Reduce { axes } => axes.contains(&axis),
             };
             Axis { len, reduced, strides: accesses.iter().map(|strides| strides[axis]).collect() }
         })

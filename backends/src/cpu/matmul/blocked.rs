@@ -4,7 +4,7 @@
 //! for another. The blocks of `k` follow from the size alone.
 
 use super::micro::{Micro, TILE_ROWS};
-use super::{Ahead, Method, Product, Size};
+use super::{Ahead, Gemm, Method, Size};
 use crate::cpu::element::Number;
 use crate::cpu::matrix::Matrix;
 use crate::cpu::simd::MAX_LANES;
@@ -37,7 +37,7 @@ fn part(length: usize, parts: usize, unit: usize) -> usize {
 }
 
 impl<T: Number> Blocked<T> {
-    /// Plans for `threads` to share one product whose operands have these strides.
+    /// Plans for `threads` to share one matmul whose operands have these strides.
     pub fn new(
         micro: Micro<T>,
         Size { m, n, k }: Size,
@@ -98,20 +98,20 @@ impl<T: Number> Method<T> for Blocked<T> {
         BAND * self.band_stride() + self.micro.packed_len(self.block.k, self.block.n)
     }
 
-    unsafe fn compute(&self, products: &mut dyn Iterator<Item = Product<T>>, scratch: *mut T) {
+    unsafe fn compute(&self, matmuls: &mut dyn Iterator<Item = Gemm<T>>, scratch: *mut T) {
         let micro = &self.micro;
         let band = Matrix::row_major(scratch, self.band_stride());
         let buffer = band.at(BAND, 0);
         let mut in_buffer = None;
 
-        let mut products = products.peekable();
-        while let Some(Product { out, lhs, rhs, size: Size { m, n, k } }) = products.next() {
+        let mut matmuls = matmuls.peekable();
+        while let Some(Gemm { out, lhs, rhs, size: Size { m, n, k } }) = matmuls.next() {
             for first in (0..k).step_by(self.block.k) {
                 let depth = self.block.k.min(k - first);
                 let mut ahead = Ahead::nothing();
                 if self.is_brief && first + depth < k {
                     ahead.push(rhs.skip(first + depth, 0), depth, n);
-                } else if let Some(next) = self.is_brief.then(|| products.peek()).flatten() {
+                } else if let Some(next) = self.is_brief.then(|| matmuls.peek()).flatten() {
                     ahead.push(next.rhs, self.block.k, next.size.n);
                 }
                 let (lhs, rhs) = (lhs.skip(0, first), rhs.skip(first, 0));
@@ -120,7 +120,7 @@ impl<T: Number> Method<T> for Blocked<T> {
                     _ if in_buffer == Some((rhs.start, depth, n)) => micro.packed(buffer, depth, n),
                     _ => {
                         in_buffer = Some((rhs.start, depth, n));
-                        // SAFETY: the block is within the product, and the buffer holds any block.
+                        // SAFETY: the block is within the matmul, and the buffer holds any block.
                         unsafe { micro.pack(buffer, rhs, depth, n) }
                     }
                 };
@@ -132,7 +132,7 @@ impl<T: Number> Method<T> for Blocked<T> {
                         ahead.push(lhs.skip(row + BAND, 0), BAND, depth);
                     }
                     let mut lhs = lhs.skip(row, 0);
-                    // SAFETY: the band is within the product, and the scratch holds any band.
+                    // SAFETY: the band is within the matmul, and the scratch holds any band.
                     unsafe {
                         if self.pack_lhs {
                             (micro.copy)(band, lhs, size.m, depth);

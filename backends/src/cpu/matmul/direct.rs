@@ -1,7 +1,7 @@
 //! Methods that read their operands where they lie and need no scratch.
 
 use super::micro::{DOTS, Micro};
-use super::{Method, Product, Size};
+use super::{Gemm, Method, Size};
 use crate::cpu::element::Number;
 use crate::cpu::matrix::clear;
 use crate::problem::MatMul;
@@ -9,7 +9,7 @@ use crate::problem::MatMul;
 /// The multiply-adds of a task.
 const TASK_WORK: usize = 1 << 15;
 
-/// Three loops, for integers and for products with nothing to sum.
+/// Three loops, for integers and for matmuls with nothing to sum.
 pub struct Plain {
     extent: (usize, usize),
 }
@@ -25,8 +25,8 @@ impl<T: Number> Method<T> for Plain {
         self.extent
     }
 
-    unsafe fn compute(&self, products: &mut dyn Iterator<Item = Product<T>>, _: *mut T) {
-        for Product { out, lhs, rhs, size } in products {
+    unsafe fn compute(&self, matmuls: &mut dyn Iterator<Item = Gemm<T>>, _: *mut T) {
+        for Gemm { out, lhs, rhs, size } in matmuls {
             // SAFETY: every position is within the size.
             unsafe {
                 clear(out, size.m, size.n);
@@ -67,8 +67,8 @@ impl<T: Number> Method<T> for Dots<T> {
         self.extent
     }
 
-    unsafe fn compute(&self, products: &mut dyn Iterator<Item = Product<T>>, _: *mut T) {
-        for Product { out, lhs, rhs, size: Size { m, n, k } } in products {
+    unsafe fn compute(&self, matmuls: &mut dyn Iterator<Item = Gemm<T>>, _: *mut T) {
+        for Gemm { out, lhs, rhs, size: Size { m, n, k } } in matmuls {
             let (out, few, many, m, n) = if m <= n {
                 (out, lhs, rhs.transposed(), m, n)
             } else {

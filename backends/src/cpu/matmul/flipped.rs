@@ -1,11 +1,11 @@
 //! The method for a few rows times a large transposed matrix, as in a layer whose weights are
 //! stored by output.
 //!
-//! Packing that matrix would mean transposing all of it. This computes the transposed product
+//! Packing that matrix would mean transposing all of it. This computes the transposed matmul
 //! instead, which reads it in place and transposes only the other operand and the result.
 
 use super::micro::{Micro, TILE_ROWS};
-use super::{Ahead, Method, Product, Size};
+use super::{Ahead, Gemm, Method, Size};
 use crate::cpu::element::Number;
 use crate::cpu::matrix::Matrix;
 
@@ -41,10 +41,10 @@ impl<T: Number> Method<T> for Flipped<T> {
         BAND * self.staged_stride() + self.micro.packed_len(self.size.k, self.size.m)
     }
 
-    unsafe fn compute(&self, products: &mut dyn Iterator<Item = Product<T>>, scratch: *mut T) {
+    unsafe fn compute(&self, matmuls: &mut dyn Iterator<Item = Gemm<T>>, scratch: *mut T) {
         let (micro, staged) = (&self.micro, Matrix::row_major(scratch, self.staged_stride()));
         let (buffer, mut in_buffer) = (staged.at(BAND, 0), None);
-        for Product { out, lhs, rhs, size: Size { m, n, k } } in products {
+        for Gemm { out, lhs, rhs, size: Size { m, n, k } } in matmuls {
             if in_buffer.replace((lhs.start, k)) != Some((lhs.start, k)) {
                 // SAFETY: `lhs` has this size, and the buffer holds the largest.
                 unsafe { micro.pack(buffer, lhs.transposed(), k, m) };
@@ -55,7 +55,7 @@ impl<T: Number> Method<T> for Flipped<T> {
                 let (to, from) = (staged.skip(first, 0), rows.skip(first, 0));
                 let mut ahead = Ahead::nothing();
                 ahead.push_along(from.skip(2 * TILE_ROWS, 0), TILE_ROWS, k);
-                // SAFETY: the tile is within the product, and the scratch holds a band.
+                // SAFETY: the tile is within the matmul, and the scratch holds a band.
                 unsafe { micro.multiply(to, from, panels, size, false, &mut ahead) };
             }
             // SAFETY: both have this size.

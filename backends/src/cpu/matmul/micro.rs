@@ -1,4 +1,4 @@
-//! The loops of a float matrix product that are compiled for each instruction set.
+//! The loops of a float matmul that are compiled for each instruction set.
 //!
 //! An element of a tile is one chain of multiply-adds in order of `k`, whichever tile it falls in,
 //! so cutting a result into tiles and tasks never changes its bits.
@@ -116,7 +116,8 @@ unsafe fn tile<V: Vector, const M: usize, const N: usize>(tile: &Tile<V::Element
     }));
 }
 
-/// Adds the product of the first column of `lhs` and the first row of `rhs`, and moves past them.
+/// Adds the outer product of the first column of `lhs` and the first row of `rhs`, and moves past
+/// them.
 #[inline(always)]
 unsafe fn step<V: Vector, const M: usize, const N: usize>(
     sums: &mut [[V; N]; M],

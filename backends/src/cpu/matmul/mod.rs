@@ -1,4 +1,4 @@
-//! Batched matrix products: the choice of a method, and the tasks that it is cut into.
+//! Batched matmuls: the choice of a method, and the tasks that it is cut into.
 //!
 //! The method and every cut of `k` follow from lengths and strides alone. Only the cuts of `m` and
 //! `n`, which change no sum, depend on the number of threads.
@@ -32,16 +32,16 @@ const FEW_RESULTS: usize = 4096;
 const MIN_SLICE: usize = 4096;
 const MAX_SLICES: usize = 256;
 
-/// The operands of one product, or of a part of it.
+/// The operands of one matmul, or of a part of it.
 #[derive(Clone, Copy)]
-struct Product<T, W = T> {
+struct Gemm<T, W = T> {
     out: Matrix<T>,
     lhs: Matrix<T>,
     rhs: Matrix<W>,
     size: Size,
 }
 
-/// A way to compute products on one thread.
+/// A way to compute matmuls on one thread.
 trait Method<T, W = T>: Send + Sync {
     /// The most rows and columns of a task's result.
     fn task_extent(&self) -> (usize, usize);
@@ -51,13 +51,13 @@ trait Method<T, W = T>: Send + Sync {
         0
     }
 
-    /// Computes the products in turn.
+    /// Computes the matmuls in turn.
     ///
     /// # Safety
     ///
     /// Each has the strides that the method was chosen for, and matrices of its size, which is
     /// within the task extent. No other thread uses its result or `scratch`.
-    unsafe fn compute(&self, products: &mut dyn Iterator<Item = Product<T, W>>, scratch: *mut T);
+    unsafe fn compute(&self, matmuls: &mut dyn Iterator<Item = Gemm<T, W>>, scratch: *mut T);
 }
 
 pub fn prepare(call: &Call, target: Target) -> Box<dyn Prepared> {
@@ -134,7 +134,7 @@ fn fold_batch(mut kernel: MatMul) -> MatMul {
     kernel
 }
 
-/// Transposes the whole product if that lets vectors run along the rows of the result.
+/// Transposes the whole matmul if that lets vectors run along the rows of the result.
 fn oriented(kernel: MatMul) -> MatMul {
     let [row_stride, column_stride] = strides(&kernel.out);
     let is_by_columns = kernel.m > 1 && row_stride == 1 && column_stride != 1;
@@ -170,7 +170,7 @@ impl<T: Number, W> Batched<T, W> {
     }
 
     /// Tasks go down the rows first, so that neighbours share their right operand.
-    fn task(&self, context: &Context, task: usize) -> Product<T, W> {
+    fn task(&self, context: &Context, task: usize) -> Gemm<T, W> {
         let MatMul { batch, m, n, k, lhs, rhs, out } = &self.kernel;
         let (rows, columns) = self.method.task_extent();
         let (row, task) = (task % m.div_ceil(rows) * rows, task / m.div_ceil(rows));
@@ -181,7 +181,7 @@ impl<T: Number, W> Batched<T, W> {
             _ => self.slice_sums(context, index, slice),
         };
         let first = slice * self.slice;
-        Product {
+        Gemm {
             out: out.skip(row, column),
             lhs: context.matrix(lhs, batch, index).skip(row, first),
             rhs: context.matrix(rhs, batch, index).skip(first, column),
@@ -224,12 +224,12 @@ impl<T: Number, W> Prepared for Batched<T, W> {
         let MatMul { m, n, k, .. } = self.kernel;
         let (rows, columns) = self.method.task_extent();
         let tasks = self.batch() * self.slices * m.div_ceil(rows) * n.div_ceil(columns);
-        // Thin products wait for memory rather than for arithmetic.
+        // Thin matmuls wait for memory rather than for arithmetic.
         let cycles = (self.batch() * m.max(8) * n.max(8)).saturating_mul(k + 8) / 32;
         context.share(tasks, cycles, |scratch, tasks| {
-            let mut products = tasks.map(|task| self.task(context, task));
+            let mut matmuls = tasks.map(|task| self.task(context, task));
             // SAFETY: tasks are disjoint parts of checked views, cut to the method's extent.
-            unsafe { self.method.compute(&mut products, scratch.cast()) };
+            unsafe { self.method.compute(&mut matmuls, scratch.cast()) };
         });
         if self.slices > 1 {
             // SAFETY: the contract is the same.

@@ -1,4 +1,4 @@
-//! The product of blocks that fit in cache, on one thread. Attention is built from it too.
+//! The matmul of blocks that fit in cache, on one thread. Attention is built from it too.
 //!
 //! The right operand is cut into panels as wide as a tile. A few rows of the left operand stay in
 //! the first-level cache while all panels stream past them from the second.
@@ -10,7 +10,7 @@ use crate::cpu::element::Number;
 use crate::cpu::matrix::{Matrix, copy_elements};
 use crate::cpu::simd::{CACHE_LINE, MAX_LANES};
 
-/// The lengths of a product: `[m, k]` times `[k, n]`.
+/// The lengths of a matmul: `[m, k]` times `[k, n]`.
 #[derive(Clone, Copy)]
 pub struct Size {
     pub m: usize,

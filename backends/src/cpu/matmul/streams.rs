@@ -4,7 +4,7 @@ use std::array::from_fn;
 
 use hetr_graph::half::{bf16, f16};
 
-use super::{Product, Size};
+use super::{Gemm, Size};
 use crate::cpu::matrix::Matrix;
 use crate::cpu::simd::{MAX_LANES, Single, Specialised, Vector, inlined, prefetch};
 
@@ -54,8 +54,8 @@ unsafe fn load<S: Single, W: Weight>(from: *const W, lanes: usize) -> S {
     }
 }
 
-/// Computes a product of the size that it names. One of several rows takes at most [`SHARERS`].
-pub type Routine<W> = unsafe fn(Product<f32, W>);
+/// Computes a matmul of the size that it names. One of several rows takes at most [`SHARERS`].
+pub type Routine<W> = unsafe fn(Gemm<f32, W>);
 
 /// The routines for one type of weight and one instruction set. Each pair is for one row of the
 /// left operand, and for several.
@@ -77,15 +77,16 @@ impl<W: Weight> Specialised for Streams<W> {
 
 /// For operands that are both contiguous along `k`. Each stream has its own part of the columns,
 /// so that it runs through memory without a break.
-unsafe fn dots<S: Single, W: Weight, const M: usize>(product: Product<f32, W>) {
-    let Product { out, lhs, rhs, size: Size { m, n, k } } = product;
+unsafe fn dots<S: Single, W: Weight, const M: usize>(matmul: Gemm<f32, W>) {
+    let Gemm { out, lhs, rhs, size: Size { m, n, k } } = matmul;
     // SAFETY: every position is within the size, since surplus rows and columns repeat the last.
     S::enable(inlined!(move || unsafe {
         let (rows, part): ([_; M], _) =
             (from_fn(|row| lhs.at(row.min(m - 1), 0)), n.div_ceil(STREAMS));
         for first in 0..part {
             let columns: [_; STREAMS] = from_fn(|stream| (first + stream * part).min(n - 1));
-            let (weights, mut sums) = (columns.map(|it| rhs.at(0, it)), [[S::zero(); STREAMS]; M]);
+            let (weights, mut sums) =
+                (columns.map(|column| rhs.at(0, column)), [[S::zero(); STREAMS]; M]);
             S::sweep(
                 k,
                 inlined!(|at, lanes| {
@@ -109,8 +110,8 @@ unsafe fn dots<S: Single, W: Weight, const M: usize>(product: Product<f32, W>) {
 }
 
 /// For weights and a result that are contiguous along `n`. Each stream has its own part of `k`.
-unsafe fn sums<S: Single, W: Weight, const M: usize>(product: Product<f32, W>) {
-    let Product { out, lhs, rhs, size: Size { m, n, k } } = product;
+unsafe fn sums<S: Single, W: Weight, const M: usize>(matmul: Gemm<f32, W>) {
+    let Gemm { out, lhs, rhs, size: Size { m, n, k } } = matmul;
     // SAFETY: every position is within the size, since surplus rows repeat the last.
     S::enable(inlined!(move || unsafe {
         (0..m).for_each(|row| out.at(row, 0).write_bytes(0, n));

@@ -1,9 +1,10 @@
-//! The methods for f32 times weights that are narrow, or too many for the cache. No wide copy of
-//! them is ever made: a few rows stream past them, and many rows have a block widened at a time.
+//! The methods for f32 times weights that are of low precision, or too many for the cache. No wide
+//! copy of them is ever made: a few rows stream past them, and many rows have a block widened at a
+//! time.
 
 use super::micro::Micro;
 use super::streams::{Routine, SHARERS, STREAMS, Streams, Weight};
-use super::{Ahead, Batched, Method, Product, Size, strides};
+use super::{Ahead, Batched, Gemm, Method, Size, strides};
 use crate::cpu::kernel::{Prepared, Target};
 use crate::cpu::matrix::{Matrix, clear};
 use crate::problem::MatMul;
@@ -14,14 +15,15 @@ const MAX_STREAMED_ROWS: usize = 2 * SHARERS;
 const MIN_STREAMED_WEIGHTS: usize = 1 << 15;
 /// Streams take a while to get going, so each thread gets few tasks.
 const TASKS_PER_THREAD: usize = 2;
-/// Where weights lie along `n`, threads share out slices of `k`, each of which is one piece of memory.
+/// Where weights lie along `n`, threads share out slices of `k`, each of which is one piece of
+/// memory.
 const SLICES: usize = 4;
 const MIN_SLICE: usize = 32;
 /// The block that is widened at a time: steps of `k`, and columns.
 const DEPTH: usize = 256;
 const WIDTH: usize = 128;
 
-/// Whether a product of f32 is one of a few rows, which waits for memory.
+/// Whether a matmul of f32 is one of a few rows, which waits for memory.
 pub fn suits_f32(kernel @ &MatMul { m, n, k, .. }: &MatMul) -> bool {
     m <= SHARERS
         && n >= WIDTH
@@ -67,12 +69,12 @@ impl<W: Weight> Method<f32, W> for Streamed<W> {
         self.extent
     }
 
-    unsafe fn compute(&self, products: &mut dyn Iterator<Item = Product<f32, W>>, _: *mut f32) {
-        for Product { out, lhs, rhs, size } in products {
+    unsafe fn compute(&self, matmuls: &mut dyn Iterator<Item = Gemm<f32, W>>, _: *mut f32) {
+        for Gemm { out, lhs, rhs, size } in matmuls {
             for row in (0..size.m).step_by(SHARERS) {
                 let (out, lhs, m) = (out.skip(row, 0), lhs.skip(row, 0), SHARERS.min(size.m - row));
-                let part = Product { out, lhs, rhs, size: Size { m, ..size } };
-                // SAFETY: the part is within the product, whose strides chose the routines.
+                let part = Gemm { out, lhs, rhs, size: Size { m, ..size } };
+                // SAFETY: the part is within the matmul, whose strides chose the routines.
                 unsafe { self.routines[usize::from(m > 1)](part) };
             }
         }
@@ -93,13 +95,9 @@ impl<W: Weight> Method<f32, W> for Widened<W> {
         DEPTH * WIDTH + self.micro.packed_len(DEPTH, WIDTH)
     }
 
-    unsafe fn compute(
-        &self,
-        products: &mut dyn Iterator<Item = Product<f32, W>>,
-        scratch: *mut f32,
-    ) {
-        for Product { out, lhs, rhs, size: Size { m, n, k } } in products {
-            // SAFETY: each block is within the product, and the scratch holds any block twice.
+    unsafe fn compute(&self, matmuls: &mut dyn Iterator<Item = Gemm<f32, W>>, scratch: *mut f32) {
+        for Gemm { out, lhs, rhs, size: Size { m, n, k } } in matmuls {
+            // SAFETY: each block is within the matmul, and the scratch holds any block twice.
             unsafe {
                 if k == 0 {
                     clear(out, m, n);

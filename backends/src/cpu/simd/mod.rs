@@ -14,7 +14,7 @@ mod neon;
 mod portable;
 
 use super::element::Number;
-use super::fused::narrow;
+use super::fused::low_precision;
 
 /// The most lanes of any vector.
 pub const MAX_LANES: usize = 16;
@@ -203,14 +203,14 @@ pub trait Single: Vector<Element = f32> {
     #[inline(always)]
     unsafe fn load_bf16(from: *const u16) -> Self {
         // SAFETY: the contract is the same.
-        unsafe { load_converted(from, narrow::from_bf16) }
+        unsafe { load_converted(from, low_precision::from_bf16) }
     }
 
     /// The same for f16.
     #[inline(always)]
     unsafe fn load_f16(from: *const u16) -> Self {
         // SAFETY: the contract is the same.
-        unsafe { load_converted(from, narrow::from_f16) }
+        unsafe { load_converted(from, low_precision::from_f16) }
     }
 
     /// The same for i8.

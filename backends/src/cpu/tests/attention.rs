@@ -23,10 +23,10 @@ fn oracle(
         let element = |row, column| memory.float(view, &[head, &[row, column]].concat());
         (0..rows).map(|row| (0..columns).map(|column| element(row, column)).collect()).collect()
     };
-    let q = read(&heads.q, heads.queries, heads.depth);
-    let k = read(&heads.k, heads.keys, heads.depth);
-    let v = read(&heads.v, heads.keys, heads.value_depth);
-    let out_grad = read(out_grad, heads.queries, heads.value_depth);
+    let q = read(&heads.q, heads.queries, heads.head_dim);
+    let k = read(&heads.k, heads.keys, heads.head_dim);
+    let v = read(&heads.v, heads.keys, heads.value_dim);
+    let out_grad = read(out_grad, heads.queries, heads.value_dim);
     let zeros = |like: &Rows| like.iter().map(|row| vec![0.0; row.len()]).collect::<Rows>();
     let [mut out, mut q_grad, mut k_grad, mut v_grad] = [&out_grad, &q, &k, &v].map(zeros);
     let add = |sum: &mut [f64], factor: f64, row: &[f64]| {
@@ -59,15 +59,16 @@ fn results_and_gradients_at_random_sizes_and_strides() {
         let mut case = Case::new(seed);
         let batch = case.rng.pick::<&[usize]>(&[&[], &[], &[3], &[2, 2], &[2, 1], &[0]]).to_vec();
         let [queries, keys] = [(); 2].map(|()| case.rng.pick(&[0, 1, 3, 5, 16, 32, 33, 47, 70]));
-        let [depth, value_depth] = [(); 2].map(|()| case.rng.pick(&[0, 1, 3, 8, 16, 21, 70]));
-        let shapes = [[queries, value_depth], [queries, depth], [keys, depth], [keys, value_depth]]
-            .map(|matrix| [&batch[..], &matrix].concat());
+        let [head_dim, value_dim] = [(); 2].map(|()| case.rng.pick(&[0, 1, 3, 8, 16, 21, 70]));
+        let shapes =
+            [[queries, value_dim], [queries, head_dim], [keys, head_dim], [keys, value_dim]]
+                .map(|matrix| [&batch[..], &matrix].concat());
         let [out_grad, q, k, v] = shapes.each_ref().map(|shape| case.operand(DType::F32, shape));
         let (scale, causal) = (case.rng.pick(&[0.125, 0.3, -0.2]), seed % 3 == 0);
         case.is_for_cpus = seed % 3 == 1;
         // From -128 to 128, so many are out of range.
         let last = case.is_for_cpus.then(|| case.operand(DType::I64, &shapes[0][..=batch.len()]));
-        let heads = Heads { batch, queries, keys, depth, value_depth, scale, causal, q, k, v };
+        let heads = Heads { batch, queries, keys, head_dim, value_dim, scale, causal, q, k, v };
 
         let answers: Vec<_> = positions(&heads.batch)
             .map(|head| (oracle(&case.memory, &heads, last.as_ref(), &out_grad, &head), head))

@@ -6,8 +6,8 @@ use std::sync::Barrier;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use hetr_graph::program::{
-    ALIGNMENT, Capabilities, Form, Fused, Instr, Kernel, Program, Step, Storage, Store, Value,
-    VariableSlot, View,
+    ALIGNMENT, Capabilities, Fused, FusionKind, Instr, Kernel, Program, Step, Storage, Store,
+    Value, VariableSlot, View,
 };
 use hetr_graph::{Binary, DType, Elementwise, Reduction};
 
@@ -34,7 +34,7 @@ fn accumulate(terms: &[f32]) -> Program {
     ];
     let kernel = Fused {
         shape: vec![terms.len()],
-        form: Form::Map,
+        kind: FusionKind::Map,
         values: values.map(|instr| Value { dtype: DType::F32, instr }).into(),
         stores: vec![Store { value: 2, view: view(Storage::Variable(0)) }],
     };
@@ -112,7 +112,7 @@ fn ill_formed_kernels_are_refused() {
         ("not before it", |k| k.values.swap(1, 2)),
         ("ill-formed", |k| k.values[2].dtype = DType::I32),
         ("ill-formed", |k| k.values[2].instr = Instr::Reduce(Reduction::Sum, 0)),
-        ("not a reduction", |k| k.form = Form::Reduce { axes: vec![0] }),
+        ("not a reduction", |k| k.kind = FusionKind::Reduce { axes: vec![0] }),
     ];
     for (reason, damage) in damages {
         let mut program = accumulate(&[1.0, 2.0, 3.0]);

@@ -1,13 +1,13 @@
 use std::collections::HashMap;
 
 use hetr_graph::DType::{BF16, Bool, F16, F32, F64, I8, I16, I32, I64, U8, U16, U32, U64};
-use hetr_graph::program::{Form, Fused, Instr, Kernel, Store, Value, View};
+use hetr_graph::program::{Fused, FusionKind, Instr, Kernel, Store, Value, View};
 use hetr_graph::{Binary, Compare, DType, Element, Elementwise, Kind, Reduction, Scalar, Unary};
 
 use super::{Case, positions};
 
 const DTYPES: [DType; 6] = [Bool, I32, I64, U64, F32, F64];
-const NARROW: [DType; 7] = [I8, I16, U8, U16, U32, F16, BF16];
+const LOW_PRECISION: [DType; 7] = [I8, I16, U8, U16, U32, F16, BF16];
 const UNARY: [Unary; 18] = {
     use Unary::*;
     [
@@ -30,13 +30,13 @@ struct Builder {
 }
 
 impl Builder {
-    fn new(case: Case, shape: &[usize], form: Form) -> Self {
-        let reduced = match &form {
-            Form::Map => Vec::new(),
-            Form::Rows { first } => (*first..shape.len()).collect(),
-            Form::Reduce { axes } => axes.clone(),
+    fn new(case: Case, shape: &[usize], kind: FusionKind) -> Self {
+        let reduced = match &kind {
+            FusionKind::Map => Vec::new(),
+            FusionKind::Rows { first } => (*first..shape.len()).collect(),
+            FusionKind::Reduce { axes } => axes.clone(),
         };
-        let kernel = Fused { shape: shape.to_vec(), form, values: Vec::new(), stores: Vec::new() };
+        let kernel = Fused { shape: shape.to_vec(), kind, values: Vec::new(), stores: Vec::new() };
         Self { case, kernel, reduced, answers: Vec::new() }
     }
 
@@ -180,7 +180,7 @@ impl Builder {
                 self.apply(Elementwise::Cast, &[a], result)
             }
             7 => {
-                let narrow = self.case.rng.pick(&NARROW);
+                let narrow = self.case.rng.pick(&LOW_PRECISION);
                 let source = if self.case.rng.below(2) == 0 { a } else { self.some(narrow) };
                 let stored = self.apply(Elementwise::Cast, &[source], narrow);
                 self.apply(Elementwise::Cast, &[stored], dtype)
@@ -256,16 +256,18 @@ fn random_kernels() {
             shape.push(if fits { length } else { 1 });
         }
         let first = rng.below(shape.len() + 1);
-        let form = match seed % 3 {
-            0 => Form::Reduce { axes: (0..shape.len()).filter(|_| rng.below(2) == 0).collect() },
-            1 if !shape[first..].contains(&0) => Form::Rows { first },
-            _ => Form::Map,
+        let kind = match seed % 3 {
+            0 => FusionKind::Reduce {
+                axes: (0..shape.len()).filter(|_| rng.below(2) == 0).collect(),
+            },
+            1 if !shape[first..].contains(&0) => FusionKind::Rows { first },
+            _ => FusionKind::Map,
         };
 
-        let mut builder = Builder::new(case, &shape, form.clone());
+        let mut builder = Builder::new(case, &shape, kind.clone());
         for _ in 0..builder.case.rng.below(5) {
             builder.random_function();
-            if matches!(form, Form::Rows { .. }) && builder.case.rng.below(2) == 0 {
+            if matches!(kind, FusionKind::Rows { .. }) && builder.case.rng.below(2) == 0 {
                 let total = builder.random_reduction();
                 let per_row = builder.binary(Binary::Max, total, total);
                 let stored = builder.case.rng.pick(&[total, per_row]);
@@ -274,7 +276,7 @@ fn random_kernels() {
         }
         builder.some(F32);
         builder.random_stores();
-        if matches!(form, Form::Reduce { .. }) {
+        if matches!(kind, FusionKind::Reduce { .. }) {
             let total = builder.random_reduction();
             builder.store_collapsed(total);
         }
@@ -292,7 +294,7 @@ fn every_function_on_every_pair_of_awkward_values() {
     let values: Vec<_> = sizes.iter().flat_map(|&x| [x, -x]).chain([f64::NAN]).collect();
     let count = values.len();
     for dtype in DTYPES {
-        let mut builder = Builder::new(Case::new(0), &[count * count], Form::Map);
+        let mut builder = Builder::new(Case::new(0), &[count * count], FusionKind::Map);
         let a = builder.load_values(dtype, (0..count * count).map(|at| values[at / count]));
         let b = builder.load_values(dtype, (0..count * count).map(|at| values[at % count]));
         let condition = builder.load_dense(Bool);
@@ -305,7 +307,7 @@ fn every_function_on_every_pair_of_awkward_values() {
         for op in COMPARE {
             builder.apply(Elementwise::Compare(op), &[a, b], Bool);
         }
-        for result in DTYPES.into_iter().chain(NARROW) {
+        for result in DTYPES.into_iter().chain(LOW_PRECISION) {
             builder.apply(Elementwise::Cast, &[a], result);
             if dtype == I64 && matches!(result, F32 | F64) {
                 builder.apply(Elementwise::Random, &[a, b], result);
@@ -318,10 +320,10 @@ fn every_function_on_every_pair_of_awkward_values() {
 }
 
 #[test]
-fn every_narrow_value_widens_and_its_neighbours_round_exactly() {
+fn every_low_precision_value_widens_and_its_neighbours_round_exactly() {
     for dtype in [F16, BF16, U8, I8] {
         let count = 1 << (8 * dtype.size());
-        let mut builder = Builder::new(Case::new(0), &[count], Form::Map);
+        let mut builder = Builder::new(Case::new(0), &[count], FusionKind::Map);
         let all = builder.case.dense(dtype, &[count]);
         let bytes = (0..count).flat_map(|bits| {
             let both =
@@ -351,13 +353,13 @@ fn every_narrow_value_widens_and_its_neighbours_round_exactly() {
 }
 
 #[test]
-fn every_narrow_dtype_casts_to_every_other() {
+fn every_low_precision_dtype_casts_to_every_other() {
     let values =
         [0.0, 1.0, -1.0, 0.75, 127.0, -128.0, 200.5, 4e4, -7e4, 3e9, f64::INFINITY, f64::NAN];
-    for dtype in NARROW {
-        let mut builder = Builder::new(Case::new(0), &[3 * values.len()], Form::Map);
+    for dtype in LOW_PRECISION {
+        let mut builder = Builder::new(Case::new(0), &[3 * values.len()], FusionKind::Map);
         let x = builder.load_values(dtype, values.repeat(3).into_iter());
-        for result in DTYPES.into_iter().chain(NARROW) {
+        for result in DTYPES.into_iter().chain(LOW_PRECISION) {
             let cast = builder.apply(Elementwise::Cast, &[x], result);
             builder.store(cast);
         }
@@ -393,7 +395,7 @@ fn transcendental_functions_are_within_a_few_ulp_at_any_position() {
         (Unary::Gelu, &linear(-5.0, -1.0), 32.0),
     ];
     for (op, argument, ulps) in cases {
-        let mut builder = Builder::new(Case::new(0), &[2 * COUNT], Form::Map);
+        let mut builder = Builder::new(Case::new(0), &[2 * COUNT], FusionKind::Map);
         let arguments = (0..2 * COUNT).map(|at| argument((at % COUNT) as f64 / COUNT as f64));
         let x = builder.load_values(F32, arguments);
         let y = builder.apply(Elementwise::Unary(op), &[x], F32);
@@ -412,7 +414,7 @@ fn transcendental_functions_are_within_a_few_ulp_at_any_position() {
 
 #[test]
 fn the_exponential_of_minus_infinity_is_exactly_zero() {
-    let mut builder = Builder::new(Case::new(0), &[3], Form::Map);
+    let mut builder = Builder::new(Case::new(0), &[3], FusionKind::Map);
     let x = builder.load_values(F32, [f64::NEG_INFINITY, -1e30, 0.0].into_iter());
     let y = builder.apply(Elementwise::Unary(Unary::Exp), &[x], F32);
     builder.store(y);
@@ -425,7 +427,7 @@ fn extremes_propagate_nan_from_any_position() {
     {
         for axis in 0..2 {
             let mut builder =
-                Builder::new(Case::new(0), &[83, 83], Form::Reduce { axes: vec![axis] });
+                Builder::new(Case::new(0), &[83, 83], FusionKind::Reduce { axes: vec![axis] });
             let view = builder.case.dense(dtype, &[83, 83]);
             (1..83)
                 .for_each(|at| builder.case.memory.set(&view, &[at, at], Scalar::Float(f64::NAN)));
@@ -448,7 +450,7 @@ fn long_reductions_are_cut_into_chunks() {
     ];
     for (seed, (shape, axes)) in (0..).zip(cases) {
         let mut builder =
-            Builder::new(Case::new(seed), shape, Form::Reduce { axes: axes.to_vec() });
+            Builder::new(Case::new(seed), shape, FusionKind::Reduce { axes: axes.to_vec() });
         let x = builder.load_dense(if seed == 3 { I64 } else { F32 });
         let square = builder.binary(Binary::Mul, x, x);
         builder.store(square);
@@ -472,13 +474,14 @@ fn a_sum_of_millions_stays_accurate() {
         let sizes: Vec<_> = (0..8000).map(|at| memory.float(&x, &[at, 0]).abs()).collect();
         Scalar::Float(sizes.windows(3001).flatten().sum())
     });
-    let (form, stores) = (Form::Reduce { axes: vec![0, 1] }, vec![Store { value: 2, view: out }]);
-    case.check(&Kernel::Fused(Fused { shape: vec![5000, 3001], form, values, stores }), 3e-7);
+    let (kind, stores) =
+        (FusionKind::Reduce { axes: vec![0, 1] }, vec![Store { value: 2, view: out }]);
+    case.check(&Kernel::Fused(Fused { shape: vec![5000, 3001], kind, values, stores }), 3e-7);
 }
 
 #[test]
 fn stores_may_swap_and_update_what_was_loaded() {
-    let mut builder = Builder::new(Case::new(0), &[50, 1000], Form::Map);
+    let mut builder = Builder::new(Case::new(0), &[50, 1000], FusionKind::Map);
     let views = [(); 4].map(|()| builder.case.dense(F32, &[50, 1000]));
     let [a, b, c, d] = views.each_ref().map(|view| builder.load(view));
     let sum = builder.binary(Binary::Add, c, d);
@@ -491,7 +494,7 @@ fn stores_may_swap_and_update_what_was_loaded() {
 
 #[test]
 fn any_byte_but_zero_is_true() {
-    let mut builder = Builder::new(Case::new(0), &[256], Form::Map);
+    let mut builder = Builder::new(Case::new(0), &[256], FusionKind::Map);
     let flags = builder.case.dense(Bool, &[256]);
     let flag = builder.load(&flags);
     let number = builder.apply(Elementwise::Cast, &[flag], I32);

@@ -13,8 +13,8 @@ fn check(mut case: Case, batch: &[usize], [m, k, n]: [usize; 3], [lhs, rhs, out]
         let (mut left, mut right) = (index.to_vec(), index.to_vec());
         dtype.cast((0..k).fold(dtype.cast(Scalar::Int(0)), |sum, step| {
             (left[batch.len() + 1], right[batch.len()]) = (step, step);
-            let [a, b] =
-                [memory.get(&lhs, &left), memory.get(&rhs, &right)].map(|it| dtype.cast(it));
+            let [a, b] = [memory.get(&lhs, &left), memory.get(&rhs, &right)]
+                .map(|factor| dtype.cast(factor));
             Binary::Add.eval(sum, Binary::Mul.eval(a, b))
         }))
     });
@@ -63,7 +63,7 @@ fn sizes_beyond_one_block_in_every_orientation() {
 }
 
 #[test]
-fn either_operand_may_be_narrow() {
+fn either_operand_may_be_low_precision() {
     for seed in 0..300 {
         let mut case = Case { is_for_cpus: true, ..Case::new(seed) };
         let mut dtypes = [DType::F32, case.rng.pick(&[DType::F16, DType::BF16, DType::I8])];

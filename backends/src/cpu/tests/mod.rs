@@ -226,7 +226,10 @@ impl Case {
         let gpu = (!self.is_for_cpus)
             .then(|| crate::cuda::tests::outcome(self.rng.seed, &program, &self.memory.0))
             .flatten();
-        InstructionSet::available().map(outcome).chain(gpu.map(|it| (GPU, Memory(it)))).collect()
+        InstructionSet::available()
+            .map(outcome)
+            .chain(gpu.map(|bytes| (GPU, Memory(bytes))))
+            .collect()
     }
 
     /// Asserts that `kernel` gives the expected results, floats to within `tolerance` times one

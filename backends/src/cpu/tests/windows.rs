@@ -1,7 +1,7 @@
 use std::collections::HashMap;
 
 use hetr_graph::DType::F32;
-use hetr_graph::op::{self, Role, Slide};
+use hetr_graph::op::{self, Role, WindowAxis};
 use hetr_graph::program::{Call, Epilogue, Kernel, Operand, View};
 use hetr_graph::{DType, Reduction, Scalar};
 
@@ -21,14 +21,14 @@ fn convolution_call(kernel: &Convolution) -> Kernel {
     tensors[kernel.result as usize..].rotate_left(1);
     let op = op::Convolution {
         result: kernel.result,
-        slides: kernel.space.map(|axis| axis.slide).into(),
+        window_axes: kernel.space.map(|axis| axis.window_axis).into(),
     };
     Call { epilogue: kernel.epilogue.clone(), ..call(op, tensors) }.into()
 }
 
 fn pool_call(pool: &Pool, input_grad: Option<&View>) -> Kernel {
     let (windows, [input, pooled]) =
-        (pool.space.map(|axis| (axis.size, axis.slide)), pool.shapes());
+        (pool.space.map(|axis| (axis.size, axis.window_axis)), pool.shapes());
     let forward = op::Pool { reduction: pool.reduction, windows: windows.into() };
     let mut tensors = vec![operand(&pool.input, &input), operand(&pool.pooled, &pooled)];
     tensors.extend(input_grad.map(|view| operand(view, &input)));
@@ -41,8 +41,8 @@ fn pool_call(pool: &Pool, input_grad: Option<&View>) -> Kernel {
 }
 
 fn axis(len: usize, size: usize, stride: usize, dilation: usize, padding: [usize; 2]) -> Space {
-    let slide = Slide { stride, dilation, padding };
-    Space { len, size, slide, windows: slide.count(len, size).unwrap() }
+    let window_axis = WindowAxis { stride, dilation, padding };
+    Space { len, size, window_axis, windows: window_axis.count(len, size).unwrap() }
 }
 
 fn plane(len: usize, size: usize, stride: usize, padding: usize) -> [Space; SPACE_AXES] {
@@ -63,20 +63,20 @@ fn random_space(rng: &mut Rng) -> [Space; SPACE_AXES] {
 }
 
 /// Each window, tap and element of the input that meet, in row-major order of window and tap.
-fn meetings(space: &[Space; SPACE_AXES]) -> Vec<[Position; 3]> {
+fn overlaps(space: &[Space; SPACE_AXES]) -> Vec<[Position; 3]> {
     let shape = [space.map(|axis| axis.windows), space.map(|axis| axis.size)].concat();
-    let meeting = |index: Vec<usize>| {
-        let mut meeting = [[0; SPACE_AXES]; 3];
-        for (at, Space { len, slide, .. }) in space.iter().enumerate() {
+    let overlap = |index: Vec<usize>| {
+        let mut overlap = [[0; SPACE_AXES]; 3];
+        for (at, Space { len, window_axis, .. }) in space.iter().enumerate() {
             let (window, tap) = (index[at], index[SPACE_AXES + at]);
-            let element = (window * slide.stride + tap * slide.dilation)
-                .checked_sub(slide.padding[0])
+            let element = (window * window_axis.stride + tap * window_axis.dilation)
+                .checked_sub(window_axis.padding[0])
                 .filter(|element| element < len)?;
-            (meeting[0][at], meeting[1][at], meeting[2][at]) = (window, tap, element);
+            (overlap[0][at], overlap[1][at], overlap[2][at]) = (window, tap, element);
         }
-        Some(meeting)
+        Some(overlap)
     };
-    positions(&shape).filter_map(meeting).collect()
+    positions(&shape).filter_map(overlap).collect()
 }
 
 fn flat(shape: &[usize], index: &[usize]) -> usize {
@@ -139,7 +139,7 @@ fn check_convolution(mut case: Case, kernel: Convolution) {
             .collect()
     });
     let (first, second) = ((result + 1) % 3, (result + 2) % 3);
-    for [window, tap, element] in meetings(&kernel.space) {
+    for [window, tap, element] in overlaps(&kernel.space) {
         for (image, group) in (0..batch * groups).map(|at| (at / groups, at % groups)) {
             for (input, output) in (0..inputs * outputs).map(|at| (at / outputs, at % outputs)) {
                 let at = [
@@ -268,7 +268,7 @@ fn pool(case: &mut Case, seed: usize, is_gradient: bool) -> Pool {
 fn members(pool: &Pool) -> HashMap<Vec<usize>, Vec<Vec<usize>>> {
     let mut members: HashMap<_, _> =
         positions(&pool.shapes()[1]).map(|at| (at, Vec::new())).collect();
-    for [window, _, element] in meetings(&pool.space) {
+    for [window, _, element] in overlaps(&pool.space) {
         for outer in positions(&[pool.batch, pool.channels]) {
             let index = |position: Position| [&outer[..1], &position, &outer[1..]].concat();
             members.get_mut(&index(window)).unwrap().push(index(element));
@@ -342,9 +342,9 @@ fn ill_formed_convolutions_are_refused() {
         ("unlike the channels", |k| k.epilogue.bias = Some(filter(k))),
         ("cannot have an epilogue", |k| (k.result, k.epilogue.floor) = (Role::Input, Some(0.0))),
         ("windows, not", |k| k.space[2].windows -= 1),
-        ("cannot be zero", |k| k.space[2].slide.stride = 0),
-        ("cannot be zero", |k| k.space[0].slide.dilation = 0),
-        ("its steps at most", |k| k.space[0].slide.stride = usize::MAX),
+        ("cannot be zero", |k| k.space[2].window_axis.stride = 0),
+        ("cannot be zero", |k| k.space[0].window_axis.dilation = 0),
+        ("its steps at most", |k| k.space[0].window_axis.stride = usize::MAX),
         ("do not mix", |k| k.views[0].dtype = DType::I32),
         ("no kernel takes", |k| k.views[0].dtype = DType::BF16),
         ("leaves its", |k| k.batch += 100),

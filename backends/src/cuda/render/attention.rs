@@ -1,5 +1,5 @@
 //! Attention by tiles of heads and queries. Only one tile's scores are ever held, and under a
-//! causal mask a tile ends at the last key that it sees. The products are cuBLAS's.
+//! causal mask a tile ends at the last key that it sees. The matmuls are cuBLAS's.
 
 use hetr_graph::Scalar;
 use hetr_graph::program::{Call, Instr, View};
@@ -115,7 +115,8 @@ impl Renderer {
             };
             self.gemm([&out_grad, &tile.by_key(&v).transposed()], &slopes, 1.0, false);
             let mut function = Function::default();
-            let pointers = [&weights, &slopes].map(|it| function.pointer(&it.view)).join(", ");
+            let pointers =
+                [&weights, &slopes].map(|stack| function.pointer(&stack.view)).join(", ");
             let sizes = [tile.rows(), tile.keys].map(|size| function.number(size)).join(", ");
             emit!(function, "attention_slopes({pointers}, {sizes});");
             self.launch(function, 32 * tile.rows(), THREADS);
@@ -134,10 +135,11 @@ impl Renderer {
         self.write(shape, Instr::Constant(Scalar::Int(0)), view);
     }
 
-    /// `None` if they have no depth, and so all scores are zero.
+    /// `None` if they have no head dimension, and so all scores are zero.
     fn queries_and_keys(&mut self, heads: &Heads) -> Option<[Stack; 2]> {
         let [q_shape, k_shape, ..] = heads.shapes();
-        (heads.depth > 0).then(|| [self.stack(&heads.q, &q_shape), self.stack(&heads.k, &k_shape)])
+        (heads.head_dim > 0)
+            .then(|| [self.stack(&heads.q, &q_shape), self.stack(&heads.k, &k_shape)])
     }
 
     fn room_for_scores(&mut self, heads: &Heads, tiles: &[Tile]) -> View {
@@ -163,7 +165,8 @@ impl Renderer {
         let mut function = Function::default();
         let seen = if heads.causal { tile.queries[0] + 1 } else { tile.keys };
         let pointer = function.pointer(scratch);
-        let sizes = [tile.rows(), tile.queries[1], tile.keys, seen].map(|it| function.number(it));
+        let sizes =
+            [tile.rows(), tile.queries[1], tile.keys, seen].map(|size| function.number(size));
         let lowest = literal(scratch.dtype, Scalar::Float(f64::NEG_INFINITY));
         emit!(function, "attention_weights({pointer}, {}, {lowest});", sizes.join(", "));
         self.launch(function, 32 * tile.rows(), THREADS);

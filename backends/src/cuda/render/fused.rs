@@ -4,7 +4,7 @@
 
 use std::cmp::Reverse;
 
-use hetr_graph::program::{Form, Fused, Instr, Store, Value, View};
+use hetr_graph::program::{Fused, FusionKind, Instr, Store, Value, View};
 
 use super::function::{Axis, Function, emit, merged, stored};
 use super::scalar::{apply, literal};
@@ -36,15 +36,15 @@ struct Writer<'a> {
 
 impl<'a> Writer<'a> {
     fn new(kernel: &'a Fused) -> Self {
-        let Fused { shape, form, values, stores } = kernel;
-        let is_reduced = |axis: &usize| match form {
-            Form::Map => false,
-            Form::Rows { first } => axis >= first,
-            Form::Reduce { axes } => axes.contains(axis),
+        let Fused { shape, kind, values, stores } = kernel;
+        let is_reduced = |axis: &usize| match kind {
+            FusionKind::Map => false,
+            FusionKind::Rows { first } => axis >= first,
+            FusionKind::Reduce { axes } => axes.contains(axis),
         };
         let mut order: Vec<_> = (0..shape.len()).filter(|&axis| shape[axis] != 1).collect();
         // The first of the largest views decides, because scattered writes cost most.
-        let views = stores.iter().map(|store| &store.view).chain(loads(values).map(|it| it.1));
+        let views = stores.iter().map(|store| &store.view).chain(loads(values).map(|load| load.1));
         let size = |view: &&View| -> usize {
             order.iter().filter(|&&axis| view.strides[axis] > 0).map(|&axis| shape[axis]).product()
         };
@@ -90,14 +90,14 @@ impl<'a> Writer<'a> {
             Instr::Load(view) => self.element(view),
             Instr::Constant(value) => literal(*dtype, *value),
             Instr::Index { axis, start } => {
-                let strides = (0..self.kernel.shape.len()).map(|it| usize::from(it == *axis));
+                let strides = (0..self.kernel.shape.len()).map(|other| usize::from(other == *axis));
                 format!("(i64)({}) + {start}", self.offset(&strides.collect::<Vec<_>>()))
             }
             Instr::Apply(function, operands) => {
                 let names: Vec<_> = operands.iter().map(|&operand| self.name(operand)).collect();
                 apply(*function, self.kernel.values[operands[0]].dtype, &names, *dtype)
             }
-            Instr::Reduce(..) => unreachable!("each form writes its own reductions"),
+            Instr::Reduce(..) => unreachable!("each kind writes its own reductions"),
         }
     }
 
@@ -180,7 +180,7 @@ impl<'a> Writer<'a> {
             self.is_array[at] = match instr {
                 Instr::Load(view) => self.moves(view),
                 Instr::Index { axis, .. } => self.reduced.contains(axis),
-                Instr::Apply(_, operands) => operands.iter().any(|&it| self.is_array[it]),
+                Instr::Apply(_, operands) => operands.iter().any(|&operand| self.is_array[operand]),
                 Instr::Constant(_) | Instr::Reduce(..) => false,
             };
             if let Instr::Reduce(by, operand) = *instr {
@@ -245,7 +245,8 @@ impl<'a> Writer<'a> {
         let (blocks, apart) =
             (results.div_ceil(width), if self.keeps_innermost { width } else { 1 });
         let slot = if self.keeps_innermost { format!("% {width}") } else { format!("/ {lanes}") };
-        let (totals, whole): (Vec<_>, Vec<_>) = stores.iter().partition(|it| it.value == last);
+        let (totals, whole): (Vec<_>, Vec<_>) =
+            stores.iter().partition(|store| store.value == last);
 
         let function = &mut self.function;
         function.counts_to(terms.max(results * cuts));
@@ -275,7 +276,9 @@ impl<'a> Writer<'a> {
             Some(parts) => {
                 emit!(function, "{}[part * {results} + k] = v{last};", function.pointer(parts))
             }
-            None => totals.into_iter().for_each(|it| emit!(self.function, "{}", self.store(it))),
+            None => {
+                totals.into_iter().for_each(|store| emit!(self.function, "{}", self.store(store)))
+            }
         }
         [blocks * cuts * THREADS, THREADS]
     }
@@ -299,7 +302,7 @@ impl<'a> Writer<'a> {
         };
         Fused {
             shape: [&[cuts], &lengths[..]].concat(),
-            form: Form::Reduce { axes: vec![0] },
+            kind: FusionKind::Reduce { axes: vec![0] },
             values: [term, Instr::Reduce(by, 0)].map(|instr| Value { dtype, instr }).into(),
             stores: stores.iter().filter(|store| store.value == last).map(store).collect(),
         }
@@ -322,10 +325,10 @@ impl Renderer {
         } else if writer.count(&writer.reduced) == 0 {
             return self.fused(&writer.totals(None));
         }
-        let [count, threads] = match kernel.form {
-            Form::Map => writer.map(),
-            Form::Rows { .. } => writer.rows(),
-            Form::Reduce { .. } => match writer.division() {
+        let [count, threads] = match kernel.kind {
+            FusionKind::Map => writer.map(),
+            FusionKind::Rows { .. } => writer.rows(),
+            FusionKind::Reduce { .. } => match writer.division() {
                 [_, 1] => writer.reduce(None),
                 [_, cuts] => {
                     let dtype = kernel.values[kernel.values.len() - 1].dtype;

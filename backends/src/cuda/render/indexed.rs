@@ -107,7 +107,7 @@ impl Renderer {
         self.launch(function, count, THREADS);
 
         for run in
-            std::iter::successors(Some(1), |run| Some(run * WAYS)).take_while(|&it| it < picks)
+            std::iter::successors(Some(1), |run| Some(run * WAYS)).take_while(|&run| run < picks)
         {
             let mut function = Function::default();
             let pointers = [&keys, &spare].map(|view| function.pointer(view)).join(", ");

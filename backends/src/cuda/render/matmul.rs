@@ -1,7 +1,7 @@
-//! Matrix products. cuBLAS takes matrices with one unit stride and evenly spaced batches, and any
+//! Matmuls. cuBLAS takes matrices with one unit stride and evenly spaced batches, and any
 //! others are copied first. What it does badly or not at all is a fused reduction.
 
-use hetr_graph::program::{Call, Form, Fused, Instr, Store, Value, View};
+use hetr_graph::program::{Call, Fused, FusionKind, Instr, Store, Value, View};
 use hetr_graph::{Binary, DType, Elementwise, Kind, Reduction};
 
 use super::function::merged;
@@ -135,7 +135,7 @@ impl Renderer {
     pub(super) fn gemm(&mut self, [a, b]: [&Stack; 2], c: &Stack, scale: f64, accumulates: bool) {
         let operand = |stack: &Stack| stack.operand().expect("a part of a stack is one");
         if operand(c).is_transposed {
-            // cuBLAS writes by columns, and those of the transposed product are the rows of this.
+            // cuBLAS writes by columns, and those of the transposed matmul are the rows of this.
             return self.gemm(
                 [&b.transposed(), &a.transposed()],
                 &c.transposed(),
@@ -152,7 +152,7 @@ impl Renderer {
     }
 }
 
-/// The product as a sum over the axes `[batch.., m, n, k]`.
+/// The matmul as a sum over the axes `[batch.., m, n, k]`.
 fn as_reduction(MatMul { batch, m, n, k, lhs, rhs, out }: &MatMul) -> Fused {
     let at = batch.len();
     let spread = |view: &View, axes: [usize; 2]| {
@@ -170,7 +170,7 @@ fn as_reduction(MatMul { batch, m, n, k, lhs, rhs, out }: &MatMul) -> Fused {
     ];
     Fused {
         shape: [batch, &[*m, *n, *k][..]].concat(),
-        form: Form::Reduce { axes: vec![at + 2] },
+        kind: FusionKind::Reduce { axes: vec![at + 2] },
         values: loads
             .into_iter()
             .chain(work.map(|instr| Value { dtype: out.dtype, instr }))

@@ -45,7 +45,7 @@ DEVICE f32 exponential(f32 x) { return expf(x); }
 DEVICE f64 exponential(f64 x) { return exp(x); }
 template <class T> DEVICE T sigmoid(T x) { return (T)1 / ((T)1 + exponential(-x)); }
 
-// The narrow floats are converted with integers, which a host can check bit for bit.
+// The low-precision floats are converted with integers, which a host can check bit for bit.
 DEVICE f32 widen(bf16 x) { return __uint_as_float((u32)x.bits << 16); }
 
 DEVICE f32 widen(f16 x) {

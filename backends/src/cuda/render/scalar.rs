@@ -16,11 +16,11 @@ pub fn literal(dtype: DType, value: Scalar) -> String {
 }
 
 fn cast(from: DType, x: &str, to: DType) -> String {
-    let is_narrow_float = |dtype| matches!(dtype, DType::F16 | DType::BF16);
+    let is_half = |dtype| matches!(dtype, DType::F16 | DType::BF16);
     match (from.kind(), to.kind()) {
         _ if from == to => x.into(),
-        _ if is_narrow_float(from) => cast(DType::F32, &format!("widen({x})"), to),
-        _ if is_narrow_float(to) => format!("to_{to}({})", cast(from, x, DType::F32)),
+        _ if is_half(from) => cast(DType::F32, &format!("widen({x})"), to),
+        _ if is_half(to) => format!("to_{to}({})", cast(from, x, DType::F32)),
         (Kind::Float, Kind::Int) => {
             let [low, high] = [f64::MIN, f64::MAX].map(|end| literal(to, Scalar::Float(end)));
             format!("saturate({x}, {low}, {high})")

@@ -1,6 +1,6 @@
 use hetr_graph::half::{bf16, f16};
 use hetr_graph::program::{
-    BadIndex, Form, Fused, Instr, Kernel, Program, Step, Store, Value, VariableSlot,
+    BadIndex, Fused, FusionKind, Instr, Kernel, Program, Step, Store, Value, VariableSlot,
 };
 use hetr_graph::{DType, Elementwise};
 
@@ -15,7 +15,7 @@ fn cast(from: DType, to: DType, input: &[u8]) -> Vec<u8> {
         Value { dtype: to, instr: Instr::Apply(Elementwise::Cast, vec![0]) },
     ];
     let stores = vec![Store { value: 1, view: view(end, to, &[1]) }];
-    let kernel = Fused { shape: vec![count], form: Form::Map, values, stores };
+    let kernel = Fused { shape: vec![count], kind: FusionKind::Map, values, stores };
     let program = Program {
         steps: vec![Step::Kernel(Kernel::Fused(kernel))],
         arena_bytes: end + count * to.size(),
@@ -68,7 +68,7 @@ fn offsets_beyond_32_bits_do_not_wrap() {
 
 #[test]
 #[ignore = "needs a GPU or scripts/test-cuda"]
-fn a_batch_of_products_may_be_longer_than_an_axis_of_a_grid() {
+fn a_batch_of_matmuls_may_be_longer_than_an_axis_of_a_grid() {
     let (count, end) = (70_000, 70_000 * 8);
     let rows = (0..count).flat_map(|at| [at as f32, 1.0]);
     let input: Vec<_> = rows.chain([1.0, 2.0, 3.0, 4.0]).collect();

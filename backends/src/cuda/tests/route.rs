@@ -14,12 +14,15 @@ fn copy(from: usize, to: View) -> Step {
     Step::Kernel(Kernel::Fused(Fused::writing(&[64], Instr::Load(bytes(from)), &to)))
 }
 
-/// For each stop after the inputs: the kernels ahead, whether they wait, and the kernels after.
+/// For each sync point after the inputs: the kernels ahead, whether they wait, and the kernels after.
 fn division(steps: Vec<Step>, shares_process: bool) -> Vec<(usize, bool, usize)> {
     let program = Program { steps, arena_bytes: 1024, ..Program::default() };
-    let Route { stops, .. } = Route::new(&program, &device(0), shares_process);
-    let meetings = &stops[1..stops.len() - 1];
-    meetings.iter().map(|stop| (stop.ahead.len(), stop.overwrites, stop.after.len())).collect()
+    let Route { points, .. } = Route::new(&program, &device(0), shares_process);
+    let host_steps = &points[1..points.len() - 1];
+    host_steps
+        .iter()
+        .map(|point| (point.ahead.len(), point.overwrites, point.after.len()))
+        .collect()
 }
 
 fn exchange(peer: Device, sent: Range<usize>, received: Range<usize>) -> Step {

@@ -44,7 +44,8 @@ impl<'g> Run<'_, 'g, '_> {
             self.hetr.load(weights.clone(), path)?;
         }
         self.describe_weights(&model, &weights, false)?;
-        let state = self.trained.iter().filter(|&&variable| model.sites_of(variable).is_empty());
+        let state =
+            self.trained.iter().filter(|&&variable| model.source_ops_of(variable).is_empty());
         let homes = state.filter_map(|variable| {
             Some((variable.name(), plan.compiled().homes.get(&variable.name())?.clone()))
         });
@@ -132,9 +133,9 @@ impl<'g> Run<'_, 'g, '_> {
 /// The CRC-32 of a first value that comes from a file. A constant does if the whole graph `is_read`
 /// from one; a program's own may be drawn anew on each start.
 fn first_crc(model: &Function, weight: Tensor<'_>, is_read: bool) -> Result<Option<u32>> {
-    let Some(site) = weight.site() else { return Ok(None) };
+    let Some(source_op) = weight.source_op() else { return Ok(None) };
     let mut hasher = crc32fast::Hasher::new();
-    if let Some(stored) = model.stored(site) {
+    if let Some(stored) = model.stored(source_op) {
         let elements: usize = weight.axes().iter().filter_map(|axis| axis.len()).product();
         let (len, mut chunk) = (elements * weight.dtype().size(), Vec::new());
         for start in (0..len).step_by(CHUNK) {
@@ -145,7 +146,7 @@ fn first_crc(model: &Function, weight: Tensor<'_>, is_read: bool) -> Result<Opti
             hasher.update(&chunk);
         }
     } else if is_read {
-        for node in model.first_value(site)?.nodes {
+        for node in model.first_value(source_op)?.nodes {
             if let Op::Constant(constant) = node.op {
                 hasher.update(constant.value.bytes());
             }

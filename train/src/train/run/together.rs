@@ -41,7 +41,8 @@ impl<'g> Run<'_, 'g, '_> {
         self.trained = function.assigned_among(self.variables.clone());
         self.trained.extend(step.function().assigned_among(self.variables.clone()));
         let is_used = |variable: &_| {
-            !model.sites_of(*variable).is_empty() || !function.sites_of(*variable).is_empty()
+            !model.source_ops_of(*variable).is_empty()
+                || !function.source_ops_of(*variable).is_empty()
         };
         let used = Vec::from_iter(self.variables.iter().copied().filter(is_used));
         self.validation = self.compile_validation().map_err(super::in_validation)?;

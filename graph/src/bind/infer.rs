@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use super::Binder;
 use crate::fold::Folder;
 use crate::length::Length;
-use crate::{AxisId, Binding, Emitter, GraphError, Mode, Model, SiteId, Type};
+use crate::{AxisId, Binding, Emitter, GraphError, Mode, Model, SourceOpId, Type};
 
 /// The first length of each trial, and the step to that of the next open axis. Images often have to
 /// be multiples of 32, texts short and sounds long. The last three are tried only if the first
@@ -13,7 +13,7 @@ use crate::{AxisId, Binding, Emitter, GraphError, Mode, Model, SiteId, Type};
 const TRIALS: [(usize, usize); 6] =
     [(7, 1), (64, 32), (160, 32), (12, 1), (4000, 320), (8000, 320)];
 
-pub(crate) fn forecast(model: &mut Model, values: &[SiteId]) -> Result<(), GraphError> {
+pub(crate) fn infer_shapes(model: &mut Model, values: &[SourceOpId]) -> Result<(), GraphError> {
     let entries = model.reachable(values, Mode::Eval, false);
     let inputs = entries.iter().map(|&id| model.entry(id));
     let inputs = inputs.filter(|entry| entry.is_input());

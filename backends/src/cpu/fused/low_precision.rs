@@ -1,4 +1,4 @@
-//! Conversions between f32 and the narrow dtypes, as arithmetic on bits that the compiler
+//! Conversions between f32 and the low-precision dtypes, as arithmetic on bits that the compiler
 //! vectorises. They agree with `DType::cast`, and do not depend on how denormal f32s are treated.
 
 /// The difference between the exponent biases of f32 and f16, in its place in an f32.

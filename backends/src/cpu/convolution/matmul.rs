@@ -1,4 +1,4 @@
-//! The product of a block of windows and one panel, on one thread.
+//! The matmul of a block of windows and one panel, on one thread.
 //!
 //! The sum is cut into blocks by its length and the panel's width alone.
 
@@ -16,7 +16,7 @@ const PANEL: usize = 8192;
 const LEAD_STEPS: usize = 100;
 
 /// `out = lhs * rhs`, or `out += lhs * rhs`.
-pub struct Product {
+pub struct Gemm {
     pub out: Scattered,
     /// The first element, and the offsets from it of the rows and of the columns.
     pub lhs: (*mut f32, Grid, Grid),
@@ -26,9 +26,9 @@ pub struct Product {
     pub is_lanewise: bool,
     pub accumulate: bool,
     pub finish: Option<Finish>,
-    /// Where `rhs` is likely to start in the thread's next product.
+    /// Where `rhs` is likely to start in the thread's next matmul.
     pub next_rhs: *mut f32,
-    /// What else that product will read.
+    /// What else that matmul will read.
     pub next_lhs: Ahead<f32>,
 }
 
@@ -41,7 +41,7 @@ pub struct Workspace {
     out_rows: [usize; MAX_ROWS],
 }
 
-impl Product {
+impl Gemm {
     /// # Safety
     ///
     /// The operands have the extents that their grids and `columns` give, and no other thread uses
