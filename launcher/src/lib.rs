@@ -20,7 +20,7 @@ pub mod world;
 
 use std::sync::Arc;
 
-pub use child::{CommStep, Input, Refusal, Reply, Request, Timings};
+pub use child::{CommStep, Refusal, Reply, Request, Timings};
 pub use error::LaunchError;
 use hetr_graph::Device;
 pub use hostfile::Hostfile;

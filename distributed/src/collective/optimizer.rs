@@ -79,8 +79,9 @@ impl<'a> DistributedOptimizer<'a> {
         let started = hetr.computation_in(Mode::Train, outputs).and_then(|batch| {
             let functions = [ranks.compile(hetr)?.function().clone(), batch.function().clone()];
             let mut variables = loss.graph().variables();
-            variables
-                .retain(|&tensor| functions.iter().any(|used| !used.source_ops_of(tensor).is_empty()));
+            variables.retain(|&tensor| {
+                functions.iter().any(|used| !used.source_ops_of(tensor).is_empty())
+            });
             ranks.start(hetr, &variables, batch.function()).map(|()| batch)
         });
         let batch = started.inspect_err(|error| ranks.tell(error))?;

@@ -124,8 +124,10 @@ impl<'g> Training<'g> {
         let dtypes =
             self.variables()?.into_iter().map(|variable| (variable.name(), variable.dtype()));
         let dtypes = HashMap::<_, _>::from_iter(dtypes);
-        let is_low_precision = |name: &str| dtypes.get(name).is_some_and(|dtype| dtype.is_low_precision());
-        let owned = |name: &str| Some((owner_of_residual(name, is_low_precision)?.into(), name.into()));
+        let is_low_precision =
+            |name: &str| dtypes.get(name).is_some_and(|dtype| dtype.is_low_precision());
+        let owned =
+            |name: &str| Some((owner_of_residual(name, is_low_precision)?.into(), name.into()));
         let residuals = HashMap::<String, String>::from_iter(fresh.names().filter_map(owned));
         let (seed, epochs, loader) = (g.seed(), self.epochs, Loader::new(self.batch).prefetch(0));
         Ok(Trainer::new(move |client, round, model| {

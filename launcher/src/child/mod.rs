@@ -47,7 +47,7 @@ pub enum Request<'a> {
     /// A child in this process reads the inputs where they are, and replies in `buffer`.
     Run {
         id: u64,
-        inputs: Vec<Input<'a>>,
+        inputs: Vec<Cow<'a, [u8]>>,
         is_timed: bool,
         #[serde(skip)]
         buffer: Vec<u8>,
@@ -58,17 +58,6 @@ pub enum Request<'a> {
     Write(VariableSlot, ByteBuf),
     /// Moves its shards to or from a file. The reply is one [`files::Digest`] for each.
     File(files::Request),
-}
-
-/// The bytes of one input, which may be the user's own.
-#[derive(Debug, Serialize, Deserialize)]
-pub struct Input<'a>(
-    #[serde(serialize_with = "serde_bytes::serialize", deserialize_with = "owned")]
-    pub  Cow<'a, [u8]>,
-);
-
-fn owned<'de, 'a, D: serde::Deserializer<'de>>(from: D) -> Result<Cow<'a, [u8]>, D::Error> {
-    Ok(ByteBuf::deserialize(from)?.into_vec().into())
 }
 
 /// Why a child did not do as asked. Nothing has changed, and the job goes on.
@@ -245,7 +234,7 @@ impl<T: Transport + Send + 'static> Child<T> {
     fn run(
         &mut self,
         id: u64,
-        inputs: &[Input<'_>],
+        inputs: &[Cow<'_, [u8]>],
         is_timed: bool,
         mut reply: Vec<u8>,
     ) -> Outcome {

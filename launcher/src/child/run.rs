@@ -1,6 +1,7 @@
 //! The host's part in one run of a program: its inputs, its communication and its results.
 #![allow(unsafe_code)]
 
+use std::borrow::Cow;
 use std::ops::{ControlFlow, Range};
 use std::time::Instant;
 
@@ -10,13 +11,13 @@ use hetr_comm::Transport;
 use super::action::Kind;
 use super::comm_thread::CommThread;
 use super::timings::Record;
-use super::{Fault, Input, Loaded, Position};
+use super::{Fault, Loaded, Position};
 
 pub(super) struct Run<'a, T> {
     pub program: &'a Loaded,
     pub comm: &'a CommThread<T>,
     pub position: &'a mut Position,
-    pub inputs: &'a [Input<'a>],
+    pub inputs: &'a [Cow<'a, [u8]>],
     pub reply: Vec<u8>,
     pub record: Option<Record>,
     /// False once the devices have agreed at a commit to stop.
@@ -25,7 +26,7 @@ pub(super) struct Run<'a, T> {
 
 impl<T: Transport + Send + 'static> Host for Run<'_, T> {
     fn input(&self, index: usize) -> &[u8] {
-        &self.inputs[index].0
+        &self.inputs[index]
     }
 
     fn result(&mut self, bytes: &[u8]) {

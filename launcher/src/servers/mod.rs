@@ -117,7 +117,10 @@ impl Servers {
         Ok(servers)
     }
 
-    fn ask(&mut self, messages: Vec<(usize, impl Message)>) -> Result<Vec<Reply>, LaunchError> {
+    fn ask<'a>(
+        &mut self,
+        messages: Vec<(usize, impl Message<'a>)>,
+    ) -> Result<Vec<Reply>, LaunchError> {
         let mut replies: Vec<Option<Reply>> = self.devices.iter().map(|_| None).collect();
         let ranks = Vec::from_iter(messages.iter().map(|(rank, _)| *rank));
         for (rank, message) in messages {

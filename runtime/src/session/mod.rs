@@ -19,7 +19,7 @@ use std::sync::{Arc, Weak};
 use std::time::SystemTime;
 
 use hetr_graph::{Array, Function, Type};
-use hetr_launcher::{Input, Job, Method, Refusal, Reply, Request, Timings};
+use hetr_launcher::{Job, Method, Refusal, Reply, Request, Timings};
 use hetr_passes::Homes;
 
 use crate::checkpoint::origin::Values;
@@ -212,7 +212,7 @@ impl Session {
                 if is_spmd {
                     checksums.extend(replicas::checksums(compiled, device, (name, region), &bytes));
                 }
-                inputs.push(Input(bytes));
+                inputs.push(bytes);
             }
             Ok((device, Request::Run { id, inputs, is_timed, buffer: buffer.unwrap_or_default() }))
         });
