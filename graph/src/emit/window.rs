@@ -20,7 +20,8 @@ impl Windows {
 
     /// With padding for a last window that reaches beyond the padded axis of `len`.
     pub fn with_ceil_mode(mut self, len: usize) -> Self {
-        let (span, WindowAxis { stride, padding: [before, after], .. }) = (self.span(), self.window_axis);
+        let (span, WindowAxis { stride, padding: [before, after], .. }) =
+            (self.span(), self.window_axis);
         let padded = len + before + after;
         let last = padded.saturating_sub(span).next_multiple_of(stride);
         // A window may not start in the padding at the end.
@@ -132,7 +133,11 @@ impl Val<'_> {
         let op = Convolution { result: Role::Input, window_axes };
         // What no window reaches is added afterwards.
         let pad = |y: Self, axis: usize| {
-            y.pad(1 + axis, [0, output_padding[axis].saturating_sub(all[axis].window_axis.padding[1])], 0)
+            y.pad(
+                1 + axis,
+                [0, output_padding[axis].saturating_sub(all[axis].window_axis.padding[1])],
+                0,
+            )
         };
         ungrouped((0..space).fold(filter.apply(op, &[x], filter.ty_with(&dims)), pad), bias)
     }
