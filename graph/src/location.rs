@@ -20,11 +20,13 @@ fn is_library(file: &Path, this_file: &Path) -> bool {
     let Some(own) = this_file.ancestors().nth(2) else { return false };
     let (Some(root), Some(name)) = (own.parent(), own.file_name()) else { return false };
     let is_in = |folder: &str| file.starts_with(root.join(folder).join("src"));
+    let mut crates = ["graph", "onnx", "runtime", "train", "language", "distributed"].into_iter();
     match name.to_string_lossy().strip_prefix("hetr-graph") {
-        Some(version) => ["hetr", "hetr-graph", "hetr-onnx"]
-            .iter()
-            .any(|name| is_in(&format!("{name}{version}"))),
-        None => ["", "graph", "onnx"].into_iter().any(is_in),
+        Some(version) => {
+            is_in(&format!("hetr{version}"))
+                || crates.any(|name| is_in(&format!("hetr-{name}{version}")))
+        }
+        None => is_in("") || crates.any(is_in),
     }
 }
 
@@ -36,10 +38,14 @@ mod tests {
     fn hetrs_files_are_told_from_the_users_however_it_is_fetched() {
         for (this_crate, own, users) in [
             ("graph", ["src/cli/train.rs", "onnx/src/build.rs"], "examples/gpt.rs"),
-            ("/a/hetr/graph", ["/a/hetr/src/nn/mod.rs", "/a/hetr/graph/src/lib.rs"], "src/main.rs"),
+            (
+                "/a/hetr/graph",
+                ["/a/hetr/train/src/nn/mod.rs", "/a/hetr/graph/src/lib.rs"],
+                "src/main.rs",
+            ),
             (
                 "/r/hetr-graph-0.1.0",
-                ["/r/hetr-0.1.0/src/nn/mod.rs", "/r/hetr-onnx-0.1.0/src/build.rs"],
+                ["/r/hetr-train-0.1.0/src/nn/mod.rs", "/r/hetr-onnx-0.1.0/src/build.rs"],
                 "/r/hetr-zoo-0.1.0/src/lib.rs",
             ),
             (

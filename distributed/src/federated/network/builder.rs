@@ -20,6 +20,7 @@ use super::event_loop::EventLoop;
 
 /// It changes with the encoding of packages, and with the messages of rounds.
 const PROTOCOL: &str = "federated 2";
+const MAX_PEM_BYTES: u64 = 16 << 20;
 /// Heartbeats cannot keep up with less.
 const MIN_TIMEOUT: Duration = Duration::from_millis(100);
 
@@ -233,10 +234,8 @@ impl NetworkBuilder {
     }
 }
 
-/// What `parse` makes of a file, without the byte order mark that some editors add.
+/// What `parse` makes of a file.
 fn read_pem<T>(path: &Path, parse: impl FnOnce(&[u8]) -> io::Result<T>) -> Result<T> {
-    at(path, |path| {
-        let bytes = std::fs::read(path)?;
-        parse(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes))
-    })
+    let text = hetr_io::read_text(path, "a PEM file", MAX_PEM_BYTES)?;
+    at(path, |_| parse(text.as_bytes()))
 }
