@@ -55,6 +55,18 @@ impl Instant {
     }
 }
 
+/// Looks every millisecond whether `is_done`, for at most `timeout`. Returns whether it is.
+pub fn wait_until(timeout: Duration, mut is_done: impl FnMut() -> bool) -> bool {
+    let deadline = Instant::after(timeout);
+    while !is_done() {
+        if deadline.remaining().is_zero() {
+            return false;
+        }
+        thread::sleep(Duration::from_millis(1));
+    }
+    true
+}
+
 /// Zero if the other is later.
 impl Sub for Instant {
     type Output = Duration;

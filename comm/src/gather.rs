@@ -3,7 +3,7 @@
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::{Error, PIECE, Transport};
+use crate::{Error, PIECE, Receive, Transport};
 
 /// The first message of a round, which holds a length and as many bytes as fit after it.
 const OPENING: usize = 256;
@@ -61,20 +61,18 @@ fn swap(
     let len = sent.len() as u64;
     sent[..LENGTH].copy_from_slice(&len.to_le_bytes());
     let mut received = vec![0; OPENING];
-    transport.send_receive(Some((to, &sent[..OPENING])), Some((from, &mut received)))?;
+    transport.send_receive(Some((to, &sent[..OPENING])), Receive::fill(from, &mut received))?;
     match received.first_chunk().map_or(0, |len| u64::from_le_bytes(*len) as usize) {
         len @ OPENING..=MAX_BYTES => received.resize(len, 0),
         sent => return Err(Error::Size { from, sent, expected: MAX_BYTES }),
     }
     let (mut outgoing, mut incoming) =
         (sent[OPENING..].chunks(PIECE), received[OPENING..].chunks_mut(PIECE));
-    loop {
-        match (outgoing.next().map(|piece| (to, piece)), incoming.next().map(|piece| (from, piece)))
-        {
-            (None, None) => return Ok(received),
-            (send, receive) => transport.send_receive(send, receive)?,
-        }
+    for _ in 0..outgoing.len().max(incoming.len()) {
+        let receive = incoming.next().and_then(|piece| Receive::fill(from, piece));
+        transport.send_receive(outgoing.next().map(|piece| (to, piece)), receive)?;
     }
+    Ok(received)
 }
 
 #[cfg(test)]

@@ -1,5 +1,6 @@
-//! Moves tensors between the ranks of a job. A [`Transport`] does one thing, send to one rank while
-//! receiving from another, and a [`Communicator`] builds all else on that.
+//! Moves tensors between processes. A [`channel::Channel`] connects two of them. Between the ranks
+//! of a job, a [`Transport`] does one thing, send to one rank while receiving from another, and a
+//! [`Communicator`] builds all else on that.
 //!
 //! This crate is internal to `hetr` and has no stable API.
 
@@ -23,6 +24,7 @@ mod reduce;
 mod shared;
 mod tcp;
 pub mod threads;
+mod transport;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
@@ -33,6 +35,7 @@ pub use link::{Link, link};
 pub use mpi::Mpi;
 pub use poll::{never_poll, poll};
 pub use reduce::{Reducer, blend, scale};
+pub use transport::{Receive, Sent, Transport};
 
 /// Messages go in pieces of at most this size, which bounds the memory that they need on the way.
 const PIECE: usize = 1 << 20;
@@ -43,6 +46,9 @@ pub enum Error {
     /// Another rank failed.
     #[error("another rank failed")]
     Aborted,
+    /// This rank cannot go on.
+    #[error("{0}")]
+    Own(String),
     /// A rank that this one waited for has left, or its connection broke.
     #[error("rank {rank} is gone")]
     Gone {
@@ -65,72 +71,6 @@ pub enum Error {
         /// What was expected.
         expected: usize,
     },
-}
-
-/// Reliable, ordered messages between ranks.
-pub trait Transport {
-    /// This rank, and the number of ranks.
-    fn place(&self) -> (usize, usize);
-
-    /// A number that is the same for the ranks of one host.
-    fn host(&self, _rank: usize) -> usize {
-        0
-    }
-
-    /// The size of message, up to 1 MiB, that travels best to and from `rank`.
-    fn piece(&self, _rank: usize) -> usize {
-        PIECE
-    }
-
-    /// Sends and receives, and returns when both buffers are free. A send may or may not wait for
-    /// its receive. Callers must go in rounds, with each send in the round of its receive.
-    fn send_receive(
-        &mut self,
-        send: Option<(usize, &[u8])>,
-        receive: Option<(usize, &mut [u8])>,
-    ) -> Result<(), Error>;
-
-    /// The same, but hands what arrives to `read`. A transport that can show the message where it
-    /// lies leaves `room` alone.
-    fn send_read(
-        &mut self,
-        send: Option<(usize, &[u8])>,
-        (from, room): (usize, &mut [u8]),
-        read: &mut dyn FnMut(&[u8]),
-    ) -> Result<(), Error> {
-        self.send_receive(send, Some((from, room))).map(|()| read(room))
-    }
-}
-
-impl<T: Transport + ?Sized> Transport for Box<T> {
-    fn place(&self) -> (usize, usize) {
-        (**self).place()
-    }
-
-    fn host(&self, rank: usize) -> usize {
-        (**self).host(rank)
-    }
-
-    fn piece(&self, rank: usize) -> usize {
-        (**self).piece(rank)
-    }
-
-    fn send_receive(
-        &mut self,
-        send: Option<(usize, &[u8])>,
-        receive: Option<(usize, &mut [u8])>,
-    ) -> Result<(), Error> {
-        (**self).send_receive(send, receive)
-    }
-
-    fn send_read(
-        &mut self,
-        send: Option<(usize, &[u8])>,
-        receive: (usize, &mut [u8]),
-        read: &mut dyn FnMut(&[u8]),
-    ) -> Result<(), Error> {
-        (**self).send_read(send, receive, read)
-    }
 }
 
 /// So many bytes of `words`, which grow as needed and are aligned for every dtype.

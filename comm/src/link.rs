@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use crate::group::Member;
 use crate::shared::Shared;
-use crate::{AbortSignal, Error, Failure, Mpi, PIECE, Transport};
+use crate::{AbortSignal, Error, Failure, Mpi, PIECE, Receive, Sent, Transport};
 
 /// A transport of any kind.
 pub type Link = Box<dyn Transport + Send>;
@@ -38,30 +38,9 @@ impl Routed {
         mut far: Link,
         hosts: Vec<usize>,
         willing: bool,
-        abort_signal: Arc<AbortSignal>,
+        signal: Arc<AbortSignal>,
     ) -> Result<Self, Error> {
-        Ok(Self { near: Shared::negotiate(&mut far, &hosts, willing, abort_signal)?, far, hosts })
-    }
-
-    /// Has `receive` run on the way from `from`, with the send if that goes the same way.
-    fn route(
-        &mut self,
-        send: Option<(usize, &[u8])>,
-        from: Option<usize>,
-        receive: impl FnOnce(&mut dyn Transport, Option<(usize, &[u8])>) -> Result<(), Error>,
-    ) -> Result<(), Error> {
-        let Self { near, far, .. } = self;
-        match [send.map(|message| message.0), from].map(|peer| peer.map(|peer| near.reaches(peer)))
-        {
-            [Some(true), Some(false)] => {
-                receive(far, None).and_then(|()| near.send_receive(send, None))
-            }
-            [Some(false), Some(true)] => {
-                far.send_receive(send, None).and_then(|()| receive(near, None))
-            }
-            [Some(false), _] | [_, Some(false)] => receive(far, send),
-            _ => receive(near, send),
-        }
+        Ok(Self { near: Shared::negotiate(&mut far, &hosts, willing, signal)?, far, hosts })
     }
 }
 
@@ -82,23 +61,19 @@ impl Transport for Routed {
         }
     }
 
-    fn send_receive(
-        &mut self,
-        send: Option<(usize, &[u8])>,
-        receive: Option<(usize, &mut [u8])>,
-    ) -> Result<(), Error> {
-        self.route(send, receive.as_ref().map(|message| message.0), |way, send| {
-            way.send_receive(send, receive)
-        })
-    }
-
-    fn send_read(
-        &mut self,
-        send: Option<(usize, &[u8])>,
-        receive: (usize, &mut [u8]),
-        read: &mut dyn FnMut(&[u8]),
-    ) -> Result<(), Error> {
-        self.route(send, Some(receive.0), |way, send| way.send_read(send, receive, read))
+    fn send_receive(&mut self, send: Sent<'_>, receive: Option<Receive<'_>>) -> Result<(), Error> {
+        let Self { near, far, .. } = self;
+        let peers = [send.map(|(to, _)| to), receive.as_ref().map(|receive| receive.from)];
+        match peers.map(|peer| peer.map(|peer| near.reaches(peer))) {
+            [Some(true), Some(false)] => {
+                far.send_receive(None, receive).and_then(|()| near.send_receive(send, None))
+            }
+            [Some(false), Some(true)] => {
+                far.send_receive(send, None).and_then(|()| near.send_receive(None, receive))
+            }
+            [Some(false), _] | [_, Some(false)] => far.send_receive(send, receive),
+            _ => near.send_receive(send, receive),
+        }
     }
 }
 
@@ -153,7 +128,7 @@ mod tests {
             let (to, from, slot) = ((rank + 1) % 4, (rank + 3) % 4, 128 << 10);
             for len in [0, 5, slot, slot + 1, 9 * slot, 0, 3] {
                 let (sent, mut room) = (message(rank, len), vec![0; len]);
-                routed.send_receive(Some((to, &sent)), Some((from, &mut room))).unwrap();
+                routed.send_receive(Some((to, &sent)), Receive::fill(from, &mut room)).unwrap();
                 assert!(room == message(from, len));
             }
         });
@@ -163,10 +138,11 @@ mod tests {
     fn a_wrong_size_is_named_and_an_abort_wakes_a_sleeper() {
         on_hosts(&[0, 0], None, |mut routed, abort_signal| {
             if routed.place().0 == 0 {
-                let outcome = routed.send_receive(Some((1, &[1, 2, 3])), Some((1, &mut [0])));
+                let outcome =
+                    routed.send_receive(Some((1, &[1, 2, 3])), Receive::fill(1, &mut [0]));
                 return assert_eq!(outcome, Err(Error::Aborted));
             }
-            let outcome = routed.send_receive(None, Some((0, &mut [0])));
+            let outcome = routed.send_receive(None, Receive::fill(0, &mut [0]));
             abort_signal.raise(Failure { origin: None, cause: "sizes".into() });
             assert_eq!(outcome, Err(Error::Size { from: 0, sent: 3, expected: 1 }));
         });

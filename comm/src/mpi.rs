@@ -12,7 +12,7 @@ use mpi::topology::SimpleCommunicator;
 use mpi::traits::Communicator;
 use mpi::{Threading, ffi};
 
-use crate::{AbortSignal, Error, Transport, poll};
+use crate::{AbortSignal, Error, Receive, Sent, Transport, poll};
 
 /// MPI sees a message in parts of at most this size, so its 32-bit counts set no limit.
 const PART: usize = 1 << 20;
@@ -116,7 +116,8 @@ impl Lane {
         assert!(self.pending.is_empty() && end <= HEADER + PART);
         for at in (0..end).step_by(PACKET) {
             let (count, rank) = (PACKET.min(end - at) as c_int, peer as c_int);
-            // SAFETY: the buffer has these bytes, and is neither used nor freed while any are pending.
+            // SAFETY: the buffer has these bytes, and is neither used nor freed while any are
+            // pending.
             let status = unsafe {
                 let (packet, mut request) =
                     (self.words.as_mut_ptr().byte_add(at).cast(), ffi::RSMPI_REQUEST_NULL);
@@ -183,13 +184,8 @@ pub struct MpiTransport {
 unsafe impl Send for MpiTransport {}
 
 impl MpiTransport {
-    /// Hands each part that arrives to `read`, with its offset in the message.
-    fn pass(
-        &mut self,
-        send: Option<(usize, &[u8])>,
-        receive: Option<(usize, usize)>,
-        read: &mut dyn FnMut(usize, &[u8]),
-    ) -> Result<(), Error> {
+    fn pass(&mut self, send: Sent<'_>, mut expected: Option<Receive<'_>>) -> Result<(), Error> {
+        let receive = expected.as_ref().map(|receive| (receive.from, receive.room.len()));
         for offset in (0..).step_by(PART) {
             let part = |len: usize| (offset < len.max(1)).then(|| PART.min(len - offset));
             let send = send.and_then(|(to, bytes)| Some((to, bytes, part(bytes.len())?)));
@@ -197,8 +193,8 @@ impl MpiTransport {
             if send.is_none() && receive.is_none() {
                 break;
             }
-            if let Some((from, expected, len)) = receive {
-                self.incoming.start(from, self.tag, len, Some(expected))?;
+            if let Some((from, all, len)) = receive {
+                self.incoming.start(from, self.tag, len, Some(all))?;
             }
             if let Some((to, bytes, len)) = send {
                 self.outgoing.body()[..len].copy_from_slice(&bytes[offset..][..len]);
@@ -206,15 +202,15 @@ impl MpiTransport {
                 self.outgoing.start(to, self.tag, len, None)?;
             }
             self.wait()?;
-            if let Some((.., len)) = receive {
-                read(offset, &self.incoming.body()[..len]);
+            if let Some(((.., len), expected)) = receive.zip(expected.as_mut()) {
+                expected.put(offset, &self.incoming.body()[..len]);
             }
         }
         Ok(())
     }
 
-    /// MPI's own waits spin and are deaf to the abort signal. Nothing can wake this one, so it naps for a
-    /// small share of the time that it has waited.
+    /// MPI's own waits spin and are deaf to the abort signal. Nothing can wake this one, so it naps
+    /// for a small share of the time that it has waited.
     fn wait(&mut self) -> Result<(), Error> {
         let mut awaited = || Ok([self.incoming.test()?, self.outgoing.test()?]);
         if let Some(outcome) = poll(|| {
@@ -241,30 +237,9 @@ impl Transport for MpiTransport {
         self.place
     }
 
-    fn send_receive(
-        &mut self,
-        send: Option<(usize, &[u8])>,
-        receive: Option<(usize, &mut [u8])>,
-    ) -> Result<(), Error> {
+    fn send_receive(&mut self, send: Sent<'_>, receive: Option<Receive<'_>>) -> Result<(), Error> {
         self.health.clone()?;
-        let expected = receive.as_ref().map(|(from, room)| (*from, room.len()));
-        let room = receive.map(|(_, room)| room).unwrap_or_default();
-        self.health = self
-            .pass(send, expected, &mut |at, part| room[at..][..part.len()].copy_from_slice(part));
-        self.health.clone()
-    }
-
-    fn send_read(
-        &mut self,
-        send: Option<(usize, &[u8])>,
-        (from, room): (usize, &mut [u8]),
-        read: &mut dyn FnMut(&[u8]),
-    ) -> Result<(), Error> {
-        if room.len() > PART {
-            return self.send_receive(send, Some((from, room))).map(|()| read(room));
-        }
-        self.health.clone()?;
-        self.health = self.pass(send, Some((from, room.len())), &mut |_, whole| read(whole));
+        self.health = self.pass(send, receive);
         self.health.clone()
     }
 }

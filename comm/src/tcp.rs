@@ -6,7 +6,7 @@ use std::time::Instant;
 use rustix::event::{PollFd, PollFlags, Timespec};
 
 use crate::channel::{Channel, Prefix};
-use crate::{AbortSignal, Error, Transport, poll};
+use crate::{AbortSignal, Error, Receive, Sent, Transport, poll};
 
 /// One rank's channels. They need no heartbeats or timeouts, since the abort signal ends any wait.
 pub struct TcpTransport {
@@ -17,10 +17,10 @@ pub struct TcpTransport {
 }
 
 /// What is left to do of one send and one receive.
-struct Transfer<'a> {
-    send: Option<(usize, &'a [u8])>,
+struct Transfer<'a, 'b> {
+    send: Sent<'a>,
     sent: usize,
-    receive: Option<(usize, &'a mut [u8])>,
+    receive: Option<Receive<'b>>,
 }
 
 impl TcpTransport {
@@ -39,7 +39,7 @@ impl TcpTransport {
     }
 
     /// Returns whether anything moved.
-    fn advance(&mut self, transfer: &mut Transfer<'_>) -> Result<bool, Error> {
+    fn advance(&mut self, transfer: &mut Transfer<'_, '_>) -> Result<bool, Error> {
         let Transfer { send, sent, receive } = transfer;
         let before = *sent;
         if let Some((rank, body)) = *send {
@@ -50,27 +50,24 @@ impl TcpTransport {
             }
         }
         let mut has_moved = *sent > before;
-        let Some((from, room)) = receive else { return Ok(has_moved) };
-        let (channel, gone, expected) = (self.peer(*from), Error::Gone { rank: *from }, room.len());
+        let Some(open) = receive else { return Ok(has_moved) };
+        let (channel, gone) = (self.peer(open.from), Error::Gone { rank: open.from });
         if channel.unread() == 0 {
-            match channel.try_begin().or(Err(gone.clone()))?.map(|prefix| prefix.total() as usize) {
-                None => return Ok(has_moved),
-                Some(sent) if sent == expected => has_moved = true,
-                Some(sent) => return Err(Error::Size { from: *from, sent, expected }),
-            }
+            let Some(prefix) = channel.try_begin().or(Err(gone.clone()))? else {
+                return Ok(has_moved);
+            };
+            has_moved = open.check(prefix.total() as usize).map(|()| true)?;
         }
-        let start = expected - channel.unread() as usize;
-        has_moved |= channel.try_read(&mut room[start..]).or(Err(gone))? > 0;
-        if channel.unread() == 0 {
-            *receive = None;
-        }
+        let start = open.room.len() - channel.unread() as usize;
+        has_moved |= channel.try_read(&mut open.room[start..]).or(Err(gone))? > 0;
+        receive.take_if(|_| channel.unread() == 0).iter_mut().for_each(Receive::finish);
         Ok(has_moved)
     }
 
     /// Sleeps until `transfer`, in which nothing has moved `since`, may get on.
-    fn wait(&self, transfer: &Transfer<'_>, since: Instant) -> Result<(), Error> {
+    fn wait(&self, transfer: &Transfer<'_, '_>, since: Instant) -> Result<(), Error> {
         let send = transfer.send.map(|(to, _)| (to, PollFlags::OUT));
-        let receive = transfer.receive.as_ref().map(|(from, _)| (*from, PollFlags::IN));
+        let receive = transfer.receive.as_ref().map(|open| (open.from, PollFlags::IN));
         let mut sockets = Vec::new();
         for (peer, flags) in send.into_iter().chain(receive) {
             self.abort_signal.check(peer, since)?;
@@ -90,11 +87,7 @@ impl Transport for TcpTransport {
         (self.rank, self.peers.len())
     }
 
-    fn send_receive(
-        &mut self,
-        send: Option<(usize, &[u8])>,
-        receive: Option<(usize, &mut [u8])>,
-    ) -> Result<(), Error> {
+    fn send_receive(&mut self, send: Sent<'_>, receive: Option<Receive<'_>>) -> Result<(), Error> {
         let mut transfer = Transfer { send, sent: 0, receive };
         while transfer.send.is_some() || transfer.receive.is_some() {
             let moved = || Some(self.advance(&mut transfer)).filter(|moved| *moved != Ok(false));

@@ -9,7 +9,7 @@ use std::collections::VecDeque;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 
-use crate::{Error, Transport, aligned, lock, poll};
+use crate::{Error, Receive, Sent, Transport, aligned, lock, poll};
 
 /// How many messages one rank may be ahead of another.
 const MAX_AHEAD: usize = 2;
@@ -175,12 +175,8 @@ impl ThreadTransport {
         Ok(())
     }
 
-    fn receive(
-        &self,
-        from: usize,
-        expected: usize,
-        read: &mut dyn FnMut(&[u8]),
-    ) -> Result<(), Error> {
+    fn receive(&self, mut receive: Receive<'_>) -> Result<(), Error> {
+        let from = receive.from;
         let message = self.fabric.wait_for(self.rank, |contents| {
             let oldest = contents.messages.iter().position(|message| message.sender == from)?;
             contents.reading = Some(from);
@@ -188,33 +184,8 @@ impl ThreadTransport {
         })?;
         let reading = Reading { mailbox: &self.fabric.mailboxes[self.rank], message };
         // SAFETY: the message owns its bytes, or their `Loan` lasts while `reading` does.
-        match unsafe { &*reading.message.bytes } {
-            bytes if bytes.len() == expected => read(bytes),
-            bytes => return Err(Error::Size { from, sent: bytes.len(), expected }),
-        }
-        Ok(())
-    }
-
-    fn pass(
-        &self,
-        send: Option<(usize, &[u8])>,
-        from: usize,
-        expected: usize,
-        read: &mut dyn FnMut(&[u8]),
-    ) -> Result<(), Error> {
-        let Some((to, bytes)) = send.filter(|(_, bytes)| bytes.len() >= MIN_LENT_BYTES) else {
-            send.map_or(Ok(()), |(to, bytes)| self.send(to, bytes))?;
-            return self.receive(from, expected, read);
-        };
-        let loan = Loan { mailbox: &self.fabric.mailboxes[to], lender: self.rank };
-        loan.mailbox.change(|contents| {
-            contents.messages.push_back(Message { sender: self.rank, bytes, owned: None })
-        });
-        self.receive(from, expected, read)?;
-        self.fabric.wait_for(to, |contents| {
-            (contents.sent_by(self.rank).count() == 0 && contents.reading != Some(self.rank))
-                .then_some(())
-        })
+        let bytes = unsafe { &*reading.message.bytes };
+        receive.check(bytes.len()).map(|()| receive.put(0, bytes))
     }
 }
 
@@ -223,26 +194,20 @@ impl Transport for ThreadTransport {
         (self.rank, self.fabric.mailboxes.len())
     }
 
-    fn send_receive(
-        &mut self,
-        send: Option<(usize, &[u8])>,
-        receive: Option<(usize, &mut [u8])>,
-    ) -> Result<(), Error> {
-        match receive {
-            Some((from, room)) => {
-                self.pass(send, from, room.len(), &mut |bytes| room.copy_from_slice(bytes))
-            }
-            None => send.map_or(Ok(()), |(to, bytes)| self.send(to, bytes)),
-        }
-    }
-
-    fn send_read(
-        &mut self,
-        send: Option<(usize, &[u8])>,
-        (from, room): (usize, &mut [u8]),
-        read: &mut dyn FnMut(&[u8]),
-    ) -> Result<(), Error> {
-        self.pass(send, from, room.len(), read)
+    fn send_receive(&mut self, send: Sent<'_>, receive: Option<Receive<'_>>) -> Result<(), Error> {
+        let lent = send.filter(|(_, bytes)| receive.is_some() && bytes.len() >= MIN_LENT_BYTES);
+        let Some((to, bytes)) = lent else {
+            send.map_or(Ok(()), |(to, bytes)| self.send(to, bytes))?;
+            return receive.map_or(Ok(()), |receive| self.receive(receive));
+        };
+        let (loan, sender) =
+            (Loan { mailbox: &self.fabric.mailboxes[to], lender: self.rank }, self.rank);
+        loan.mailbox
+            .change(|inbox| inbox.messages.push_back(Message { sender, bytes, owned: None }));
+        receive.map_or(Ok(()), |receive| self.receive(receive))?;
+        self.fabric.wait_for(to, |inbox| {
+            (inbox.sent_by(sender).count() == 0 && inbox.reading != Some(sender)).then_some(())
+        })
     }
 }
 
@@ -257,14 +222,14 @@ mod tests {
         let (fabric, mut ends) = Fabric::with_ends(2);
         let mut transport = ends.remove(0);
         let receiver = std::thread::spawn(move || {
-            transport.send_receive(Some((1, &vec![7; MIN_LENT_BYTES])), Some((1, &mut [0])))
+            transport.send_receive(Some((1, &vec![7; MIN_LENT_BYTES])), Receive::fill(1, &mut [0]))
         });
         while fabric.mailboxes[0].lock().sleepers == 0 {
             std::thread::sleep(Duration::from_millis(1));
         }
         fabric.abort();
         assert_eq!(receiver.join().unwrap(), Err(Error::Aborted));
-        let late = ends[0].send_receive(None, Some((0, &mut vec![0; MIN_LENT_BYTES])));
+        let late = ends[0].send_receive(None, Receive::fill(0, &mut vec![0; MIN_LENT_BYTES]));
         assert_eq!(late, Err(Error::Aborted));
     }
 
@@ -274,10 +239,12 @@ mod tests {
         let mut reader = ends.remove(1);
         let reader = std::thread::spawn(move || {
             let room = &mut vec![0; MIN_LENT_BYTES];
-            reader.send_read(Some((0, &[9])), (0, room), &mut |_| panic!("while reading"))
+            reader.send_receive(Some((0, &[9])), Receive::read(0, room, &mut |_| panic!("reading")))
         });
         let mut heard = [0];
-        ends[0].send_receive(Some((1, &vec![7; MIN_LENT_BYTES])), Some((1, &mut heard))).unwrap();
+        ends[0]
+            .send_receive(Some((1, &vec![7; MIN_LENT_BYTES])), Receive::fill(1, &mut heard))
+            .unwrap();
         assert!(reader.join().is_err() && heard == [9]);
     }
 }

@@ -11,8 +11,8 @@ use crate::child::{Cause, Child, Fault};
 use crate::world::World;
 use crate::{Children, LaunchError, Options, Reply, Request, rank_mapping};
 
-/// Which rank is which device. Once made, an assignment never changes, because a rank compiles only its
-/// own part of each plan.
+/// Which rank is which device. Once made, an assignment never changes, because a rank compiles only
+/// its own part of each plan.
 #[derive(Debug)]
 pub struct Ranks {
     /// Which of this process's transformers it belongs to, from 1.
@@ -50,7 +50,8 @@ fn all_gather(world: &World, number: u32, mut own: Vec<u8>) -> Result<Vec<Vec<u8
 }
 
 impl Ranks {
-    /// Assigns ranks to `devices` too, and returns the device of each rank. It joins the job if need be.
+    /// Assigns ranks to `devices` too, and returns the device of each rank. It joins the job if
+    /// need be.
     pub fn assign(&self, devices: &[Device]) -> Result<Vec<Device>, LaunchError> {
         let (infos, mut taken) = (World::join()?.member().rank_infos(), lock(&self.taken));
         let mut more = taken.clone();

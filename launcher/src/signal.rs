@@ -46,7 +46,8 @@ struct State {
 pub struct Catcher(());
 
 impl Catcher {
-    /// A second signal ends the process. One that is ignored, as in a shell's background job, stays so.
+    /// A second signal ends the process. One that is ignored, as in a shell's background job, stays
+    /// so.
     pub fn start() -> Self {
         let mut state = lock(&STATE);
         if state.catchers == 0 {

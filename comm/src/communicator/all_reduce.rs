@@ -16,7 +16,7 @@ use super::Communicator;
 use super::block::Separate;
 use super::spans::{Spans, divide, end_to_end, span_of};
 use crate::codec::{Codec, Encoder, decode, decode_add};
-use crate::{Error, Reducer, Transport, aligned};
+use crate::{Error, Receive, Reducer, Transport, aligned};
 
 /// Up to this size, a pair does better to swap whole tensors in one round than halves in two.
 const MAX_SWAPPED: usize = 16 << 10;
@@ -79,7 +79,9 @@ impl<T: Transport> Communicator<T> {
                 let peer = members[usize::from(members[0] == self.rank())];
                 let add = &mut |theirs: &[u8]| reducer.apply(&[Some(input), Some(theirs)], output);
                 let room = aligned(&mut self.stage, len);
-                return self.transport.send_read(Some((peer, input)), (peer, room), add);
+                return self
+                    .transport
+                    .send_receive(Some((peer, input)), Receive::read(peer, room, add));
             }
             (Owners::Planned(collective, input), None) => {
                 return self.by_hosts(collective, members, input, output);

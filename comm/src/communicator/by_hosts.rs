@@ -8,7 +8,7 @@ use hetr_graph::program::{Collective, CollectiveKind};
 use super::block::{Block, Runs};
 use super::topology::{Topology, rounds};
 use super::{Communicator, Memory};
-use crate::{Error, PIECE, Reducer, Transport, aligned};
+use crate::{Error, PIECE, Receive, Reducer, Sent, Transport, aligned};
 
 impl<T: Transport> Communicator<T> {
     pub(super) fn by_hosts(
@@ -80,19 +80,13 @@ impl<T: Transport> Pass<'_, T> {
         let Self { collective, topology, offset, .. } = *self;
         let Topology { ranks, neighbours, local_rank, steps, piece, .. } = topology;
         let Self { transport, packed, arrived, partial, .. } = self;
-        let mut add = |send: Option<(usize, &[u8])>,
-                       from: Option<usize>,
-                       sum: &mut [u8],
-                       first: Option<&[u8]>| {
-            match from.filter(|_| !sum.is_empty()) {
-                Some(from) => {
-                    transport.send_read(send, (from, &mut arrived[..sum.len()]), &mut |theirs| {
-                        Reducer::new(by, collective.dtype).apply(&[first, Some(theirs)], sum)
-                    })
-                }
-                None => transport.send_receive(send, None),
-            }
-        };
+        let reducer = Reducer::new(by, collective.dtype);
+        let mut add =
+            |send: Sent<'_>, from: Option<usize>, sum: &mut [u8], first: Option<&[u8]>| {
+                let (from, room) = (from.filter(|_| !sum.is_empty()), &mut arrived[..sum.len()]);
+                let add = &mut |theirs: &[u8]| reducer.apply(&[first, Some(theirs)], sum);
+                transport.send_receive(send, from.and_then(|from| Receive::read(from, room, add)))
+            };
         for (step, is_home) in steps.iter().zip((0..).map(|at| at == 0)) {
             let block = |local_rank: usize| {
                 Runs::columns(collective, *step.owners.get(local_rank)?).block(offset, *piece)
@@ -158,13 +152,13 @@ impl<T: Transport> Pass<'_, T> {
         let peer = |side: &Option<(usize, Block)>| side.as_ref().map(|message| message.0);
         if let (Some(source), Some(target)) = (in_place(&send), in_place(&receive)) {
             let (sent, room) = whole.lend(source, target);
-            return self
-                .transport
-                .send_receive(peer(&send).zip(Some(sent)), peer(&receive).zip(Some(room)));
+            let receive = peer(&receive).and_then(|from| Receive::fill(from, room));
+            return self.transport.send_receive(peer(&send).zip(Some(sent)), receive);
         }
         let send = send.map(|(to, block)| (to, block.pack(whole, self.packed)));
         let Some((from, block)) = receive else { return self.transport.send_receive(send, None) };
         let room = &mut self.arrived[..block.len()];
-        self.transport.send_read(send, (from, room), &mut |bytes| block.unpack(bytes, whole))
+        let unpack = &mut |bytes: &[u8]| block.unpack(bytes, whole);
+        self.transport.send_receive(send, Receive::read(from, room, unpack))
     }
 }

@@ -21,7 +21,7 @@ pub use self::block::Memory;
 use self::block::Runs;
 use self::spans::span_of;
 use self::topology::{Topology, rounds};
-use crate::{Error, PIECE, Reducer, Transport, aligned};
+use crate::{Error, PIECE, Receive, Reducer, Transport, aligned};
 
 /// One rank's end of a job.
 pub struct Communicator<T> {
@@ -77,9 +77,8 @@ impl<T: Transport> Communicator<T> {
             let (sent, room) = memory.lend(span_of(sends, to), span_of(receives, from));
             let (mut sent, mut room) = (sent.chunks(PIECE), room.chunks_mut(PIECE));
             for _ in 0..sent.len().max(room.len()) {
-                let (send, receive) =
-                    (sent.next().map(|piece| (to, piece)), room.next().map(|piece| (from, piece)));
-                self.transport.send_receive(send, receive)?;
+                let receive = room.next().and_then(|piece| Receive::fill(from, piece));
+                self.transport.send_receive(sent.next().map(|piece| (to, piece)), receive)?;
             }
         }
         Ok(())
@@ -126,7 +125,8 @@ impl<T: Transport> Communicator<T> {
         {
             let (to, from, mut heard) =
                 (ranks[(own + shift) % size], ranks[(own + size - shift) % size], [0]);
-            self.transport.send_receive(Some((to, &[flag.into()])), Some((from, &mut heard)))?;
+            self.transport
+                .send_receive(Some((to, &[flag.into()])), Receive::fill(from, &mut heard))?;
             flag |= heard[0] != 0;
         }
         Ok(flag)

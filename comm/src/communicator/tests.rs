@@ -3,6 +3,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use hetr_graph::{DType, Device, Reduction};
 
 use super::*;
+use crate::Sent;
 use crate::threads::{Fabric, ThreadTransport};
 
 const KINDS: [CollectiveKind; 3] = [
@@ -70,11 +71,7 @@ impl Transport for Spread<'_> {
         self.1[rank]
     }
 
-    fn send_receive(
-        &mut self,
-        send: Option<(usize, &[u8])>,
-        receive: Option<(usize, &mut [u8])>,
-    ) -> Result<(), Error> {
+    fn send_receive(&mut self, send: Sent<'_>, receive: Option<Receive<'_>>) -> Result<(), Error> {
         if let Some((_, bytes)) =
             send.filter(|message| self.host(message.0) != self.host(self.place().0))
         {

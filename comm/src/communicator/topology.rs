@@ -1,8 +1,8 @@
 //! Who does what for whom in a collective, so that each byte crosses between two hosts only once.
 //!
-//! Each member owns some columns, and has a *local leader* for them on every host: at home, itself. A
-//! leader combines its host's contributions of those columns for the owner, and hands the owner's total to
-//! its neighbours.
+//! Each member owns some columns, and has a *local leader* for them on every host: at home, itself.
+//! A leader reduces its host's contributions to those columns for the owner, and hands the owner's
+//! total to its neighbours.
 
 use crate::Transport;
 

@@ -1,14 +1,13 @@
 //! One cycle: exchanging the new calls, and then carrying out the most urgent tasks.
 
 use std::collections::HashMap;
-use std::sync::Arc;
 
 use hetr_graph::{Array, DType};
 use serde::{Deserialize, Serialize};
 
 use super::moves::Mover;
 use super::table::{State, Submission, Table, Task};
-use super::{Call, Done, FailureHandler, Fault, Kind};
+use super::{Abort, Call, Done, Fault, Kind};
 use crate::codec::Codec;
 use crate::gather::all_gather_values;
 use crate::{Error, Link, aligned};
@@ -33,7 +32,7 @@ pub struct Core {
     pub has_closed: bool,
     control: Link,
     mover: Mover,
-    failures: Arc<dyn FailureHandler>,
+    abort: Abort,
     partition: usize,
     /// The tensors of this rank's open calls.
     held: HashMap<u64, Array>,
@@ -45,10 +44,9 @@ impl Core {
     pub fn new(
         [mut control, data]: [Link; 2],
         layout: Layout,
-        failures: Arc<dyn FailureHandler>,
+        abort: Abort,
     ) -> Result<Self, String> {
-        let all =
-            all_gather_values(&mut control, &layout).map_err(|error| failures.abort_on(&error))?;
+        let all = all_gather_values(&mut control, &layout).map_err(|error| abort(&error))?;
         let Layout { servers, partition } = layout;
         if let Some(rank) = all.iter().position(|theirs| *theirs != all[0]) {
             let show = |layout: Layout| {
@@ -69,7 +67,7 @@ impl Core {
             has_closed: false,
             control,
             mover: Mover::new(data, servers),
-            failures,
+            abort,
             partition,
             held: HashMap::new(),
             fused: Vec::new(),
@@ -91,7 +89,7 @@ impl Core {
         let mut submissions = match all_gather_values(&mut self.control, &own) {
             // That the others have gone first is no failure of the job.
             Err(error) if state == State::Leaving => return Err(error.to_string()),
-            outcome => outcome.map_err(|error| self.failures.abort_on(&error))?,
+            outcome => outcome.map_err(|error| (self.abort)(&error))?,
         };
         submissions.truncate(self.mover.workers);
         if let Some(rank) = submissions.iter().position(|(state, _)| *state == State::Leaving) {
@@ -110,7 +108,7 @@ impl Core {
         while moved < self.partition
             && let Some(task) = self.table.ready.pop_front()
         {
-            moved += self.advance(task, lent).map_err(|error| self.failures.abort_on(&error))?;
+            moved += self.advance(task, lent).map_err(|error| (self.abort)(&error))?;
         }
         self.pushed = self.mover.communicator.pushed;
         Ok(has_calls || has_work)

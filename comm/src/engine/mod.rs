@@ -26,8 +26,7 @@ use cycle::{Core, Lent};
 use hetr_graph::Array;
 use table::State;
 
-use crate::group::Member;
-use crate::{Link, lock};
+use crate::{Error, Link, lock};
 
 /// The shortest and the longest pause after a cycle in which nothing happened.
 const NAPS: (Duration, Duration) = (Duration::from_micros(50), Duration::from_millis(5));
@@ -49,24 +48,8 @@ pub struct Done {
     pub rows: Vec<usize>,
 }
 
-/// How the ranks of a group hear of failures.
-pub trait FailureHandler: Send + Sync {
-    /// The first cause of a transport's error.
-    fn abort_on(&self, error: &crate::Error) -> String;
-
-    /// Ends all waits on all ranks because of this one.
-    fn abort_own(&self, cause: &str);
-}
-
-impl<M: std::ops::Deref<Target = Member> + Send + Sync> FailureHandler for M {
-    fn abort_on(&self, error: &crate::Error) -> String {
-        Member::abort_on(self, error).to_string()
-    }
-
-    fn abort_own(&self, cause: &str) {
-        self.abort(self.rank(), cause.into());
-    }
-}
+/// Ends all waits on all ranks of a group because of an error, and returns the first cause.
+pub type Abort = Arc<dyn Fn(&Error) -> String + Send + Sync>;
 
 /// A worker's end of a group. It is not `Sync`: a rank whose one caller waits can start nothing more,
 /// which is how a deadlock is known for certain.
@@ -75,7 +58,7 @@ impl<M: std::ops::Deref<Target = Member> + Send + Sync> FailureHandler for M {
 pub struct Engine {
     shared: Arc<Shared>,
     thread: Option<JoinHandle<()>>,
-    failures: Arc<dyn FailureHandler>,
+    abort: Abort,
     tickets: Cell<u64>,
 }
 
@@ -99,12 +82,8 @@ struct Queues {
 }
 
 /// Sums for the workers until they leave. `links` carry the calls and the tensors.
-pub fn serve(
-    links: [Link; 2],
-    layout: Layout,
-    failures: Arc<dyn FailureHandler>,
-) -> Result<(), String> {
-    let mut core = Core::new(links, layout, failures)?;
+pub fn serve(links: [Link; 2], layout: Layout, abort: Abort) -> Result<(), String> {
+    let mut core = Core::new(links, layout, abort)?;
     loop {
         match core.cycle(Vec::new(), State::Joined, &mut None) {
             Err(cause) => return if core.has_closed { Ok(()) } else { Err(cause) },
@@ -115,19 +94,13 @@ pub fn serve(
 
 impl Engine {
     /// Meets the other ranks. `links` carry the calls and the tensors.
-    pub fn start(
-        links: [Link; 2],
-        layout: Layout,
-        failures: Arc<dyn FailureHandler>,
-    ) -> Result<Self, String> {
-        let core = Mutex::new(Core::new(links, layout, failures.clone())?);
+    pub fn start(links: [Link; 2], layout: Layout, abort: Abort) -> Result<Self, String> {
+        let core = Mutex::new(Core::new(links, layout, abort.clone())?);
         let shared = Arc::new(Shared { core, queues: Mutex::default(), wake: Condvar::new() });
         let own = shared.clone();
         let thread = thread::Builder::new().name("hetr collective".into()).spawn(move || own.run());
-        let thread = thread
-            .map_err(|error| error.to_string())
-            .inspect_err(|cause| failures.abort_own(cause))?;
-        Ok(Self { shared, thread: Some(thread), failures, tickets: Cell::new(0) })
+        let thread = thread.map_err(|error| abort(&Error::Own(error.to_string())))?;
+        Ok(Self { shared, thread: Some(thread), abort, tickets: Cell::new(0) })
     }
 
     /// Opens a call, and returns its ticket. It moves after [`wake`](Self::wake) or during a wait.
@@ -232,7 +205,7 @@ impl Engine {
 impl Drop for Engine {
     fn drop(&mut self) {
         if thread::panicking() {
-            self.failures.abort_own("it panicked");
+            (self.abort)(&Error::Own("it panicked".into()));
         } else {
             self.driving(|core| {
                 self.flush(core);

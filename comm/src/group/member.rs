@@ -1,5 +1,6 @@
 //! One process's place in a job.
 
+use std::cmp::Ordering;
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, OnceLock, Weak, mpsc};
 use std::thread;
@@ -9,7 +10,7 @@ use super::{
     Event, FROM_COORDINATOR, Hello, LEFT_EARLY, RankInfo, Report, Settings, cause_of, credentials,
 };
 use crate::channel::{self, Channel, Credentials, Listener, Secret, Sender, connect, retry};
-use crate::clock::Instant;
+use crate::clock::{Instant, wait_until};
 use crate::tcp::TcpTransport;
 use crate::{AbortSignal, Error, Failure, lock, net};
 
@@ -86,7 +87,7 @@ impl Member {
             retry(timeout, |left| connect(address, &for_coordinator, left.max(ANSWER_TIMEOUT)))?;
         let (credentials, (sender, calls)) = (credentials(secret, "member"), mpsc::channel());
         // A probe hangs up before its first message.
-        let accept = move |_, arrival: Result<_, _>| _ = arrival.map(|call| sender.send(call));
+        let accept = move |_, arrival: Result<_, _>| _ = arrival.map(|call| _ = sender.send(call));
         let socket = net::bind(channel.socket().local_addr()?.ip())?;
         let listener = Listener::open(socket, credentials.clone(), accept)?;
         let info = RankInfo { address: listener.address(), ..RankInfo::here() };
@@ -147,22 +148,13 @@ impl Member {
 
     /// Ends the job after a transport has failed. Returns the first failure likewise.
     pub fn abort_on(&self, error: &Error) -> Failure {
-        match *error {
-            Error::Gone { rank } => {
-                // Its own report may still be on its way through the coordinator.
-                self.shared.wait_until(|abort_signal| abort_signal.has_left(rank));
-                self.abort(
-                    rank,
-                    if self.abort_signal().has_left(rank) {
-                        LEFT_EARLY
-                    } else {
-                        "its connection broke"
-                    }
-                    .into(),
-                )
-            }
-            _ => self.abort(self.rank(), error.to_string()),
-        }
+        let Error::Gone { rank } = *error else {
+            return self.abort(self.rank(), error.to_string());
+        };
+        // Its own report may still be on its way through the coordinator.
+        self.shared.await_news(|signal| signal.has_left(rank));
+        let has_left = self.abort_signal().has_left(rank);
+        self.abort(rank, if has_left { LEFT_EARLY } else { "its connection broke" }.into())
     }
 
     /// New connections to all others. All ranks make their transports in the same order.
@@ -170,60 +162,54 @@ impl Member {
         let (mut mesh, own) = (lock(&self.mesh), self.rank());
         mesh.transports += 1;
         let number = mesh.transports;
-        let mut peers = Vec::new();
-        for rank in 0..self.rank_infos().len() {
-            peers.push(match rank.cmp(&own) {
-                std::cmp::Ordering::Less => Some(self.call(rank, number)?),
-                std::cmp::Ordering::Equal => None,
-                std::cmp::Ordering::Greater => Some(
-                    mesh.await_call((number, rank), self.abort_signal())
-                        .map_err(|error| self.abort_on(&error))?,
-                ),
-            });
-        }
+        let peer = |rank: usize| match rank.cmp(&own) {
+            Ordering::Less => self.call(rank, number).map(Some),
+            Ordering::Equal => Ok(None),
+            Ordering::Greater => self.await_call(&mut mesh, (number, rank)).map(Some),
+        };
+        let peers = (0..self.rank_infos().len()).map(peer).collect::<Result<_, _>>()?;
         Ok(TcpTransport::new(own, peers, self.abort_signal().clone()))
     }
 
     /// The other end of [`Coordinator::call`](super::Coordinator::call).
     pub fn await_coordinator(&self) -> Result<Channel, Failure> {
-        lock(&self.mesh)
-            .await_call(FROM_COORDINATOR, self.abort_signal())
-            .map_err(|error| self.abort_on(&error))
+        self.await_call(&mut lock(&self.mesh), FROM_COORDINATOR)
+    }
+
+    fn await_call(&self, mesh: &mut Mesh, caller: Caller) -> Result<Channel, Failure> {
+        let since = std::time::Instant::now();
+        loop {
+            if let Some(channel) = mesh.early.remove(&caller) {
+                return Ok(channel);
+            }
+            self.abort_signal().check(caller.1, since).map_err(|error| self.abort_on(&error))?;
+            let call = mesh.calls.recv_timeout(AbortSignal::PERIOD);
+            mesh.early.extend(call.map(|(channel, caller)| (caller, channel)));
+        }
     }
 
     fn call(&self, rank: usize, transport: u64) -> Result<Channel, Failure> {
-        let greet =
-            |channel: Channel| channel.send(&(transport, self.rank()), &[]).map(|_| channel);
-        self.shared
-            .reach(rank)
-            .and_then(greet)
-            .map_err(|error| self.shared.abort_unreachable(rank, &error))
+        let (hello, reached) = ((transport, self.rank()), self.shared.reach(rank));
+        let greeted = reached.and_then(|channel| channel.send(&hello, &[]).map(|_| channel));
+        greeted.map_err(|error| self.shared.abort_unreachable(rank, &error))
     }
 
     /// Says that this rank has ended its part well. It still hears of failures.
     pub fn leave(&self) {
         self.shared.report(&Report::Leave);
         // Exiting sooner could lose the report, and look like a death.
-        let coordinator = self.shared.settings.host_rank;
-        self.shared.wait_until(|signal| {
-            signal.has_left(self.rank())
-                || coordinator.is_some_and(|coordinator| {
-                    coordinator != self.rank() && signal.has_left(coordinator)
-                })
-        });
+        let both = [Some(self.rank()), self.shared.settings.host_rank];
+        self.shared.await_news(|signal| both.iter().flatten().any(|&rank| signal.has_left(rank)));
     }
 
     /// Leaves a job that has failed, and waits up to `timeout` for the others to. The rank that
     /// failed may be dead, so it is not waited for.
     pub fn leave_together(&self, timeout: Duration) {
         self.shared.report(&Report::Leave);
-        let origin = self.abort_signal().failure().and_then(|failure| failure.origin.as_ref());
-        let is_done =
-            |rank| self.abort_signal().has_left(rank) || origin.is_some_and(|c| c.0 == rank);
-        let since = Instant::now();
-        while !(0..self.rank_infos().len()).all(is_done) && since.elapsed() < timeout {
-            thread::sleep(Duration::from_millis(1));
-        }
+        let signal = self.abort_signal();
+        let failed = signal.failure().and_then(|failure| Some(failure.origin.as_ref()?.0));
+        let is_done = |rank| signal.has_left(rank) || failed == Some(rank);
+        wait_until(timeout, || (0..self.rank_infos().len()).all(is_done));
     }
 }
 
@@ -231,20 +217,6 @@ impl Drop for Member {
     fn drop(&mut self) {
         self.leave();
         self.shared.coordinator.finish();
-    }
-}
-
-impl Mesh {
-    fn await_call(&mut self, caller: Caller, abort_signal: &AbortSignal) -> Result<Channel, Error> {
-        let since = std::time::Instant::now();
-        loop {
-            if let Some(channel) = self.early.remove(&caller) {
-                return Ok(channel);
-            }
-            abort_signal.check(caller.1, since)?;
-            let call = self.calls.recv_timeout(AbortSignal::PERIOD);
-            self.early.extend(call.map(|(channel, caller)| (caller, channel)));
-        }
     }
 }
 
@@ -258,19 +230,15 @@ impl Shared {
         (rank, self.infos.get().map_or_else(net::host_name, |infos| infos[rank].host.clone()))
     }
 
-    fn wait_until(&self, is_known: impl Fn(&AbortSignal) -> bool) {
-        let since = Instant::now();
-        while self.abort_signal.failure().is_none()
-            && !is_known(&self.abort_signal)
-            && since.elapsed() < FAILURE_DELAY
-        {
-            thread::sleep(Duration::from_millis(1));
-        }
+    /// Waits briefly for the coordinator to tell of a failure, or until what is asked `is_known`.
+    fn await_news(&self, is_known: impl Fn(&AbortSignal) -> bool) {
+        let signal = &*self.abort_signal;
+        wait_until(FAILURE_DELAY, || signal.failure().is_some() || is_known(signal));
     }
 
     fn abort(&self, rank: usize, cause: String) -> Failure {
         self.report(&Report::Abort { rank, cause: cause.clone() });
-        self.wait_until(|_| false);
+        self.await_news(|_| false);
         self.abort_signal.raise(Failure { origin: Some(self.origin(rank)), cause });
         self.abort_signal.failure().expect("it was just raised").clone()
     }

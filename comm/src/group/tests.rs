@@ -2,8 +2,8 @@ use std::net::TcpListener;
 use std::thread;
 
 use super::*;
-use crate::Transport;
 use crate::channel::connect;
+use crate::{Receive, Transport};
 
 const LONG: Duration = Duration::from_secs(20);
 
@@ -48,7 +48,7 @@ fn messages_larger_than_the_sockets_hold_pass_round_a_ring() {
         for len in [0, 5, 20 << 20] {
             let (mut transport, mut received) = (member.transport().unwrap(), vec![0; len]);
             let sent = message(member.rank(), len);
-            transport.send_receive(Some((to, &sent)), Some((from, &mut received))).unwrap();
+            transport.send_receive(Some((to, &sent)), Receive::fill(from, &mut received)).unwrap();
             assert!(received == message(from, len));
         }
     });
@@ -63,7 +63,8 @@ fn all_agree_on_the_first_failure() {
                 return (!leaves).then(|| member.abort(1, cause.into()));
             }
             // Rank 0 waits for 2, which waits for 1.
-            let error = transport.send_receive(None, Some(((member.rank() + 2) % 3, &mut [0])));
+            let error =
+                transport.send_receive(None, Receive::fill((member.rank() + 2) % 3, &mut [0]));
             Some(member.abort_on(&error.unwrap_err()))
         });
         let first = Failure { origin: Some((1, net::host_name())), cause: cause.into() };

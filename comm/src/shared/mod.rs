@@ -9,7 +9,7 @@ use std::time::Instant;
 
 use self::ring::{Ring, Shape};
 use crate::gather::all_gather_values;
-use crate::{AbortSignal, Error, Transport, poll};
+use crate::{AbortSignal, Error, Receive, Sent, Transport, poll};
 
 struct Neighbour {
     outgoing: Ring,
@@ -77,42 +77,6 @@ impl Shared {
         self.neighbours[rank].as_mut().expect("only neighbours are asked for")
     }
 
-    /// Hands each part that arrives to `read`, with its offset in the message.
-    fn pass(
-        &mut self,
-        mut send: Option<(usize, &[u8])>,
-        mut receive: Option<(usize, usize)>,
-        read: &mut dyn FnMut(usize, &[u8]),
-    ) -> Result<(), Error> {
-        let (mut sent, mut received) = (0, 0);
-        while let Some(awaited) = receive.map(|message| message.0).or(send.map(|message| message.0))
-        {
-            self.wait(awaited, |this| {
-                let mut moved = None;
-                if let Some((to, bytes)) = send
-                    && let Some(count) =
-                        this.neighbour(to).outgoing.write(bytes.len(), &bytes[sent..])
-                {
-                    sent += count;
-                    (send, moved) = (send.filter(|_| sent < bytes.len()), Some(Ok(())));
-                    this.neighbour(to).wake();
-                }
-                let Some((from, expected)) = receive else { return moved };
-                let taken = this.neighbour(from).incoming.read(received, |sent, part| {
-                    if sent != expected {
-                        return Err(Error::Size { from, sent, expected });
-                    }
-                    read(received, part);
-                    received += part.len();
-                    receive = receive.filter(|_| received < expected);
-                    Ok(())
-                });
-                taken.inspect(|_| this.neighbour(from).wake()).or(moved)
-            })?;
-        }
-        Ok(())
-    }
-
     /// Polls, and then sleeps, until `advance` gets somewhere.
     fn wait(
         &mut self,
@@ -160,23 +124,35 @@ impl Transport for Shared {
 
     fn send_receive(
         &mut self,
-        send: Option<(usize, &[u8])>,
-        receive: Option<(usize, &mut [u8])>,
+        mut send: Sent<'_>,
+        mut receive: Option<Receive<'_>>,
     ) -> Result<(), Error> {
-        let expected = receive.as_ref().map(|(from, room)| (*from, room.len()));
-        let room = receive.map(|(_, room)| room).unwrap_or_default();
-        self.pass(send, expected, &mut |at, part| room[at..][..part.len()].copy_from_slice(part))
-    }
-
-    fn send_read(
-        &mut self,
-        send: Option<(usize, &[u8])>,
-        (from, room): (usize, &mut [u8]),
-        read: &mut dyn FnMut(&[u8]),
-    ) -> Result<(), Error> {
-        if room.len() > self.slot {
-            return self.send_receive(send, Some((from, room))).map(|()| read(room));
+        let (mut sent, mut received) = (0, 0);
+        while let Some(awaited) = receive.as_ref().map(|open| open.from).or(send.map(|(to, _)| to))
+        {
+            self.wait(awaited, |this| {
+                let mut moved = None;
+                if let Some((to, bytes)) = send
+                    && let Some(count) =
+                        this.neighbour(to).outgoing.write(bytes.len(), &bytes[sent..])
+                {
+                    sent += count;
+                    (send, moved) = (send.filter(|_| sent < bytes.len()), Some(Ok(())));
+                    this.neighbour(to).wake();
+                }
+                let Some(open) = &mut receive else { return moved };
+                let neighbour = this.neighbour(open.from);
+                let taken = neighbour.incoming.read(received, |len, part| {
+                    open.check(len).map(|()| open.put(received, part))?;
+                    received += part.len();
+                    Ok(())
+                });
+                let Some(taken) = taken else { return moved };
+                neighbour.wake();
+                receive.take_if(|open| received == open.room.len());
+                Some(taken)
+            })?;
         }
-        self.pass(send, Some((from, room.len())), &mut |_, whole| read(whole))
+        Ok(())
     }
 }

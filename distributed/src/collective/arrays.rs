@@ -65,7 +65,8 @@ impl Group {
         Handle { group: self, name: name.into(), ticket, result: PhantomData }
     }
 
-    /// The tensor of worker `root`. The others pass one of the same shape, whose values do not matter.
+    /// The tensor of worker `root`. The others pass one of the same shape, whose values do not
+    /// matter.
     pub fn broadcast<'a, T: Number, D: Dimension>(
         &self,
         name: &str,

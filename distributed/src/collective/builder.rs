@@ -1,12 +1,11 @@
 //! The ways in which a group comes together.
 
-use std::ops::Deref;
 use std::sync::{Arc, OnceLock};
-use std::{panic, thread};
+use std::{io, panic, thread};
 
 use hetr_comm::channel::Secret;
-use hetr_comm::engine::{Engine, FailureHandler, Layout, serve};
-use hetr_comm::group::{Coordinator, Member};
+use hetr_comm::engine::{Abort, Engine, Layout, serve};
+use hetr_comm::group::Member;
 use hetr_comm::threads::Fabric;
 use hetr_comm::{Failure, Link};
 use hetr_launcher::MAX_DEVICES;
@@ -14,6 +13,7 @@ use hetr_launcher::world::{World, keep_transformers_local, place, rendezvous_at}
 use hetr_runtime::{Error, LaunchError, Result};
 
 use super::{Declared, Group};
+use crate::{secret, setting};
 
 /// The settings of a group, from [`Group::builder`]. They must be the same on all its ranks.
 #[derive(Clone, Debug)]
@@ -60,12 +60,13 @@ impl GroupBuilder {
     pub fn init(self) -> Result<Option<Group>> {
         keep_transformers_local();
         if place()?.is_none() {
-            let (links, failures) = Threads::ranks(1).remove(0);
-            return self.start(links, failures, &[""]);
+            let (links, abort) = thread_ranks(1).remove(0);
+            return self.start(links, abort, &[""]);
         }
         let world = World::join()?;
         let links = [world.link().map_err(failed)?, world.link().map_err(failed)?];
-        self.start(links, Arc::new(world.member()), &hosts(world.member()))
+        let abort = Arc::new(|error: &_| world.member().abort_on(error).to_string());
+        self.start(links, abort, &hosts(world.member()))
     }
 
     /// Forms a group of `size` ranks, servers included, by TCP and without a launcher. Rank 0 listens
@@ -80,12 +81,12 @@ impl GroupBuilder {
                 "the last group may still be at {address}; use another port"
             )));
         }
-        let secret = self.secret.clone();
-        let secret = secret.unwrap_or_else(|| Secret::from_environment().map_err(setting))?;
-        let (member, _coordinator) = rendezvous_at(address, &secret, (rank, size))?;
-        let rendezvous = Arc::new(Rendezvous { member, _coordinator });
-        let link = || hetr_comm::link(&rendezvous, None).map_err(failed);
-        self.start([link()?, link()?], rendezvous.clone(), &hosts(&rendezvous))
+        let secret = secret(self.secret.clone())?;
+        // The coordinator, if this rank has it, lasts as long as the member.
+        let job = Arc::new(rendezvous_at(address, &secret, (rank, size))?);
+        let (link, own) = (|| hetr_comm::link(&job.0, None).map_err(failed), job.clone());
+        let abort = Arc::new(move |error: &_| own.0.abort_on(error).to_string());
+        self.start([link()?, link()?], abort, &hosts(&job.0))
     }
 
     /// Runs `work` on as many threads as there are `workers`, with further threads for the servers,
@@ -102,15 +103,12 @@ impl GroupBuilder {
         let (builder, work, hosts) = (&self, &work, &vec![""; size]);
         thread::scope(|scope| {
             let mut threads = Vec::new();
-            for (links, failures) in Threads::ranks(size) {
-                let own = failures.clone();
+            for (links, abort) in thread_ranks(size) {
+                let own = abort.clone();
                 let run = move || Ok(builder.clone().start(links, own, hosts)?.as_ref().map(work));
                 let thread = thread::Builder::new().spawn_scoped(scope, run);
-                threads.push(
-                    thread
-                        .map_err(setting)
-                        .inspect_err(|error| failures.abort_own(&error.to_string()))?,
-                );
+                let cause = |error: io::Error| abort(&hetr_comm::Error::Own(error.to_string()));
+                threads.push(thread.map_err(cause).map_err(setting)?);
             }
             let outcomes =
                 threads.into_iter().map(|thread| thread.join()).collect::<thread::Result<Vec<_>>>();
@@ -119,27 +117,18 @@ impl GroupBuilder {
         })
     }
 
-    fn start(
-        self,
-        links: [Link; 2],
-        failures: Arc<dyn FailureHandler>,
-        hosts: &[&str],
-    ) -> Result<Option<Group>> {
+    fn start(self, links: [Link; 2], abort: Abort, hosts: &[&str]) -> Result<Option<Group>> {
         let (rank, workers) = (links[0].place().0, hosts.len().saturating_sub(self.layout.servers));
         if rank >= workers {
-            return Ok(serve(links, self.layout, failures)
+            return Ok(serve(links, self.layout, abort)
                 .map(|()| None)
                 .map_err(LaunchError::Ranks)?);
         }
-        let engine = Engine::start(links, self.layout, failures).map_err(LaunchError::Ranks)?;
+        let engine = Engine::start(links, self.layout, abort).map_err(LaunchError::Ranks)?;
         let here = |end: usize| hosts[..end].iter().filter(|&&host| host == hosts[rank]).count();
         let local_place = (here(rank), here(workers));
         Ok(Some(Group { engine, place: (rank, workers), local_place, settings: self.into() }))
     }
-}
-
-fn setting(problem: impl ToString) -> Error {
-    Error::Setting(problem.to_string())
 }
 
 fn failed(failure: Failure) -> Error {
@@ -150,47 +139,19 @@ fn hosts(member: &Member) -> Vec<&str> {
     member.rank_infos().iter().map(|info| info.host.as_str()).collect()
 }
 
-/// A rank of a group that has no launcher.
-struct Rendezvous {
-    member: Member,
-    _coordinator: Option<Coordinator>,
-}
-
-impl Deref for Rendezvous {
-    type Target = Member;
-
-    fn deref(&self) -> &Member {
-        &self.member
-    }
-}
-
-/// A rank of a group of threads.
-struct Threads {
-    rank: usize,
-    fabrics: [Arc<Fabric>; 2],
-    failure: Arc<OnceLock<String>>,
-}
-
-impl Threads {
-    fn ranks(size: usize) -> Vec<([Link; 2], Arc<dyn FailureHandler>)> {
-        let [(first, controls), (second, data)] = [(); 2].map(|()| Fabric::with_ends(size));
-        let (fabrics, failure) = ([first, second], Arc::new(OnceLock::new()));
-        let rank = |(rank, (control, data))| -> ([Link; 2], Arc<dyn FailureHandler>) {
-            let failures = Self { rank, fabrics: fabrics.clone(), failure: failure.clone() };
-            ([Box::new(control), Box::new(data)], Arc::new(failures))
+/// The links of each of `size` threads, and how it aborts the others.
+fn thread_ranks(size: usize) -> Vec<([Link; 2], Abort)> {
+    let [(first, controls), (second, data)] = [(); 2].map(|()| Fabric::with_ends(size));
+    let shared = Arc::new(([first, second], OnceLock::new()));
+    let rank = |(rank, (control, data))| -> ([Link; 2], Abort) {
+        let shared = shared.clone();
+        let abort = move |error: &hetr_comm::Error| {
+            let (fabrics, failure) = &*shared;
+            let first = failure.get_or_init(|| format!("rank {rank} failed: {error}"));
+            fabrics.iter().for_each(|fabric| fabric.abort());
+            String::clone(first)
         };
-        controls.into_iter().zip(data).enumerate().map(rank).collect()
-    }
-}
-
-impl FailureHandler for Threads {
-    fn abort_on(&self, error: &hetr_comm::Error) -> String {
-        self.abort_own(&error.to_string());
-        self.failure.wait().clone()
-    }
-
-    fn abort_own(&self, cause: &str) {
-        self.failure.get_or_init(|| format!("rank {} failed: {cause}", self.rank));
-        self.fabrics.iter().for_each(|fabric| fabric.abort());
-    }
+        ([Box::new(control), Box::new(data)], Arc::new(abort))
+    };
+    controls.into_iter().zip(data).enumerate().map(rank).collect()
 }

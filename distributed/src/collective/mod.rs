@@ -86,8 +86,8 @@ impl Group {
         Ok(())
     }
 
-    /// Gives `variables` of `hetr`, such as [`Graph::variables`](hetr_runtime::Graph::variables), the values
-    /// that they have on rank `root`. They meet by their names, in any order.
+    /// Gives `variables` of `hetr`, such as [`Graph::variables`](hetr_runtime::Graph::variables),
+    /// the values that they have on rank `root`. They meet by their names, in any order.
     pub fn broadcast_parameters<'g>(
         &self,
         hetr: &Transformer,
@@ -108,9 +108,9 @@ impl Group {
         self.run("barrier", Kind::Barrier, Array::zeros(DType::U8, vec![0])).map(drop)
     }
 
-    /// Says that this worker has run out of data, and waits until all have. Meanwhile the others' sums,
-    /// means and gathers leave it out. Returns the last rank to join, which has seen every result, and
-    /// so is the one to [broadcast](Self::broadcast_parameters) from.
+    /// Says that this worker has run out of data, and waits until all have. Meanwhile the others'
+    /// sums, means and gathers leave it out. Returns the last rank to join, which has seen every
+    /// result, and so is the one to [broadcast](Self::broadcast_parameters) from.
     pub fn join(&self) -> Result<usize> {
         self.engine.join().map_err(|fault| error("join", fault))
     }

@@ -146,13 +146,13 @@ impl<'g> Training<'g> {
                 anchors.get(name).map(|anchor| set(anchor, value.clone())).transpose()?;
                 set(name, value)?;
             }
-            let (command, draws) = (loader.clone().shuffle(random.bits()), random.bits());
+            let (shuffled, draws) = (loader.clone().shuffle(random.bits()), random.bits());
             if let Some((name, dtype)) = &counter {
                 hetr.session()?.set(name, Array::scalar(*dtype, Scalar::Int(draws.into())))?;
             }
             let own = Part { data, rows: rows(client) };
             for epoch in 0..epochs {
-                command.for_each(&own, epoch, 0, |rows, batch| {
+                shuffled.for_each(&own, epoch, 0, |rows, batch| {
                     step(&steps[rows.len() % COMPUTATIONS], &batch).map(ControlFlow::Continue)
                 })?;
             }

@@ -11,7 +11,7 @@ use hetr_launcher::launch::heartbeats::report_as_worker;
 use hetr_launcher::launch::servers::{REJOIN, SERVERS};
 use hetr_launcher::world::environment::variable;
 use hetr_launcher::world::{keep_transformers_local, place, rendezvous_address, start_timeout};
-use hetr_runtime::{Error, Result};
+use hetr_runtime::Result;
 
 use super::KvStore;
 use super::kind::Kind;
@@ -19,6 +19,7 @@ use super::link::Links;
 use super::protocol::{Hello, Job, Timeouts, WorkerState, credentials};
 use super::store::Backing;
 use super::table::Table;
+use crate::{secret, setting};
 
 /// A few heartbeats.
 const MIN_HEARTBEAT_TIMEOUT: Duration = Duration::from_secs(1);
@@ -36,14 +37,6 @@ pub struct KvStoreBuilder {
     start: Option<Duration>,
     rejoin: Option<Duration>,
     staleness: Option<u64>,
-}
-
-pub(super) fn setting(problem: impl ToString) -> Error {
-    Error::Setting(problem.to_string())
-}
-
-pub(super) fn secret(given: Option<Result<Secret>>) -> Result<Secret> {
-    given.unwrap_or_else(|| Secret::from_environment().map_err(setting))
 }
 
 impl KvStore {
@@ -100,10 +93,25 @@ impl KvStoreBuilder {
         let (name, kind) = Kind::named(&self.kind)?;
         if self.staleness.is_some() && kind != Kind::Asynchronous {
             return Err(setting(format!("a staleness bound needs dist_async, not {name}")));
-        } else if !kind.is_distributed() {
-            let mut table = Box::<Table>::default();
-            table.begin(1, false);
-            return Ok(KvStore::new((name, kind), [0, 1, 1], None, Backing::Table(table)));
+        }
+        let mut table = Box::<Table>::default();
+        table.begin(1, false);
+        let local = KvStore {
+            name,
+            kind,
+            rank: 0,
+            workers: 1,
+            servers: 1,
+            staleness: self.staleness,
+            backing: Backing::Table(table),
+            entries: Default::default(),
+            worker_state: WorkerState::default(),
+            codec: None,
+            least_revision: 0,
+            gatherings: 0,
+        };
+        if !kind.is_distributed() {
+            return Ok(local);
         }
         let listed = || {
             let list = variable(SERVERS).unwrap_or_default();
@@ -151,7 +159,12 @@ impl KvStoreBuilder {
             .map(|address| rendezvous_address(address, None))
             .collect::<Result<_, _>>()?;
         let links = Links::open(servers, credentials(&secret(self.secret)?), hello)?;
-        let place = [rank, workers, job.servers];
-        Ok(KvStore::new((name, kind), place, self.staleness, Backing::Servers(links)))
+        Ok(KvStore {
+            rank,
+            workers,
+            servers: job.servers,
+            backing: Backing::Servers(links),
+            ..local
+        })
     }
 }

@@ -15,7 +15,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use hetr_comm::channel::{self, retry};
+use hetr_comm::clock::wait_until;
 use hetr_comm::frame::{read_frame, write_frame};
 use hetr_graph::Array;
 use hetr_io::refuse;
@@ -123,11 +123,8 @@ pub fn replay(snapshot: &Path, id: u64, table: &mut Table) -> io::Result<()> {
             Err(error) if error.kind() == io::ErrorKind::NotFound => break,
             file => BufReader::new(file?),
         };
-        let is_free = retry(LOCK_TIMEOUT, |_| match file.get_ref().try_lock_shared() {
-            Err(TryLockError::WouldBlock) => Err(channel::Error::TimedOut),
-            _ => Ok(()),
-        });
-        if is_free.is_err() {
+        let is_free = || !matches!(file.get_ref().try_lock_shared(), Err(TryLockError::WouldBlock));
+        if !wait_until(LOCK_TIMEOUT, is_free) {
             return refuse("another server is using it");
         }
         let mut format = Vec::new();

@@ -14,11 +14,11 @@ use hetr_runtime::internal::errors;
 
 use super::Outcome;
 use super::StoreError;
-use super::builder::setting;
 use super::protocol::{
     Answer, FromServer, FromWorker, Hello, Job, Op, Packing, REPORT_INTERVAL, Reply, Request,
     Welcome, prepare,
 };
+use crate::setting;
 
 /// How often one call is sent to a server that keeps hanging up.
 const MAX_ATTEMPTS: usize = 8;

@@ -18,11 +18,11 @@ use hetr_runtime::{Number, Result};
 use ndarray::{ArrayViewD, ArrayViewMutD};
 
 use super::Key;
-use super::builder::{secret, setting};
 use super::part::Updater;
 use super::protocol::credentials;
 use super::saver::Saver;
 use super::session::{Shared, State};
+use crate::{secret, setting};
 
 const POLL: Duration = Duration::from_millis(20);
 /// How long to wait for the first worker, unless `HETR_START_TIMEOUT` is longer.

@@ -401,7 +401,8 @@ impl Session<'_> {
                 errors::store_worker(rank, problem)
             });
             match (&state.peers[own].deadlock, lost) {
-                // The worker stays blocked for a while, so that the other servers find the deadlock too.
+                // The worker stays blocked for a while, so that the other servers find the deadlock
+                // too.
                 (Some((since, error)), _) if since.elapsed() >= 4 * REPORT_INTERVAL => {
                     return Ok(Err(error.clone()));
                 }

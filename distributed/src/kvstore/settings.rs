@@ -11,13 +11,13 @@ use hetr_train::optim::Optimizer;
 use ndarray::{ArrayViewD, ArrayViewMutD};
 
 use super::Key;
-use super::builder::setting;
 use super::key::KeyExt;
 use super::kind::Kind;
 use super::part::Updater;
 use super::protocol::{Op, OptimizerConfig, Request, Rows};
 use super::store::{Backing, KvStore};
 use super::tensor_type::TensorType;
+use crate::setting;
 
 impl KvStore {
     /// Compresses the dense f32 pushes that follow, and carries what each loses over to the next.
@@ -106,8 +106,8 @@ impl KvStore {
     }
 
     /// Replaces the optimizer's state by that in such a file, with any number of servers. One
-    /// worker calls it, after `init` and before anyone pushes. If it does so again when it rejoins, nothing
-    /// happens.
+    /// worker calls it, after `init` and before anyone pushes. If it does so again when it rejoins,
+    /// nothing happens.
     pub fn load_optimizer_states(&mut self, path: impl AsRef<Path>) -> Result<()> {
         if self.is_repeating() {
             return Ok(());

@@ -157,7 +157,8 @@ impl Snapshot {
             table.parts.insert(key, is_whole.then_some(part).ok_or_else(damaged)?);
         }
         log.map_or(Ok(()), |log| journal::replay(path, log, table))?;
-        // Any optimizer that a worker brings prevails over these, be it of this job or of a later one.
+        // Any optimizer that a worker brings prevails over these, be it of this job or of a later
+        // one.
         let rules = table.workers.iter_mut().flat_map(|worker| &mut worker.state.rule);
         rules.for_each(|rule| rule.revision = 0);
         Ok(job)

@@ -12,7 +12,6 @@ use hetr_runtime::{Codec, DType, Result};
 use indexmap::IndexMap;
 
 use super::Outcome;
-use super::builder::setting;
 use super::key::KeyExt;
 use super::kind::Kind;
 use super::link::Links;
@@ -21,6 +20,7 @@ use super::table::{Progress, Table};
 use super::tensor_type::TensorType;
 use super::transfer::{reduce, slice};
 use super::{Key, Keys, Values};
+use crate::setting;
 
 pub(super) enum Backing {
     Table(Box<Table>),
@@ -44,11 +44,11 @@ pub(super) struct Entry {
 /// Every worker [`init`](Self::init)s every key, and ends with [`finish`](Self::finish). A call
 /// with a list of keys takes one trip to each server, and serves the keys in their order.
 pub struct KvStore {
-    name: &'static str,
+    pub(super) name: &'static str,
     pub(super) kind: Kind,
-    rank: usize,
-    workers: usize,
-    servers: usize,
+    pub(super) rank: usize,
+    pub(super) workers: usize,
+    pub(super) servers: usize,
     pub(super) staleness: Option<u64>,
     pub(super) backing: Backing,
     pub(super) entries: IndexMap<Key, Entry>,
@@ -56,7 +56,7 @@ pub struct KvStore {
     pub(super) codec: Option<Codec>,
     /// What the next change of the optimizer must exceed to prevail.
     pub(super) least_revision: u64,
-    gatherings: u64,
+    pub(super) gatherings: u64,
 }
 
 /// Requests, each with its server.
@@ -66,29 +66,6 @@ impl KvStore {
     /// A store of this type: `local`, `device`, `dist_sync`, `dist_async` or one of their aliases.
     pub fn create(kind: &str) -> Result<Self> {
         Self::builder(kind).build()
-    }
-
-    pub(super) fn new(
-        (name, kind): (&'static str, Kind),
-        [rank, workers, servers]: [usize; 3],
-        staleness: Option<u64>,
-        backing: Backing,
-    ) -> Self {
-        let (entries, worker_state, codec, least_revision, gatherings) = Default::default();
-        Self {
-            name,
-            kind,
-            rank,
-            workers,
-            servers,
-            staleness,
-            backing,
-            entries,
-            worker_state,
-            codec,
-            least_revision,
-            gatherings,
-        }
     }
 
     /// The name of its type.

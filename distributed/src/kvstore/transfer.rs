@@ -9,7 +9,6 @@ use hetr_graph::Array;
 use hetr_runtime::{Codec, DType, Number, Result};
 
 use super::Outcome;
-use super::builder::setting;
 use super::contribution::{Contribution, cast, distinct, scatter, total, wide};
 use super::key::KeyExt;
 use super::kind::Kind;
@@ -19,6 +18,7 @@ use super::store::{Entry, KvStore, Requests, paired};
 use super::tensor_type::TensorType;
 use super::values::{Output, Value};
 use super::{Key, Keys, Outputs, RowSparse, Values};
+use crate::setting;
 
 /// What becomes of the values of a push.
 #[derive(Clone, Copy, Default)]

@@ -5,12 +5,13 @@
 //! started. Paths, arguments and the secret all travel on it, so no shell and no list of processes
 //! shows them.
 
+use std::env;
 use std::ffi::OsString;
 use std::io::{self, Write};
 use std::process::{Child, Command, Stdio};
-use std::time::{Duration, Instant};
-use std::{env, thread};
+use std::time::Duration;
 
+use hetr_comm::clock::wait_until;
 use hetr_comm::frame::write_frame;
 use hetr_comm::net::is_this_host;
 #[cfg(unix)]
@@ -68,15 +69,9 @@ impl Agent {
         #[cfg(unix)]
         std::os::unix::process::CommandExt::process_group(&mut starter, 0);
         starter.arg(if is_remote { BOOTSTRAP } else { "agent" }).stdin(Stdio::piped());
-        let process = match starter.spawn() {
-            Ok(process) => process,
-            Err(error) => {
-                return Err(io::Error::other(format!(
-                    "cannot run {:?}: {error}",
-                    starter.get_program()
-                )));
-            }
-        };
+        let started = starter.spawn();
+        let failed = |error| format!("cannot run {:?}: {error}", starter.get_program());
+        let process = started.map_err(failed).map_err(io::Error::other)?;
         let variables =
             forwarded().chain(variables.iter().map(|(name, value)| (name.into(), value.into())));
         let program = Program {
@@ -117,10 +112,8 @@ impl Drop for Agent {
     fn drop(&mut self) {
         drop(self.process.stdin.take());
         // A local agent kills its program and ends. A remote one does so when ssh has gone.
-        let (since, limit) = (Instant::now(), if self.is_remote { Duration::ZERO } else { GRACE });
-        while matches!(self.process.try_wait(), Ok(None)) && since.elapsed() < limit {
-            thread::sleep(Duration::from_millis(1));
-        }
+        let limit = if self.is_remote { Duration::ZERO } else { GRACE };
+        wait_until(limit, || !matches!(self.process.try_wait(), Ok(None)));
         #[cfg(unix)]
         let _ = kill_process_group(Pid::from_child(&self.process), Signal::KILL);
         let _ = self.process.wait();

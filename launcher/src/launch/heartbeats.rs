@@ -80,7 +80,7 @@ pub fn report_as_server() -> Result<Option<(TcpListener, Supervision)>, LaunchEr
     report().map_err(|error: Error| LaunchError::Start(format!("a server cannot listen: {error}")))
 }
 
-/// If `hetr launch` has started this process, has it taken for dead after this much `heartbeat_timeout`.
+/// If `hetr launch` has started this process, has it taken for dead after so long a silence.
 pub fn report_as_worker(heartbeat_timeout: Duration) -> Result<(), LaunchError> {
     let Some(launcher) = variable(LAUNCHER) else { return Ok(()) };
     call(&launcher, start_timeout()?)

@@ -1,5 +1,5 @@
-//! What `hetr launch` does: starts the ranks of a program, is their coordinator, and ends or restarts them
-//! all when one fails.
+//! What `hetr launch` does: starts the ranks of a program, is their coordinator, and ends or
+//! restarts them all when one fails.
 
 mod agent;
 pub mod heartbeats;

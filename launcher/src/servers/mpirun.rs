@@ -8,9 +8,10 @@ use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 use std::sync::mpsc::{Receiver, channel};
 use std::thread;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use hetr_comm::channel::Secret;
+use hetr_comm::clock::wait_until;
 use hetr_comm::net::is_this_host;
 #[cfg(unix)]
 use rustix::process::{Pid, Signal, kill_process};
@@ -270,11 +271,7 @@ impl Mpirun {
     }
 
     fn ends_within(&mut self, limit: Duration) -> bool {
-        let since = Instant::now();
-        while self.check_alive().is_ok() && since.elapsed() < limit {
-            thread::sleep(Duration::from_millis(1));
-        }
-        self.check_alive().is_err()
+        wait_until(limit, || self.check_alive().is_err())
     }
 
     /// Asked to end, mpirun ends its ranks and removes their shared memory. Killed, it does

@@ -1,7 +1,8 @@
 //! This process as one rank of a program that was started many times.
 //!
-//! Under `hetr launch` the launcher is the job's coordinator, and tensors travel by TCP. Under `mpirun` or
-//! `srun` rank 0 is the coordinator, and they travel by MPI. A process joins once, and leaves as it exits.
+//! Under `hetr launch` the launcher is the job's coordinator, and tensors travel by TCP. Under
+//! `mpirun` or `srun` rank 0 is the coordinator, and they travel by MPI. A process joins once, and
+//! leaves as it exits.
 
 pub mod environment;
 mod exit;

@@ -123,10 +123,14 @@ fn waiting_ends() {
 }
 
 #[test]
-fn an_idle_rank_outlives_the_timeout() {
-    let server = listener(2).timeout(Duration::from_secs(2)).connect().unwrap();
-    let _idle = caller(&server, 2, 1).connect().unwrap();
-    assert_eq!(server.receive(Some(1), Duration::from_secs(3)), Ok(None));
+fn an_idle_rank_outlives_the_timeout_with_and_without_tls() {
+    let timed = || listener(2).timeout(Duration::from_secs(2));
+    let [plain, encrypted] = [timed(), with_tls(timed())].map(|server| server.connect().unwrap());
+    let _idle =
+        [caller(&plain, 2, 1), caller(&encrypted, 2, 1).tls_trust(fixture("tls/server.pem"))]
+            .map(|caller| caller.connect().unwrap());
+    assert_eq!(plain.receive(Some(1), Duration::from_secs(3)), Ok(None));
+    assert_eq!(encrypted.receive(Some(1), Duration::ZERO), Ok(None));
 }
 
 #[test]

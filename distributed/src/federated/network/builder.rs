@@ -17,6 +17,7 @@ use serde::{Deserialize, Serialize};
 use super::Network;
 use super::connection::Connection;
 use super::event_loop::EventLoop;
+use crate::setting;
 
 /// It changes with the encoding of packages, and with the messages of rounds.
 const PROTOCOL: &str = "federated 2";
@@ -151,13 +152,12 @@ impl NetworkBuilder {
     }
 
     fn credentials(&self, tls: Option<Tls>) -> Result<Credentials> {
-        let secret = self.secret.as_ref().map_err(|error| Error::Setting(error.to_string()))?;
+        let secret = self.secret.as_ref().map_err(setting)?;
         Ok(Credentials::new(secret, PROTOCOL).with_tls(tls))
     }
 
     fn interface_address(&self) -> Result<Option<IpAddr>> {
-        let address = self.interface.as_deref().map(net::interface_address).transpose();
-        address.map_err(|error| Error::Setting(error.to_string()))
+        self.interface.as_deref().map(net::interface_address).transpose().map_err(setting)
     }
 
     /// What the address stands for, on `host` if one is given.

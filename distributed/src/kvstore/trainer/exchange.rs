@@ -10,13 +10,13 @@ use hetr_train::optim::Optimizer;
 
 use super::Trainer;
 use crate::kvstore::Key;
-use crate::kvstore::builder::setting;
 use crate::kvstore::contribution::gather;
 use crate::kvstore::key::KeyExt;
 use crate::kvstore::kind::Kind;
 use crate::kvstore::tensor_type::TensorType;
 use crate::kvstore::transfer::PushOptions;
 use crate::kvstore::values::{Output, Value};
+use crate::setting;
 
 /// A trainer at work.
 pub struct StoreExchange<'a> {

@@ -14,17 +14,17 @@ use hetr_train::optim::Optimizer;
 use hetr_train::train::Learner;
 
 use super::KvStore;
-use super::builder::setting;
 use super::kind::Kind;
+use crate::setting;
 
 /// Set to 0, it keeps updates off the store unless they must be there.
 const PREFERENCE: &str = "HETR_UPDATE_ON_KVSTORE";
 /// A `local` store is not asked to update a parameter of more elements.
 const LARGEST_LOCAL: usize = 1 << 24;
 
-/// An optimizer that works through a store, for [`Fit::new`](hetr_train::train::Fit::new) or a loop of
-/// [`Steps`]. Each worker has its own transformer and samples. The parameters' names are the keys,
-/// and the end of the training is the store's [`finish`](KvStore::finish).
+/// An optimizer that works through a store, for [`Fit::new`](hetr_train::train::Fit::new) or a loop
+/// of [`Steps`]. Each worker has its own transformer and samples. The parameters' names are the
+/// keys, and the end of the training is the store's [`finish`](KvStore::finish).
 ///
 /// A worker that rejoins goes through its batches again, from its own checkpoint if it has one. The
 /// servers ignore the steps that they already have.
