@@ -85,7 +85,7 @@ impl Folder {
         let mut varies = self.varies.borrow_mut();
         for index in varies.len()..=id.index() {
             let node = &module.nodes[index];
-            let differs = match node.op.rules().meaning() {
+            let differs = match node.op.meaning() {
                 _ if self.values.borrow().contains_key(&NodeId::new(index)) => false,
                 Meaning::External => true,
                 _ => node.inputs.iter().any(|input| varies[input.index()]),

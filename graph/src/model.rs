@@ -53,7 +53,7 @@ pub(crate) enum Action {
     ByMode,
     /// The first operand. Whatever computes it also applies the second, an update.
     WithUpdate,
-    /// The f32 result of a formula on f16, as f16. See [`Val::downcast`](crate::Val::narrowed).
+    /// The f32 result of a formula on f16, as f16. See [`Val::downcast`](crate::Val::downcast).
     Downcast,
     #[serde(skip)]
     Imported(Imported),

@@ -52,7 +52,7 @@ pub fn run(
 }
 
 pub(crate) fn evaluate(module: &Module, node: &Node, operands: &[&Array]) -> Array {
-    let composite = match node.op.rules().meaning() {
+    let composite = match node.op.meaning() {
         Meaning::Primitive(primitive) => return primitive.evaluate(operands, &node.ty),
         Meaning::Composite(composite) => composite,
         Meaning::External => unreachable!("a bound module has no {}", node.op),

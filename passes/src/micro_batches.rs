@@ -14,11 +14,11 @@ pub fn unroll(module: &Module, hints: &[Hint]) -> Module {
         Unroller { module, emitter: &emitter, unrolled: Vec::new(), slices: HashMap::new() };
     for node in &module.nodes {
         let factors = node.op.rules().factors(&module.signature(node));
-        let made = match unroller.choose(node, &factors, &hints[node.origin.source_op.index()]) {
+        let value = match unroller.choose(node, &factors, &hints[node.origin.source_op.index()]) {
             Some((factor, split)) => unroller.in_parts(node, &factors, factor, &split),
             None => unroller.at_once(node),
         };
-        unroller.unrolled.push(made);
+        unroller.unrolled.push(value);
     }
     let results = module.results.iter().map(|&result| unroller.whole(result).id).collect();
     emitter.finish(results).pruned()
@@ -121,7 +121,7 @@ impl<'e> Unroller<'e> {
     fn whole(&mut self, id: NodeId) -> Val<'e> {
         let Unrolled { whole, parts } = &mut self.unrolled[id.index()];
         *whole.get_or_insert_with(|| {
-            let (axis, _, values) = parts.as_ref().expect("a made is whole or in parts");
+            let (axis, _, values) = parts.as_ref().expect("a value is whole or in parts");
             self.emitter.set_origin(self.module[id].origin);
             self.emitter.concat(values, *axis)
         })

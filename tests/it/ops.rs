@@ -133,6 +133,7 @@ fn sorting_is_stable_and_puts_nan_above_all() {
         check(x.sort(n).0, "n", &[-infinity, -2.0, 1.0, 1.0, infinity, nan, nan]);
         check(x.sort(n).1, "n", &[2., 6., 0., 3., 4., 1., 5.]);
         check(x.top_k(n, 4).1, "n", &[1., 5., 4., 0.]);
+        check(x.top_k(n, 3).1, "n", &[1., 5., 4.]);
         check(x.top_k(n, 0).0, "n", &[]);
     }
     check(x.gt(0).sort_descending(n).1, "n", &[0., 3., 4., 1., 2., 5., 6.]);

@@ -373,7 +373,7 @@ fn run_case(seed: u64, launcher: Launcher, gpus: u32) -> Result<(), String> {
     let mut precision = random.choice([0, 0, 0, 0, 1, 1, 2, 3]).unwrap();
     if seed % 12 == 11 {
         (lengths, precision) =
-            (random.choice(LARGE).unwrap(), random.choice([0, 1, 1, 1, 3]).unwrap());
+            (random.choice(LARGE).unwrap(), random.choice([0, 1, 1, 1, 2, 3]).unwrap());
         random.shuffle(&mut lengths);
     }
     let axes = NAMES.iter().zip(lengths).map(|(name, len)| g.axis(name, len)).collect();

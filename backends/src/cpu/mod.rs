@@ -184,9 +184,8 @@ impl Backend for Cpu {
         for (segment, kernels) in program.segments.iter().enumerate() {
             // SAFETY: the arena stays until the next `load`, and the check has proved that kernels
             // keep off a transfer's bytes until it is waited for.
-            if segment > 0
-                && unsafe { host.communicate(segment - 1, memory, bad_index.is_some()) }.is_break()
-            {
+            let communicate = |step| unsafe { host.communicate(step, memory, bad_index.is_some()) };
+            if segment.checked_sub(1).map(communicate).is_some_and(|flow| flow.is_break()) {
                 return Ok(bad_index);
             }
             let (_mode, mut times) = (FlushDenormals::enter(), host.kernel_times());

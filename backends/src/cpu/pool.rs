@@ -20,7 +20,7 @@ use super::float_mode::FlushDenormals;
 /// Polls before a waiting thread starts to offer its core to others.
 const SPINS: usize = 200;
 /// How long it then polls before it sleeps: longer than the gaps between the kernels of a call.
-const PATIENCE: Duration = Duration::from_micros(200);
+const SPIN_TIME: Duration = Duration::from_micros(200);
 
 // The fields of `Shared::state`, from the low end: the workers inside the job, whether more may
 // join, and the job's number.
@@ -184,7 +184,7 @@ fn wait_until(ready: impl Fn() -> bool) {
     }
     let mut since = Instant::now();
     while !ready() {
-        if since.elapsed() < PATIENCE {
+        if since.elapsed() < SPIN_TIME {
             thread::yield_now();
         } else {
             thread::park();

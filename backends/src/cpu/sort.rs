@@ -1,4 +1,5 @@
-//! The first elements of each sorted row. It selects them in linear time, and sorts only those.
+//! The first elements of each sorted row. It keeps about twice as many candidates as are wanted,
+//! drops the worse half whenever those fill up, and sorts only the last that are left.
 #![allow(unsafe_code)]
 
 use std::cmp::Ordering;
@@ -38,6 +39,27 @@ impl<T: Stored> TopK<T> {
         if self.descending { by_value.reverse() } else { by_value }.then(a_position.cmp(b_position))
     }
 
+    /// How many candidates a thread holds.
+    fn capacity(&self) -> usize {
+        self.len.min((2 * self.k).max(256))
+    }
+
+    /// Leaves the first `k` of a row in order at the start of `pairs`.
+    fn select(&self, row: impl Iterator<Item = T>, pairs: &mut [(T, i64)]) {
+        let order = |a: &(T, i64), b: &(T, i64)| self.order(a, b);
+        let (mut held, mut worst) = (0, None);
+        for pair in row.zip(0..) {
+            if held == pairs.len() {
+                (held, worst) = (self.k, Some(*pairs.select_nth_unstable_by(self.k - 1, order).1));
+            }
+            if worst.is_none_or(|worst| order(&pair, &worst).is_lt()) {
+                pairs[held] = pair;
+                held += 1;
+            }
+        }
+        pairs[..held].select_nth_unstable_by(self.k - 1, order).0.sort_unstable_by(order);
+    }
+
     /// The address of each element of one row of `view`.
     fn row<E>(
         &self,
@@ -53,22 +75,24 @@ impl<T: Stored> TopK<T> {
 
 impl<T: Stored> Prepared for TopK<T> {
     fn scratch(&self) -> Scratch {
-        Scratch { shared: 0, per_thread: self.len * size_of::<(T, i64)>() }
+        let bytes = self.capacity() * size_of::<(T, i64)>();
+        match self.batch.iter().product::<usize>() {
+            1 => Scratch { shared: bytes, per_thread: 0 },
+            _ => Scratch { shared: 0, per_thread: bytes },
+        }
     }
 
     unsafe fn run(&self, context: &Context) -> Result<(), BadIndex> {
         let rows = if self.k == 0 { 0 } else { self.batch.iter().product() };
+        let is_alone = rows == 1;
         context.share(rows, (rows * self.len).saturating_mul(10), |scratch, rows| {
-            // SAFETY: the thread's scratch is aligned and this long, and any bytes make numbers.
-            let pairs = unsafe { std::slice::from_raw_parts_mut(scratch.cast(), self.len) };
+            let scratch = if is_alone { context.shared_scratch(0) } else { scratch.cast() };
+            // SAFETY: the scratch is aligned, this long and this thread's. Any bytes make numbers.
+            let pairs = unsafe { std::slice::from_raw_parts_mut(scratch, self.capacity()) };
             for row in rows {
                 let input = self.row::<T>(context, &self.input, row);
-                for (at, pair) in pairs.iter_mut().enumerate() {
-                    // SAFETY: the view was checked.
-                    *pair = (unsafe { T::read(input(at)) }, at as i64);
-                }
-                let (first, ..) = pairs.select_nth_unstable_by(self.k - 1, |a, b| self.order(a, b));
-                first.sort_unstable_by(|a, b| self.order(a, b));
+                // SAFETY: the view was checked.
+                self.select((0..self.len).map(|at| unsafe { T::read(input(at)) }), pairs);
                 let values = self.values.as_ref().map(|view| self.row::<T>(context, view, row));
                 let positions =
                     self.positions.as_ref().map(|view| self.row::<i64>(context, view, row));

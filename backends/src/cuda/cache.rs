@@ -54,9 +54,10 @@ impl Cache {
         if count.is_multiple_of(256) {
             self.trim(MAX_BYTES);
         }
-        let draft = folder.join(format!("draft-{}-{count}.{EXTENSION}", std::process::id()));
-        let stored = fs::write(&draft, contents).and_then(|()| fs::rename(&draft, path));
-        stored.inspect_err(|_| _ = fs::remove_file(&draft))
+        let temporary =
+            folder.join(format!("temporary-{}-{count}.{EXTENSION}", std::process::id()));
+        let stored = fs::write(&temporary, contents).and_then(|()| fs::rename(&temporary, path));
+        stored.inspect_err(|_| _ = fs::remove_file(&temporary))
     }
 
     pub fn files(&self) -> impl Iterator<Item = PathBuf> {

@@ -205,9 +205,12 @@ impl Gpu {
             } else if at == last {
                 program.results.iter().for_each(|result| host.result(&memory[result.clone()]));
                 break;
-            // SAFETY: the memory is borrowed for the step, since overlap is not claimed.
-            } else if unsafe { host.communicate(at - 1, memory, bad_index.is_some()) }.is_break() {
-                break;
+            } else {
+                // SAFETY: the memory is borrowed for the step, since overlap is not claimed.
+                let flow = unsafe { host.communicate(at - 1, memory, bad_index.is_some()) };
+                if flow.is_break() {
+                    break;
+                }
             }
             self.leave(point, arena)?;
             program.run_after(at, queue)?;

@@ -210,8 +210,8 @@ impl<'g> Tensor<'g> {
     /// result, from whose ends the padding is cut. The filter has the axes that it has in
     /// [`convolve`](Self::convolve).
     ///
-    /// PyTorch's `padding=p, output_padding=o` is [`uneven_padding(p, p -
-    /// o)`](Window::uneven_padding).
+    /// For PyTorch's `padding=p` and `output_padding=o`, give the window `uneven_padding(p, p - o)`.
+    /// If `o` is the greater, give it `uneven_padding(p, 0)`, and [`pad`](Self::pad) the rest.
     #[track_caller]
     pub fn convolve_transposed(self, filter: Self, window: &Window<'g>, channel: Axis<'g>) -> Self {
         self.graph.build("convolve_transposed", |op| {

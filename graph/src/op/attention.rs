@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Applied, Composite, Dot, Factors, Meaning, Real, Rules, Signature, Softmax, ensure};
+use super::{Applied, Composite, Dot, Factors, Real, Rules, Signature, Softmax, ensure};
 use crate::{Compare, DType, Dim, Kind, Op, Type, Val, autodiff};
 
 /// The four axes that follow the batch axes, two on each tensor.
@@ -123,10 +123,6 @@ impl Rules for Attention {
         Some(q.apply(op, &[k, v, applied.grad], applied.operands[operand].ty()))
     }
 
-    fn meaning(&self) -> Meaning<'_> {
-        Meaning::Composite(self)
-    }
-
     fn flops(&self, types: &Signature<'_>) -> u64 {
         flops(types)
     }
@@ -183,10 +179,6 @@ impl Rules for AttentionAt {
         Some(autodiff::through_decomposition(applied, operand, self))
     }
 
-    fn meaning(&self) -> Meaning<'_> {
-        Meaning::Composite(self)
-    }
-
     fn indices(&self, types: &Signature<'_>) -> Option<(usize, Dim)> {
         Some((3, types.operands[1].dims[types.result.rank() - 2]))
     }
@@ -234,10 +226,6 @@ impl Rules for AttentionGrad {
 
     fn gradient<'e>(&self, applied: &Applied<'_, 'e>, operand: usize) -> Option<Val<'e>> {
         Some(autodiff::through_decomposition(applied, operand, self))
-    }
-
-    fn meaning(&self) -> Meaning<'_> {
-        Meaning::Composite(self)
     }
 
     // The three gradients together take five matmuls, where the forward op takes two.

@@ -9,7 +9,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Applied, Canonical, Composite, Dot, Factors, Meaning, Rules, Signature, WindowAxis};
+use super::{Applied, Canonical, Composite, Dot, Factors, Rules, Signature, WindowAxis};
 use super::{ensure, with_one_batch_axis};
 use crate::types::MAX_RANK;
 use crate::{Dim, Kind, Type, Val};
@@ -130,10 +130,6 @@ impl Rules for Convolution {
             Self { result: self.operand_roles()[operand], window_axes: self.window_axes.clone() };
         let [first, second] = op.operand_roles().map(|role| tensors[role as usize]);
         Some(first.apply(op, &[second], applied.operands[operand].ty()))
-    }
-
-    fn meaning(&self) -> Meaning<'_> {
-        Meaning::Composite(self)
     }
 
     fn flops(&self, types: &Signature<'_>) -> u64 {

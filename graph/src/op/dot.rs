@@ -5,7 +5,7 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 use super::factors::carrying;
-use super::{Applied, Factors, Meaning, Primitive, Rules, Signature, are_distinct, ensure, pick};
+use super::{Applied, Factors, Primitive, Rules, Signature, are_distinct, ensure, pick};
 use crate::{Array, Binary, Kind, Reduction, Type, Val, for_each_index};
 
 /// An einsum of two tensors. Axis `i` of the result is factor `i`, and later factors are summed.
@@ -78,10 +78,6 @@ impl Rules for Dot {
             0 => grad.apply(Self::new(&result, &self.rhs, &self.lhs), &[rhs], lhs.ty()),
             _ => lhs.apply(Self::new(&self.lhs, &result, &self.rhs), &[grad], rhs.ty()),
         })
-    }
-
-    fn meaning(&self) -> Meaning<'_> {
-        Meaning::Primitive(self)
     }
 
     fn flops(&self, types: &Signature<'_>) -> u64 {

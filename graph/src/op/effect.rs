@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Applied, Factors, Meaning, Rules, Signature, Terminal, ensure};
+use super::{Applied, Factors, Rules, Signature, Terminal, ensure};
 use crate::program::Collective;
 use crate::{Device, Dim, InputError, Kind, Module, Node, Val};
 
@@ -106,10 +106,6 @@ impl Rules for Message {
 
     fn gradient<'e>(&self, _: &Applied<'_, 'e>, _: usize) -> Option<Val<'e>> {
         None
-    }
-
-    fn meaning(&self) -> Meaning<'_> {
-        Meaning::External
     }
 }
 

@@ -8,7 +8,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Applied, Factors, Meaning, Primitive, Rules, Signature, ensure};
+use super::{Applied, Factors, Primitive, Rules, Signature, ensure};
 use crate::{Array, DType, Kind, Scalar, Type, Val, random};
 
 /// `gelu(x) = x * sigmoid(x * (GELU_LINEAR + GELU_CUBIC * x * x))`, the tanh approximation.
@@ -280,10 +280,6 @@ impl Rules for Elementwise {
             Self::Cast => Some(grad.downcast(operands[0].dtype())),
             Self::Compare(_) | Self::Random => None,
         }
-    }
-
-    fn meaning(&self) -> Meaning<'_> {
-        Meaning::Primitive(self)
     }
 
     // Scaling is left out: an empty shard's zero term times infinity would be NaN.

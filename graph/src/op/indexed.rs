@@ -10,7 +10,7 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 use super::factors::carrying;
-use super::{Applied, Canonical, Factors, Meaning, Op, Primitive, Rules, Signature, ensure};
+use super::{Applied, Canonical, Factors, Op, Primitive, Rules, Signature, ensure};
 use crate::{
     Array, Binary, Compare, DType, Dim, Element, Kind, Reduction, Scalar, Type, Val, for_each_index,
 };
@@ -69,10 +69,6 @@ impl Rules for Gather {
     fn gradient<'e>(&self, applied: &Applied<'_, 'e>, _: usize) -> Option<Val<'e>> {
         let scatter = ScatterAdd { batch: self.batch, start: self.start };
         Some(applied.grad.apply(scatter, &applied.operands[1..], applied.operands[0].ty()))
-    }
-
-    fn meaning(&self) -> Meaning<'_> {
-        Meaning::Primitive(self)
     }
 
     fn shifted(&self, starts: &[usize], _: &Type) -> Option<Op> {
@@ -161,10 +157,6 @@ impl Rules for Scatter {
         Some((self.batch..indices.ty().rank()).map(has_won).fold(take(grad), Val::masked))
     }
 
-    fn meaning(&self) -> Meaning<'_> {
-        Meaning::Primitive(self)
-    }
-
     fn shifted(&self, starts: &[usize], _: &Type) -> Option<Op> {
         Some(Self { start: self.start + starts[0], ..*self }.into())
     }
@@ -236,10 +228,6 @@ impl Rules for ScatterAdd {
     fn gradient<'e>(&self, applied: &Applied<'_, 'e>, _: usize) -> Option<Val<'e>> {
         let gather = Gather { batch: self.batch, start: self.start };
         Some(applied.grad.apply(gather, &applied.operands[1..], applied.operands[0].ty()))
-    }
-
-    fn meaning(&self) -> Meaning<'_> {
-        Meaning::Primitive(self)
     }
 
     fn shifted(&self, starts: &[usize], _: &Type) -> Option<Op> {

@@ -64,7 +64,7 @@ pub struct Applied<'a, 'e> {
     pub grad: Val<'e>,
 }
 
-/// What an op means and how it may be rewritten.
+/// How an op may be used and rewritten.
 pub trait Rules: fmt::Display {
     /// Checks the operand count, dtypes, ranks and parameters, and the lengths of axes that have no
     /// factor. [`Op::check`] compares the lengths of those that have one.
@@ -75,9 +75,6 @@ pub trait Rules: fmt::Display {
 
     /// What one float operand adds to the gradient; `None` for zero.
     fn gradient<'e>(&self, applied: &Applied<'_, 'e>, operand: usize) -> Option<Val<'e>>;
-
-    /// The op's definition.
-    fn meaning(&self) -> Meaning<'_>;
 
     /// The op that computes one part, of type `part`, where factor `f` starts at `starts[f]`. Only
     /// ops that depend on global positions differ from the whole.
@@ -137,10 +134,6 @@ pub struct Canonical {
 trait Terminal: fmt::Display {
     fn check(&self, types: &Signature<'_>) -> Result<(), String>;
 
-    fn meaning(&self) -> Meaning<'_> {
-        Meaning::External
-    }
-
     fn shifted(&self, _starts: &[usize], _part: &Type) -> Option<Op> {
         None
     }
@@ -157,10 +150,6 @@ impl<T: Terminal> Rules for T {
 
     fn gradient<'e>(&self, _: &Applied<'_, 'e>, _: usize) -> Option<Val<'e>> {
         None
-    }
-
-    fn meaning(&self) -> Meaning<'_> {
-        Terminal::meaning(self)
     }
 
     fn shifted(&self, starts: &[usize], part: &Type) -> Option<Op> {
@@ -191,7 +180,9 @@ pub trait Composite {
 }
 
 macro_rules! ops {
-    ($($(#[$attribute:meta])* $op:ident $name:literal,)*) => {
+    (@External $op:ident) => {{ _ = $op; Meaning::External }};
+    (@$meaning:ident $op:ident) => { Meaning::$meaning($op) };
+    ($($(#[$attribute:meta])* $op:ident $name:literal $meaning:ident,)*) => {
         /// Any op.
         #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
         #[serde(rename_all = "snake_case")]
@@ -211,6 +202,11 @@ macro_rules! ops {
             /// All that is known about the op.
             pub fn rules(&self) -> &dyn Rules {
                 match self { $(Self::$op(op) => op,)* }
+            }
+
+            /// Its definition.
+            pub fn meaning(&self) -> Meaning<'_> {
+                match self { $(Self::$op(op) => ops!(@$meaning op),)* }
             }
 
             /// Which op it is.
@@ -233,36 +229,36 @@ macro_rules! ops {
 }
 
 ops! {
-    Input "input",
-    Constant "constant",
-    Iota "iota",
-    Elementwise "elementwise",
-    Reduce "reduce",
-    Dot "matmul",
-    Identity "identity",
-    Broadcast "broadcast",
-    Reshape "reshape",
-    Slice "slice",
-    Concat "concat",
-    Gather "gather",
-    Scatter "scatter",
-    ScatterAdd "scatter-add",
-    Softmax "softmax",
-    LayerNorm "layer norm",
-    CrossEntropy "cross-entropy",
-    Attention "attention",
-    AttentionAt "attention",
-    AttentionGrad "attention gradient",
-    Convolution "convolution",
-    Pool "pool",
-    PoolGrad "pool gradient",
-    CumulativeSum "cumulative sum",
-    TopK "top-k",
-    Assign "assign",
-    CheckIndex "check indices",
+    Input "input" External,
+    Constant "constant" Primitive,
+    Iota "iota" Primitive,
+    Elementwise "elementwise" Primitive,
+    Reduce "reduce" Primitive,
+    Dot "matmul" Primitive,
+    Identity "identity" Primitive,
+    Broadcast "broadcast" Primitive,
+    Reshape "reshape" Primitive,
+    Slice "slice" Primitive,
+    Concat "concat" Primitive,
+    Gather "gather" Primitive,
+    Scatter "scatter" Primitive,
+    ScatterAdd "scatter-add" Primitive,
+    Softmax "softmax" Composite,
+    LayerNorm "layer norm" Composite,
+    CrossEntropy "cross-entropy" Composite,
+    Attention "attention" Composite,
+    AttentionAt "attention" Composite,
+    AttentionGrad "attention gradient" Composite,
+    Convolution "convolution" Composite,
+    Pool "pool" Composite,
+    PoolGrad "pool gradient" Composite,
+    CumulativeSum "cumulative sum" Composite,
+    TopK "top-k" Composite,
+    Assign "assign" External,
+    CheckIndex "check indices" External,
     // These stay last: serde does not count a skipped variant when it reads by number.
-    #[serde(skip)] Variable "variable",
-    #[serde(skip)] Message "message",
+    #[serde(skip)] Variable "variable" External,
+    #[serde(skip)] Message "message" External,
 }
 
 impl Op {

@@ -5,7 +5,7 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 use super::factors::carrying;
-use super::{Applied, Composite, Factors, Meaning, Real, Rules, Signature, ensure};
+use super::{Applied, Composite, Factors, Real, Rules, Signature, ensure};
 use crate::emit::other_axes;
 use crate::{Compare, DType, Dim, Kind, Reduction, Type, Unary, Val};
 
@@ -45,10 +45,6 @@ impl Rules for Softmax {
 
     fn gradient<'e>(&self, applied: &Applied<'_, 'e>, _: usize) -> Option<Val<'e>> {
         Some(Self::backward(applied.result, applied.grad, self.axis))
-    }
-
-    fn meaning(&self) -> Meaning<'_> {
-        Meaning::Composite(self)
     }
 
     fn flops(&self, types: &Signature<'_>) -> u64 {
@@ -112,10 +108,6 @@ impl Rules for LayerNorm {
         Some((grad - mean(grad) - y * mean(grad * y)) * scale)
     }
 
-    fn meaning(&self) -> Meaning<'_> {
-        Meaning::Composite(self)
-    }
-
     fn flops(&self, types: &Signature<'_>) -> u64 {
         5 * types.result.elements() as u64
     }
@@ -173,10 +165,6 @@ impl Rules for CrossEntropy {
         let &[logits, labels] = applied.operands else { return None };
         let target = self.one_hot(logits, labels).cast(logits.ty().dtype);
         Some((Softmax::of(logits, self.axis) - target) * applied.grad.spread(&[self.axis], logits))
-    }
-
-    fn meaning(&self) -> Meaning<'_> {
-        Meaning::Composite(self)
     }
 
     fn indices(&self, types: &Signature<'_>) -> Option<(usize, Dim)> {

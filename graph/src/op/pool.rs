@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Applied, Canonical, Composite, Factors, Meaning, Rules, Signature, WindowAxis};
+use super::{Applied, Canonical, Composite, Factors, Rules, Signature, WindowAxis};
 use super::{ensure, with_one_batch_axis};
 use crate::types::MAX_RANK;
 use crate::{Binary, Compare, DType, Dim, Kind, Op, Reduction, Type, Val, autodiff};
@@ -90,10 +90,6 @@ impl Rules for Pool {
         Some(x.apply(PoolGrad { forward: self.clone() }, &[applied.grad], x.ty()))
     }
 
-    fn meaning(&self) -> Meaning<'_> {
-        Meaning::Composite(self)
-    }
-
     fn flops(&self, types: &Signature<'_>) -> u64 {
         self.windows
             .iter()
@@ -145,10 +141,6 @@ impl Rules for PoolGrad {
 
     fn gradient<'e>(&self, applied: &Applied<'_, 'e>, operand: usize) -> Option<Val<'e>> {
         (operand == 1).then(|| autodiff::through_decomposition(applied, operand, self))
-    }
-
-    fn meaning(&self) -> Meaning<'_> {
-        Meaning::Composite(self)
     }
 
     fn flops(&self, types: &Signature<'_>) -> u64 {

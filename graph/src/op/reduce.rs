@@ -5,7 +5,7 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 use super::factors::carrying;
-use super::{Applied, Factors, Meaning, Primitive, Rules, Signature, are_distinct, ensure, pick};
+use super::{Applied, Factors, Primitive, Rules, Signature, are_distinct, ensure, pick};
 use crate::emit::other_axes;
 use crate::{Array, Compare, Reduction, Type, Val, for_each_index};
 
@@ -52,10 +52,6 @@ impl Rules for Reduce {
         let wins = x.compare(Compare::Eq, applied.result.spread(axes, x));
         let winners = wins.cast(x.ty().dtype).reduce(Reduction::Sum, axes);
         Some((applied.grad / winners).spread(axes, x).masked(wins))
-    }
-
-    fn meaning(&self) -> Meaning<'_> {
-        Meaning::Primitive(self)
     }
 
     fn is_additive(&self) -> bool {

@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Applied, Composite, Factors, Meaning, Rules, Signature};
+use super::{Applied, Composite, Factors, Rules, Signature};
 use crate::{Kind, Scalar, Type, Val};
 
 /// The sum of the elements up to and including each one.
@@ -33,10 +33,6 @@ impl Rules for CumulativeSum {
             &[],
             applied.operands[0].ty(),
         ))
-    }
-
-    fn meaning(&self) -> Meaning<'_> {
-        Meaning::Composite(self)
     }
 
     fn is_additive(&self) -> bool {

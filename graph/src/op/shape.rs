@@ -5,7 +5,7 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 use super::factors::{carrying, gcd};
-use super::{Applied, Factors, Meaning, Primitive, Rules, Signature, are_distinct, ensure, pick};
+use super::{Applied, Factors, Primitive, Rules, Signature, are_distinct, ensure, pick};
 use crate::emit::other_axes;
 use crate::{Array, Reduction, Scalar, Type, Val};
 
@@ -35,10 +35,6 @@ impl Rules for Identity {
 
     fn gradient<'e>(&self, applied: &Applied<'_, 'e>, _: usize) -> Option<Val<'e>> {
         (*self != Self::Detach).then_some(applied.grad)
-    }
-
-    fn meaning(&self) -> Meaning<'_> {
-        Meaning::Primitive(self)
     }
 }
 
@@ -80,10 +76,6 @@ impl Rules for Broadcast {
         back.sort_by_key(|&axis| self.axes[axis]);
         let summed = applied.grad.reduce(Reduction::Sum, &new);
         Some(summed.broadcast(&back, &applied.operands[0].ty().dims))
-    }
-
-    fn meaning(&self) -> Meaning<'_> {
-        Meaning::Primitive(self)
     }
 
     fn is_additive(&self) -> bool {
@@ -144,10 +136,6 @@ impl Rules for Reshape {
         Some(applied.grad.apply(Self {}, &[], applied.operands[0].ty()))
     }
 
-    fn meaning(&self) -> Meaning<'_> {
-        Meaning::Primitive(self)
-    }
-
     fn is_additive(&self) -> bool {
         true
     }
@@ -200,10 +188,6 @@ impl Rules for Slice {
         let after = whole.dims[self.axis].len - self.start - grad.ty().dims[self.axis].len;
         let padded = grad.pad(self.axis, [self.start, after], Scalar::Int(0));
         Some(padded.broadcast(&Vec::from_iter(0..whole.rank()), &whole.dims))
-    }
-
-    fn meaning(&self) -> Meaning<'_> {
-        Meaning::Primitive(self)
     }
 
     fn is_additive(&self) -> bool {
@@ -259,10 +243,6 @@ impl Rules for Concat {
             applied.operands[..operand].iter().map(|part| part.ty().dims[self.axis].len).sum();
         let slice = Slice { axis: self.axis, start };
         Some(applied.grad.apply(slice, &[], applied.operands[operand].ty()))
-    }
-
-    fn meaning(&self) -> Meaning<'_> {
-        Meaning::Primitive(self)
     }
 }
 

@@ -4,9 +4,9 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Applied, Composite, Factors, Meaning, Rules, ScatterAdd, Signature, ensure};
+use super::{Applied, Composite, Factors, Rules, ScatterAdd, Signature, ensure};
 use crate::builder::OpBuilder;
-use crate::{Axis, DType, Dim, Op, Tensor, Type, Val};
+use crate::{Axis, DType, Dim, Op, Reduction, Tensor, Type, Val};
 
 /// The first elements along the last axis once it is sorted, and their positions.
 /// NaN is greater than all else, and equal elements keep their order.
@@ -45,10 +45,6 @@ impl Rules for TopK {
         Some(applied.grad.apply(scatter, &[positions], x.ty()))
     }
 
-    fn meaning(&self) -> Meaning<'_> {
-        Meaning::Composite(self)
-    }
-
     fn flops(&self, types: &Signature<'_>) -> u64 {
         let x = types.operands[0];
         x.elements() as u64 * u64::from(x.dims[x.rank() - 1].len.max(2).ilog2().pow(2))
@@ -77,12 +73,30 @@ impl TopK {
         let stays = is_first.eq(place.lt(partner)) | partner.ge(value.len(last));
         [0, 1].map(|which| stays.select(own[which], other[which]))
     }
-}
 
-impl Composite for TopK {
+    /// The positions of the first `k`, found one after another.
+    fn by_reductions<'e>(self, x: Val<'e>, k: usize) -> Val<'e> {
+        let (last, is_nan) = (x.rank() - 1, x.is_nan());
+        let (place, len) = (x.positions(last), x.len(last));
+        let which = if self.descending { Reduction::Max } else { Reduction::Min };
+        let (mut is_left, mut found) = (is_nan.fill(1), Vec::new());
+        for _ in 0..k {
+            let keys = (is_left & !is_nan).select(x, x.fill(which.identity(x.dtype())));
+            let is_best = x.eq(keys.reduce(which, &[last]).spread(&[last], x));
+            // NaNs come before the best number or after it, and any other number after both.
+            let nan_rank = if self.descending { place } else { place + 2 * len };
+            let rank = is_nan.select(nan_rank, is_best.select(place + len, place + 3 * len));
+            let first = is_left.select(rank, place + 4 * len).reduce(Reduction::Min, &[last]);
+            let first = first.remainder(len);
+            is_left = is_left & place.ne(first.spread(&[last], x));
+            found.push(first.broadcast(&Vec::from_iter(0..last), &x.ty().with_len(last, 1).dims));
+        }
+        x.emitter.concat(&found, last)
+    }
+
     /// Batcher's bitonic sort. Each merge mirrors its second half, so any length works.
-    fn decompose<'e>(&self, operands: &[Val<'e>], result: &Type) -> Val<'e> {
-        let (x, last) = (operands[0], result.rank() - 1);
+    fn by_network<'e>(self, x: Val<'e>) -> [Val<'e>; 2] {
+        let last = x.rank() - 1;
         let place = x.emitter.iota(x.dims()[last]);
         let mut sorted = [x, x.positions(last)];
         for merge in 0..x.len(last).next_power_of_two().ilog2() {
@@ -93,7 +107,20 @@ impl Composite for TopK {
                 sorted = self.exchange(sorted, place + distance - upper * 2);
             }
         }
-        sorted[usize::from(self.positions)].slice(last, 0..result.dims[last].len)
+        sorted
+    }
+}
+
+impl Composite for TopK {
+    /// By whichever takes fewer passes over the operand.
+    fn decompose<'e>(&self, operands: &[Val<'e>], result: &Type) -> Val<'e> {
+        let (x, last) = (operands[0], result.rank() - 1);
+        let (k, merges) = (result.dims[last].len, x.len(last).next_power_of_two().ilog2());
+        if !(1..=(merges * (merges + 1) / 2) as usize / 2).contains(&k) {
+            return self.by_network(x)[usize::from(self.positions)].slice(last, 0..k);
+        }
+        let positions = self.by_reductions(x, k);
+        if self.positions { positions } else { x.gather(last, positions) }
     }
 }
 

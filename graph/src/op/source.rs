@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Meaning, Op, Primitive, Signature, Terminal, ensure};
+use super::{Op, Primitive, Signature, Terminal, ensure};
 use crate::{Array, DType, Region, Scalar, Type};
 
 /// A tensor that the caller feeds, or a box of it.
@@ -89,10 +89,6 @@ impl Terminal for Constant {
         types.exactly::<0>().map(drop)
     }
 
-    fn meaning(&self) -> Meaning<'_> {
-        Meaning::Primitive(self)
-    }
-
     fn shifted(&self, starts: &[usize], part: &Type) -> Option<Op> {
         let is_part = self.value.shape() != part.shape();
         is_part.then(|| Self { value: Arc::new(self.value.region(&window(starts, part))) }.into())
@@ -139,10 +135,6 @@ impl Terminal for Iota {
             "it is i64 on one axis"
         );
         types.exactly::<0>().map(drop)
-    }
-
-    fn meaning(&self) -> Meaning<'_> {
-        Meaning::Primitive(self)
     }
 
     fn shifted(&self, starts: &[usize], _: &Type) -> Option<Op> {

@@ -6,7 +6,7 @@ use crate::LaunchError;
 
 /// Says that this build cannot serve.
 #[cfg(not(feature = "mpi"))]
-pub fn serve(_driver: &str, _patience: Duration) -> Result<(), LaunchError> {
+pub fn serve(_driver: &str, _timeout: Duration) -> Result<(), LaunchError> {
     Err(LaunchError::Start(format!("this hetr command {}", crate::world::WITHOUT_MPI)))
 }
 

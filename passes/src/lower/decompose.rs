@@ -2,7 +2,7 @@
 
 use hetr_graph::op::{Canonical, Gather, Meaning, Scatter, ScatterAdd, Signature};
 use hetr_graph::program::Capabilities;
-use hetr_graph::{DType, Dim, Emitter, Module, Node, Op, Scalar, Type, Val};
+use hetr_graph::{DType, Dim, Emitter, Module, Node, Op, Origin, Scalar, Type, Val};
 
 use crate::simplify::simplify;
 
@@ -65,19 +65,19 @@ impl<'e> Rewriter<'e> {
             _ => {}
         }
         let Some(Canonical { op, shapes }) = op.rules().canonical(types) else {
-            return self.op(op, operands, &node.ty);
+            return self.op(op, operands, &node.ty, node.origin);
         };
         let reshaped =
             operands.iter().zip(&shapes).map(|(x, shape)| x.reshape_to(&dims(&x.ty(), shape)));
         let ty = Type { dtype: node.ty.dtype, dims: dims(&node.ty, &shapes[operands.len()]) };
-        self.op(op, reshaped.collect(), &ty).reshape_to(&node.ty.dims)
+        self.op(op, reshaped.collect(), &ty, node.origin).reshape_to(&node.ty.dims)
     }
 
-    fn op(&mut self, op: Op, mut operands: Vec<Val<'e>>, ty: &Type) -> Val<'e> {
+    fn op(&mut self, op: Op, mut operands: Vec<Val<'e>>, ty: &Type, origin: Origin) -> Val<'e> {
         if operands.iter().any(|x| op.widens(x.dtype(), ty.dtype)) {
-            operands = self.widened(&op, &operands, ty);
+            operands = self.widened(&op, &operands, ty, origin);
         }
-        match op.rules().meaning() {
+        match op.meaning() {
             Meaning::Composite(composite)
                 if !self.is_claimed(&op, operands.iter().map(|x| x.ty()), ty) =>
             {
@@ -97,7 +97,13 @@ impl<'e> Rewriter<'e> {
 
     /// Casts the low-precision operands that no kernel takes as they are. If only one can stay, it
     /// is a weight, which is where the memory traffic is.
-    fn widened(&self, op: &Op, operands: &[Val<'e>], result: &Type) -> Vec<Val<'e>> {
+    fn widened(
+        &self,
+        op: &Op,
+        operands: &[Val<'e>],
+        result: &Type,
+        origin: Origin,
+    ) -> Vec<Val<'e>> {
         let stored: Vec<_> = operands.iter().map(|x| x.dtype()).collect();
         let read =
             |&dtype: &DType| if op.widens(dtype, result.dtype) { result.dtype } else { dtype };
@@ -110,11 +116,19 @@ impl<'e> Rewriter<'e> {
             self.is_claimed(op, types, result)
         };
         let one_weight = (0..operands.len()).rev().filter(is_weight).map(keeping);
-        let dtypes = std::iter::once(stored.clone()).chain(one_weight).find(is_claimed);
+        let dtypes = (!stored.contains(&result.dtype))
+            .then(|| stored.clone())
+            .into_iter()
+            .chain(one_weight)
+            .find(is_claimed);
+        let cast = |(x, &dtype): (&Val<'e>, _)| {
+            // One cast of a weight serves all micro-batches.
+            let micro_batch = x.with_node(|node| node.origin.micro_batch);
+            self.emitter.set_origin(Origin { micro_batch, ..origin });
+            x.cast(dtype)
+        };
+        let operands = operands.iter().zip(dtypes.as_ref().unwrap_or(&wide)).map(cast).collect();
+        self.emitter.set_origin(origin);
         operands
-            .iter()
-            .zip(dtypes.as_ref().unwrap_or(&wide))
-            .map(|(x, &dtype)| x.cast(dtype))
-            .collect()
     }
 }

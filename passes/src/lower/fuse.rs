@@ -15,7 +15,7 @@ const MAX_MEMBERS: usize = 96;
 
 /// The ops of one fused kernel. It runs where its last member stood.
 pub struct Group {
-    /// The index space. A member has this shape or, in the form `Rows`, the part before the row.
+    /// The index space. A member has this shape or, for `Rows`, the part before the row.
     pub shape: Vec<usize>,
     pub kind: FusionKind,
     /// From the last to the first.

@@ -10,9 +10,9 @@ fn rows_of_any_strides_with_ties_and_nans() {
     for seed in 0..120 {
         let mut case = Case::new(seed);
         let dtype = case.rng.pick(&[DType::F32, DType::F32, DType::F64, DType::I32, DType::I64]);
-        let batch = case.rng.pick::<&[usize]>(&[&[], &[3], &[2, 1, 2], &[0], &[40]]);
-        let len = case.rng.pick(&[0, 1, 2, 9, 70]);
-        let (k, descending) = (case.rng.below(len + 1), seed % 2 == 0);
+        let batch = case.rng.pick::<&[usize]>(&[&[], &[], &[3], &[2, 1, 2], &[0], &[40]]);
+        let len = case.rng.pick(&[0, 1, 2, 9, 70, if batch.is_empty() { 700 } else { 5 }]);
+        let (k, descending) = (case.rng.below(len.min(200) + 1), seed % 2 == 0);
         let [shape, kept] = [len, k].map(|last| [batch, &[last]].concat());
         let input = case.operand(dtype, &shape);
         for index in positions(&shape) {
