@@ -24,13 +24,16 @@ macro_rules! error {
 #[doc(hidden)]
 #[macro_export]
 macro_rules! report {
-    ($level:ident, $($message:tt)*) => {
+    ($level:ident, target: $target:expr, $($message:tt)*) => {
         match format_args!($($message)*) {
             message => {
-                $crate::log::event!($crate::log::Level::$level, "{message}");
+                $crate::log::event!(target: $target, $crate::log::Level::$level, "{message}");
                 $crate::log::print_if_unheard($crate::log::Level::$level, message);
             }
         }
+    };
+    ($level:ident, $($message:tt)*) => {
+        $crate::report!($level, target: module_path!(), $($message)*)
     };
 }
 

@@ -42,6 +42,8 @@ use stream::{Stream, Timer, nonblocking};
 pub const DEFAULT_LIMIT: u64 = 1 << 24;
 /// A heartbeat is this byte alone, so it is never half sent. A message starts with another.
 const HEARTBEAT: u8 = 0;
+/// More heartbeats in a row than sockets hold are a flood, which must not keep a reader for ever.
+const MAX_HEARTBEATS: usize = 1 << 24;
 
 /// What a message starts with: the lengths of its parts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -190,7 +192,7 @@ impl Channel {
         if self.unread > 0 {
             return Err(Error::Malformed(format!("it has {} bytes too many", self.unread)));
         }
-        loop {
+        for _ in 0..MAX_HEARTBEATS / Prefix::BYTES {
             let mut bytes = [0; Prefix::BYTES];
             let count = self.read(&mut bytes[..Prefix::BYTES - self.prefix.len()])?;
             if count == 0 {
@@ -206,6 +208,7 @@ impl Channel {
                 _ => Ok(Some(prefix)),
             };
         }
+        Err(Error::Malformed("it is a flood of heartbeats".into()))
     }
 
     /// Reads what has come of the present message into `room`, and returns how much that is.

@@ -121,6 +121,19 @@ fn a_message_that_is_too_large_or_of_another_shape_is_refused() {
 }
 
 #[test]
+fn a_flood_of_heartbeats_is_refused() {
+    let [caller, mut accepted] = pair();
+    let flood = thread::spawn(move || {
+        let beats = vec![HEARTBEAT; LARGE];
+        caller.socket().set_nonblocking(false).unwrap();
+        (0..16).try_for_each(|_| caller.socket().write_all(&beats))
+    });
+    assert!(accepted.receive::<()>().unwrap_err().to_string().contains("flood"));
+    drop(accepted);
+    assert!(flood.join().unwrap().is_err());
+}
+
+#[test]
 fn both_ends_learn_of_a_wrong_secret_or_version() {
     let secret = Secret::random();
     let (listener, arrivals) = listen(&Credentials::new(&secret, "test 1"));

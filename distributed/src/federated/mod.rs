@@ -45,3 +45,6 @@ pub use relay::relay;
 pub use round_tracker::Round;
 pub use server::Server;
 pub use training::Training;
+
+/// The target of this module's log events, which is its public path.
+const LOG: &str = "hetr::federated";

@@ -14,7 +14,7 @@ use hetr_train::data::Arrays;
 use super::network::Package;
 use super::protocol::{Exit, Join, Message, Task, Upload};
 use super::round_tracker::{Event, Pool};
-use super::{FederationError, Network};
+use super::{FederationError, LOG, Network};
 
 /// How long a process listens to the server before it looks after its trainers.
 const POLL_INTERVAL: Duration = Duration::from_millis(500);
@@ -72,7 +72,7 @@ impl<'n> Remote<'n> {
                     format!("clients {new:?} are not among {:?}", self.clients)
                 }
                 None => {
-                    tracing::info!("rank {rank} has joined with clients {new:?}");
+                    tracing::info!(target: LOG, "rank {rank} has joined with clients {new:?}");
                     self.by_rank.insert(rank, new);
                     return Ok(Event::Joined);
                 }
@@ -108,12 +108,16 @@ impl Pool for Remote<'_> {
                 .read(rank, package)
                 .map_err(|problem| errors::federation_malformed(rank, problem)),
             Err(error @ FederationError::Gone { rank, .. }) => {
-                tracing::info!("{error}");
+                tracing::info!(target: LOG, "{error}");
                 Ok(Event::Left(self.by_rank.remove(&rank).unwrap_or_default()))
             }
             Err(error) => Err(error),
         };
-        Ok(Some(event.inspect_err(|error| hetr_comm::warn!("{error}")).unwrap_or(Event::Garbled)))
+        Ok(Some(
+            event
+                .inspect_err(|error| hetr_comm::warn!(target: LOG, "{error}"))
+                .unwrap_or(Event::Garbled),
+        ))
     }
 }
 
@@ -164,7 +168,7 @@ impl<'n> Upstream<'n> {
                         format!("{cause}, again and again; is another process rank {own} too?");
                     return Err(errors::federation_gone(rank, cause).into());
                 }
-                hetr_comm::warn!("rank {rank} is gone: {cause}; connecting again");
+                hetr_comm::warn!(target: LOG, "rank {rank} is gone: {cause}; connecting again");
                 self.network.reconnect()?;
                 return Self::join(self.network, self.clients.clone()).map(|_| Command::Forget);
             }

@@ -12,7 +12,7 @@ use hetr_train::data::Arrays;
 
 use super::network::payload;
 use super::protocol::{Encoding, Task, Upload};
-use super::{Aggregator, Update};
+use super::{Aggregator, LOG, Update};
 
 /// How a round went.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -211,7 +211,7 @@ impl<'p> RoundTracker<'p> {
     }
 
     fn reject(&mut self, Upload { round, clients, .. }: &Upload, problem: &str) {
-        hetr_comm::warn!("rejected the update of clients {clients:?} for round {round}: {problem}");
+        hetr_comm::warn!(target: LOG, "rejected the update of clients {clients:?} for round {round}: {problem}");
         self.report.rejected += 1;
     }
 }

@@ -16,7 +16,7 @@ use super::protocol::{Encoding, FIELDS, Task, check};
 use super::random::Random;
 use super::remote::Remote;
 use super::round_tracker::{Pool, RoundTracker};
-use super::{Aggregator, Clients, FedAvg, Network, Round};
+use super::{Aggregator, Clients, FedAvg, LOG, Network, Round};
 
 /// Sampling takes time and memory for every client, present or not.
 const MAX_CLIENTS: usize = 1 << 24;
@@ -179,7 +179,7 @@ impl<'a> Server<'a> {
     fn resume(&mut self) -> Result<u64> {
         let saved = self.checkpoint.as_ref().map(|path| checkpoint::open(path, &self.model));
         let Some(saved) = saved.transpose()?.flatten() else { return Ok(0) };
-        tracing::info!("resuming after round {}", saved.round);
+        tracing::info!(target: LOG, "resuming after round {}", saved.round);
         self.model = saved.model.into();
         if let Some(state) = self.aggregator.state() {
             *state = saved.state;
@@ -251,11 +251,11 @@ impl<'a> Server<'a> {
         match next.and_then(|next| check(&next, &self.model).map(|()| next).map_err(unsound)) {
             Ok(next) => self.model = next.into(),
             Err(failure) => {
-                hetr_comm::warn!("round {number} failed: {failure}");
+                hetr_comm::warn!(target: LOG, "round {number} failed: {failure}");
                 report.failure = Some(failure);
             }
         }
-        tracing::info!("{report:?}");
+        tracing::info!(target: LOG, "{report:?}");
         Ok(report)
     }
 }

@@ -67,11 +67,13 @@ pub fn report_as_server() -> Result<Option<(TcpListener, Supervision)>, LaunchEr
     };
     let (timeout, is_restart) = (start_timeout()?, address != ANYWHERE);
     let report = || {
-        let (channel, id) = call(&launcher, timeout)?;
-        let socket = match is_restart {
-            true => retry(timeout, |_| Ok(TcpListener::bind(&address)?))?,
+        // Before the call, since the launcher does not wait as long as the old port may take.
+        let old = is_restart.then(|| retry(timeout, |_| Ok(TcpListener::bind(&address)?)));
+        let (old, (channel, id)) = (old.transpose()?, call(&launcher, timeout)?);
+        let socket = match old {
+            Some(socket) => socket,
             // The way to the launcher is the way to the other hosts.
-            false => net::bind(channel.socket().local_addr()?.ip())?,
+            None => net::bind(channel.socket().local_addr()?.ip())?,
         };
         let (heartbeat_timeout, listens_at) = (heartbeat_timeout()?, Some(socket.local_addr()?));
         let phase = follow(channel, &Hello { id, heartbeat_timeout, listens_at })?;

@@ -120,10 +120,10 @@ impl<'a> Source<'a> {
             leave_out_unshared_state(&mut variables, &mut names);
         }
         // Without its residual, a weight is its own master weight.
-        let is_narrow = |name: &str| {
+        let is_low_precision = |name: &str| {
             variables.get(name).is_some_and(|variable| variable.dtype.is_low_precision())
         };
-        let is_residual = |name: &str| owner_of_residual(name, is_narrow).is_some();
+        let is_residual = |name: &str| owner_of_residual(name, is_low_precision).is_some();
         let absent = variables.iter().filter(|(name, variable)| {
             !names.contains(*name) && (variable.tensor.is_counter() || is_residual(name))
         });

@@ -58,6 +58,7 @@ fn logs_describe_packages_without_their_values() {
     });
     assert_eq!(log.matches(r#""f32": f32[2, 2]"#).count(), 2, "{log}");
     assert!(!log.contains("1234"), "{log}");
+    assert_eq!(log.matches("DEBUG hetr::federated:").count(), 2, "the manual's filter: {log}");
     assert!(!format!("{:?}", listener(2)).contains(SECRET));
 }
 

@@ -17,6 +17,7 @@ use serde::{Deserialize, Serialize};
 use super::Network;
 use super::connection::Connection;
 use super::event_loop::EventLoop;
+use crate::federated::LOG;
 use crate::setting;
 
 /// It changes with the encoding of packages, and with the messages of rounds.
@@ -194,7 +195,7 @@ impl NetworkBuilder {
             channel.send(&own, &[])?;
             // A rank may know before this one does that its connection broke.
             if state.connections.insert(peer.rank, own.meet(peer, channel)?).is_some() {
-                hetr_comm::warn!("rank {} has connected again, or two claim that rank", peer.rank);
+                hetr_comm::warn!(target: LOG, "rank {} has connected again, or two claim that rank", peer.rank);
                 state.inbox.push_back((peer.rank, Err(channel::Error::Closed)));
             }
             events.wake();
@@ -203,7 +204,7 @@ impl NetworkBuilder {
         let accept = move |from, arrival: Result<_, channel::Error>| {
             _ = arrival
                 .and_then(&admit)
-                .map_err(|error| hetr_comm::warn!("refused {from}: {error}"));
+                .map_err(|error| hetr_comm::warn!(target: LOG, "refused {from}: {error}"));
         };
         Listener::open(socket, credentials, accept).map_err(|error| self.fail(error))
     }

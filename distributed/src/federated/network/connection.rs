@@ -102,7 +102,7 @@ impl Connection {
     }
 
     pub fn push(&mut self, package: Outgoing) {
-        // The first may be under way.
+        // Models of past rounds must not pile up for a slow rank. The first may be under way.
         let mut is_first = true;
         self.outbox.retain(|queued| {
             std::mem::take(&mut is_first)

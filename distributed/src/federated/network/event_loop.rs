@@ -13,6 +13,7 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use super::Volume;
 use super::connection::{Connection, Context, Incoming};
+use crate::federated::LOG;
 
 const MAX_SLEEP: Duration = Duration::from_secs(60);
 
@@ -85,7 +86,7 @@ impl EventLoop {
                 let end = end.get_or_insert(Instant::after(timeout));
                 if state.connections.is_empty() || end.remaining().is_zero() {
                     for (rank, _) in state.connections.iter().filter(|(_, to)| to.has_unsent()) {
-                        hetr_comm::warn!("closed before rank {rank} had taken all that was sent");
+                        hetr_comm::warn!(target: LOG, "closed before rank {rank} had taken all that was sent");
                     }
                     return;
                 }
@@ -120,7 +121,7 @@ impl State {
         connections.retain(|&rank, connection| {
             let Some(arrival) = connection.advance(context).transpose() else { return true };
             if let Some(error) = arrival.as_ref().err().filter(|&error| *error != Error::Closed) {
-                hetr_comm::warn!("dropped rank {rank}: {error}");
+                hetr_comm::warn!(target: LOG, "dropped rank {rank}: {error}");
             }
             let is_open = arrival.is_ok();
             inbox.push_back((rank, arrival));

@@ -21,7 +21,7 @@ use hetr_runtime::{Error, Result};
 pub use package::Package;
 pub(super) use package::{Outgoing, payload};
 
-use super::FederationError;
+use super::{FederationError, LOG};
 
 /// Bytes in one direction. The two ends of a connection count alike.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -136,7 +136,7 @@ impl Network {
         });
         outcome.unwrap_or(Err(errors::federation_timeout(to)))?;
         self.events.wake();
-        tracing::debug!("sent rank {to} {package:?}");
+        tracing::debug!(target: LOG, "sent rank {to} {package:?}");
         Ok(())
     }
 
@@ -180,13 +180,13 @@ impl Network {
         if is_counted {
             self.events.state().received.add(prefix.bodies, Prefix::BYTES as u64 + prefix.total());
         }
-        tracing::debug!("received from rank {rank} {package:?}");
+        tracing::debug!(target: LOG, "received from rank {rank} {package:?}");
         Ok(Some((rank, package)))
     }
 
     /// Queues a package without waiting, if `to` is connected.
     pub(super) fn post(&self, to: usize, package: Outgoing) {
-        tracing::debug!("sent rank {to} a package of {} bytes", package.wire());
+        tracing::debug!(target: LOG, "sent rank {to} a package of {} bytes", package.wire());
         self.events.state().push(to, package, true);
         self.events.wake();
     }

@@ -55,7 +55,8 @@ impl Outgoing {
         let header: Header<'_> = (code, entries.collect());
         let payload = contents.iter().map(|content| payload(content)).sum();
         let head = encode(&header, payload).map_err(Error::data)?;
-        check_size(head.len()).and_then(|()| check_entries(&header)).map_err(Error::data)?;
+        let checked = check_size(head.len(), header.1.len());
+        checked.and_then(|()| check_entries(&header)).map_err(Error::data)?;
         Ok(Self { head, contents, payload, expires })
     }
 
@@ -70,17 +71,17 @@ impl Outgoing {
     }
 }
 
-fn check_size(header_bytes: usize) -> Result<(), String> {
+fn check_size(header_bytes: usize, arrays: usize) -> Result<(), String> {
     match header_bytes as u64 {
+        _ if arrays > MAX_ARRAYS => {
+            Err(format!("a package holds {MAX_ARRAYS} arrays, not {arrays}"))
+        }
         ..=DEFAULT_LIMIT => Ok(()),
         _ => Err(format!("a package holds {DEFAULT_LIMIT} bytes of names and shapes at most")),
     }
 }
 
 fn check_entries((_, entries): &Header<'_>) -> Result<(), String> {
-    if entries.len() > MAX_ARRAYS {
-        return Err(format!("a package holds {MAX_ARRAYS} arrays, not {}", entries.len()));
-    }
     let mut names = HashSet::new();
     entries.iter().try_for_each(|(name, _, shape)| match names.insert(name) {
         true => Type::check_shape(shape.iter().copied()),
@@ -90,8 +91,10 @@ fn check_entries((_, entries): &Header<'_>) -> Result<(), String> {
 
 /// Memory is taken only for elements that are in `bodies`.
 pub fn decode(header: &[u8], mut bodies: &[u8]) -> Result<Package, String> {
-    check_size(header.len())?;
-    let header: Header<'_> = postcard::from_bytes(header).map_err(|error| error.to_string())?;
+    let damaged = |error: postcard::Error| error.to_string();
+    let (_code, arrays): (u32, usize) = postcard::from_bytes(header).map_err(damaged)?;
+    check_size(header.len(), arrays)?;
+    let header: Header<'_> = postcard::from_bytes(header).map_err(damaged)?;
     check_entries(&header)?;
     let mut content = Arrays::new();
     for (name, dtype, shape) in header.1 {
