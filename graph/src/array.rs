@@ -79,9 +79,18 @@ impl Array {
 
     /// A copy of `bytes`, if they are as many as the shape needs and there is room.
     pub fn from_bytes(dtype: DType, shape: Vec<usize>, bytes: &[u8]) -> Option<Self> {
-        let mut array =
-            Self::try_zeros(dtype, shape).filter(|array| array.bytes().len() == bytes.len())?;
-        array.bytes_mut().copy_from_slice(bytes);
+        let copy = |own: &mut [u8]| (own.len() == bytes.len()).then(|| own.copy_from_slice(bytes));
+        Self::filled(dtype, shape, copy)
+    }
+
+    /// The bytes that `fill` writes, if there is room and it succeeds.
+    pub fn filled(
+        dtype: DType,
+        shape: Vec<usize>,
+        fill: impl FnOnce(&mut [u8]) -> Option<()>,
+    ) -> Option<Self> {
+        let mut array = Self::try_zeros(dtype, shape)?;
+        fill(array.bytes_mut())?;
         if dtype == DType::Bool {
             array.bytes_mut().iter_mut().for_each(|byte| *byte = u8::from(*byte != 0));
         }

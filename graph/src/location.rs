@@ -1,33 +1,35 @@
 //! The line of the user's program that made an op.
 
 use std::panic::Location;
-use std::path::Path;
+use std::path::{Path, PathBuf};
+use std::sync::LazyLock;
 
 /// The caller's line, unless it is one of hetr or of the standard library, which tells a user
 /// nothing.
 #[track_caller]
 pub(crate) fn users_line() -> Option<&'static Location<'static>> {
-    Some(Location::caller()).filter(|at| !is_library(Path::new(at.file()), Path::new(file!())))
+    static OWN: LazyLock<Vec<PathBuf>> = LazyLock::new(|| own_folders(Path::new(file!())));
+    Some(Location::caller()).filter(|at| !is_library(at.file(), &OWN))
+}
+
+fn is_library(file: &str, own_folders: &[PathBuf]) -> bool {
+    // A method that is passed to `map` is called from the standard library.
+    file.contains("library/core/src/")
+        || own_folders.iter().any(|folder| Path::new(file).starts_with(folder))
 }
 
 /// Finds hetr's crates by where `this_file` is: beside each other in a registry or a vendor folder,
 /// and otherwise as in the repository.
-fn is_library(file: &Path, this_file: &Path) -> bool {
-    // A method that is passed to `map` is called from there.
-    if file.ancestors().any(|folder| folder.ends_with("library/core/src")) {
-        return true;
-    }
-    let Some(own) = this_file.ancestors().nth(2) else { return false };
-    let (Some(root), Some(name)) = (own.parent(), own.file_name()) else { return false };
-    let is_in = |folder: &str| file.starts_with(root.join(folder).join("src"));
-    let mut crates = ["graph", "onnx", "runtime", "train", "language", "distributed"].into_iter();
-    match name.to_string_lossy().strip_prefix("hetr-graph") {
-        Some(version) => {
-            is_in(&format!("hetr{version}"))
-                || crates.any(|name| is_in(&format!("hetr-{name}{version}")))
-        }
-        None => is_in("") || crates.any(is_in),
-    }
+fn own_folders(this_file: &Path) -> Vec<PathBuf> {
+    let Some(own) = this_file.ancestors().nth(2) else { return Vec::new() };
+    let (Some(root), Some(name)) = (own.parent(), own.file_name()) else { return Vec::new() };
+    let folder = |own: &str| match name.to_string_lossy().strip_prefix("hetr-graph") {
+        Some(version) if own.is_empty() => format!("hetr{version}"),
+        Some(version) => format!("hetr-{own}{version}"),
+        None => own.into(),
+    };
+    let crates = ["", "graph", "onnx", "runtime", "train", "language", "distributed"];
+    crates.map(|own| root.join(folder(own)).join("src")).into()
 }
 
 #[cfg(test)]
@@ -54,9 +56,9 @@ mod tests {
                 "src/main.rs",
             ),
         ] {
-            let this_file = Path::new(this_crate).join("src/location.rs");
-            assert!(own.iter().all(|file| is_library(Path::new(file), &this_file)), "{own:?}");
-            assert!(!is_library(Path::new(users), &this_file), "{users}");
+            let folders = own_folders(&Path::new(this_crate).join("src/location.rs"));
+            assert!(own.iter().all(|file| is_library(file, &folders)), "{own:?}");
+            assert!(!is_library(users, &folders), "{users}");
         }
     }
 }

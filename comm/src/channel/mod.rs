@@ -12,6 +12,7 @@
 //! The socket never blocks. The `try_` methods return at once, for a thread that serves several
 //! channels, and the others wait in `poll`.
 
+mod buffer;
 mod connect;
 mod error;
 mod handshake;
@@ -181,9 +182,8 @@ impl Channel {
     /// Its next `len` bytes. The system gives them memory only as they arrive.
     pub fn read_vec(&mut self, len: u64) -> Result<Vec<u8>, Error> {
         self.check_unread(len)?;
-        let bytes = bytemuck::allocation::try_zeroed_vec(len as usize);
-        let mut bytes =
-            bytes.map_err(|()| Error::Malformed(format!("there is no room for {len} bytes")))?;
+        let no_room = || Error::Malformed(format!("there is no room for {len} bytes"));
+        let mut bytes = buffer::zeroed(len as usize).ok_or_else(no_room)?;
         self.read_into(&mut bytes).map(|()| bytes)
     }
 

@@ -55,6 +55,17 @@ fn name(op: &Op) -> Option<&'static str> {
     })
 }
 
+/// Whether an op called `wanted` comes before all views and casts. It takes no memory, so most
+/// patterns fail quickly.
+fn may_be(value: Val<'_>, wanted: &str) -> bool {
+    let module = value.emitter.module();
+    let mut node = &module[value.id];
+    while let Op::Broadcast(_) | Op::Reshape(_) | Op::Elementwise(Elementwise::Cast) = node.op {
+        node = &module[node.inputs[0]];
+    }
+    name(&node.op) == Some(wanted)
+}
+
 impl<'e> Indexed<'e> {
     /// With new indices.
     pub fn new(value: Val<'e>) -> Self {
@@ -157,7 +168,7 @@ impl<'e> Indexed<'e> {
 
 impl Matchable for Indexed<'_> {
     fn operands_of(&self, wanted: &str) -> Option<Vec<Self>> {
-        let source = self.source();
+        let source = may_be(self.value, wanted).then(|| self.source())?;
         let Self { value, indices, repeats } = &source;
         let op = value.with_node(|node| (name(&node.op)? == wanted).then(|| node.op.clone()))?;
         let operands = value.operands();

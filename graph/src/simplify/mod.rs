@@ -63,14 +63,16 @@ static RULES: LazyLock<[(Pattern, Rewrite); 6]> = LazyLock::new(|| {
 
 /// `value`, or the composite that it spells out if that ends at the node `first_new` or later.
 pub(crate) fn recognise(value: Val<'_>, first_new: NodeId) -> Val<'_> {
-    if !value.is_float() {
+    // A composite has the type of what it replaces, and a probe wants no more.
+    if !value.is_float() || value.emitter.is_probe() {
         return value;
     }
     let y = Indexed::new(value);
+    let source = y.source();
     let apply = |(pattern, rewrite): &(Pattern, Rewrite)| {
-        pattern.matches(&y).iter().find_map(|found| rewrite(found, &y))
+        pattern.matches(&source).iter().find_map(|found| rewrite(found, &y))
     };
-    let rewritten = (y.source().value.id >= first_new).then(|| RULES.iter().find_map(apply));
+    let rewritten = (source.value.id >= first_new).then(|| RULES.iter().find_map(apply));
     rewritten.flatten().map_or(value, |composite| composite.cast(value.dtype()))
 }
 

@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 use std::fs::File;
-use std::io::{self, Read, Seek, Write};
+use std::io::{self, BufReader, Seek, Write};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
@@ -54,13 +54,10 @@ pub struct Incoming {
 
 impl Incoming {
     /// Gives up its room too.
-    pub fn decode(mut self) -> Result<Package, String> {
-        if let Some(file) = &mut self.file {
-            let read = file.rewind().and_then(|()| file.read_to_end(&mut self.bytes));
-            read.map_err(|error| error.to_string())?;
-        }
-        let (header, bodies) = self.bytes.split_at(self.prefix.header as usize);
-        decode(header, bodies)
+    pub fn decode(self) -> Result<Package, String> {
+        let Some(mut file) = self.file else { return decode(self.prefix, &self.bytes[..]) };
+        file.rewind().map_err(|error| error.to_string())?;
+        decode(self.prefix, BufReader::new(file))
     }
 }
 

@@ -2,9 +2,10 @@
 //! each array. The arrays' elements are the bodies.
 
 use std::collections::HashSet;
+use std::io::Read;
 use std::sync::Arc;
 
-use hetr_comm::channel::{DEFAULT_LIMIT, encode};
+use hetr_comm::channel::{DEFAULT_LIMIT, Prefix, encode};
 use hetr_comm::clock::Instant;
 use hetr_graph::{Array, Type};
 use hetr_runtime::{DType, Error, Result};
@@ -55,7 +56,7 @@ impl Outgoing {
         let header: Header<'_> = (code, entries.collect());
         let payload = contents.iter().map(|content| payload(content)).sum();
         let head = encode(&header, payload).map_err(Error::data)?;
-        let checked = check_size(head.len(), header.1.len());
+        let checked = check_size(head.len() as u64, header.1.len());
         checked.and_then(|()| check_entries(&header)).map_err(Error::data)?;
         Ok(Self { head, contents, payload, expires })
     }
@@ -71,8 +72,8 @@ impl Outgoing {
     }
 }
 
-fn check_size(header_bytes: usize, arrays: usize) -> Result<(), String> {
-    match header_bytes as u64 {
+fn check_size(header_bytes: u64, arrays: usize) -> Result<(), String> {
+    match header_bytes {
         _ if arrays > MAX_ARRAYS => {
             Err(format!("a package holds {MAX_ARRAYS} arrays, not {arrays}"))
         }
@@ -89,20 +90,25 @@ fn check_entries((_, entries): &Header<'_>) -> Result<(), String> {
     })
 }
 
-/// Memory is taken only for elements that are in `bodies`.
-pub fn decode(header: &[u8], mut bodies: &[u8]) -> Result<Package, String> {
+/// Reads what has followed `prefix`. Memory is taken only for elements that are there.
+pub fn decode(prefix: Prefix, mut message: impl Read) -> Result<Package, String> {
     let damaged = |error: postcard::Error| error.to_string();
-    let (_code, arrays): (u32, usize) = postcard::from_bytes(header).map_err(damaged)?;
-    check_size(header.len(), arrays)?;
-    let header: Header<'_> = postcard::from_bytes(header).map_err(damaged)?;
+    check_size(prefix.header, 0)?;
+    let mut header = vec![0; prefix.header as usize];
+    message.read_exact(&mut header).map_err(|error| error.to_string())?;
+    let (_code, arrays): (u32, usize) = postcard::from_bytes(&header).map_err(damaged)?;
+    check_size(prefix.header, arrays)?;
+    let header: Header<'_> = postcard::from_bytes(&header).map_err(damaged)?;
     check_entries(&header)?;
-    let mut content = Arrays::new();
+
+    let (mut content, mut left) = (Arrays::new(), prefix.bodies);
     for (name, dtype, shape) in header.1 {
         let len = shape.iter().product::<usize>() * dtype.size();
-        let bytes = bodies.split_off(..len).ok_or("it is cut short")?;
-        content.insert(name, Array::from_bytes(dtype, shape, bytes).ok_or("out of memory")?);
+        left = left.checked_sub(len as u64).ok_or("it is cut short")?;
+        let array = Array::filled(dtype, shape, |bytes| message.read_exact(bytes).ok());
+        content.insert(name, array.ok_or("memory or its temporary file has failed")?);
     }
-    match bodies.len() {
+    match left {
         0 => Ok(Package { code: header.0, content }),
         rest => Err(format!("it has {rest} bytes too many")),
     }
