@@ -3,7 +3,7 @@
 //! No op computes in a low-precision dtype: it is emitted with casts around it. The range of f16 is
 //! so small that a square or a gradient often leaves it, so an f16 value that was computed also
 //! keeps its f32 form, which later ops read. It is rounded only where it is stored, returned, or
-//! cast by the user.
+//! cast to f16 by the user.
 
 use crate::op::Identity;
 use crate::{DType, Elementwise, Emitter, Op, Type, Val};

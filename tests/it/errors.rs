@@ -57,6 +57,24 @@ fn each_kind_of_mistake_is_named() {
         (|_, x, [a, _]| x.max_pool(&Window::new(a, 3)), "a window of 3 with stride 3"),
         (|_, x, [a, _]| x.max_pool(&Window::new(a, 1).stride(0)), "cannot be zero"),
         (|_, x, [a, _]| x.max_pool(&Window::new(a, 1).padding(usize::MAX)), "at most"),
+        (|_, x, [a, _]| x.upsample([a, a], 2), "axis \"a\" appears twice"),
+        (|_, x, [a, _]| x.upsample_linear(a, 0), "the factor cannot be 0"),
+        (|_, x, [a, _]| x.gt(0).upsample_linear(a, 2), "not defined on bool"),
+        (|_, x, [a, _]| x.top_k(a, usize::MAX).0, "axis \"a\" has length 2"),
+        (
+            |g, x, [a, b]| {
+                let filter = g.zeros::<f32>([a, b, g.axis("c", 2)]);
+                x.convolve_transposed(filter, &Window::new(a, 2).stride(3).padding(3), b)
+            },
+            "the padding leaves nothing",
+        ),
+        (
+            |g, x, [a, b]| {
+                let filter = g.zeros::<f32>([a, g.axis("b", 1), g.axis("c", 2)]);
+                x.convolve(filter, &Window::new(a, 2), b)
+            },
+            "c=2 does not divide into 3 groups",
+        ),
         (|_, x, [a, b]| x.convolve(x, &Window::new(a, 2), b), "needs one axis besides"),
         (|g, x, _| g.variable_from("random.state", -x) + g.uniform::<f32>([]), "is taken"),
         (

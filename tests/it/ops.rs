@@ -139,7 +139,7 @@ fn sorting_is_stable_and_puts_nan_above_all() {
     check(x.gt(0).sort_descending(n).1, "n", &[0., 3., 4., 1., 2., 5., 6.]);
     check(g.zeros::<u8>(n).top_k(n, 2).1, "n", &[0., 1.]);
     let _ = x.top_k(n, 8);
-    assert_fails_with(g.check(), &["top_k", "k is 8, but there are only 7"]);
+    assert_fails_with(g.check(), &["top_k", "k is 8, but axis \"n\" has length 7"]);
 }
 
 #[test]

@@ -6,7 +6,7 @@ use crate::length::Length;
 use crate::op::{
     Attention, AttentionAt, CrossEntropy, CumulativeSum, Dot, LayerNorm, Real, Reduce, Softmax,
 };
-use crate::{Binary, Kind, Reduction};
+use crate::{Binary, Reduction};
 
 /// The keys that a query sees.
 enum Sight<'g> {
@@ -98,11 +98,7 @@ impl<'g> Tensor<'g> {
     #[track_caller]
     pub fn mean(self, axes: impl Axes<'g>) -> Self {
         self.graph.build("mean", |op| {
-            if self.dtype().kind() != Kind::Float {
-                return Err(
-                    op.mistake(format!("it is not defined on {}; cast first", self.dtype()))
-                );
-            }
+            op.float(self)?;
             let axes = axes.into_vec();
             let own = axes.iter().map(|&axis| Ok(self.axes()[op.find(self, axis)?]));
             let own = own.collect::<Result<Vec<_>, _>>()?;

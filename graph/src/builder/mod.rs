@@ -31,7 +31,7 @@ pub use window::Window;
 use crate::location::users_line;
 use crate::model::{Action, Entry};
 use crate::op::Identity;
-use crate::{AxisId, DType, GraphError, Mode, Model, Op, SourceOp, SourceOpId};
+use crate::{AxisId, DType, GraphError, Kind, Mode, Model, Op, SourceOp, SourceOpId};
 use scope::Scope;
 
 /// A tensor graph under construction.
@@ -225,7 +225,7 @@ impl<'g> OpBuilder<'g> {
         SourceOp { name: self.name.clone(), location: self.location, hint, follows }
     }
 
-    fn mistake(&self, problem: String) -> GraphError {
+    pub(crate) fn mistake(&self, problem: String) -> GraphError {
         GraphError::Op { op: self.source_op().to_string(), problem }
     }
 
@@ -273,6 +273,14 @@ impl<'g> OpBuilder<'g> {
         self.axis_ids(&[axis])?;
         axis.position_in(&x.axes())
             .ok_or_else(|| self.mistake(format!("{x} has no axis \"{axis}\"")))
+    }
+
+    /// `x`, if it holds floats.
+    fn float(&self, x: Tensor<'g>) -> Built<'g> {
+        match x.dtype().kind() {
+            Kind::Float => Ok(x),
+            _ => Err(self.mistake(format!("it is not defined on {}; cast first", x.dtype()))),
+        }
     }
 
     /// Checks that axes of one name have one length in all of `tensors`.

@@ -4,7 +4,7 @@ use super::axis::without;
 use super::{Axes, Axis, Built, OpBuilder, Tensor};
 use crate::length::Length;
 use crate::op::{Convolution, Pool, Reshape, Role, WindowAxis};
-use crate::{Binary, GraphError, Kind, Reduction};
+use crate::{Binary, GraphError, Reduction};
 
 /// A window that slides along some axes, for convolution and pooling. The axes keep their names in
 /// the result, with one element for each place that the window takes.
@@ -134,17 +134,17 @@ impl<'g> OpBuilder<'g> {
                 "the filter {filter} needs one axis besides \"{channel}\" and {taps:?}"
             )));
         };
-        let groups = match [channel, inputs, feature].map(Axis::len) {
-            [Some(all @ 1..), Some(each @ 1..), Some(features)]
-                if all % each == 0 && features % (all / each) == 0 =>
-            {
-                all / each
-            }
-            _ => return Err(self.mistake(format!(
-                "{channel:?} and {feature:?} must be fixed, and divide into as many groups as give \
-                 the filter's {inputs:?}"
-            ))),
-        };
+        let groups =
+            match [channel, inputs, feature].map(Axis::len) {
+                [Some(all @ 1..), Some(each @ 1..), Some(_)] if all % each == 0 => all / each,
+                _ => return Err(self.mistake(format!(
+                    "{channel:?} and {feature:?} must be fixed, and the first a multiple of the \
+                 filter's {inputs:?}"
+                ))),
+            };
+        if feature.len().is_some_and(|len| len % groups != 0) {
+            return Err(self.mistake(format!("{feature:?} does not divide into {groups} groups")));
+        }
         let group = self.graph.axis(&format!("{channel}.group"), groups);
         let outputs = self.graph.axis(&feature.name(), feature.len().unwrap_or(0) / groups);
 
@@ -211,7 +211,9 @@ impl<'g> Tensor<'g> {
     /// [`convolve`](Self::convolve).
     ///
     /// For PyTorch's `padding=p` and `output_padding=o`, give the window `uneven_padding(p, p - o)`.
-    /// If `o` is the greater, give it `uneven_padding(p, 0)`, and [`pad`](Self::pad) the rest.
+    /// If `o` is the greater, give it `uneven_padding(p, 0)`, and [`pad`](Self::pad) the rest before
+    /// adding any bias. A weight of PyTorch's `ConvTranspose2d` with `g` groups becomes a filter by
+    /// `w.unflatten(0, (g, -1)).permute(3, 4, 1, 0, 2).flatten(3)`.
     #[track_caller]
     pub fn convolve_transposed(self, filter: Self, window: &Window<'g>, channel: Axis<'g>) -> Self {
         self.graph.build("convolve_transposed", |op| {
@@ -229,12 +231,8 @@ impl<'g> Tensor<'g> {
     #[track_caller]
     pub fn average_pool(self, window: &Window<'g>) -> Self {
         self.graph.build("average_pool", |op| {
-            if self.dtype().kind() != Kind::Float {
-                return Err(
-                    op.mistake(format!("it is not defined on {}; cast first", self.dtype()))
-                );
-            }
-            let sums = op.pool(Reduction::Sum, op.cast(self, self.dtype().widened())?, window)?;
+            let wide = op.cast(op.float(self)?, self.dtype().widened())?;
+            let sums = op.pool(Reduction::Sum, wide, window)?;
             let count: f64 = window.sides.iter().map(|side| side.size as f64).product();
             op.downcast(op.binary(Binary::Div, sums, count)?, self.dtype())
         })

@@ -71,6 +71,11 @@ impl Convolution {
         self.by_role([types.operands[0], types.operands[1]], types.result)
     }
 
+    /// Whether an axis of space is empty.
+    fn lacks_space(&self, input: &Type) -> bool {
+        input.dims.iter().rev().skip(2).take(self.window_axes.len()).any(|dim| dim.len == 0)
+    }
+
     /// The axes of a tensor. The input's are those that it has once it is unfolded.
     fn letters(&self, role: Role, batch: usize) -> Vec<Letter> {
         use Letter::{Batch, Element, Group, In, Out, Window};
@@ -98,6 +103,8 @@ impl Rules for Convolution {
         ensure!(fits, "the ranks do not fit");
         let batch = input.rank() - space - 2;
         ensure!(batch + 2 * space + 2 <= MAX_RANK, "it has too many axes");
+        let makes_nothing = self.result == Role::Input && self.lacks_space(input);
+        ensure!(!makes_nothing, "the padding leaves nothing of the result");
         for (axis, window_axis) in self.window_axes.iter().enumerate() {
             window_axis.check(
                 input.dims[batch + axis],
@@ -129,7 +136,9 @@ impl Rules for Convolution {
         let op =
             Self { result: self.operand_roles()[operand], window_axes: self.window_axes.clone() };
         let [first, second] = op.operand_roles().map(|role| tensors[role as usize]);
-        Some(first.apply(op, &[second], applied.operands[operand].ty()))
+        let own = applied.operands[operand];
+        let is_empty = op.result == Role::Input && self.lacks_space(&own.ty());
+        Some(if is_empty { own.fill(0) } else { first.apply(op, &[second], own.ty()) })
     }
 
     fn flops(&self, types: &Signature<'_>) -> u64 {

@@ -175,7 +175,12 @@ impl<'g> Tensor<'g> {
         let kept = k.map_or(axis.as_in(self), |k| self.graph().axis(&axis.name(), k));
         let result = |positions, dtype| {
             let op = TopK { k, descending, positions };
-            move |builder: &OpBuilder<'g>| builder.along_last(op, self, axis, kept, dtype)
+            move |builder: &OpBuilder<'g>| match k.zip(axis.as_in(self).len()) {
+                Some((k, len)) if k > len => {
+                    Err(builder.mistake(format!("k is {k}, but axis \"{axis}\" has length {len}")))
+                }
+                _ => builder.along_last(op, self, axis, kept, dtype),
+            }
         };
         let values = self.graph().build(name, result(false, self.dtype()));
         (values, self.graph().build(&format!("{name}.positions"), result(true, DType::I64)))
