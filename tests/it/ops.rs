@@ -163,6 +163,18 @@ fn open_axes_can_be_sorted_and_made_longer_also_after_json() {
 }
 
 #[test]
+fn a_convolution_of_nothing_but_padding_has_gradients() {
+    let g = Graph::new();
+    let (n, channel) = (g.axis("n", 0), g.axis("channel", 1));
+    let (x, window) = (g.zeros::<f32>([n, channel]), Window::new(n, 2).padding(1));
+    let filter = constant(&g, &[window.axes()[0], channel, channel.renamed("feature")], [1f32, 2.]);
+    let y = x.convolve(filter, &window, channel);
+    let loss = y.sum(y.axes());
+    check(loss.gradient(x), "n channel", &[]);
+    check(loss.gradient(filter), "n channel feature", &[0., 0.]);
+}
+
+#[test]
 fn five_steps_of_each_optimizer_give_pytorchs_weights() {
     let trained = |optimizer: &dyn Optimizer| {
         let (g, hetr) = (Graph::new(), one_device());

@@ -175,7 +175,10 @@ fn random_convolutions() {
             _ => &[1, 1, 1, 2, 3],
         };
         let sizes = [batch, groups, rng.pick(channels), rng.pick(channels)];
-        let kernel = convolution(&mut case, ROLES[seed as usize % 3], space, sizes, seed % 2 == 0);
+        // No op makes an input without space.
+        let roles = &ROLES[usize::from(space.iter().any(|axis| axis.len == 0))..];
+        let role = roles[seed as usize % roles.len()];
+        let kernel = convolution(&mut case, role, space, sizes, seed % 2 == 0);
         check_convolution(case, kernel);
     }
 }
