@@ -7,6 +7,7 @@ pub mod checksums;
 pub mod convert;
 mod elements;
 mod format;
+// Only downloads use the token and write blobs. The build with `hub` still finds dead code.
 #[cfg_attr(not(feature = "hub"), allow(dead_code))]
 pub mod huggingface;
 mod idx;

@@ -134,14 +134,15 @@ impl<'g> OpBuilder<'g> {
                 "the filter {filter} needs one axis besides \"{channel}\" and {taps:?}"
             )));
         };
-        let groups =
-            match [channel, inputs, feature].map(Axis::len) {
-                [Some(all @ 1..), Some(each @ 1..), Some(_)] if all % each == 0 => all / each,
-                _ => return Err(self.mistake(format!(
+        let groups = match [channel, inputs, feature].map(Axis::len) {
+            [Some(all @ 1..), Some(each @ 1..), Some(_)] if all % each == 0 => all / each,
+            _ => {
+                return Err(self.mistake(format!(
                     "{channel:?} and {feature:?} must be fixed, and the first a multiple of the \
-                 filter's {inputs:?}"
-                ))),
-            };
+                     filter's {inputs:?}"
+                )));
+            }
+        };
         if feature.len().is_some_and(|len| len % groups != 0) {
             return Err(self.mistake(format!("{feature:?} does not divide into {groups} groups")));
         }
