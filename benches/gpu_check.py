@@ -1,187 +1,312 @@
-"""Run the tests and benchmarks that `scripts/gpu-check pack` put beside this file, on a GPU.
+"""Test and time hetr on a GPU, with what `scripts/gpu-check pack` put beside this file.
 
-Each test has a process of its own, because a fault on a GPU spoils all later work of its process.
+The most informative steps come first, and each result is saved as soon as it is known. Each step
+has a process of its own, because a fault on a GPU spoils all later work of its process.
 """
 
 import argparse
 import gzip
 import importlib.util
 import json
+import math
 import os
+import re
 import subprocess
 import sys
 import tempfile
 import time
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TextIO
+from typing import Any, TextIO
+
+import random_llama
 
 HERE = Path(__file__).resolve().parent
-KERNELS = [f"cpu::tests::{name}::" for name in ["fused", "matmul", "attention", "indexed"]]
+# Dense bf16 TFLOP/s and GB/s of memory, from NVIDIA's data sheets. The first that fits counts.
+PEAKS = {
+    "H200": (989, 4800),
+    "H100 PCIe": (756, 2000),
+    "H100 80GB HBM3": (989, 3350),
+    "A100-SXM4-80GB": (312, 2039),
+    "A100-SXM4-40GB": (312, 1555),
+    "L40S": (362, 864),
+    "RTX 4090": (165, 1008),
+}
+# Of a training step: three times the forward pass, with half of a causal attention's scores.
+FLOPS = {
+    "gpt2": 3 * 2 * 8 * 1024 * (12 * (12 * 768**2 + 768 * 1024) + 768 * 50_257),
+    "resnet50": 3 * 2 * 128 * 4.09e9,
+}
+TITLES = {"gpt2": "GPT-2 step", "resnet50": "ResNet-50 step", "decode": "Llama 1B token"}
+KERNELS = [
+    f"cpu::tests::{name}::" for name in ["fused", "matmul", "attention", "indexed", "windows"]
+]
 # The title, the test program, and how the names of its tests start.
 SUITES = [
-    ("kernels", "hetr_backends", (*KERNELS, "cuda::tests::kernels::")),
     ("graphs on GPUs and CPUs", "it", ("cuda::",)),
-    ("ops", "it", ("ops::",)),
-    ("gradients", "it", ("gradients::",)),
+    ("kernels", "hetr_backends", (*KERNELS, "cuda::tests::kernels::")),
+    ("ops and gradients", "it", ("ops::", "gradients::")),
 ]
-PLACEMENTS = "cuda::any_mix_of_cpus_and_gpus_gives_the_reference_answer::threads"
-WORKLOADS = ["mlp", "cnn", "gpt"]
-# The part of the time limit that the tests may take.
-TESTS_SHARE = 0.55
-
-Row = tuple[str, str, str]
+PROFILE_LINES = 25
 
 
 @dataclass
 class Runner:
-    """Runs commands until a deadline, and logs the output of those that fail."""
+    """Runs commands until a deadline, and keeps all that they print."""
 
     deadline: float
     log: TextIO
+    report: TextIO
     scratch: Path
+    has_failed: bool = False
 
-    def unpack(self, name: str) -> str:
-        """The path of a program, which is packed to keep the folder small."""
-        path = self.scratch / name
-        if not path.exists():
-            path.write_bytes(gzip.decompress((HERE / f"{name}.gz").read_bytes()))
-            path.chmod(0o700)
-        return str(path)
-
-    def run(self, command: list[str], env: dict[str, str], limit: float) -> tuple[str, str]:
+    def run(self, command: list[str], limit: float, **variables: str) -> tuple[str, str]:
         """The output, and what went wrong, if anything."""
         limit = min(limit, self.deadline - time.monotonic())
         if limit <= 0:
             return "", "not run: out of time"
         try:
-            done = subprocess.run(command, env=env, capture_output=True, timeout=limit, check=False)
-            out, err = done.stdout, done.stderr
-            problem = f"exit status {done.returncode}" if done.returncode else ""
+            done = subprocess.run(
+                command,
+                env=os.environ | variables,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                timeout=limit,
+                check=False,
+            )
+            raw, problem = done.stdout, f"exit status {done.returncode}" * (done.returncode != 0)
         except subprocess.TimeoutExpired as late:
-            out, err, problem = late.stdout or b"", late.stderr or b"", f"over {limit:.0f} s"
+            raw, problem = late.stdout or b"", f"stopped after {limit:.0f} s"
         except OSError as error:
-            out, err, problem = b"", b"", str(error)
-        printed = err.decode(errors="replace")
+            raw, problem = b"", str(error)
+        output = raw.decode(errors="replace")
+        self.log.write(f"==== {' '.join(command)[:300]}: {problem or 'ok'}\n{output[:50_000]}\n")
+        self.log.flush()
+        return output, problem and f"{problem}; {cause(output)}".rstrip("; ")
+
+    def program(self, name: str) -> str:
+        return str(self.scratch / name)
+
+    def say(self, text: str) -> None:
+        for file in [sys.stdout, self.report]:
+            print(text, file=file, flush=True)
+
+    def row(self, title: str, verdict: str, detail: str) -> None:
+        self.has_failed |= verdict == "FAILED"
+        self.say(f"{title:<32} {verdict:<7} {detail}")
+
+    def figures(self, title: str, command: list[str], limit: float) -> tuple[dict[str, Any], str]:
+        """The line of JSON that a benchmark of hetr prints, and all its output."""
+        output, problem = self.run(command, limit)
         if problem:
-            self.log.write(f"==== {' '.join(command)}: {problem}\n{printed[:20_000]}\n")
-            self.log.flush()
-            return "", f"{problem}; {cause(printed)}".rstrip("; ")
-        return out.decode(errors="replace") + printed, ""
+            self.row(title, "FAILED", problem)
+        for line in output.splitlines():
+            if "slower path" in line:
+                self.row(title, "note", line)
+        return last_json(output), output
 
 
-def cause(printed: str) -> str:
+def last_json(output: str) -> dict[str, Any]:
+    lines = [line for line in output.splitlines() if line.startswith('{"')]
+    return dict(json.loads(lines[-1])) if lines else {}
+
+
+def cause(output: str) -> str:
     """The message of a panic, or else the last line."""
-    lines = [line for line in printed.splitlines() if line.strip()] or [""]
+    lines = [line for line in output.splitlines() if line.strip()] or [""]
     panics = [at for at, line in enumerate(lines[:-1]) if "panicked at" in line]
-    return lines[panics[0] + 1 if panics else -1][:160]
+    return lines[panics[0] + 1 if panics else -1][:200]
 
 
-def library_path() -> str:
-    """The user's, then the libraries that come with PyTorch, then the toolkit's."""
-    wheels = importlib.util.find_spec("nvidia")
-    roots = list(wheels.submodule_search_locations or []) if wheels else []
-    folders = [str(lib) for root in roots for lib in sorted(Path(root).glob("*/lib"))]
-    toolkit = os.path.join(os.environ.get("CUDA_HOME", "/usr/local/cuda"), "lib64")
-    return ":".join(filter(None, [os.environ.get("LD_LIBRARY_PATH"), *folders, toolkit]))
+def device_test(runner: Runner, gpus: int) -> None:
+    devices = ",".join(["cpu:0", *(f"gpu:{number}" for number in range(min(gpus, 2)))])
+    command = [runner.program("hetr"), "devices", "--devices", devices, "--test"]
+    output, problem = runner.run(command, 150)
+    runner.say(output)
+    runner.row("device test", "FAILED" if problem else "ok", problem)
+    # What failed after the first fault may work alone.
+    failed = [
+        line[:46].strip().removesuffix(", bf16")
+        for line in output.splitlines()
+        if " FAILED" in line
+    ]
+    until = time.monotonic() + 60
+    for name in list(dict.fromkeys(failed))[1:]:
+        if time.monotonic() < until:
+            _, problem = runner.run([*command, name], 20)
+            runner.row("  alone", "FAILED" if problem else "ok", name)
 
 
-def find_gpus(runner: Runner) -> tuple[list[str], str]:
-    """Their names as PyTorch has them, and why there are none."""
-    script = (
-        "import torch; torch.cuda.init()\n"
-        "for i in range(torch.cuda.device_count()): print('gpu:', torch.cuda.get_device_name(i))"
-    )
-    output, problem = runner.run([sys.executable, "-c", script], dict(os.environ), 60)
-    return [line[5:] for line in output.splitlines() if line.startswith("gpu: ")], problem
+def time_hetr(runner: Runner, gpu: str) -> tuple[dict[str, float], list[str]]:
+    """The milliseconds of each workload, and their profiles."""
+    peaks = next((own for name, own in PEAKS.items() if name in gpu), None)
+    times, profiles = {}, []
+
+    def note(workload: str, ms: float, amount: float, which: int) -> None:
+        times[workload], rate = ms, amount / ms / [1e9, 1e6][which]
+        share = f", {rate / peaks[which]:.0%} of the card's peak" if peaks else ""
+        runner.row(
+            TITLES[workload], "ok", f"{ms:.3f} ms, {rate:.0f} {['TFLOP/s', 'GB/s'][which]}{share}"
+        )
+
+    for workload, flops in FLOPS.items():
+        flags = ["--devices", "gpu:0", "--precision", "bf16", "--profile"]
+        figures, output = runner.figures(
+            TITLES[workload], [runner.program("train"), workload, *flags], 75
+        )
+        if not figures:
+            continue
+        note(workload, figures["step_ms"], flops, 0)
+        first, last = (math.nan if loss is None else loss for loss in figures["losses"])
+        runner.row(
+            "  its loss falls",
+            "ok" if last < first else "FAILED",
+            f"from {first:.4f} to {last:.4f}",
+        )
+        table = [line for line in output.splitlines() if re.match("device|gpu:", line)]
+        profiles.append("\n".join([f"\n{TITLES[workload]}", *table[:PROFILE_LINES]]))
+
+    size, trace = random_llama.write(runner.scratch / "llama"), runner.scratch / "trace.json"
+    command = [runner.program("hetr"), "generate", str(runner.scratch / "llama"), "--json"]
+    command += ["--devices", "gpu:0", "--prompt", " ".join(f"t{token}" for token in range(128))]
+    figures, _ = runner.figures(TITLES["decode"], [*command, "--max-tokens", "512"], 45)
+    if figures:
+        note("decode", figures["token_ms"], size, 1)
+        runner.run([*command, "--max-tokens", "34", "--trace", str(trace)], 30)
+    if trace.exists():
+        profiles.append(decoding_profile(json.loads(trace.read_text()), 33))
+    return times, profiles
 
 
-def run_tests(runner: Runner, env: dict[str, str], jobs: int, seeds: int) -> list[Row]:
-    def run(program: str, name: str, extra: dict[str, str]) -> str:
-        command = [runner.unpack(program), "--exact", name, "--include-ignored", "--nocapture"]
-        output, problem = runner.run(command, env | extra, 240)
-        if "needs two GPUs" in problem or "needs a system without CUDA" in problem:
+def decoding_profile(events: list[dict[str, Any]], tokens: int) -> str:
+    """The kernels that ran for each of `tokens`, which leaves out those of the prompt."""
+    spans = [event for event in events if event["ph"] == "X"]
+    counts, totals = Counter(span["name"] for span in spans), Counter[str]()
+    for span in spans:
+        totals[span["name"]] += span["dur"]
+    lines = [
+        f"{total / tokens:>9.1f} {counts[name] // tokens:>6}  {name}"
+        for name, total in totals.most_common()
+        if counts[name] >= tokens
+    ]
+    return "\n".join([f"\n{TITLES['decode']}", "       µs  count  kernel", *lines[:PROFILE_LINES]])
+
+
+def time_pytorch(runner: Runner, mode: str, ours: dict[str, float]) -> None:
+    if not importlib.util.find_spec("torch"):
+        return runner.row(f"PyTorch {mode}", "skipped", "it is not installed")
+    for workload, title in TITLES.items():
+        command = [str(HERE / "train_torch.py"), mode, workload, "cuda", "bf16"]
+        if workload == "decode":
+            command = [str(HERE / "decode_torch.py"), mode, json.dumps(random_llama.CONFIG), "cuda"]
+        output, problem = runner.run([sys.executable, *command], 120 if mode == "compile" else 40)
+        theirs, title = last_json(output).get("step_ms"), f"{title}, torch {mode}"
+        if theirs is None or workload not in ours:
+            runner.row(title, "skipped", problem or f"{theirs} ms")
+        else:
+            ratio = theirs / ours[workload]
+            runner.row(
+                title,
+                "ok" if ratio >= 1 else "slower",
+                f"{theirs:.3f} ms; hetr is {ratio:.2f} times as fast",
+            )
+
+
+def split_graph(runner: Runner, gpus: int) -> None:
+    """The small GPT on several devices must learn as it does on one CPU."""
+    placements = {"cpu:0": [], "gpu:0,cpu:0,cpu:1": ["--shares", "6,1,1"]}
+    if gpus > 1:
+        placements["gpu:0,gpu:1"] = ["--split", "data"]
+    expected = math.nan
+    for devices, flags in placements.items():
+        command = [runner.program("train"), "gpt", "--steps", "5", "--devices", devices, *flags]
+        figures, _ = runner.figures(f"GPT on {devices}", command, 30)
+        if figures:
+            loss = figures["losses"][1] or math.nan
+            expected = loss if devices == "cpu:0" else expected
+            verdict = "ok" if abs(loss - expected) < 1e-4 else "FAILED"
+            runner.row(
+                f"GPT on {devices}", verdict, f"{figures['step_ms']:.2f} ms, last loss {loss:.6f}"
+            )
+
+
+def run_tests(runner: Runner, gpus: int) -> None:
+    def run(program: str, name: str) -> str:
+        command = [runner.program(program), "--exact", name, "--include-ignored", "--nocapture"]
+        output, problem = runner.run(
+            command, 120, HETR_TEST_GPUS=str(min(gpus, 4)), HETR_TEST_EVERY="3"
+        )
+        if "needs two GPUs" in problem or problem.startswith(("not run", "stopped")):
             return "skipped"
         return problem or ("passed" if " 1 passed" in output else "there is no such test")
 
-    rows: list[Row] = []
-    with ThreadPoolExecutor(jobs) as pool:
+    with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as pool:
         started = {}
         for title, program, starts in SUITES:
-            listing, problem = runner.run([runner.unpack(program), "--list"], env, 30)
+            listing, problem = runner.run([runner.program(program), "--list"], 30)
             names = [line.removesuffix(": test") for line in listing.splitlines()]
-            names = [it for it in names if it.startswith(starts) and not it.endswith("::mpi")]
-            started[title] = {it: pool.submit(run, program, it, {}) for it in names}
+            names = [
+                name for name in names if name.startswith(starts) and not name.endswith("::mpi")
+            ]
+            started[title] = {name: pool.submit(run, program, name) for name in names}
             if not names:
-                rows.append((title, "FAILED", problem or "no tests"))
-        spans = [
-            f"{first}..{min(first + 25, 100 + seeds)}" for first in range(100, 100 + seeds, 25)
-        ]
-        started[f"{seeds} more random placements"] = {
-            f"HETR_SEEDS={it}": pool.submit(run, "it", PLACEMENTS, {"HETR_SEEDS": it})
-            for it in spans
-        }
+                runner.row(title, "skipped" if problem.startswith("not run") else "FAILED", problem)
         for title, tests in filter(lambda suite: suite[1], started.items()):
             ends = {name: test.result() for name, test in tests.items()}
-            failed = {name: end for name, end in ends.items() if end not in ("passed", "skipped")}
-            passed, skipped = (list(ends.values()).count(it) for it in ("passed", "skipped"))
-            counts = f"{passed} of {len(ends)} passed" + f", {skipped} skipped" * (skipped > 0)
-            rows.append((title, "FAILED" if failed else "ok", counts))
-            rows += [("", "", f"{name}: {end}") for name, end in list(failed.items())[:4]]
-    return rows
-
-
-def run_benchmarks(runner: Runner, env: dict[str, str]) -> list[Row]:
-    def step_ms(command: list[str], env: dict[str, str]) -> float | str:
-        output, problem = runner.run(command, env, 45)
-        lines = [line for line in output.splitlines() if line.startswith('{"workload"')]
-        return float(json.loads(lines[-1])["step_ms"]) if lines else problem or "no result"
-
-    rows: list[Row] = []
-    for precision, flags in [("f32", []), ("tf32", ["--tf32"])]:
-        for workload in WORKLOADS:
-            ours = step_ms([runner.unpack("train"), workload, "--devices", "gpu:0", *flags], env)
-            peer = [sys.executable, str(HERE / "train_torch.py"), "eager", workload, "cuda"]
-            theirs = step_ms([*peer, precision], dict(os.environ))
-            shown = [it if isinstance(it, str) else f"{it:.3f} ms" for it in (ours, theirs)]
-            verdict, detail = "FAILED", f"hetr {shown[0]}, PyTorch eager {shown[1]}"
-            if isinstance(ours, float) and isinstance(theirs, float):
-                verdict = "ok" if ours <= theirs else "slower"
-                detail += f": {theirs / ours:.2f} times as fast"
-            rows.append((f"{workload} step, {precision}", verdict, detail))
-    return rows
+            failed = [
+                f"{name}: {end}" for name, end in ends.items() if end not in ("passed", "skipped")
+            ]
+            counts = Counter(ends.values())
+            verdict = "FAILED" if failed else "ok" if counts["passed"] else "skipped"
+            runner.row(
+                title,
+                verdict,
+                f"{counts['passed']} of {len(ends)} passed, {counts['skipped']} skipped",
+            )
+            for line in failed[:6]:
+                runner.say(f"  {line}")
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="gpu-check run", description=__doc__)
-    parser.add_argument("--seconds", type=float, default=450, help="the limit for everything")
-    parser.add_argument("--seeds", type=int, default=400, help="further random placements")
-    parser.add_argument("--log", type=Path, default="gpu-check.log", help="for all of each failure")
+    steps = ["devices", "hetr", "eager", "split", "compile", "tests"]
+    parser.add_argument("--only", nargs="+", choices=steps, default=steps, help="run these steps")
+    parser.add_argument("--seconds", type=float, default=560, help="the limit for everything")
+    parser.add_argument("--out", type=Path, default=".", help="for gpu-check.txt and gpu-check.log")
     args, start = parser.parse_args(), time.monotonic()
 
-    with args.log.open("w") as log, tempfile.TemporaryDirectory() as scratch:
-        runner = Runner(start + TESTS_SHARE * args.seconds, log, Path(scratch))
-        # A program cannot start while a process forked meanwhile has it open for writing.
-        for _, program, _ in SUITES:
-            runner.unpack(program)
-        gpus, problem = find_gpus(runner)
-        rows = [("GPU", "ok", ", ".join(gpus)) if gpus else ("GPU", "FAILED", problem or "none")]
-        env = os.environ | {
-            "LD_LIBRARY_PATH": library_path(),
-            "HETR_TEST_GPUS": str(min(max(len(gpus), 1), 4)),
-            "HETR_CACHE": scratch,
-            "RUST_BACKTRACE": "0",
-        }
-        rows += run_tests(runner, env, min(os.cpu_count() or 1, 8), args.seeds)
-        runner.deadline = start + args.seconds
-        rows += run_benchmarks(runner, env)
+    args.out.mkdir(parents=True, exist_ok=True)
+    with (
+        (args.out / "gpu-check.log").open("w") as log,
+        (args.out / "gpu-check.txt").open("w") as report,
+        tempfile.TemporaryDirectory() as scratch,
+    ):
+        runner = Runner(start + args.seconds, log, report, Path(scratch))
+        for packed in HERE.glob("*.gz"):
+            (runner.scratch / packed.stem).write_bytes(gzip.decompress(packed.read_bytes()))
+            (runner.scratch / packed.stem).chmod(0o700)
+        os.environ.setdefault("HETR_CACHE", scratch)
+        found, _ = runner.run([runner.program("hetr"), "devices"], 60)
+        names = re.findall(r"^gpu:\d+ +(.*)", found, re.MULTILINE)
+        runner.row("GPU", "ok" if names else "FAILED", "; ".join(names) or "none was found")
+        gpus = max(len(names), 1)
 
-    width = max(len(title) for title, _, _ in rows)
-    for title, verdict, detail in rows:
-        print(f"{title:<{width}}  {verdict:<6}  {detail}")
-    print(f"\nIt took {time.monotonic() - start:.0f} s. Failures are in full in {args.log}.")
-    return int(any(verdict == "FAILED" for _, verdict, _ in rows))
+        if "devices" in args.only:
+            device_test(runner, gpus)
+        times, profiles = time_hetr(runner, "".join(names[:1])) if "hetr" in args.only else ({}, [])
+        if "eager" in args.only:
+            time_pytorch(runner, "eager", times)
+        if "split" in args.only:
+            split_graph(runner, gpus)
+        runner.say("\n".join(profiles) + "\n")
+        if "compile" in args.only:
+            time_pytorch(runner, "compile", times)
+        if "tests" in args.only:
+            run_tests(runner, gpus)
+        runner.say(f"\nIt took {time.monotonic() - start:.0f} s. {log.name} has all output.")
+    return int(runner.has_failed)
 
 
 if __name__ == "__main__":

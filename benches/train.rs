@@ -4,23 +4,30 @@
 mod classifiers;
 #[path = "../examples/models/gpt.rs"]
 mod gpt;
+#[path = "models/resnet.rs"]
+mod resnet;
 
 use std::time::Instant;
 
 use clap::{Parser, ValueEnum};
 use classifiers::{CLASSES, Model, SIDE};
-use hetr::ndarray::{Array1, Array2, Array3};
+use hetr::ndarray::{Array1, Array2, Array3, Array4};
 use hetr::optim::{AdamW, Optimizer};
-use hetr::{Feed, Flags, Graph, Tensor};
+use hetr::{DType, Feed, Flags, Graph, Tensor};
 use serde_json::{Value, json};
 
 const WARM_UP: usize = 5;
+const GPT2: gpt::Size = gpt::Size { layers: 12, width: 768, heads: 12, context: 1024 };
 
 #[derive(Clone, Copy, Debug, ValueEnum)]
 enum Workload {
     Mlp,
     Cnn,
     Gpt,
+    /// GPT-2 small, on 8 by 1,024 tokens
+    Gpt2,
+    /// On 128 images, which are fed as bytes
+    Resnet50,
 }
 
 /// Times one training step: forward, backward and AdamW, with the loss read back.
@@ -31,6 +38,9 @@ struct Args {
     /// Multiply the batch by this.
     #[arg(long, default_value_t = 1)]
     scale: usize,
+    /// Use this batch instead.
+    #[arg(long, conflicts_with = "scale")]
+    batch: Option<usize>,
     /// Show the time of each kind of kernel on stderr.
     #[arg(long)]
     profile: bool,
@@ -50,7 +60,7 @@ struct Args {
 fn main() -> hetr::Result<()> {
     let (args, mut random) = (Args::parse(), fastrand::Rng::with_seed(0));
     for &workload in &args.workloads {
-        let g = Graph::new();
+        let (g, size) = (Graph::new(), |usual| args.batch.unwrap_or(args.scale * usual));
         let mut line = match workload {
             Workload::Mlp | Workload::Cnn => {
                 let (model, steps) = match workload {
@@ -62,21 +72,35 @@ fn main() -> hetr::Result<()> {
                     g.input::<f32>("images", [batch, g.axis("y", SIDE), g.axis("x", SIDE)]);
                 let (labels, logits) = (g.input::<i64>("labels", batch), model.logits(images));
                 let loss = logits.cross_entropy(labels, logits.axes()[1]).mean(batch);
-                let x =
-                    Array3::from_shape_simple_fn((args.scale * model.batch(), SIDE, SIDE), || {
-                        2.0 * random.f32() - 1.0
-                    });
-                let y = Array1::from_shape_simple_fn(args.scale * model.batch(), || {
+                let x = Array3::from_shape_simple_fn((size(model.batch()), SIDE, SIDE), || {
+                    2.0 * random.f32() - 1.0
+                });
+                let y = Array1::from_shape_simple_fn(size(model.batch()), || {
                     random.i64(0..CLASSES as i64)
                 });
                 measure(&args, loss, || [images.feed(&x), labels.feed(&y)], [y.len(), steps])?
             }
-            Workload::Gpt => {
-                let model = gpt::gpt(&g, gpt::SMALL);
-                let shape = (args.scale * gpt::BATCH, gpt::SMALL.context);
-                let [x, y] = [(); 2].map(|()| {
-                    Array2::from_shape_simple_fn(shape, || random.i64(0..gpt::TOKENS as i64))
+            Workload::Resnet50 => {
+                let (batch, side) = (g.open_axis("batch"), resnet::SIDE);
+                let axes = [batch, g.axis("y", side), g.axis("x", side), g.axis("channel", 3)];
+                let (images, labels) =
+                    (g.input::<u8>("images", axes), g.input::<i64>("labels", batch));
+                let logits = resnet::logits(images.cast(DType::F32) / 255.0);
+                let loss = logits.cross_entropy(labels, logits.axes()[1]).mean(batch);
+                let x = Array4::from_shape_simple_fn((size(128), side, side, 3), || random.u8(..));
+                let y = Array1::from_shape_simple_fn(size(128), || {
+                    random.i64(0..resnet::CLASSES as i64)
                 });
+                measure(&args, loss, || [images.feed(&x), labels.feed(&y)], [y.len(), 15])?
+            }
+            Workload::Gpt | Workload::Gpt2 => {
+                let (model, context, tokens) = match workload {
+                    Workload::Gpt => (gpt::gpt(&g, gpt::SMALL), gpt::SMALL.context, gpt::TOKENS),
+                    _ => (gpt::with_vocabulary(&g, GPT2, 50_257, true), GPT2.context, 50_257),
+                };
+                let shape = (size(gpt::BATCH), context);
+                let [x, y] = [(); 2]
+                    .map(|()| Array2::from_shape_simple_fn(shape, || random.i64(0..tokens as i64)));
                 measure(
                     &args,
                     model.loss(),
@@ -114,14 +138,15 @@ fn measure<'a>(
             json!({"strategy": prediction.strategy(), "predicted_ms": ms, "devices": devices}),
         );
     }
-    let mut times = Vec::new();
+    let (mut times, mut losses) = (Vec::new(), Vec::new());
     for _ in 0..1 + WARM_UP + steps {
-        std::hint::black_box(step.run(feeds())?.scalar::<f32>(loss)?);
+        losses.push(step.run(feeds())?.scalar::<f32>(loss)?);
         times.push(1e3 * std::mem::replace(&mut since, Instant::now()).elapsed().as_secs_f64());
     }
     if args.profile {
         eprintln!("{}", step.profile(feeds(), steps)?);
     }
     times[1 + WARM_UP..].sort_by(f64::total_cmp);
-    Ok(json!({"first_ms": times[0], "step_ms": times[1 + WARM_UP + steps / 2]}))
+    let (step_ms, losses) = (times[1 + WARM_UP + steps / 2], [losses[0], losses[losses.len() - 1]]);
+    Ok(json!({"first_ms": times[0], "step_ms": step_ms, "losses": losses}))
 }

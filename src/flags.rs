@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use bytesize::ByteSize;
 
-use crate::{Builder, Codec, Device, Devices, Launcher, Split};
+use crate::{Builder, Codec, Device, Devices, Launcher, Precision, Split};
 
 /// Command-line flags for placement. Add them to a clap parser with `#[command(flatten)]`.
 /// Your own flags need other names than these, and must not start with `--hetr-`.
@@ -54,7 +54,10 @@ pub struct Flags {
     /// Keep the optimizer's state, and compute its updates, on this device
     #[arg(long, value_name = "cpu:0")]
     offload: Option<Device>,
-    /// Let GPUs round the operands of f32 matmuls to TensorFloat-32
+    /// What matmul, convolution and attention compute in: f32 or bf16
+    #[arg(long, value_name = "f32|bf16", default_value_t)]
+    precision: Precision,
+    /// Let GPUs round the operands of f32 matmuls and convolutions to TensorFloat-32
     #[arg(long)]
     tf32: bool,
     /// The most that each device may use; without a --split, look for a plan that fits
@@ -79,7 +82,7 @@ pub struct Flags {
     /// Threads per CPU device [default: the cores, divided among the devices]
     #[arg(long, value_name = "N")]
     threads: Option<usize>,
-    /// Whether transfers run beside kernels [default: true across hosts]
+    /// Whether transfers run beside kernels [default: true across hosts and between GPUs]
     #[arg(long, value_name = "BOOL")]
     overlap: Option<bool>,
     /// Write a Chrome trace of all devices, and name the bottleneck on stderr
@@ -124,6 +127,7 @@ impl Flags {
     pub fn builder(&self) -> Builder {
         let builder =
             hetr_runtime::internal::builder(self.placement.is_none(), self.fallback.clone())
+                .precision(self.precision)
                 .mpirun_args(&self.mpirun_arg);
         let builder = self.cluster.iter().fold(builder.recompute(self.recompute), Builder::cluster);
         let builder = self.launcher.into_iter().fold(builder, Builder::launcher);

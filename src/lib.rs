@@ -65,8 +65,9 @@ pub use hetr_runtime::{
     Assignment, Axes, Axis, Builder, Codec, CodecError, Computation, DType, Device, DeviceCost,
     DeviceError, DeviceKind, DeviceTime, Devices, Difference, Element, Error, Feed, Graph,
     GraphError, Init, InputError, KernelTime, LaunchError, Launcher, Mismatch, Mode, Number,
-    Operand, PlacementError, Plan, Prediction, Profile, Reference, Result, Results, Shard, Split,
-    StrategyError, Tensor, TransferCost, Transformer, Window, passes, rank, ranks,
+    Operand, PlacementError, Plan, Precision, Prediction, Profile, Reference, Result, Results,
+    Shard, Split, StrategyError, Tensor, TransferCost, Transformer, UnknownPrecision, Window,
+    passes, rank, ranks,
 };
 #[doc(inline)]
 pub use hetr_train::{data, nn, optim, train};

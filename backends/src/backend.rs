@@ -13,7 +13,7 @@ use crate::{Client, Error};
 pub const NUMBERS: &[DType] = &[DType::I32, DType::I64, DType::U64, DType::F32, DType::F64];
 pub const INDICES: &[DType] = &[DType::I32, DType::I64];
 
-type Open = fn(&Device, Settings) -> Result<Box<dyn Client>, Error>;
+type Open = fn(&Device, Settings, Option<&mut dyn Peers>) -> Result<Box<dyn Client>, Error>;
 
 /// A back end, before any of its devices is open.
 pub struct Driver {
@@ -21,6 +21,8 @@ pub struct Driver {
     pub capabilities: fn() -> Capabilities,
     /// A line about each device, or why none can be used.
     pub probe: fn() -> Result<Vec<String>, Error>,
+    /// The name of each library that it loads, with its version or why it is not used.
+    pub libraries: fn() -> Vec<(&'static str, Result<String, Error>)>,
     pub open: Open,
 }
 
@@ -31,10 +33,27 @@ pub struct Settings {
     pub threads: usize,
     /// Which of its host's devices to open, if not the one that the name says.
     pub ordinal: Option<u32>,
-    /// Whether a GPU may round the operands of f32 matmuls to TensorFloat-32.
+    /// Whether a GPU may round the operands of f32 products to TensorFloat-32.
     pub tf32: bool,
     /// Whether all devices of the job are in this process. They must agree on it.
     pub shares_process: bool,
+    /// Tells the user of something that costs speed.
+    pub warn: Option<fn(&str)>,
+}
+
+/// The accelerators of one kind in a job, which all open at the same time.
+pub trait Peers {
+    /// All of them, in order.
+    fn devices(&self) -> Vec<Device>;
+
+    /// That of the one that opens.
+    fn position(&self) -> usize;
+
+    /// Whether the one at this position is on the same host.
+    fn shares_host(&self, peer: usize) -> bool;
+
+    /// What each passes as `own`. All pass as many bytes.
+    fn all_gather(&mut self, own: &[u8]) -> Result<Vec<Vec<u8>>, Error>;
 }
 
 /// One device's memory and kernels. No work is under way between calls of these methods.
@@ -43,6 +62,11 @@ pub trait Backend: Send + 'static {
     type Buffer: Send + Sync;
     /// A program that is ready to run.
     type Executable: Send;
+
+    /// The bytes that plans may use, if it has memory of its own.
+    fn memory(&self) -> Option<usize> {
+        None
+    }
 
     /// A buffer of zeros.
     fn allocate(&mut self, bytes: usize) -> Result<Self::Buffer, Error>;
@@ -117,13 +141,13 @@ pub trait Host {
     /// Takes the next result.
     fn result(&mut self, bytes: &[u8]);
 
-    /// Carries out a [`HostStep`], or only starts it if the program overlaps. At a commit,
+    /// Carries out a [`HostStep`], or only starts it if some of them are waits. At a commit,
     /// `has_bad_index` must cover all kernels so far.
     ///
     /// # Safety
     ///
     /// `memory` is allocated, and nothing else uses the bytes that the step does until it has
-    /// finished. If the program overlaps, `memory` is the same at each step.
+    /// finished. With waits, `memory` is the same at each step.
     unsafe fn communicate(
         &mut self,
         step: usize,
@@ -131,8 +155,10 @@ pub trait Host {
         has_bad_index: bool,
     ) -> ControlFlow<()>;
 
-    /// Where to note when each kernel ran, if that is wanted. A device whose kernels run in the
-    /// background need not.
+    /// Whether the job has failed, so that a transfer of the back end's own may never finish.
+    fn is_aborted(&mut self) -> bool;
+
+    /// Where to note when each kernel ran, if that is wanted.
     fn kernel_times(&mut self) -> Option<&mut Vec<Range<Instant>>>;
 }
 

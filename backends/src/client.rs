@@ -14,6 +14,9 @@ pub trait Client: Send {
     /// do not exist yet. Returns the steps that are left to the host.
     fn load(&mut self, id: u64, program: &Program) -> Result<Vec<HostStep>, Error>;
 
+    /// The bytes that plans may use, if it has memory of its own.
+    fn memory(&self) -> Option<usize>;
+
     /// Frees what [`load`](Self::load) prepared. Variables stay.
     fn unload(&mut self, id: u64);
 
@@ -95,6 +98,10 @@ impl<B: Backend> Client for Open<B> {
         self.variables.extend(new);
         self.programs.insert(id, executable);
         Ok(steps)
+    }
+
+    fn memory(&self) -> Option<usize> {
+        self.backend.memory()
     }
 
     fn unload(&mut self, id: u64) {

@@ -41,6 +41,9 @@ pub enum Error {
         /// What it said.
         problem: String,
     },
+    /// It gave up a wait for other devices.
+    #[error("another device has failed")]
+    Aborted,
     /// The worker threads could not be started.
     #[error("cannot start a worker thread: {0}")]
     Thread(#[source] std::io::Error),

@@ -13,9 +13,10 @@ mod cpu;
 mod cuda;
 mod error;
 mod problem;
+mod window;
 
 use backend::Driver;
-pub use backend::{Access, Host, HostStep, Settings};
+pub use backend::{Access, Host, HostStep, Peers, Settings};
 pub use client::Client;
 pub use cpu::peak::{Peak, measure as measure_peak};
 pub use error::Error;
@@ -37,9 +38,18 @@ pub fn capabilities(kind: DeviceKind) -> Result<Capabilities, Error> {
     Ok((driver(kind)?.capabilities)())
 }
 
-/// Opens a device.
-pub fn open(device: &Device, settings: Settings) -> Result<Box<dyn Client>, Error> {
-    (driver(device.kind())?.open)(device, settings)
+/// Opens a device. An accelerator has `peers` if the job has several of its kind.
+pub fn open(
+    device: &Device,
+    settings: Settings,
+    peers: Option<&mut dyn Peers>,
+) -> Result<Box<dyn Client>, Error> {
+    (driver(device.kind())?.open)(device, settings, peers)
+}
+
+/// The name of each library that a back end loads, with its version or why it is not used.
+pub fn libraries() -> Vec<(&'static str, Result<String, Error>)> {
+    DRIVERS.iter().flat_map(|driver| (driver.libraries)()).collect()
 }
 
 /// Describes each device of this kind that the host has, without taking any of its memory.

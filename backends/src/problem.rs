@@ -4,7 +4,7 @@
 //! any kernel can misread it.
 
 use hetr_graph::Op;
-use hetr_graph::op::{Attention, Dot, Real};
+use hetr_graph::op::{Attention, Dot, Extras, Real};
 use hetr_graph::program::{Call, Operand, View};
 
 pub const CANONICAL: &str = "lowering makes calls canonical";
@@ -16,7 +16,7 @@ pub fn views<const N: usize>(call: &Call) -> [View; N] {
 
 /// Those of the results that are wanted.
 pub fn results<const N: usize>(call: &Call) -> [Option<View>; N] {
-    std::array::from_fn(|at| Some(call.outputs[at].as_ref()?.view.clone()))
+    std::array::from_fn(|at| Some(call.outputs.get(at)?.as_ref()?.view.clone()))
 }
 
 /// `out[b, m, n] = sum over k of lhs[b, m, k] * rhs[b, k, n]`, for any dtype but bool.
@@ -54,8 +54,8 @@ impl MatMul {
     }
 }
 
-/// What attention and its gradient share: `softmax(scale * q·kᵀ)·v` for each batch index.
-/// With no keys the result is zero.
+/// What attention and its gradient share: `dropout(softmax(scale * q·kᵀ + bias))·v` for each batch
+/// index. With no keys the result is zero.
 #[derive(Clone, Debug)]
 pub struct Heads {
     /// The leading axes of every view.
@@ -78,20 +78,51 @@ pub struct Heads {
     pub k: View,
     /// `[batch.., keys, value_dim]`
     pub v: View,
+    /// `[batch.., queries]`, of i64: the last key that each query sees, whatever its value.
+    pub last: Option<View>,
+    /// `[batch.., queries, keys]`
+    pub bias: Option<View>,
+    pub dropout: Option<Dropout>,
+}
+
+/// A weight is kept if its uniform f32 draw is at least the rate.
+#[derive(Clone, Debug)]
+pub struct Dropout {
+    pub rate: f64,
+    /// Both are `[batch.., queries]`, of i64: the random key, and the counter for the first key.
+    pub draws: [View; 2],
 }
 
 impl Heads {
     pub fn of(call: &Call) -> Self {
-        let Attention { scale: Real(scale), causal } = match &call.op {
-            Op::Attention(attention) => *attention,
-            Op::AttentionAt(attention) => attention.unmasked(),
-            Op::AttentionGrad(gradient) => gradient.forward,
+        let view = |operand: &Operand| operand.view.clone();
+        let (attention, extras, last) = match &call.op {
+            Op::Attention(attention) => (*attention, &call.inputs[3..], None),
+            Op::AttentionAt(attention) => (attention.unmasked(), &[][..], call.inputs.get(3)),
+            Op::AttentionGrad(gradient) => (gradient.forward, &call.inputs[6..], None),
             other => unreachable!("{other} is no attention"),
         };
+        let Extras { bias, draws } = attention.extras(&Vec::from_iter(extras.iter().map(view)));
+        let Attention { scale: Real(scale), causal, dropout: Real(rate), .. } = attention;
+        let (last, dropout) = (last.map(view), draws.map(|draws| Dropout { rate, draws }));
         let [(batch, &[queries, head_dim]), (_, &[keys, value_dim])] = [0, 2]
             .map(|at| call.inputs[at].shape.split_last_chunk().expect("the rank was checked"));
         let [q, k, v] = views(call);
-        Self { batch: batch.into(), queries, keys, head_dim, value_dim, scale, causal, q, k, v }
+        Self {
+            batch: batch.into(),
+            queries,
+            keys,
+            head_dim,
+            value_dim,
+            scale,
+            causal,
+            q,
+            k,
+            v,
+            last,
+            bias,
+            dropout,
+        }
     }
 
     /// The shapes of `q`, `k`, `v` and the result.

@@ -45,6 +45,10 @@ impl Routed {
 }
 
 impl Transport for Routed {
+    fn is_aborted(&self) -> bool {
+        self.near.is_aborted()
+    }
+
     fn place(&self) -> (usize, usize) {
         self.near.place()
     }

@@ -233,6 +233,10 @@ impl MpiTransport {
 }
 
 impl Transport for MpiTransport {
+    fn is_aborted(&self) -> bool {
+        self.abort_signal.failure().is_some()
+    }
+
     fn place(&self) -> (usize, usize) {
         self.place
     }

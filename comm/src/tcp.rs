@@ -83,6 +83,10 @@ impl TcpTransport {
 }
 
 impl Transport for TcpTransport {
+    fn is_aborted(&self) -> bool {
+        self.abort_signal.failure().is_some()
+    }
+
     fn place(&self) -> (usize, usize) {
         (self.rank, self.peers.len())
     }

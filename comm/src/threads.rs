@@ -190,6 +190,10 @@ impl ThreadTransport {
 }
 
 impl Transport for ThreadTransport {
+    fn is_aborted(&self) -> bool {
+        self.fabric.is_aborted.load(Ordering::SeqCst)
+    }
+
     fn place(&self) -> (usize, usize) {
         (self.rank, self.fabric.mailboxes.len())
     }

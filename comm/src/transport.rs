@@ -17,6 +17,9 @@ pub trait Transport {
         PIECE
     }
 
+    /// Whether the job has failed.
+    fn is_aborted(&self) -> bool;
+
     /// Sends and receives, and returns when both buffers are free. A send may or may not wait for
     /// its receive. Callers must go in rounds, with each send in the round of its receive.
     fn send_receive(&mut self, send: Sent<'_>, receive: Option<Receive<'_>>) -> Result<(), Error>;
@@ -69,6 +72,10 @@ impl<'a> Receive<'a> {
 }
 
 impl<T: Transport + ?Sized> Transport for Box<T> {
+    fn is_aborted(&self) -> bool {
+        (**self).is_aborted()
+    }
+
     fn place(&self) -> (usize, usize) {
         (**self).place()
     }

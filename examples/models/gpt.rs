@@ -38,17 +38,22 @@ impl<'g> Gpt<'g> {
 }
 
 pub fn gpt(g: &Graph, size: Size) -> Gpt<'_> {
+    with_vocabulary(g, size, TOKENS, false)
+}
+
+/// If it `is_tied`, the table of the tokens gives the logits too.
+pub fn with_vocabulary(g: &Graph, size: Size, vocabulary: usize, is_tied: bool) -> Gpt<'_> {
     let (batch, position) = (g.open_axis("batch"), g.axis("position", size.context));
-    let (token, next) = (g.axis("token", TOKENS), g.axis("next", TOKENS));
+    let (token, next) = (g.axis("token", vocabulary), g.axis("next", vocabulary));
     let (width, hidden) = (g.axis("width", size.width), g.axis("hidden", 4 * size.width));
     let tokens = g.input::<i64>("tokens", [batch, position]);
     let targets = g.input::<i64>("targets", [batch, position]);
     let norm = |x| LayerNorm::new("norm", width).apply(x);
     let dense = |name, from, to| Linear::new(name, from, to).init(INIT);
 
+    let table = Embedding::new("tokens", token, width).init(INIT);
     let mut x = g.scope("embed", || {
-        Embedding::new("tokens", token, width).init(INIT).apply(tokens)
-            + g.variable::<f32>("positions", [position, width], INIT)
+        table.apply(tokens) + g.variable::<f32>("positions", [position, width], INIT)
     });
     for layer in 0..size.layers {
         x = g.scope(&format!("block{layer}"), || {
@@ -61,6 +66,9 @@ pub fn gpt(g: &Graph, size: Size) -> Gpt<'_> {
             })
         });
     }
-    let logits = g.scope("head", || dense("out", width, next).no_bias().apply(norm(x)));
+    let logits = g.scope("head", || match is_tied {
+        true => table.scores(norm(x)),
+        false => dense("out", width, next).no_bias().apply(norm(x)),
+    });
     Gpt { tokens, targets, logits }
 }

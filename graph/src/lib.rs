@@ -8,6 +8,7 @@
 //! This crate is internal to `hetr` and has no stable API.
 
 mod array;
+mod autocast;
 mod autodiff;
 mod bind;
 mod builder;
@@ -40,6 +41,7 @@ mod stored;
 mod types;
 
 pub use array::{Array, Region, for_each_index, runs};
+pub use autocast::{Precision, UnknownPrecision};
 pub use bind::Function;
 pub use builder::{Axes, Axis, Graph, Init, Operand, RANDOM_STATE, Tensor, Window};
 pub use device::{DEVICE_KINDS, Device, DeviceError, DeviceKind, check_host};

@@ -165,6 +165,13 @@ impl Module {
         node.op == Op::Elementwise(Elementwise::Cast) && widens(self[node.inputs[0]].ty.dtype)
     }
 
+    /// Whether `node` is a variable, or one that has been rounded to a low precision.
+    pub fn is_parameter(&self, node: &Node) -> bool {
+        let rounds = node.op == Elementwise::Cast.into() && node.ty.dtype.is_low_precision();
+        let source = if rounds { &self[node.inputs[0]] } else { node };
+        matches!(source.op, Op::Variable(_)) && source.origin.source_op == node.origin.source_op
+    }
+
     /// The hint of each source op, with the devices of followers filled in.
     pub fn hints(&self) -> Vec<Hint> {
         let mut hints: Vec<Hint> = Vec::with_capacity(self.source_ops.len());

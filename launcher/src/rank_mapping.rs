@@ -101,7 +101,8 @@ pub fn setup(
     let before = peers(0..rank).filter(|peer| peer.host().is_none()).count();
     let ordinal = is_spread.then(|| (0..).filter(is_free).nth(before)).flatten();
     let threads = options.threads.unwrap_or(share.max(1));
-    Setup { devices: devices.into(), threads, ordinal, tf32: options.tf32, shares_process }
+    let is_near = infos.iter().map(|info| info.host == own.host).collect();
+    Setup { devices: devices.into(), is_near, threads, ordinal, tf32: options.tf32, shares_process }
 }
 
 #[cfg(test)]

@@ -69,11 +69,24 @@ impl Threads {
         let (infos, (fabric, ends)) =
             (vec![RankInfo::here(); devices.len()], Fabric::with_ends(devices.len()));
         let failed = |rank: usize, cause| LaunchError::Start(format!("{}: {cause}", devices[rank]));
-        let mut members = ends.into_iter().enumerate().map(|(rank, end)| {
+        let open = |rank, end| {
             let setup = rank_mapping::setup(rank, &devices, &infos, options, true);
             let child = Child::open(setup, end).map_err(|cause| failed(rank, cause))?;
             Ok(Member { child, fabric: fabric.clone() })
+        };
+        let members = thread::scope(|scope| {
+            let start = |(rank, end)| {
+                let thread = thread::Builder::new().spawn_scoped(scope, move || open(rank, end));
+                thread
+                    .inspect_err(|_| fabric.abort())
+                    .map_err(|error| failed(rank, error.to_string()))
+            };
+            let threads = Vec::from_iter(ends.into_iter().enumerate().map(start));
+            let join =
+                |thread: thread::ScopedJoinHandle<_>| thread.join().expect("it does not panic");
+            Vec::from_iter(threads.into_iter().map(|thread| thread.and_then(join)))
         });
+        let mut members = members.into_iter();
         let first = members.next().expect("a job has a device")?;
         let mut threads = Self { devices: devices.clone(), first, workers: Vec::new() };
         for (member, rank) in members.zip(1..) {

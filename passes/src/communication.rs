@@ -72,8 +72,8 @@ impl Output {
             .devices
             .as_ref()
             .and_then(|devices| devices.sharding());
-        let is_sharded =
-            matches!((&node.op, sharding), (Op::Variable(_), Some((Shard::Parameters, _))));
+        let is_sharded = matches!(sharding, Some((Shard::Parameters, _)))
+            && self.placed.module.is_parameter(node);
         let user = is_sharded.then_some(reader);
 
         route(from, need).into_iter().fold(value, |at, stop| {

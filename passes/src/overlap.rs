@@ -3,8 +3,8 @@
 
 use std::collections::HashMap;
 
+use hetr_graph::NodeId;
 use hetr_graph::program::CollectiveKind;
-use hetr_graph::{NodeId, Op};
 
 use crate::compress::compressions;
 use crate::placed::Placed;
@@ -19,7 +19,7 @@ pub fn prefetch(placed: Placed) -> Placed {
     let module = &placed.module;
     let travels = |id: NodeId| placed.remote_transfer(id).is_some();
     let transfers: Vec<_> = module.iter().filter(|(id, _)| travels(*id)).collect();
-    let is_variable = |id: NodeId| matches!(module[id].op, Op::Variable(_));
+    let is_variable = |id: NodeId| module.is_parameter(&module[id]);
     let fetches = transfers.iter().filter(|(_, node)| is_variable(node.inputs[0]));
     let room = fetches.map(|(_, node)| node.ty.bytes()).max().unwrap_or(0) / 2;
 
@@ -34,7 +34,9 @@ pub fn prefetch(placed: Placed) -> Placed {
         let (source, place) = (node.inputs[0], transfers[anchor.min(at - 1)].0);
         if is_variable(source) {
             keys[id.index()].0 = place;
-            keys[source.index()].0 = keys[source.index()].0.min(place);
+            for source in module[source].inputs.iter().chain([&source]) {
+                keys[source.index()].0 = keys[source.index()].0.min(place);
+            }
         }
         between += node.ty.bytes();
     }

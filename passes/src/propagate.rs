@@ -248,7 +248,7 @@ impl Sweeps<'_> {
             let Some(mut choice) = self.choices[id.index()].take() else { continue };
             let is_sharded = match (&node.op, node.origin.phase) {
                 (_, Phase::Update) => true,
-                (Op::Variable(_), _) => level >= Shard::Parameters,
+                _ if self.module.is_parameter(node) => level >= Shard::Parameters,
                 (_, Phase::Backward) => level >= Shard::Gradients && choice.deferred.contains(axis),
                 (_, Phase::Forward) => false,
             };

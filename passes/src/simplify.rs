@@ -43,7 +43,7 @@ pub fn absorb_casts(mut module: Module) -> Module {
     let mut has_changed = false;
     for index in 0..module.nodes.len() {
         let (earlier, [node, ..]) = module.nodes.split_at_mut(index) else { break };
-        for input in &mut node.inputs {
+        for input in &mut node.inputs[..node.op.rules().multiplicands()] {
             if let Node { op: Op::Elementwise(Elementwise::Cast), inputs, ty, .. } =
                 &earlier[input.index()]
                 && ty.dtype == node.ty.dtype

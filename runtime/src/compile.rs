@@ -34,7 +34,7 @@ pub struct Compiled {
 impl Config {
     /// The module for `binding`, with the hints of the placement file written in.
     pub fn bind(&self, function: &Function, binding: &Binding, homes: &Homes) -> Result<Module> {
-        let mut module = function.bind(binding)?;
+        let mut module = function.bind(binding, self.precision)?;
         for node in &module.nodes {
             if let Op::Variable(variable) = &node.op
                 && let Some(home) = homes.get(&variable.name)
@@ -56,7 +56,8 @@ impl Config {
         Ok(module)
     }
 
-    /// Within a host a transfer is work for the same cores, so only a network is worth hiding.
+    /// Between the CPUs of a host a transfer is work for the same cores, so only a network or the
+    /// links between accelerators are worth hiding.
     fn overlaps(&self, devices: &[Device]) -> Result<bool> {
         let is_spread = match &self.method {
             Method::Threads => false,
@@ -69,7 +70,8 @@ impl Config {
                 here < crate::ranks()
             }
         };
-        Ok(self.overlap.unwrap_or(is_spread) && devices.len() > 1)
+        let accelerators = devices.iter().filter(|device| device.is_accelerator()).count();
+        Ok(self.overlap.unwrap_or(is_spread || accelerators > 1) && devices.len() > 1)
     }
 
     pub fn compile(&self, module: &Module, hints: &[Hint], homes: &Homes) -> Result<Compiled> {

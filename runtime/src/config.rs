@@ -12,7 +12,9 @@ use hetr_passes::{Division, PlacementFile};
 
 use crate::cluster::Launching;
 use crate::trace::Trace;
-use crate::{Codec, Device, Devices, Error, Launcher, PlacementError, Result, Split, Transformer};
+use crate::{
+    Codec, Device, Devices, Error, Launcher, PlacementError, Precision, Result, Split, Transformer,
+};
 
 /// The largest placement file or cluster file.
 const MAX_PLACEMENT_BYTES: u64 = 16 << 20;
@@ -34,6 +36,7 @@ const MAX_PLACEMENT_BYTES: u64 = 16 << 20;
 pub struct Builder {
     launching: Launching,
     threads: Option<usize>,
+    precision: Precision,
     tf32: bool,
     compress: Option<Codec>,
     overlap: Option<bool>,
@@ -106,14 +109,21 @@ impl Builder {
         Self { threads: Some(threads), ..self }
     }
 
-    /// Lets GPUs round the operands of `f32` matmuls to TensorFloat-32, which has 10 bits
+    /// What matmul, convolution and attention compute in, on every kind of device. Variables, norms,
+    /// softmax, losses and the optimizer keep the dtypes of the graph.
+    pub fn precision(self, precision: Precision) -> Self {
+        Self { precision, ..self }
+    }
+
+    /// Lets GPUs round the operands of `f32` matmuls and convolutions to TensorFloat-32, which has 10 bits
     /// of mantissa and is several times as fast. Results then differ from the CPU's by about 1e-3.
     pub fn tf32(self, tf32: bool) -> Self {
         Self { tf32, ..self }
     }
 
     /// Whether transfers run beside kernels, with small gradients in buckets and sharded parameters
-    /// fetched early, which takes some memory. By default they do if the devices span hosts.
+    /// fetched early, which takes some memory. By default they do if the devices span hosts or
+    /// include several GPUs.
     pub fn overlap(self, overlap: bool) -> Self {
         Self { overlap: Some(overlap), ..self }
     }
@@ -268,6 +278,7 @@ impl Builder {
         Ok(Config {
             method,
             options: Options { threads: self.threads, tf32: self.tf32 },
+            precision: self.precision,
             compress: self.compress,
             overlap: self.overlap,
             trace: self.trace.map(Trace::new),
@@ -293,6 +304,7 @@ fn read_toml<T: FromStr<Err = PlacementError>>(path: &Path, what: &str) -> Resul
 pub struct Config {
     pub method: Method,
     pub options: Options,
+    pub precision: Precision,
     pub compress: Option<Codec>,
     pub overlap: Option<bool>,
     pub trace: Option<Trace>,

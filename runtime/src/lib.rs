@@ -37,7 +37,7 @@ pub use half::{bf16, f16};
 pub use hetr_comm::codec::{Codec, CodecError};
 pub use hetr_graph::{
     Axes, Axis, DType, Device, DeviceError, DeviceKind, Devices, Element, Feed, Graph, GraphError,
-    Init, InputError, Mode, Operand, Shard, Tensor, Window,
+    Init, InputError, Mode, Operand, Precision, Shard, Tensor, UnknownPrecision, Window,
 };
 pub use hetr_launcher::LaunchError;
 pub use hetr_passes::{DeviceCost, PlacementError, Split, StrategyError, TransferCost};

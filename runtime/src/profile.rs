@@ -35,7 +35,7 @@ pub struct KernelTime {
 pub struct Profile {
     /// The whole call, with feeding it.
     pub call: Duration,
-    /// Device by device, the slowest first. A GPU's kernels are timed only together.
+    /// Device by device, the slowest first.
     pub kernels: Vec<KernelTime>,
 }
 
@@ -90,16 +90,19 @@ fn kernel_times(part: &Part, calls: &[&Timings]) -> Vec<KernelTime> {
     };
     let (kernels, comm_steps): (Vec<_>, Vec<_>) =
         steps.iter().partition(|step| matches!(step, Step::Kernel(_)));
-    if (calls[0].kernels.len(), calls[0].comm_steps.len()) == (kernels.len(), comm_steps.len()) {
-        for (at, step) in kernels.into_iter().enumerate() {
-            add(step.summary(), median(calls.iter().map(|call| length(&call.kernels[at]))));
-        }
+    for (at, step) in kernels.into_iter().enumerate() {
+        add(step.summary(), median(calls.iter().map(|call| length(&call.kernels[at]))));
+    }
+    if part.device.is_accelerator() {
+        // They run in the background, so only the time that they keep the kernels waiting shows.
+        let idle =
+            |call: &&Timings| call.total.saturating_sub(call.kernels.iter().map(length).sum());
+        let what = "copies, transfers and waits".into();
+        add(Summary { what, flops: 0, bytes: 0 }, median(calls.iter().map(idle)));
+    } else {
         for (at, step) in comm_steps.into_iter().enumerate() {
             add(step.summary(), median(calls.iter().map(|call| length(&call.comm_steps[at].span))));
         }
-    } else {
-        let all = Summary { what: "all kernels and transfers".into(), flops: part.flops, bytes: 0 };
-        add(all, median(calls.iter().map(|call| call.total)));
     }
     times.sorted_by(|_, a, _, b| b.time.cmp(&a.time)).map(|(_, time)| time).collect()
 }

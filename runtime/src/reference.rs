@@ -9,19 +9,26 @@ use ndarray::{AsArray, Dimension};
 
 use crate::compile::check_variable;
 use crate::results::variable_value;
-use crate::{Element, Feed, Result, Results, Tensor};
+use crate::{Element, Feed, Precision, Result, Results, Tensor};
 
 /// A plain interpreter that defines what a graph means. It ignores hints, uses no pass and no
 /// kernel, and is thousands of times slower than a [`Transformer`](crate::Transformer).
 #[derive(Clone, Debug, Default)]
 pub struct Reference {
     variables: Variables,
+    precision: Precision,
 }
 
 impl Reference {
     /// An interpreter that holds no variable yet.
     pub fn new() -> Self {
         Self::default()
+    }
+
+    /// Computes as a transformer of this [precision](crate::Builder::precision) does.
+    #[must_use]
+    pub fn precision(self, precision: Precision) -> Self {
+        Self { precision, ..self }
     }
 
     /// Computes the values and applies the updates among `outputs`.
@@ -35,7 +42,7 @@ impl Reference {
         let feeds: Vec<_> = feeds.into_iter().collect();
         let mut binding = function.binding(&feeds)?;
         loop {
-            let module = function.bind(&binding)?;
+            let module = function.bind(&binding, self.precision)?;
             // It keeps every value until the call ends.
             let sizes = module.nodes.iter().map(|node| node.ty.bytes() as u64);
             crate::memory::check(

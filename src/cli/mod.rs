@@ -69,6 +69,9 @@ do_constant_folding=False in the older exporter.")]
   hetr generate ./llama --prompt 'Once' --temperature 0.8 --hostfile hosts --memory 4GiB")]
     Generate(Generate),
     /// List the devices and launchers of this machine, and say why any is missing
+    #[command(after_help = "Examples:
+  hetr devices --test
+  hetr devices --test attention --devices gpu:1")]
     Devices(devices::Devices),
     /// Print a script that completes this command in a shell
     #[command(after_help = "Example:

@@ -9,6 +9,7 @@
 #include <deque>
 #include <filesystem>
 #include <memory>
+#include <sstream>
 #include <string>
 
 #include "emulator.h"
@@ -25,7 +26,18 @@ long setting(const char* name, long otherwise) {
 
 static std::atomic<bool> is_initialised;
 static thread_local std::vector<int> contexts;
-static int gpus() { return setting("GPUS", 4); }
+// The machine's number of each GPU that this process sees.
+static std::vector<int> visible() {
+  const char* list = getenv("CUDA_VISIBLE_DEVICES");
+  std::istringstream numbers(list ? list : "0,1,2,3,4,5,6,7");
+  std::vector<int> all;
+  for (int id; numbers >> id && id >= 0 && id < setting("GPUS", 4); numbers.ignore()) all.push_back(id);
+  return all;
+}
+static int gpus() {
+  static const int count = visible().size();
+  return count;
+}
 static int architecture() { return setting("ARCHITECTURE", 90); }
 
 int current_gpu() { return contexts.empty() ? -1 : contexts.back(); }
@@ -86,6 +98,11 @@ CUresult cuDeviceGetName(char* name, int length, CUdevice device) {
   REQUIRE_DEVICE(device);
   snprintf(name, length, "hetr's emulator");
   return CUDA_SUCCESS;
+}
+
+CUresult cuDeviceGetUuid(CUuuid* uuid, CUdevice device) {
+  REQUIRE_DEVICE(device);
+  return answer(uuid, CUuuid{{1, (char)visible()[device]}});
 }
 
 CUresult cuDeviceTotalMem(size_t* bytes, CUdevice device) {
@@ -195,6 +212,7 @@ CUresult cuLaunchKernel(CUfunction function, unsigned blocks, unsigned grid_y, u
 
   return enqueue(stream, "kernel", [=, function = *function] {
     REQUIRE(!function.library.expired(), CUDA_ERROR_INVALID_HANDLE);
+    REQUIRE(blocks <= 4 || !setting("DRY", 0), CUDA_SUCCESS);
     const auto is_pointer = [&](size_t at) { return function.entry->parameters[at] == 'p'; };
     std::vector<unsigned long long> arguments = given;
     for (size_t at = 0; at < count; ++at) {

@@ -1,4 +1,4 @@
-// A stand-in for the calls that hetr makes to NVIDIA's driver, NVRTC and cuBLAS, for tests only.
+// A stand-in for the calls that hetr makes to NVIDIA's driver and libraries, for tests only.
 //
 // It runs the real kernel source on the host, and is as strict as a GPU may be:
 // - The host cannot touch device memory, and a kernel faults outside its allocations.
@@ -6,9 +6,11 @@
 // - Work on a stream happens as late as it may, or that of other streams as early as it may.
 // - The threads of a block run forwards or backwards, and must all reach a barrier or shuffle.
 //
-// HETR_EMULATOR_GPUS, _MEMORY, _DRIVER and _ARCHITECTURE change what it claims to be.
-// HETR_EMULATOR_TRACE makes it name each piece of queued work on stderr, and with
-// HETR_EMULATOR_DISTURBED captures fail as if another thread had synchronised the GPU.
+// HETR_EMULATOR_GPUS, _MEMORY, _DRIVER, _ARCHITECTURE, _CUBLASLT, _CUDNN and _NCCL change what it
+// claims to be, and CUDA_VISIBLE_DEVICES may list numbers. HETR_EMULATOR_TRACE makes it name each
+// piece of queued work on stderr, and with HETR_EMULATOR_DISTURBED captures fail as if another thread
+// had synchronised the GPU. nccl.cpp can fail on request too. HETR_EMULATOR_DRY leaves out all
+// large work, so that a model of any size goes through its calls, with wrong results.
 #pragma once
 
 #include <cuda.h>
@@ -23,7 +25,7 @@
 #define REQUIRE(condition, error) \
   if (!(condition)) return error
 
-// Held during each call of the driver and of cuBLAS.
+// Held during each call of the driver and of the libraries.
 extern std::mutex emulator_lock;
 #define LOCKED std::lock_guard<std::mutex> locked(emulator_lock)
 
@@ -52,7 +54,10 @@ bool is_host_range(const void* start, size_t bytes);
 
 // streams.cpp
 using Work = std::function<CUresult()>;
-CUresult enqueue(CUstream stream, const char* name, Work work);
+// Work that waits for other processes says when it `is_ready`.
+CUresult enqueue(CUstream stream, const char* name, Work work, std::function<bool()> is_ready = {});
+// Does all work that need not wait.
+void make_progress();
 bool is_capturing(CUstream stream);
 // For a call that is forbidden during a capture of this thread, or of `any` thread on this GPU.
 bool breaks_capture(bool any);
@@ -60,3 +65,15 @@ bool breaks_capture(bool any);
 // threads.cpp
 extern Machine machine;
 CUresult run_grid(const Entry& entry, unsigned blocks, unsigned threads, const unsigned long long*);
+
+// floats.cpp
+enum class Float { F16, BF16, F32, F64 };
+inline size_t size_of(Float type) { return type == Float::F64 ? 8 : type == Float::F32 ? 4 : 2; }
+double read_float(const void* at, Float type, bool as_tf32 = false);
+void write_float(void* at, Float type, double value);
+// Fills a workspace with NaNs, and says whether it is there and aligned.
+bool spoil(int gpu, const void* workspace, size_t bytes);
+
+// tensor_cores.cpp
+void multiply_fragments(bool is_bf16, Operands* const* lanes);
+void load_squares(bool transposes, Operands* const* lanes);

@@ -1,4 +1,5 @@
 // Streams, events and graphs.
+#include <chrono>
 #include <cstdio>
 #include <deque>
 #include <map>
@@ -21,6 +22,7 @@ struct Point {
 struct Task {
   Point after;
   Work work;
+  std::function<bool()> is_ready = {};
 };
 
 struct Stream {
@@ -38,6 +40,12 @@ std::map<CUstream, std::shared_ptr<Stream>> streams;
 
 bool is_reached(const Point& point) { return !point.stream || point.stream->done >= point.done; }
 
+bool can_run(const Stream& stream) {
+  REQUIRE(!stream.tasks.empty(), false);
+  const Task& next = stream.tasks.front();
+  return is_reached(next.after) && (stream.fault || !next.is_ready || next.is_ready());
+}
+
 void run_next(Stream& stream) {
   const Task task = std::move(stream.tasks.front());
   stream.tasks.pop_front();
@@ -46,21 +54,33 @@ void run_next(Stream& stream) {
   ++stream.done;
 }
 
-// Does what `point` needs. Half of the time all that can overtake a task does.
-CUresult reach(const Point point) {
+// Does what `point` needs, as far as other processes allow. Half of the time all that can overtake
+// a task does.
+bool advance(const Point point) {
   static std::minstd_rand random;
   while (!is_reached(point)) {
-    reach(point.stream->tasks.front().after);
+    REQUIRE(advance(point.stream->tasks.front().after), false);
     if (random() >> 8 & 1) {
       for (auto& [_, other] : streams) {
-        while (other != point.stream && !other->tasks.empty() &&
-               is_reached(other->tasks.front().after)) {
-          run_next(*other);
-        }
+        while (other != point.stream && can_run(*other)) run_next(*other);
       }
     }
-    if (!is_reached(point)) run_next(*point.stream);
+    if (is_reached(point)) break;
+    REQUIRE(can_run(*point.stream), false);
+    run_next(*point.stream);
   }
+  return true;
+}
+
+// The caller holds the lock.
+void nap() {
+  emulator_lock.unlock();
+  std::this_thread::sleep_for(std::chrono::microseconds(200));
+  emulator_lock.lock();
+}
+
+CUresult reach(const Point point) {
+  while (!advance(point)) nap();
   return point.stream ? point.stream->fault : CUDA_SUCCESS;
 }
 
@@ -74,6 +94,8 @@ Point end_of(CUstream handle) {
 struct CUevent_st {
   int gpu;
   Point point;
+  // Only an event that is timed has one.
+  std::shared_ptr<std::chrono::steady_clock::time_point> time;
 };
 struct CUgraph_st {
   std::vector<Work> work;
@@ -104,20 +126,27 @@ bool breaks_capture(bool any) {
   return breaks;
 }
 
-CUresult enqueue(CUstream handle, const char* name, Work work) {
+void make_progress() {
+  for (auto& [_, stream] : streams) {
+    while (can_run(*stream)) run_next(*stream);
+  }
+}
+
+CUresult enqueue(CUstream handle, const char* name, Work work, std::function<bool()> is_ready) {
   REQUIRE_STREAM(handle);
   Stream& stream = *streams[handle];
   if (stream.capture) {
+    REQUIRE(!is_ready, CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED);
     stream.capture->push_back(std::move(work));
     return CUDA_SUCCESS;
   }
   static const bool traces = setting("TRACE", 0);
   if (traces) fprintf(stderr, "emulator: %s\n", name);
-  stream.tasks.push_back({{}, std::move(work)});
+  stream.tasks.push_back({{}, std::move(work), std::move(is_ready)});
   return stream.fault;
 }
 
-CUresult cuStreamCreate(CUstream* handle, unsigned flags) {
+CUresult cuStreamCreateWithPriority(CUstream* handle, unsigned flags, int) {
   LOCKED;
   static uintptr_t count = 0;
   REQUIRE(current_gpu() >= 0, CUDA_ERROR_INVALID_CONTEXT);
@@ -151,8 +180,9 @@ CUresult cuStreamWaitEvent(CUstream handle, CUevent event, unsigned flags) {
 
 CUresult cuEventCreate(CUevent* event, unsigned flags) {
   REQUIRE(current_gpu() >= 0, CUDA_ERROR_INVALID_CONTEXT);
-  REQUIRE(flags == CU_EVENT_DISABLE_TIMING, CUDA_ERROR_INVALID_VALUE);
-  *event = new CUevent_st{current_gpu(), {}};
+  REQUIRE(flags == CU_EVENT_DISABLE_TIMING || flags == CU_EVENT_DEFAULT, CUDA_ERROR_INVALID_VALUE);
+  *event = new CUevent_st{current_gpu(), {}, {}};
+  if (flags == CU_EVENT_DEFAULT) (*event)->time.reset(new std::chrono::steady_clock::time_point);
   return CUDA_SUCCESS;
 }
 
@@ -166,6 +196,12 @@ CUresult cuEventRecord(CUevent event, CUstream handle) {
   LOCKED;
   REQUIRE_PLAIN_STREAM(handle);
   REQUIRE(event->gpu == current_gpu(), CUDA_ERROR_INVALID_HANDLE);
+  if (const auto time = event->time) {
+    streams[handle]->tasks.push_back({{}, [=] {
+                                        *time = std::chrono::steady_clock::now();
+                                        return CUDA_SUCCESS;
+                                      }});
+  }
   event->point = end_of(handle);
   return CUDA_SUCCESS;
 }
@@ -174,6 +210,26 @@ CUresult cuEventSynchronize(CUevent event) {
   LOCKED;
   return reach(event->point);
 }
+
+CUresult cuEventQuery(CUevent event) {
+  LOCKED;
+  if (advance(event->point)) return reach(event->point);
+  nap();
+  return CUDA_ERROR_NOT_READY;
+}
+
+CUresult cuEventElapsedTime(float* milliseconds, CUevent start, CUevent end) {
+  LOCKED;
+  REQUIRE(start->time && end->time, CUDA_ERROR_INVALID_HANDLE);
+  REQUIRE(is_reached(start->point) && is_reached(end->point), CUDA_ERROR_NOT_READY);
+  *milliseconds = std::chrono::duration<float, std::milli>(*end->time - *start->time).count();
+  return CUDA_SUCCESS;
+}
+
+// The name in all drivers, which the header now maps to a second version.
+#undef cuEventElapsedTime
+extern "C" decltype(cuEventElapsedTime_v2) cuEventElapsedTime
+    __attribute__((alias("cuEventElapsedTime_v2")));
 
 CUresult cuStreamBeginCapture(CUstream handle, CUstreamCaptureMode mode) {
   LOCKED;

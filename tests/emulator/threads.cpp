@@ -1,4 +1,4 @@
-// The threads of a block, as coroutines that take turns at barriers and shuffles.
+// The threads of a block, as coroutines that take turns at barriers and at what a warp does together.
 
 // The checked `longjmp` refuses to change stacks.
 #undef _FORTIFY_SOURCE
@@ -8,6 +8,7 @@
 
 #include <algorithm>
 #include <cstdlib>
+#include <cstring>
 
 #include "emulator.h"
 
@@ -16,7 +17,7 @@ namespace {
 constexpr unsigned MOST_THREADS = 1024, WARP = 32;
 constexpr size_t STACK_BYTES = 256 << 10;
 
-enum class State { READY, AT_BARRIER, AT_SHUFFLE, DONE };
+enum class State { READY, AT_BARRIER, AT_SHUFFLE, AT_INSTRUCTION, DONE };
 
 struct Thread {
   jmp_buf place;
@@ -24,6 +25,9 @@ struct Thread {
   State state;
   unsigned long long offered, received;
   int lanes;
+  Instruction instruction;
+  Operands* operands;
+  std::vector<std::pair<void*, const void*>> copies;
 };
 
 Thread threads[MOST_THREADS];
@@ -67,6 +71,41 @@ unsigned long long shuffle(unsigned mask, unsigned long long bits, int lanes) {
   return self.received;
 }
 
+void together(Instruction instruction, Operands* operands) {
+  Thread& self = threads[machine.thread.x];
+  self.instruction = instruction;
+  self.operands = operands;
+  pause(State::AT_INSTRUCTION);
+}
+
+// What it overwrites is lost at once, and the new bytes come as late as they may.
+void copy_async(void* to, const void* from) {
+  if (((uintptr_t)to | (uintptr_t)from) % 16) __builtin_trap();
+  memset(to, 0xff, 16);
+  threads[machine.thread.x].copies.push_back({to, from});
+}
+
+void wait_for_copies() {
+  auto& copies = threads[machine.thread.x].copies;
+  for (const auto& [to, from] : copies) from ? memcpy(to, from, 16) : memset(to, 0, 16);
+  copies.clear();
+}
+
+bool execute(const Thread* warp) {
+  const Instruction instruction = warp[0].instruction;
+  Operands* lanes[WARP];
+  for (unsigned lane = 0; lane < WARP; ++lane) {
+    REQUIRE(warp[lane].instruction == instruction, false);
+    lanes[lane] = warp[lane].operands;
+  }
+  if (instruction == Instruction::MMA_F16 || instruction == Instruction::MMA_BF16) {
+    multiply_fragments(instruction == Instruction::MMA_BF16, lanes);
+  } else {
+    load_squares(instruction == Instruction::LOAD_TRANSPOSED, lanes);
+  }
+  return true;
+}
+
 // False if some threads wait for others that will never come.
 bool run_block(unsigned size, bool backwards) {
   const auto count = [](unsigned first, unsigned end, State state) -> unsigned {
@@ -80,6 +119,10 @@ bool run_block(unsigned size, bool backwards) {
       const unsigned end = std::min(first + WARP, size);
       for (;;) {
         for (unsigned at = first; at < end; ++at) resume(backwards ? first + end - 1 - at : at);
+        if (const unsigned executing = count(first, end, State::AT_INSTRUCTION)) {
+          REQUIRE(executing == WARP && execute(threads + first), false);
+          continue;
+        }
         const unsigned shuffling = count(first, end, State::AT_SHUFFLE);
         if (shuffling == 0) break;
         REQUIRE(shuffling == WARP, false);
@@ -122,7 +165,8 @@ CUresult run_blocks(unsigned blocks, unsigned size) {
 
 }  // namespace
 
-Machine machine = {{}, {}, {}, [] { pause(State::AT_BARRIER); }, shuffle};
+Machine machine = {
+    {}, {}, {}, [] { pause(State::AT_BARRIER); }, shuffle, together, copy_async, wait_for_copies};
 
 CUresult run_grid(const Entry& entry, unsigned blocks, unsigned size,
                   const unsigned long long* all) {
@@ -136,7 +180,7 @@ CUresult run_grid(const Entry& entry, unsigned blocks, unsigned size,
   if (!fault) fault = run_blocks(blocks, size);
   is_in_kernel = false;
   if (fault) {
-    for (Thread& thread : threads) thread.exists = false;
+    for (Thread& thread : threads) thread.exists = false, thread.copies.clear();
   }
   return fault;
 }

@@ -95,7 +95,7 @@ fn random_layers_on_three_devices() {
 
 /// What one CPU runs for `outputs`.
 fn steps_of(outputs: &[Tensor]) -> Vec<Step> {
-    let module = Function::of(outputs).unwrap().bind(&Binding::new()).unwrap();
+    let module = Function::of(outputs).unwrap().bind(&Binding::new(), Default::default()).unwrap();
     let (hints, device) = (module.hints(), Device::cpu(0));
     let placed = device_assign(&prepare(&module, &hints), &hints, &device, &Homes::default());
     let target = (hetr_backends::capabilities(device.kind()).unwrap(), device);

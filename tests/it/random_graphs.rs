@@ -377,7 +377,10 @@ fn run_case(seed: u64, launcher: Launcher, gpus: u32) -> Result<(), String> {
         random.shuffle(&mut lengths);
     }
     let axes = NAMES.iter().zip(lengths).map(|(name, len)| g.axis(name, len)).collect();
-    let (dtype, tolerance, floor) = PRECISIONS[precision];
+    let (dtype, _, _) = PRECISIONS[precision];
+    let is_mixed = dtype == DType::F32 && seed % 5 == 3;
+    let (_, tolerance, floor) = PRECISIONS[if is_mixed { 3 } else { precision }];
+    let products = if is_mixed { hetr::Precision::Bf16 } else { hetr::Precision::F32 };
     let devices = mix(seed, gpus);
     let mut case = Case {
         g: &g,
@@ -403,8 +406,8 @@ fn run_case(seed: u64, launcher: Launcher, gpus: u32) -> Result<(), String> {
     let (outputs, update) = case.build(has_strategy);
 
     let feeds = || case.inputs.iter().map(|(input, array)| input.feed(array));
-    let settings = settings.overlap(case.random.bool());
-    let (hetr, mut reference) = (settings.build().unwrap(), Reference::new());
+    let settings = settings.overlap(case.random.bool()).precision(products);
+    let (hetr, mut reference) = (settings.build().unwrap(), Reference::new().precision(products));
     // The second step reads what the first wrote, and the last call reads every variable.
     let (step, variables) =
         ([&outputs[..], &[update]].concat(), [outputs[0].parameters(), vec![outputs[0]]].concat());

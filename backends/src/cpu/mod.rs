@@ -20,7 +20,6 @@ mod simd;
 mod sort;
 #[cfg(test)]
 pub mod tests;
-mod window;
 
 use std::ops::Range;
 use std::time::Instant;
@@ -42,7 +41,8 @@ pub const DRIVER: Driver = Driver {
     kind: DeviceKind::Cpu,
     capabilities,
     probe: || Ok(vec![format!("{} cores with {}", cores(), InstructionSet::best().name())]),
-    open: |_, settings| Ok(Box::new(Cpu::open(InstructionSet::best(), settings.threads)?)),
+    libraries: Vec::new,
+    open: |_, settings, _| Ok(Box::new(Cpu::open(InstructionSet::best(), settings.threads)?)),
 };
 
 type Prepare = fn(&Call, Target) -> Box<dyn Prepared>;
@@ -65,7 +65,7 @@ const KERNELS: &[(Claim, Prepare)] = {
         (Claim::new(AttentionAt, &[F32]).layout(LikeOperands), attention::forward),
         (Claim::new(AttentionGrad, &[F32]).layout(LikeOperands), attention::backward),
         (
-            Claim::new(Convolution, &[F32]).layout(Strided).max_rank(6).epilogue(),
+            Claim::new(Convolution, &[F32]).layout(Strided).max_rank(6).epilogue(&[]),
             convolution::prepare,
         ),
         (Claim::new(Pool, &[F32]).layout(ContiguousRows).max_rank(5), pooling::prepare),
@@ -82,6 +82,7 @@ fn capabilities() -> Capabilities {
         collectives: None,
         max_row: 4096,
         overlaps: true,
+        batches: false,
     }
 }
 

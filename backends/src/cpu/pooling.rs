@@ -11,7 +11,7 @@ use hetr_graph::{Op, Reduction};
 
 use super::kernel::{Context, Nothing, Prepared, Scratch, Target};
 use super::simd::{Single, Specialised, Vector, inlined, prefetch};
-use super::window::{Pool, SPACE_AXES, Space, padded};
+use crate::window::{Pool, SPACE_AXES, Space, padded};
 
 /// The most channels of a task that may not share its image with others.
 const BAND: usize = 128;

@@ -1,6 +1,7 @@
 //! Collectives among GPUs, as exchanges and kernels, so that no sum is done by the host.
 //!
-//! Partials are combined in the order that `hetr-comm` uses, so the bits are the same.
+//! Partials are combined in the order that `hetr-comm` uses, so the bits are the same. NCCL only
+//! carries the messages: the order of its own sums depends on the links that it finds.
 
 use std::ops::Range;
 
@@ -13,27 +14,25 @@ use hetr_graph::{Device, Elementwise, Reduction};
 /// The most partials that one kernel combines, which keeps its arguments within the limit.
 const MAX_PARTIALS: usize = 64;
 
-/// `steps` without the collectives that are claimed, and the size that the arena then needs. Each
-/// comes with the position of the step that it serves.
-pub fn expand(steps: &[Step], device: &Device, arena_bytes: usize) -> (Vec<(Step, usize)>, usize) {
-    let (mut expanded, mut needed) = (Vec::with_capacity(steps.len()), arena_bytes);
-    let (mut origins, capabilities) = (Vec::new(), super::capabilities());
-    for (origin, step) in steps.iter().enumerate() {
-        match step {
-            Step::Collective { collective, input, output }
-                if capabilities.claims_collective(collective) =>
-            {
-                let own = collective.group.iter().position(|member| member == device);
-                let own = own.expect("a device is in its own groups");
-                let mut member = Member { collective, own, top: arena_bytes, steps: &mut expanded };
-                member.take_part(input.start, output.start);
-                needed = needed.max(member.top);
-            }
-            other => expanded.push(other.clone()),
+/// What each communication step comes to without the collectives that are claimed, and the size that
+/// the arena then needs.
+pub fn expand(steps: &[Step], device: &Device, arena_bytes: usize) -> (Vec<Vec<Step>>, usize) {
+    let (mut needed, capabilities) = (arena_bytes, super::capabilities());
+    let parts = |step: &Step| match step {
+        Step::Collective { collective, input, output }
+            if capabilities.claims_collective(collective) =>
+        {
+            let own = collective.group.iter().position(|member| member == device);
+            let own = own.expect("a device is in its own groups");
+            let mut member = Member { collective, own, top: arena_bytes, steps: Vec::new() };
+            member.take_part(input.start, output.start);
+            needed = needed.max(member.top);
+            member.steps
         }
-        origins.resize(expanded.len(), origin);
-    }
-    (expanded.into_iter().zip(origins).collect(), needed)
+        Step::Kernel(_) => Vec::new(),
+        other => vec![other.clone()],
+    };
+    (steps.iter().map(parts).collect(), needed)
 }
 
 /// The columns of one member, somewhere in the arena.
@@ -50,7 +49,7 @@ struct Member<'a> {
     own: usize,
     /// The end of the arena, with the buffers taken so far.
     top: usize,
-    steps: &'a mut Vec<Step>,
+    steps: Vec<Step>,
 }
 
 impl Member<'_> {

@@ -50,6 +50,9 @@ pub struct Driver {
     pub gpus: u32,
 }
 
+/// What tells a GPU from all others, whatever its number.
+pub type Uuid = [u8; 16];
+
 /// One GPU.
 pub struct GpuInfo {
     /// What its maker calls it.
@@ -58,6 +61,7 @@ pub struct GpuInfo {
     pub memory: usize,
     /// Its compute capability, such as 90 for `sm_90`.
     pub architecture: u32,
+    pub uuid: Uuid,
 }
 
 impl Driver {
@@ -95,6 +99,7 @@ impl Driver {
     pub fn describe(self, id: u32) -> Result<GpuInfo, Error> {
         let device = self.device(id)?;
         let (mut name, mut memory, mut major, mut minor) = ([0u8; 256], 0, 0, 0);
+        let mut uuid = Uuid::default();
         let attributes = [
             (&mut major, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR),
             (&mut minor, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR),
@@ -103,12 +108,13 @@ impl Driver {
         unsafe {
             call!(cuDeviceGetName(name.as_mut_ptr().cast(), 255, device))?;
             call!(cuDeviceTotalMem_v2(&mut memory, device))?;
+            call!(cuDeviceGetUuid_v2(uuid.as_mut_ptr().cast(), device))?;
             for (value, attribute) in attributes {
                 call!(cuDeviceGetAttribute(value, attribute, device))?;
             }
         }
         let name = CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into();
-        Ok(GpuInfo { name, memory, architecture: (10 * major + minor) as u32 })
+        Ok(GpuInfo { name, memory, architecture: (10 * major + minor) as u32, uuid })
     }
 
     /// The GPU's primary context, which other libraries in the process share. It is never released:
@@ -225,7 +231,7 @@ pub struct Owned<T: Copy> {
     release: fn(T),
 }
 
-// SAFETY: handles of the driver and of cuBLAS are tied to a context, not to a thread.
+// SAFETY: handles of the driver and of the libraries are tied to a context, not to a thread.
 unsafe impl<T: Copy> Send for Owned<T> {}
 
 impl<T: Copy> Drop for Owned<T> {
@@ -234,6 +240,27 @@ impl<T: Copy> Drop for Owned<T> {
             let _no_capture = exclusive();
             (self.release)(self.raw);
         }
+    }
+}
+
+/// A library's description of something, which is on the host and needs no context.
+pub struct Handle<T: Copy> {
+    pub raw: T,
+    release: fn(T),
+}
+
+// SAFETY: a descriptor is plain data, tied to no thread.
+unsafe impl<T: Copy> Send for Handle<T> {}
+
+impl<T: Copy> Handle<T> {
+    pub fn new(raw: T, release: fn(T)) -> Self {
+        Self { raw, release }
+    }
+}
+
+impl<T: Copy> Drop for Handle<T> {
+    fn drop(&mut self) {
+        (self.release)(self.raw);
     }
 }
 

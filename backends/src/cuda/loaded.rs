@@ -1,13 +1,13 @@
 //! A program on a GPU, and the graphs that replay it.
 
 use std::cell::RefCell;
-use std::ops::Range;
+use std::collections::HashMap;
 
-use super::blas::Blas;
 use super::driver::{Function, Memory, Module};
-use super::render::{Address, Argument, Command};
-use super::route::SyncPoint;
-use super::stream::{Graph, Stream};
+use super::library::planner::{Handles, Plan};
+use super::render::{Action, Address, Argument, Command, LibraryCall};
+use super::route::Route;
+use super::stream::{Event, Graph, Stream};
 use crate::Error;
 use crate::backend::Buffers;
 
@@ -19,13 +19,13 @@ const MAX_CAPTURES: usize = 3;
 #[derive(Clone, Copy)]
 pub struct Queue<'a> {
     pub stream: &'a Stream,
-    pub blas: Option<&'a Blas>,
+    pub libraries: &'a Handles,
     /// The address of the arena.
     pub arena: u64,
 }
 
 /// What is kept of one run of commands. The first time they are queued one by one: many programs
-/// run only once, and cuBLAS loads its kernels then.
+/// run only once, and the libraries load their kernels then.
 #[derive(Default)]
 pub struct Replay {
     /// Where the arena was the last time. A graph holds addresses.
@@ -35,35 +35,28 @@ pub struct Replay {
 }
 
 pub struct Executable {
-    pub points: Vec<SyncPoint>,
-    /// Where in the staging memory the inputs go at the first sync point.
-    pub inputs: Vec<Range<usize>>,
-    /// Where the results are at the last.
-    pub results: Vec<Range<usize>>,
-    pub arena_bytes: usize,
-    /// For each sync point, of its commands ahead and after.
-    pub replays: Vec<[RefCell<Replay>; 2]>,
+    pub route: Route,
+    /// By the position of a run of commands among those of a call.
+    pub replays: RefCell<HashMap<usize, Replay>>,
+    /// The end of each transfer through NCCL.
+    pub arrivals: Vec<Event>,
+    pub plans: Vec<Plan>,
     pub functions: Vec<Function>,
     pub _modules: Vec<Module>,
     pub buffers: Buffers<Memory>,
 }
 
 impl Executable {
-    pub fn run_ahead(&self, point: usize, queue: Queue) -> Result<(), Error> {
-        self.run(&self.points[point].ahead, &mut self.replays[point][0].borrow_mut(), queue)
-    }
-
-    pub fn run_after(&self, point: usize, queue: Queue) -> Result<(), Error> {
-        self.run(&self.points[point].after, &mut self.replays[point][1].borrow_mut(), queue)
-    }
-
     #[cfg(test)]
     pub fn a_capture_has_failed(&self) -> bool {
-        let mut replays = self.replays.iter().flatten().map(RefCell::borrow);
-        replays.any(|replay| replay.captures > usize::from(replay.graph.is_some()))
+        let replays = self.replays.borrow();
+        replays.values().any(|replay| replay.captures > usize::from(replay.graph.is_some()))
     }
 
-    fn run(&self, commands: &[Command], replay: &mut Replay, queue: Queue) -> Result<(), Error> {
+    /// Queues the run of `commands` that has this position.
+    pub fn run(&self, position: usize, commands: &[Command], queue: Queue) -> Result<(), Error> {
+        let mut replays = self.replays.borrow_mut();
+        let replay = replays.entry(position).or_default();
         let one_by_one = || commands.iter().try_for_each(|command| self.issue(command, queue));
         if replay.arena != Some(queue.arena) {
             *replay = Replay { arena: Some(queue.arena), ..Replay::default() };
@@ -76,16 +69,20 @@ impl Executable {
     }
 
     #[allow(unsafe_code)]
-    fn issue(&self, command: &Command, Queue { stream, blas, arena }: Queue) -> Result<(), Error> {
-        let locate = |Address(storage, offset)| {
+    pub fn issue(&self, command: &Command, queue: Queue) -> Result<(), Error> {
+        let Queue { stream, libraries, arena } = queue;
+        let locate = |&Address(storage, offset): &Address| {
             self.buffers.get(storage).map_or(arena, Memory::address) + offset as u64
         };
-        match command {
-            Command::Gemm(gemm) => blas.expect("loading starts cuBLAS").multiply(gemm, locate),
-            Command::Launch { function, grid, arguments } => {
-                let arguments = arguments.iter().map(|argument| match *argument {
+        match &command.action {
+            Action::Library(LibraryCall { plan, tensors, workspace }) => {
+                let tensors = Vec::from_iter(tensors.iter().map(locate));
+                libraries.run(&self.plans[*plan], &tensors, locate(workspace), stream)
+            }
+            Action::Launch { function, grid, arguments } => {
+                let arguments = arguments.iter().map(|argument| match argument {
                     Argument::Address(address) => locate(address),
-                    Argument::Number(number) => number as u64,
+                    Argument::Number(number) => *number as u64,
                 });
                 // SAFETY: the function was rendered with these arguments, and its module is ours.
                 unsafe {

@@ -1,42 +1,55 @@
 //! The CUDA back end.
 //!
-//! `load` renders and compiles a program and takes all its memory. Kernels run on one stream and
-//! copies on another. From a program's second call on, each run of kernels is one CUDA graph.
+//! `load` renders and compiles a program and takes all its memory. Kernels run on one stream, copies
+//! on another and NCCL's transfers on a third. From a program's second call on, each run of kernels
+//! is one CUDA graph.
 
-mod blas;
 mod cache;
 mod collective;
 mod compiler;
 mod driver;
 mod library;
 mod loaded;
+mod peers;
 mod render;
 mod route;
+mod run;
+mod stopwatch;
 mod stream;
 #[cfg(test)]
 pub mod tests;
+
+use std::collections::BTreeSet;
+use std::sync::{Mutex, PoisonError};
 
 use bytesize::ByteSize;
 use hetr_graph::program::{BadIndex, Capabilities, Program};
 use hetr_graph::{DType, Device, DeviceKind};
 
-use self::blas::Blas;
 use self::cache::Cache;
 use self::compiler::Compiler;
 use self::driver::{Context, Driver, GpuInfo, Memory, Pinned};
-use self::loaded::{Executable, Queue};
-use self::render::Command;
-use self::route::{Route, Staged, SyncPoint};
-use self::stream::Stream;
+use self::library::nccl::Nccl;
+use self::library::planner::{Handles, Planner};
+use self::library::{blas, dnn};
+use self::loaded::Executable;
+use self::peers::Link;
+use self::route::{Route, Target};
+use self::run::Run;
+use self::stream::{Event, Stream};
 use crate::backend::{self, Backend, Buffers, NUMBERS, claims};
 use crate::client::Open;
-use crate::{Access, Error, Host, HostStep, Settings};
+use crate::{Access, Error, Host, HostStep, Peers, Settings};
+
+/// What the context, the libraries and scratch may take beside a plan.
+const RESERVED_BYTES: usize = 1 << 30;
 
 pub const DRIVER: backend::Driver = backend::Driver {
     kind: DeviceKind::Gpu,
     capabilities,
     probe,
-    open: |device, settings| Ok(Box::new(Gpu::open(device, settings)?)),
+    libraries,
+    open: |device, settings, peers| Ok(Box::new(Gpu::open(device, settings, peers)?)),
 };
 
 fn capabilities() -> Capabilities {
@@ -47,8 +60,8 @@ fn capabilities() -> Capabilities {
         max_buffer: usize::MAX >> 8,
         collectives: Some(NUMBERS),
         max_row: render::MAX_ROW,
-        // Messages go through staging memory, while the kernels that `route` puts ahead run.
-        overlaps: false,
+        overlaps: true,
+        batches: true,
     }
 }
 
@@ -61,11 +74,32 @@ fn probe() -> Result<Vec<String>, Error> {
     let gpus = (0..driver.gpus.max(1)).map(|id| driver.describe(id));
     let gpus = gpus.collect::<Result<Vec<_>, _>>()?;
     Compiler::new(gpus.iter().map(|gpu| gpu.architecture).fold(0, u32::max), driver.major)?;
-    blas::load_for(driver)?;
-    let describe = |GpuInfo { name, memory, architecture }| {
+    let describe = |GpuInfo { name, memory, architecture, .. }| {
         format!("{name}, {}, sm_{architecture}", ByteSize(memory as u64))
     };
     Ok(gpus.into_iter().map(describe).collect())
+}
+
+/// The version of each library, or why it is not used.
+fn libraries() -> Vec<(&'static str, Result<String, Error>)> {
+    let Ok(Driver { major, .. }) = Driver::load() else { return Vec::new() };
+    let all = [
+        ("NVRTC", compiler::version()),
+        ("cuBLASLt", blas::version(major)),
+        ("cuDNN", dnn::version(major)),
+        ("NCCL", Nccl::load().map(|nccl| nccl.version)),
+    ];
+    all.map(|(name, version)| (name, version.map(|[major, minor]| format!("{major}.{minor}"))))
+        .into()
+}
+
+/// Says once in a process that `what` is done without its library.
+fn report_slower_path(settings: Settings, what: &str, why: &Error) {
+    static REPORTED: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
+    let is_new = REPORTED.lock().unwrap_or_else(PoisonError::into_inner).insert(what.into());
+    if let Some(warn) = settings.warn.filter(|_| is_new) {
+        warn(&format!("{what} take a slower path: {why}"));
+    }
 }
 
 /// One GPU.
@@ -73,41 +107,77 @@ struct Gpu {
     device: Device,
     settings: Settings,
     driver: Driver,
+    info: GpuInfo,
     context: Context,
     compiler: Compiler,
     /// Missing only if memory ran out while it grew.
     arena: Option<Memory>,
     staging: Pinned,
-    /// Made for the first program that multiplies matrices.
-    blas: Option<Blas>,
+    libraries: Handles,
+    link: Option<Link>,
     compute: Stream,
     copies: Stream,
+    transfers: Stream,
 }
 
 impl Gpu {
-    fn open(device: &Device, settings: Settings) -> Result<Open<Self>, Error> {
-        let driver = Driver::load()?;
-        let ordinal = settings.ordinal.unwrap_or(device.id());
-        let compiler = Compiler::new(driver.describe(ordinal)?.architecture, driver.major)?;
+    fn open(
+        device: &Device,
+        settings: Settings,
+        peers: Option<&mut dyn Peers>,
+    ) -> Result<Open<Self>, Error> {
+        let (driver, ordinal) = (Driver::load(), settings.ordinal.unwrap_or(device.id()));
+        let Some(peers) = peers else {
+            return Ok(Open::new(Self::new(device, settings, driver?, ordinal)?, capabilities()));
+        };
+        let ordinal = peers::ordinal(driver.as_ref().ok().copied(), peers)?.unwrap_or(ordinal);
+        let gpu = driver.and_then(|driver| Self::new(device, settings, driver, ordinal));
+        let entered =
+            gpu.as_ref().ok().and_then(|gpu| Some((gpu.info.uuid, gpu.context.enter().ok()?)));
+        let link = peers::link(entered.as_ref().map(|(uuid, _)| *uuid), peers)?;
+        let mut gpu = gpu?;
+        if let Err(Some(why)) = &link {
+            report_slower_path(settings, "transfers between GPUs", why);
+        }
+        gpu.link = link.ok();
+        Ok(Open::new(gpu, capabilities()))
+    }
+
+    fn new(
+        device: &Device,
+        settings: Settings,
+        driver: Driver,
+        ordinal: u32,
+    ) -> Result<Self, Error> {
+        let info = driver.describe(ordinal)?;
+        let compiler = Compiler::new(info.architecture, driver.major)?;
         let context = driver.context(ordinal)?;
         let _entered = context.enter()?;
-        let gpu = Self {
+        Ok(Self {
             device: device.clone(),
             settings,
             driver,
+            info,
             context,
             compiler,
             arena: None,
             staging: context.pinned(0)?,
-            blas: None,
-            compute: Stream::new(context)?,
-            copies: Stream::new(context)?,
-        };
-        Ok(Open::new(gpu, capabilities()))
+            libraries: Handles::default(),
+            link: None,
+            compute: Stream::new(context, false)?,
+            copies: Stream::new(context, false)?,
+            transfers: Stream::new(context, true)?,
+        })
     }
 
     fn wait(&self) -> Result<(), Error> {
-        self.compute.wait().and(self.copies.wait())
+        self.compute.wait().and(self.copies.wait()).and(self.transfers.wait())
+    }
+
+    /// Ends all work, even a transfer whose peer will never come.
+    fn abort(&mut self) {
+        self.link = None;
+        let _ = self.wait();
     }
 
     /// The old arena goes first, because it holds nothing and the new one may need its room.
@@ -121,107 +191,15 @@ impl Gpu {
         }
         Ok(())
     }
-
-    /// Queues the copies that take to the host what it needs at `point`.
-    #[allow(unsafe_code)]
-    fn arrive(&self, point: &SyncPoint, arena: u64) -> Result<(), Error> {
-        let is_sending = !point.downloads.is_empty() || !point.offers.is_empty();
-        if is_sending || !point.uploads.is_empty() || !point.pulls.is_empty() {
-            self.compute.mark()?;
-            self.copies.follow(&self.compute)?;
-        }
-        for Staged { arena: from, staging } in &point.downloads {
-            let to = self.staging.start().wrapping_add(*staging);
-            // SAFETY: `load` sized the staging memory, and it is lent only after a wait.
-            unsafe { self.copies.download(to, arena + from.start as u64, from.len()) }?;
-        }
-        if is_sending {
-            self.copies.mark()?;
-        }
-        if point.overwrites { self.compute.follow(&self.copies) } else { Ok(()) }
-    }
-
-    /// Queues the copies of what the host has received at `point`.
-    #[allow(unsafe_code)]
-    fn leave(&self, point: &SyncPoint, arena: u64) -> Result<(), Error> {
-        for Staged { arena: to, staging } in &point.uploads {
-            let from = self.staging.start().wrapping_add(*staging);
-            // SAFETY: as in `arrive`.
-            unsafe { self.copies.upload(arena + to.start as u64, from, to.len()) }?;
-        }
-        for (peer, Staged { arena: to, staging }) in
-            point.pulls.iter().filter(|pull| !pull.1.arena.is_empty())
-        {
-            // SAFETY: the address lies in the staging memory, and no copy is writing there.
-            let from = unsafe { self.staging.start().add(*staging).cast::<u64>().read() };
-            self.copies.pull(
-                arena + to.start as u64,
-                self.driver.context(*peer)?,
-                from,
-                to.len(),
-            )?;
-        }
-        if !point.uploads.is_empty() || !point.pulls.is_empty() {
-            self.copies.mark()?;
-            self.compute.follow(&self.copies)?;
-        }
-        Ok(())
-    }
-
-    /// Queues the work up to each sync point, and lends the host its staging memory there.
-    #[allow(unsafe_code)]
-    fn work_through(
-        &self,
-        program: &Executable,
-        host: &mut dyn Host,
-    ) -> Result<Option<BadIndex>, Error> {
-        let arena = self.arena.as_ref().expect("it was reserved").address();
-        let queue = Queue { stream: &self.compute, blas: self.blas.as_ref(), arena };
-        let (last, mut bad_index) = (program.points.len() - 1, None);
-        for (at, point) in program.points.iter().enumerate() {
-            self.arrive(point, arena)?;
-            program.run_ahead(at, queue)?;
-            if at == last {
-                self.compute.wait()?;
-            }
-            self.copies.wait_for_mark()?;
-
-            // SAFETY: the mark comes after every copy that uses the staging memory, and no more
-            // are queued until the host is done.
-            let memory =
-                unsafe { std::slice::from_raw_parts_mut(self.staging.start(), self.staging.len) };
-            for Staged { arena: range, staging } in &point.offers {
-                let address = (arena + range.start as u64).to_ne_bytes();
-                memory[*staging..][..address.len()].copy_from_slice(&address);
-            }
-            bad_index = point.status.and_then(|at| {
-                let [check, index]: [i64; 2] = bytemuck::pod_read_unaligned(&memory[at..][..16]);
-                Some(BadIndex { check: usize::try_from(check).ok()?, index })
-            });
-            if at == 0 {
-                for (index, input) in program.inputs.iter().enumerate() {
-                    memory[input.clone()].copy_from_slice(host.input(index));
-                }
-            } else if at == last {
-                program.results.iter().for_each(|result| host.result(&memory[result.clone()]));
-                break;
-            } else {
-                // SAFETY: the memory is borrowed for the step, since overlap is not claimed.
-                let flow = unsafe { host.communicate(at - 1, memory, bad_index.is_some()) };
-                if flow.is_break() {
-                    break;
-                }
-            }
-            self.leave(point, arena)?;
-            program.run_after(at, queue)?;
-        }
-        Ok(bad_index)
-    }
 }
 
 impl Backend for Gpu {
     type Buffer = Memory;
     type Executable = Executable;
+
+    fn memory(&self) -> Option<usize> {
+        Some(self.info.memory - RESERVED_BYTES.min(self.info.memory / 8))
+    }
 
     fn allocate(&mut self, bytes: usize) -> Result<Memory, Error> {
         let _entered = self.context.enter()?;
@@ -251,16 +229,23 @@ impl Backend for Gpu {
         buffers: Buffers<Memory>,
     ) -> Result<(Executable, Vec<HostStep>), Error> {
         let _entered = self.context.enter()?;
-        let route = Route::new(program, &self.device, self.settings.shares_process);
-        let Route { points, host_steps, inputs, results, sources, arena_bytes, staging_bytes } =
-            route;
-
-        let mut commands = points.iter().flat_map(|point| point.ahead.iter().chain(&point.after));
-        if self.blas.is_none() && commands.any(|command| matches!(command, Command::Gemm(_))) {
-            self.blas =
-                Some(Blas::new(self.driver, self.context, &self.compute, self.settings.tf32)?);
-        }
-        for (peer, _) in points.iter().flat_map(|point| &point.pulls) {
+        let target = Target {
+            device: &self.device,
+            architecture: self.compiler.architecture,
+            shares_process: self.settings.shares_process,
+            linked: self.link.as_ref().map_or(&[], |link| &link.devices),
+        };
+        let mut planner = Planner {
+            handles: &mut self.libraries,
+            context: self.context,
+            stream: &self.compute,
+            driver_major: self.driver.major,
+            settings: self.settings,
+            plans: Ok(Vec::new()),
+        };
+        let mut route = Route::new(program, target, &mut planner);
+        let (plans, sources) = (planner.plans?, std::mem::take(&mut route.sources));
+        for (peer, _) in route.points.iter().flat_map(|point| &point.pulls) {
             // A peer that cannot be opened says so itself.
             self.driver.context(*peer).into_iter().for_each(|peer| self.context.reach(peer));
         }
@@ -275,23 +260,16 @@ impl Backend for Gpu {
             }
             modules.push(module);
         }
-        self.reserve(arena_bytes)?;
-        if self.staging.len < staging_bytes {
-            self.staging = self.context.pinned(staging_bytes)?;
+        self.reserve(route.arena_bytes)?;
+        if self.staging.len < route.staging_bytes {
+            self.staging = self.context.pinned(route.staging_bytes)?;
         }
-        let replays = points.iter().map(|_| Default::default()).collect();
-        let _modules = modules;
+        let arrivals = (0..route.transfers).map(|_| Event::new(self.context, false));
+        let (arrivals, host_steps) =
+            (arrivals.collect::<Result<_, _>>()?, std::mem::take(&mut route.host_steps));
+        let (replays, _modules) = (Default::default(), modules);
         Ok((
-            Executable {
-                points,
-                inputs,
-                results,
-                arena_bytes,
-                replays,
-                functions,
-                _modules,
-                buffers,
-            },
+            Executable { route, replays, arrivals, plans, functions, _modules, buffers },
             host_steps,
         ))
     }
@@ -302,18 +280,15 @@ impl Backend for Gpu {
         host: &mut dyn Host,
     ) -> Result<Option<BadIndex>, Error> {
         let _entered = self.context.enter()?;
-        self.reserve(program.arena_bytes)?;
-        let outcome = self.work_through(program, host);
-        // A run that ends early leaves work queued.
-        let waited = self.wait();
-        outcome.and_then(|bad_index| waited.map(|()| bad_index))
+        self.reserve(program.route.arena_bytes)?;
+        Run::carry_out(self, program, host).inspect_err(|_| self.abort())
     }
 }
 
 impl Drop for Gpu {
     fn drop(&mut self) {
         if let Ok(_entered) = self.context.enter() {
-            let _ = self.wait();
+            self.abort();
         }
     }
 }

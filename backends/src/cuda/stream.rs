@@ -3,58 +3,100 @@
 
 use std::ffi::c_void;
 use std::ptr::{from_ref, null_mut};
+use std::time::Duration;
 
-use cudarc::driver::sys::CUevent_flags::CU_EVENT_DISABLE_TIMING;
+use cudarc::driver::sys::CUevent_flags::{CU_EVENT_DEFAULT, CU_EVENT_DISABLE_TIMING};
 use cudarc::driver::sys::CUstream_flags::CU_STREAM_NON_BLOCKING;
 use cudarc::driver::sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL;
-use cudarc::driver::sys::{CUevent, CUgraphExec, CUstream};
+use cudarc::driver::sys::{CUevent, CUgraphExec, CUresult, CUstream};
 
-use super::driver::{Context, Function, Memory, Owned, call, exclusive};
+use super::driver::{Context, Function, Memory, Owned, call, checked, exclusive};
 use super::library::driver::*;
 use crate::Error;
 
 /// A queue of work, with a mark in it that others can wait for.
 pub struct Stream {
     queue: Owned<CUstream>,
-    mark: Owned<CUevent>,
+    pub mark: Event,
     context: Context,
 }
 
 /// Work that was captured, and can be queued again in one call.
 pub struct Graph(Owned<CUgraphExec>);
 
-impl Stream {
-    pub fn new(context: Context) -> Result<Self, Error> {
-        let (mut stream, mut event) = (null_mut(), null_mut());
-        // SAFETY: the pointers are to local handles, and each is destroyed once.
+/// A place in a stream.
+pub struct Event(Owned<CUevent>);
+
+impl Event {
+    pub fn new(context: Context, is_timed: bool) -> Result<Self, Error> {
+        let (mut raw, flags) =
+            (null_mut(), if is_timed { CU_EVENT_DEFAULT } else { CU_EVENT_DISABLE_TIMING });
+        // SAFETY: the pointer is to a local handle, which is destroyed once.
         unsafe {
-            call!(cuStreamCreate(&mut stream, CU_STREAM_NON_BLOCKING as u32))?;
-            let queue = context.own(stream, |stream| _ = cuStreamDestroy_v2(stream));
-            call!(cuEventCreate(&mut event, CU_EVENT_DISABLE_TIMING as u32))?;
-            let mark = context.own(event, |event| _ = cuEventDestroy_v2(event));
-            Ok(Self { queue, mark, context })
+            call!(cuEventCreate(&mut raw, flags as u32))?;
+            Ok(Self(context.own(raw, |raw| _ = cuEventDestroy_v2(raw))))
         }
+    }
+
+    pub fn wait(&self) -> Result<(), Error> {
+        // SAFETY: the handle is alive.
+        unsafe { call!(cuEventSynchronize(self.0.raw)) }
+    }
+
+    pub fn is_reached(&self) -> Result<bool, Error> {
+        // SAFETY: the handle is alive.
+        match unsafe { cuEventQuery(self.0.raw) } {
+            CUresult::CUDA_ERROR_NOT_READY => Ok(false),
+            result => checked("cuEventQuery", result).map(|()| true),
+        }
+    }
+
+    /// Both are timed, and have been reached.
+    pub fn since(&self, earlier: &Self) -> Result<Duration, Error> {
+        // cudarc declares only a later version, which drivers before CUDA 12.8 lack.
+        const NAME: &str = "cuEventElapsedTime";
+        type Elapsed = unsafe extern "C" fn(*mut f32, CUevent, CUevent) -> CUresult;
+        let mut milliseconds = 0.0;
+        // SAFETY: that is its signature, the handles are alive, and the pointer is to a local.
+        unsafe {
+            let elapsed = load()?.get::<Elapsed>(NAME);
+            let elapsed = elapsed.map_err(|error| Error::Unavailable(error.to_string()))?;
+            checked(NAME, elapsed(&mut milliseconds, earlier.0.raw, self.0.raw))?;
+        }
+        Ok(Duration::from_secs_f32(milliseconds.max(0.0) / 1e3))
+    }
+}
+
+impl Stream {
+    /// The blocks of an urgent stream start before those of others that wait.
+    pub fn new(context: Context, is_urgent: bool) -> Result<Self, Error> {
+        let (mut raw, flags) = (null_mut(), CU_STREAM_NON_BLOCKING as u32);
+        // SAFETY: the pointer is to a local handle, which is destroyed once.
+        let queue = unsafe {
+            call!(cuStreamCreateWithPriority(&mut raw, flags, -i32::from(is_urgent)))?;
+            context.own(raw, |raw| _ = cuStreamDestroy_v2(raw))
+        };
+        Ok(Self { queue, mark: Event::new(context, false)?, context })
     }
 
     pub fn raw(&self) -> CUstream {
         self.queue.raw
     }
 
-    /// Moves the mark to the end of what has been queued.
+    /// Moves `event` to the end of what has been queued.
+    pub fn record(&self, event: &Event) -> Result<(), Error> {
+        // SAFETY: both handles are alive.
+        unsafe { call!(cuEventRecord(event.0.raw, self.raw())) }
+    }
+
     pub fn mark(&self) -> Result<(), Error> {
-        // SAFETY: both handles are alive.
-        unsafe { call!(cuEventRecord(self.mark.raw, self.raw())) }
+        self.record(&self.mark)
     }
 
-    /// Later work waits until `other` has reached the place where its mark now is.
-    pub fn follow(&self, other: &Self) -> Result<(), Error> {
+    /// Later work waits until the place where `event` now is has been reached.
+    pub fn follow(&self, event: &Event) -> Result<(), Error> {
         // SAFETY: both handles are alive.
-        unsafe { call!(cuStreamWaitEvent(self.raw(), other.mark.raw, 0)) }
-    }
-
-    pub fn wait_for_mark(&self) -> Result<(), Error> {
-        // SAFETY: the handle is alive.
-        unsafe { call!(cuEventSynchronize(self.mark.raw)) }
+        unsafe { call!(cuStreamWaitEvent(self.raw(), event.0.raw, 0)) }
     }
 
     pub fn wait(&self) -> Result<(), Error> {

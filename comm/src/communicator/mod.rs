@@ -55,6 +55,11 @@ impl<T: Transport> Communicator<T> {
         self.transport.place().0
     }
 
+    /// What it communicates over.
+    pub fn transport(&self) -> &T {
+        &self.transport
+    }
+
     /// [`Self::exchange_in`] plain bytes.
     pub(crate) fn exchange(
         &mut self,

@@ -63,6 +63,10 @@ pub fn check_all(transport: impl Transport) {
 struct Spread<'a>(ThreadTransport, &'a [usize], &'a AtomicUsize);
 
 impl Transport for Spread<'_> {
+    fn is_aborted(&self) -> bool {
+        false
+    }
+
     fn place(&self) -> (usize, usize) {
         self.0.place()
     }

@@ -114,6 +114,10 @@ impl Neighbour {
 }
 
 impl Transport for Shared {
+    fn is_aborted(&self) -> bool {
+        self.abort_signal.failure().is_some()
+    }
+
     fn place(&self) -> (usize, usize) {
         (self.rank, self.neighbours.len())
     }

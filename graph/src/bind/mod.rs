@@ -7,14 +7,15 @@ mod spread;
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 
+use crate::autocast::autocast;
 use crate::fold::Folder;
 use crate::follow::link_updates;
 use crate::length::Length;
 use crate::model::Action;
 use crate::op::{Assign, Variable};
 use crate::{
-    Binding, Emitter, GraphError, Mode, Model, Module, NodeId, Op, Origin, Phase, SourceOpId,
-    Stored, Tensor, Type,
+    Binding, Emitter, GraphError, Mode, Model, Module, NodeId, Op, Origin, Phase, Precision,
+    SourceOpId, Stored, Tensor, Type,
 };
 use binder::Binder;
 pub(crate) use infer::infer_shapes;
@@ -145,21 +146,23 @@ impl Function {
     }
 
     /// The module for this binding, which may be only a [prefix](Module::is_prefix).
-    pub fn bind(&self, binding: &Binding) -> Result<Module, GraphError> {
+    pub fn bind(&self, binding: &Binding, precision: Precision) -> Result<Module, GraphError> {
         let emitter =
             Emitter::with_folder(self.blank.clone(), Folder::new(&binding.computed, false));
         let mut binder = Binder::new(&self.model, self.mode, &emitter, binding);
         let (outcome, wanted) = (binder.run(&self.live), emitter.folder.wanted());
+        let f16_forms = emitter.unrounded.borrow().values().copied().collect();
         let mut module = if let Some(wanted) = wanted {
             // It changes no variable, so the rest of the call sees the same weights and draws.
-            let prefix = Module { is_prefix: true, ..emitter.finish(vec![wanted]) };
+            let prefix = autocast(emitter.finish(vec![wanted]), precision, &f16_forms);
+            let prefix = Module { is_prefix: true, ..prefix };
             let kept = prefix.iter().filter(|(_, node)| !matches!(node.op, Op::Assign(_)));
             let kept: Vec<_> = kept.map(|(id, _)| id).collect();
             prefix.reordered(kept)
         } else {
             outcome?;
             let results = self.results.iter().map(|id| binder.values[id].id).collect();
-            emitter.finish(results)
+            autocast(emitter.finish(results), precision, &f16_forms)
         };
         if self.model.has_imports() {
             // Imported ops leave much behind that they looked through or worked out.

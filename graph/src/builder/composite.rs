@@ -6,12 +6,11 @@ use crate::length::Length;
 use crate::op::{
     Attention, AttentionAt, CrossEntropy, CumulativeSum, Dot, LayerNorm, Real, Reduce, Softmax,
 };
-use crate::{Binary, Reduction};
+use crate::{Binary, DType, Reduction, Scalar};
 
 /// The keys that a query sees.
 enum Sight<'g> {
-    All,
-    Causal,
+    Masked { causal: bool, visible: Option<Tensor<'g>>, dropout: f64 },
     UpTo(Tensor<'g>),
 }
 
@@ -60,11 +59,22 @@ impl<'g> OpBuilder<'g> {
             self.expand(k, &axes(k, own(k, head_dim)?)?)?,
             self.expand(v, &axes(v, value)?)?,
         ];
+        let queries = [&batch[..], &[own(q, along)?]].concat();
         let op: crate::Op = match sight {
-            Sight::All => Attention { scale, causal: false }.into(),
-            Sight::Causal => Attention { scale, causal: true }.into(),
+            Sight::Masked { causal, visible, dropout } => {
+                let keys = own(k, along)?;
+                if let Some(visible) = visible {
+                    operands.push(self.bias(visible, q.dtype().widened(), &queries, keys)?);
+                }
+                if dropout != 0.0 {
+                    let first =
+                        self.binary(Binary::Mul, self.position(&queries)?, self.length(keys)?)?;
+                    operands.extend([self.expand(self.key_of_call()?, &queries)?, first]);
+                }
+                Attention { dropout: Real(dropout), ..Attention::new(scale.0, causal) }.into()
+            }
             Sight::UpTo(positions) => {
-                operands.push(self.expand(positions, &[&batch[..], &[own(q, along)?]].concat())?);
+                operands.push(self.expand(positions, &queries)?);
                 AttentionAt { scale }.into()
             }
         };
@@ -72,6 +82,19 @@ impl<'g> OpBuilder<'g> {
         let order =
             q.axes().into_iter().map(|axis| if axis.same_name(head_dim) { value } else { axis });
         self.expand(mixed, &order.collect::<Vec<_>>())
+    }
+
+    /// What hides the `keys` that are not `visible` from all `queries`.
+    fn bias(
+        &self,
+        visible: Tensor<'g>,
+        dtype: DType,
+        queries: &[Axis<'g>],
+        keys: Axis<'g>,
+    ) -> Built<'g> {
+        let key = keys.renamed(&format!("{keys}_key"));
+        let hidden = self.scalar(dtype, Scalar::Float(f64::NEG_INFINITY))?;
+        self.expand(visible.rename(keys, key).select(0, hidden), &[queries, &[key]].concat())
     }
 }
 
@@ -221,9 +244,7 @@ impl<'g> Tensor<'g> {
     /// itself, which takes the place of `head_dim` in the result.
     #[track_caller]
     pub fn attention(self, keys: Self, values: Self, along: Axis<'g>, head_dim: Axis<'g>) -> Self {
-        self.graph.build("attention", |op| {
-            op.attention([self, keys, values], along, head_dim, Sight::All)
-        })
+        self.masked_attention([keys, values], [along, head_dim], false, None, 0.0)
     }
 
     /// [`attention`](Self::attention) in which query `i` sees only keys `0..=i`.
@@ -235,13 +256,27 @@ impl<'g> Tensor<'g> {
         along: Axis<'g>,
         head_dim: Axis<'g>,
     ) -> Self {
-        self.graph.build("attention", |op| {
-            op.attention([self, keys, values], along, head_dim, Sight::Causal)
-        })
+        self.masked_attention([keys, values], [along, head_dim], true, None, 0.0)
+    }
+
+    /// Attention on the keys that are `visible`, with a `dropout` below one in either mode.
+    #[doc(hidden)]
+    #[track_caller]
+    pub fn masked_attention(
+        self,
+        [keys, values]: [Self; 2],
+        [along, head_dim]: [Axis<'g>; 2],
+        causal: bool,
+        visible: Option<Self>,
+        dropout: f64,
+    ) -> Self {
+        let sight = Sight::Masked { causal, visible, dropout };
+        self.graph
+            .build("attention", |op| op.attention([self, keys, values], along, head_dim, sight))
     }
 
     /// [`attention`](Self::attention) in which each query sees the keys up to and including its
-    /// i64 position. Later keys take no time on a CPU. A position out of range fails the call.
+    /// i64 position. Later keys take no time. A position out of range fails the call.
     #[track_caller]
     pub fn attention_at(
         self,

@@ -219,7 +219,7 @@ impl<'g> OpBuilder<'g> {
     }
 
     /// A key that no other op and no other call has.
-    fn key_of_call(&self) -> Built<'g> {
+    pub(super) fn key_of_call(&self) -> Built<'g> {
         let step = match self.graph.external(RANDOM_STATE).filter(|x| x.is_counter()) {
             Some(step) => step,
             None => {
@@ -237,6 +237,11 @@ impl<'g> OpBuilder<'g> {
         if dtype.kind() != Kind::Float || dtype.is_low_precision() {
             return Err(self.mistake(format!("random values are f32 or f64, not {dtype}")));
         }
+        self.op(Elementwise::Random, &[self.expand(key, axes)?, self.position(axes)?], dtype, axes)
+    }
+
+    /// The row-major position of each element.
+    pub(super) fn position(&self, axes: &[Axis<'g>]) -> Built<'g> {
         let mut position = self.scalar(DType::I64, Scalar::Int(0))?;
         for &axis in axes {
             let row = self.binary(Binary::Mul, position, self.length(axis)?)?;
@@ -246,7 +251,7 @@ impl<'g> OpBuilder<'g> {
                 self.op(Iota { start: 0 }, &[], DType::I64, &[axis])?,
             )?;
         }
-        self.op(Elementwise::Random, &[self.expand(key, axes)?, position], dtype, axes)
+        Ok(position)
     }
 
     /// The Box-Muller transform.

@@ -1,15 +1,13 @@
-//! Attention with an additive mask, for the masks that the graph's own op can express.
+//! Attention with an additive mask, which may turn out to be causal or to hide nothing.
 
 use super::Val;
-use crate::op::{Attention, Real};
+use crate::op::Attention;
 use crate::{Dim, Element, Reduction, for_each_index};
 
 /// The most work that goes into finding out whether a mask is causal.
 const MASK_WORK: u64 = 1 << 21;
 /// Added to a score, this much or less leaves it no weight beside one that is not masked.
 const MASKED: f64 = -1e4;
-/// It swallows any score, and can still be scaled in f32.
-const FAR_BELOW: f64 = -1e30;
 
 /// What an additive mask `[.., query, key]` amounts to.
 #[derive(PartialEq)]
@@ -45,24 +43,24 @@ fn classify(mask: Val<'_>) -> Mask {
 
 impl Val<'_> {
     /// Attention of these queries `[.., query, head_dim]` on `k[.., key, head_dim]` and
-    /// `v[.., key, value]` as one op, if that can express `mask`. A query that sees no key gets
+    /// `v[.., key, value]` as one op, if the shapes allow it. A query that sees no key gets
     /// `if_all_masked`.
     pub fn fused_attention(
         self,
-        [mut k, v]: [Self; 2],
+        [k, v]: [Self; 2],
         mask: Option<Self>,
         scale: f64,
         mut causal: bool,
         if_all_masked: f64,
     ) -> Option<Self> {
-        let (mut q, batch) = (self, self.rank().checked_sub(2)?);
+        let (q, batch) = (self, self.rank().checked_sub(2)?);
         let fits = |x: Self| {
             x.rank() == q.rank() && x.shape()[..batch] == q.shape()[..batch] && x.elements() > 0
         };
         if ![q, k, v].into_iter().all(fits) || !scale.is_finite() {
             return None;
         }
-        let mut sees = None;
+        let (mut operands, mut sees) = (vec![k, v], None);
         if let Some(mask) = mask {
             let scores = [&q.dims()[..=batch], &[k.dims()[batch]]].concat();
             let grows = |(own, dim): (&usize, &Dim)| ![1, dim.len].contains(own);
@@ -71,27 +69,23 @@ impl Val<'_> {
             {
                 return None;
             }
-            let mask = mask.expand(&scores);
-            let (base, axes) = mask.base();
-            let is_per_key =
-                axes.iter().zip(base.shape()).all(|(&axis, len)| axis != batch || len == 1);
-            match classify(mask) {
+            match classify(mask.expand(&scores)) {
                 Mask::Nothing => {}
                 Mask::Causal => causal = true,
-                // A mask of padding is one more element of each key, which each query takes once.
-                Mask::Other if is_per_key && !causal && scale >= 1e-4 => {
-                    let bias = mask.at(batch, 0).unsqueeze(batch + 1);
-                    sees =
-                        Some(bias.reduce_keepdims(Reduction::Max, &[batch]).ne(f64::NEG_INFINITY));
-                    k = k.emitter.concat(&[k, bias.max(FAR_BELOW) / scale], batch + 1);
-                    q = q.pad(batch + 1, [0, 1], 1);
+                Mask::Other => {
+                    let bias = mask.cast(q.dtype().widened());
+                    let most = bias
+                        .rank()
+                        .checked_sub(1)
+                        .map_or(bias, |key| bias.reduce_keepdims(Reduction::Max, &[key]));
+                    sees = (if_all_masked != 0.0).then(|| most.ne(f64::NEG_INFINITY));
+                    operands.push(bias.expand(&scores));
                 }
-                Mask::Other => return None,
             }
         }
         let mut dims = q.dims();
         dims[batch + 1] = v.dims()[batch + 1];
-        let y = q.apply(Attention { scale: Real(scale), causal }, &[k, v], q.ty_with(&dims));
+        let y = q.apply(Attention::new(scale, causal), &operands, q.ty_with(&dims));
         Some(sees.map_or(y, |sees| sees.select(y, if_all_masked)))
     }
 }

@@ -147,8 +147,8 @@ impl Rules for Convolution {
         (output.elements() as u64).saturating_mul(2 * summed as u64)
     }
 
-    fn accumulates(&self) -> bool {
-        true
+    fn multiplicands(&self) -> usize {
+        2
     }
 
     /// One batch axis.

@@ -5,7 +5,7 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 use super::factors::carrying;
-use super::{Applied, Factors, Primitive, Rules, Signature, are_distinct, ensure, pick};
+use super::{Applied, Factors, Primitive, Rules, Signature, are_distinct, ensure};
 use crate::{Array, Binary, Kind, Reduction, Type, Val, for_each_index};
 
 /// An einsum of two tensors. Axis `i` of the result is factor `i`, and later factors are summed.
@@ -85,25 +85,42 @@ impl Rules for Dot {
         lengths.iter().fold(2, |flops: u64, &len| flops.saturating_mul(len as u64))
     }
 
-    fn accumulates(&self) -> bool {
-        true
+    fn multiplicands(&self) -> usize {
+        2
+    }
+
+    fn bias_axes(&self) -> Option<usize> {
+        Some(1)
     }
 }
 
 impl Primitive for Dot {
     fn evaluate(&self, operands: &[&Array], result: &Type) -> Array {
-        let (lhs, rhs) = (operands[0], operands[1]);
-        let lengths = self.lengths(lhs.shape(), rhs.shape());
-        Array::from_fn(result.dtype, result.shape(), |outer| {
-            let mut total = Reduction::Sum.identity(result.dtype);
-            for_each_index(&lengths[outer.len()..], |inner| {
-                let at = [outer, inner].concat();
-                let (a, b) = (lhs.get(&pick(&at, &self.lhs)), rhs.get(&pick(&at, &self.rhs)));
-                total = Binary::Add.eval(total, Binary::Mul.eval(a, b));
+        let lengths = self.lengths(operands[0].shape(), operands[1].shape());
+        let [(lhs, lhs_terms), (rhs, rhs_terms)] =
+            [(operands[0], &self.lhs), (operands[1], &self.rhs)].map(|(operand, factors)| {
+                // Where each term of a sum lies, counted from the first.
+                let (mut terms, outer) = (Vec::new(), vec![0; result.rank()]);
+                for_each_index(&lengths[outer.len()..], |inner| {
+                    terms.push(position(operand, factors, &[&outer, inner].concat()))
+                });
+                (Vec::from_iter(operand.scalars()), terms)
             });
-            total
+        Array::from_fn(result.dtype, result.shape(), |outer| {
+            let lhs_first = position(operands[0], &self.lhs, outer);
+            let rhs_first = position(operands[1], &self.rhs, outer);
+            let terms = lhs_terms.iter().zip(&rhs_terms);
+            terms.fold(Reduction::Sum.identity(result.dtype), |total, (a, b)| {
+                Binary::Add.eval(total, Binary::Mul.eval(lhs[lhs_first + a], rhs[rhs_first + b]))
+            })
         })
     }
+}
+
+/// The row-major position in `operand` at which the first factors are `index` and the rest zero.
+fn position(operand: &Array, factors: &[usize], index: &[usize]) -> usize {
+    let axes = factors.iter().zip(operand.shape());
+    axes.fold(0, |position, (&factor, len)| position * len + index.get(factor).unwrap_or(&0))
 }
 
 impl fmt::Display for Dot {

@@ -28,7 +28,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-pub use attention::{Attention, AttentionAt, AttentionGrad};
+pub use attention::{Attention, AttentionAt, AttentionGrad, Extras};
 pub use convolution::{Convolution, Role};
 pub use dot::Dot;
 pub use effect::{Assign, CheckIndex, Message};
@@ -103,10 +103,10 @@ pub trait Rules: fmt::Display {
         Vec::new()
     }
 
-    /// Whether operands may stay in a low precision, to be cast as they are read. The dtype of the
-    /// result is then the accumulator's.
-    fn accumulates(&self) -> bool {
-        false
+    /// How many of the first operands it multiplies with each other. They may stay in a low
+    /// precision, to be cast as they are read. The dtype of the result is then the accumulator's.
+    fn multiplicands(&self) -> usize {
+        0
     }
 
     /// The op as kernels get it, if they need not handle every rank.
@@ -286,7 +286,7 @@ impl Op {
 
     /// Whether it casts an operand of this dtype to that of its accumulator, `result`.
     pub fn widens(&self, operand: DType, result: DType) -> bool {
-        operand.is_low_precision() && !result.is_low_precision() && self.rules().accumulates()
+        operand.is_low_precision() && !result.is_low_precision() && self.rules().multiplicands() > 0
     }
 
     /// Calls `rule` with the types that the op computes on, once it has read its operands.
@@ -295,9 +295,12 @@ impl Op {
         &Signature { ref operands, result }: &Signature<'_>,
         rule: impl FnOnce(&Signature<'_>) -> R,
     ) -> R {
-        let read = operands.iter().map(|&ty| match self.widens(ty.dtype, result.dtype) {
-            true => Cow::Owned(ty.with_dtype(result.dtype)),
-            false => Cow::Borrowed(ty),
+        let count = self.rules().multiplicands();
+        let read = operands.iter().enumerate().map(|(at, &ty)| {
+            match at < count && self.widens(ty.dtype, result.dtype) {
+                true => Cow::Owned(ty.with_dtype(result.dtype)),
+                false => Cow::Borrowed(ty),
+            }
         });
         let read: Vec<_> = read.collect();
         rule(&Signature { operands: read.iter().map(AsRef::as_ref).collect(), result })
@@ -352,7 +355,7 @@ impl fmt::Display for Op {
 }
 
 /// A float parameter of an op, compared by its bits.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct Real(pub f64);
 
 impl PartialEq for Real {

@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Claim, View};
 use crate::op::Signature;
-use crate::{DType, Dim, Op, Type, UNNAMED, ensure};
+use crate::{DType, Dim, Op, Type, UNNAMED, Unary, ensure};
 
 /// An op that the back end [claims](Claim), in its [canonical](crate::op::Rules::canonical)
 /// form.
@@ -34,10 +34,13 @@ pub struct Operand {
 /// Elementwise work on the result of a [`Call`], in the order of the fields.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Epilogue {
-    /// Added along the op's [`bias_axes`](crate::op::Rules::bias_axes).
+    /// Added along the op's [`bias_axes`](crate::op::Rules::bias_axes). It has the dtype of the
+    /// result or of the accumulator.
     pub bias: Option<Operand>,
     /// Added too. It has the shape and the strides of the result.
     pub residual: Option<Operand>,
+    /// Applied to the sum.
+    pub activation: Option<Unary>,
     /// The second operand of a [`Binary::Max`](crate::Binary::Max).
     pub floor: Option<f64>,
     /// The second operand of a [`Binary::Min`](crate::Binary::Min).
@@ -82,6 +85,7 @@ impl Call {
     pub fn fits(&self, claim: &Claim) -> bool {
         claim.op == self.op.kind()
             && (claim.epilogue || self.epilogue == Epilogue::default())
+            && self.epilogue.activation.is_none_or(|own| claim.activations.contains(&own))
             && !self.for_results(|op, types| claim.covers(op, types)).contains(&false)
     }
 
@@ -102,15 +106,16 @@ impl Call {
             let axes = rules.bias_axes().ok_or("it cannot have an epilogue")?;
             let (Epilogue { bias, residual, .. }, Operand { shape, view }) =
                 (&self.epilogue, self.output());
-            let fits = |term: &Operand, shape: &[usize]| {
-                term.view.dtype == view.dtype && term.shape == shape
-            };
             let channels = &shape[shape.len() - axes..];
-            ensure!(
-                bias.iter().all(|bias| fits(bias, channels)),
-                "the bias is unlike the channels"
-            );
-            let is_alike = |term: &Operand| fits(term, shape) && term.view.strides == view.strides;
+            let fits = |bias: &Operand| {
+                bias.shape == channels
+                    && [view.dtype, view.dtype.widened()].contains(&bias.view.dtype)
+            };
+            ensure!(bias.iter().all(fits), "the bias is unlike the channels");
+            let is_alike = |term: &Operand| {
+                (&term.shape, term.view.dtype, &term.view.strides)
+                    == (shape, view.dtype, &view.strides)
+            };
             ensure!(residual.iter().all(is_alike), "the residual is unlike the output");
         }
         Ok(())

@@ -2,7 +2,7 @@
 
 use super::{Collective, CollectiveKind};
 use crate::op::{OpKind, Signature};
-use crate::{DType, Op};
+use crate::{DType, Op, Unary};
 
 /// All that lowering knows of a back end.
 #[derive(Clone, Debug, PartialEq)]
@@ -21,6 +21,8 @@ pub struct Capabilities {
     /// Whether transfers may use its arena while its kernels run. See
     /// [`Step::Wait`](super::Step::Wait).
     pub overlaps: bool,
+    /// Whether it runs small kernels side by side, unless they share memory.
+    pub batches: bool,
 }
 
 impl Capabilities {
@@ -47,14 +49,19 @@ pub struct Claim {
     pub op: OpKind,
     /// What it computes in: the dtype of its accumulator, or else of its first operand.
     pub dtypes: &'static [DType],
-    /// The dtypes of the operands, for each case in which some may stay in a low precision.
+    /// The dtypes of the [multiplicands](crate::op::Rules::multiplicands), for each case in which
+    /// some may stay in a low precision.
     pub low_precision: &'static [&'static [DType]],
+    /// Whether it can round a result to the 16-bit float that all multiplicands have.
+    pub rounds: bool,
     /// The most axes of an operand.
     pub max_rank: usize,
     /// How its tensors lie in memory.
     pub layout: Layout,
     /// Whether it applies an [`Epilogue`](super::Epilogue).
     pub epilogue: bool,
+    /// The activations that such an epilogue may have.
+    pub activations: &'static [Unary],
 }
 
 /// How the tensors of a call lie in memory. Unless it says otherwise, operands have any strides
@@ -77,12 +84,19 @@ impl Claim {
     /// `op` in `dtypes`, at any rank.
     pub const fn new(op: OpKind, dtypes: &'static [DType]) -> Self {
         let (max_rank, layout) = (usize::MAX, Layout::RowMajor);
-        Self { op, dtypes, low_precision: &[], max_rank, layout, epilogue: false }
+        let (low_precision, activations) = (&[], &[]);
+        let (rounds, epilogue) = (false, false);
+        Self { op, dtypes, low_precision, rounds, max_rank, layout, epilogue, activations }
     }
 
     /// With these cases of low-precision operands.
     pub const fn low_precision(self, low_precision: &'static [&'static [DType]]) -> Self {
         Self { low_precision, ..self }
+    }
+
+    /// With results that may be rounded.
+    pub const fn rounds(self) -> Self {
+        Self { rounds: true, ..self }
     }
 
     /// For operands of no more axes than this.
@@ -95,19 +109,26 @@ impl Claim {
         Self { layout, ..self }
     }
 
-    /// With an epilogue.
-    pub const fn epilogue(self) -> Self {
-        Self { epilogue: true, ..self }
+    /// With an epilogue, which may have one of these activations.
+    pub const fn epilogue(self, activations: &'static [Unary]) -> Self {
+        Self { epilogue: true, activations, ..self }
     }
 
     /// Whether the kernel can run `op` on these types.
     pub fn covers(&self, op: &Op, &Signature { ref operands, result }: &Signature<'_>) -> bool {
-        let stored = || operands.iter().map(|ty| ty.dtype);
-        let computed = if op.rules().accumulates() { Some(result.dtype) } else { stored().next() };
-        op.kind() == self.op
-            && computed.is_some_and(|dtype| self.dtypes.contains(&dtype))
-            && operands.iter().all(|ty| ty.rank() <= self.max_rank)
-            && (!stored().any(|dtype| op.widens(dtype, result.dtype))
-                || self.low_precision.iter().any(|case| stored().eq(case.iter().copied())))
+        if op.kind() != self.op || operands.iter().any(|ty| ty.rank() > self.max_rank) {
+            return false;
+        }
+        let count = op.rules().multiplicands();
+        let mut multiplicands = operands.iter().take(count).map(|ty| ty.dtype);
+        if count == 0 {
+            return operands.first().is_some_and(|ty| self.dtypes.contains(&ty.dtype));
+        }
+        let is_case = |case: &&[DType]| multiplicands.clone().eq(case.iter().copied());
+        let are_read = !multiplicands.clone().any(DType::is_low_precision)
+            || self.low_precision.iter().any(is_case);
+        let is_written = !result.dtype.is_low_precision()
+            || self.rounds && multiplicands.all(|dtype| dtype == result.dtype);
+        are_read && is_written && self.dtypes.contains(&result.dtype.widened())
     }
 }

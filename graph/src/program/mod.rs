@@ -8,7 +8,7 @@
 //!   [in place](Layout::InPlace).
 //! - Any length may be zero.
 //! - A low-precision dtype is only loaded, stored, filled, cast, gathered and scattered, but see
-//!   [`Claim::low_precision`].
+//!   [`Claim::low_precision`] and [`Claim::rounds`].
 
 mod call;
 mod capabilities;

@@ -2,6 +2,7 @@
 
 mod action;
 mod comm_thread;
+mod peers;
 mod run;
 mod timings;
 
@@ -10,15 +11,16 @@ use std::collections::HashMap;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
-use hetr_backends::{Access, Client, Settings};
+use hetr_backends::{Access, Client, Peers, Settings};
 use hetr_comm::{Communicator, Transport};
 use hetr_graph::Device;
 use hetr_graph::program::{BadIndex, Program, VariableSlot};
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
-use self::action::Action;
+use self::action::{Action, Kind};
 use self::comm_thread::CommThread;
+use self::peers::Kin;
 use self::run::Run;
 use self::timings::Record;
 pub use self::timings::{CommStep, Timings};
@@ -29,6 +31,8 @@ use crate::files;
 pub struct Setup {
     /// The device of each rank.
     pub devices: Vec<Device>,
+    /// Whether each rank is on this host.
+    pub is_near: Vec<bool>,
     pub threads: usize,
     /// Which of its host's accelerators it is, if its name does not say.
     pub ordinal: Option<u32>,
@@ -54,6 +58,8 @@ pub enum Request<'a> {
     },
     /// The reply is this device's shard of a variable.
     Read(VariableSlot),
+    /// The reply is the bytes that plans may use, as a u64, or nothing if it shares the host's.
+    Memory,
     /// Replaces that shard.
     Write(VariableSlot, ByteBuf),
     /// Moves its shards to or from a file. The reply is one [`files::Digest`] for each.
@@ -148,12 +154,16 @@ struct Position {
 }
 
 impl<T: Transport + Send + 'static> Child<T> {
+    /// The children of a job open at the same time, since accelerators wait for each other.
     pub fn open(setup: Setup, transport: T) -> Result<Self, String> {
-        let Setup { devices, threads, ordinal, tf32, shares_process } = setup;
-        let communicator = Communicator::new(transport);
-        let device = &devices[communicator.rank()];
+        let Setup { threads, ordinal, tf32, shares_process, .. } = setup;
+        let warn = Some((|message| hetr_comm::warn!("{message}")) as fn(&str));
+        let settings = Settings { threads, ordinal, tf32, shares_process, warn };
+        let mut communicator = Communicator::new(transport);
+        let device = &setup.devices[communicator.rank()];
+        let mut kin = Kin::of(&mut communicator, &setup);
         let backend =
-            hetr_backends::open(device, Settings { threads, ordinal, tf32, shares_process });
+            hetr_backends::open(device, settings, kin.as_mut().map(|kin| kin as &mut dyn Peers));
         let backend = match backend.map_err(|error| error.to_string()) {
             Err(cause) if !device.is_accelerator() => return Err(cause),
             backend => backend,
@@ -162,7 +172,7 @@ impl<T: Transport + Send + 'static> Child<T> {
             backend,
             comm: CommThread::new(communicator),
             fault: None,
-            ranks: devices.into_iter().zip(0..).collect(),
+            ranks: setup.devices.into_iter().zip(0..).collect(),
             programs: HashMap::new(),
             position: None,
         })
@@ -178,6 +188,11 @@ impl<T: Transport + Send + 'static> Child<T> {
             }
             Request::Load { id, program, stale } => Ok(self.load(id, &program, &stale)),
             Request::Read(slot) => Ok(self.read(&slot)),
+            Request::Memory => Ok(self.backend().map(|client| {
+                let bytes =
+                    client.memory().into_iter().flat_map(|bytes| (bytes as u64).to_le_bytes());
+                Vec::from_iter(bytes).into()
+            })),
             Request::Write(slot, value) => Ok(self.write(&slot, &value)),
             Request::File(request) => {
                 Ok(self.backend().and_then(|client| request.carry_out(client)))
@@ -226,8 +241,9 @@ impl<T: Transport + Send + 'static> Child<T> {
             self.programs.remove(id);
         }
         let steps = self.backend()?.load(id, program)?;
-        let actions = Action::all(program, steps, &self.ranks).into();
-        self.programs.insert(id, Loaded { actions, overlaps: program.overlaps() });
+        let actions = Action::all(program, steps, &self.ranks);
+        let overlaps = actions.iter().any(|action| matches!(action.kind, Kind::Wait(_)));
+        self.programs.insert(id, Loaded { actions: actions.into(), overlaps });
         Ok(ByteBuf::new())
     }
 

@@ -75,6 +75,13 @@ impl<T: Transport + Send + 'static> Host for Run<'_, T> {
         ControlFlow::Continue(())
     }
 
+    fn is_aborted(&mut self) -> bool {
+        if self.goes_on.is_ok() && self.comm.communicator().transport().is_aborted() {
+            self.goes_on = Err(hetr_comm::Error::Aborted.into());
+        }
+        self.goes_on.is_err()
+    }
+
     fn kernel_times(&mut self) -> Option<&mut Vec<Range<Instant>>> {
         self.record.as_mut().map(|record| &mut record.kernels)
     }

@@ -16,7 +16,7 @@ pub struct Timings {
     pub began: SystemTime,
     /// All of it.
     pub total: Duration,
-    /// Each kernel in order, if the back end can time them.
+    /// Each kernel in order.
     pub kernels: Vec<Range<Duration>>,
     /// Each step that is no kernel, in order.
     pub comm_steps: Vec<CommStep>,

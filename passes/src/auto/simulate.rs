@@ -184,7 +184,7 @@ impl Simulation<'_> {
                     let op = if let Kernel::Call(call) = kernel { Some(&call.op) } else { None };
                     let share = match op {
                         Some(Op::Dot(_) | Op::Convolution(_)) => 1.0,
-                        Some(op) if op.rules().accumulates() => ATTENTION_SHARE,
+                        Some(op) if op.rules().multiplicands() > 0 => ATTENTION_SHARE,
                         _ => ELEMENTWISE_SHARE,
                     };
                     runner.clock += speed.overhead

@@ -2,7 +2,9 @@
 
 use hetr_graph::op::{Canonical, Gather, Meaning, Scatter, ScatterAdd, Signature};
 use hetr_graph::program::Capabilities;
-use hetr_graph::{DType, Dim, Emitter, Module, Node, Op, Origin, Scalar, Type, Val};
+use hetr_graph::{
+    DType, Dim, Elementwise, Emitter, Module, Node, NodeId, Op, Origin, Scalar, Type, Val,
+};
 
 use crate::simplify::simplify;
 
@@ -14,10 +16,10 @@ pub fn decompose(mut module: Module, capabilities: &Capabilities) -> Module {
         let emitter = Emitter::new(module.blank());
         let mut rewriter = Rewriter { emitter: &emitter, capabilities, has_decomposed: false };
         let mut values: Vec<Val<'_>> = Vec::new();
-        for node in &module.nodes {
+        for (node, rounded) in module.nodes.iter().zip(roundings(&module)) {
             let operands = node.inputs.iter().map(|input| values[input.index()]).collect();
             emitter.set_origin(node.origin);
-            values.push(rewriter.node(node, &module.signature(node), operands));
+            values.push(rewriter.node(node, &module.signature(node), operands, rounded));
         }
         let results = module.results.iter().map(|result| values[result.index()].id).collect();
         let again = rewriter.has_decomposed;
@@ -26,6 +28,21 @@ pub fn decompose(mut module: Module, capabilities: &Capabilities) -> Module {
             return simplify(&module, |_| 0);
         }
     }
+}
+
+/// For each value that is read only to be rounded, the dtype that it is rounded to.
+fn roundings(module: &Module) -> Vec<Option<DType>> {
+    let mut read_as = vec![None; module.nodes.len()];
+    let mut read = |id: &NodeId, dtype: Option<DType>| {
+        let known = read_as[id.index()].get_or_insert(dtype);
+        *known = known.filter(|_| *known == dtype);
+    };
+    module.results.iter().for_each(|result| read(result, None));
+    for node in &module.nodes {
+        let rounds = node.op == Elementwise::Cast.into() && node.ty.dtype.is_low_precision();
+        node.inputs.iter().for_each(|input| read(input, rounds.then_some(node.ty.dtype)));
+    }
+    read_as.into_iter().map(Option::flatten).collect()
 }
 
 struct Rewriter<'e> {
@@ -43,11 +60,23 @@ fn dims(ty: &Type, shape: &[usize]) -> Vec<Dim> {
 }
 
 impl<'e> Rewriter<'e> {
-    fn node(&mut self, node: &Node, types: &Signature<'_>, mut operands: Vec<Val<'e>>) -> Val<'e> {
+    /// The value may already be `rounded`, if its kernel does that.
+    fn node(
+        &mut self,
+        node: &Node,
+        types: &Signature<'_>,
+        mut operands: Vec<Val<'e>>,
+        rounded: Option<DType>,
+    ) -> Val<'e> {
         let (emitter, mut op) = (self.emitter, node.op.clone());
         match &mut op {
             Op::Message(_) | Op::Variable(_) => {}
             _ if node.ty.elements() == 0 => return emitter.full(&node.ty, Scalar::Int(0)),
+            Op::Elementwise(Elementwise::Cast)
+                if operands[0].dtype() != types.operands[0].dtype =>
+            {
+                return operands[0];
+            }
             Op::Reduce(reduce) if types.operands[0].elements() == 0 => {
                 return emitter.full(&node.ty, reduce.reduction.identity(node.ty.dtype));
             }
@@ -65,16 +94,27 @@ impl<'e> Rewriter<'e> {
             _ => {}
         }
         let Some(Canonical { op, shapes }) = op.rules().canonical(types) else {
-            return self.op(op, operands, &node.ty, node.origin);
+            return self.op(op, operands, &node.ty, node.origin, rounded);
         };
         let reshaped =
             operands.iter().zip(&shapes).map(|(x, shape)| x.reshape_to(&dims(&x.ty(), shape)));
         let ty = Type { dtype: node.ty.dtype, dims: dims(&node.ty, &shapes[operands.len()]) };
-        self.op(op, reshaped.collect(), &ty, node.origin).reshape_to(&node.ty.dims)
+        self.op(op, reshaped.collect(), &ty, node.origin, rounded).reshape_to(&node.ty.dims)
     }
 
-    fn op(&mut self, op: Op, mut operands: Vec<Val<'e>>, ty: &Type, origin: Origin) -> Val<'e> {
-        if operands.iter().any(|x| op.widens(x.dtype(), ty.dtype)) {
+    fn op(
+        &mut self,
+        op: Op,
+        mut operands: Vec<Val<'e>>,
+        ty: &Type,
+        origin: Origin,
+        rounded: Option<DType>,
+    ) -> Val<'e> {
+        if let Some(dtype) = rounded.filter(|&dtype| op.widens(dtype, ty.dtype))
+            && self.is_claimed(&op, operands.iter().map(|x| x.ty()), &ty.with_dtype(dtype))
+        {
+            return self.emitter.push(op, &operands, ty.with_dtype(dtype));
+        } else if operands.iter().any(|x| op.widens(x.dtype(), ty.dtype)) {
             operands = self.widened(&op, &operands, ty, origin);
         }
         match op.meaning() {
@@ -116,7 +156,7 @@ impl<'e> Rewriter<'e> {
             self.is_claimed(op, types, result)
         };
         let one_weight = (0..operands.len()).rev().filter(is_weight).map(keeping);
-        let dtypes = (!stored.contains(&result.dtype))
+        let dtypes = (!stored[..op.rules().multiplicands()].contains(&result.dtype))
             .then(|| stored.clone())
             .into_iter()
             .chain(one_weight)

@@ -1,12 +1,13 @@
-//! Moves the bias, residual and clamp that follow a call into it. That saves a pass over its
-//! output, which is often too large for the cache.
+//! Moves the bias, residual, activation and clamp that follow a call into it. That saves a pass
+//! over its output, which is often too large for the cache. A call that rounds its result then
+//! does so only once, at the end.
 
 use hetr_graph::program::{
     Call, Capabilities, Epilogue, Fused, FusionKind, Instr, Kernel, Operand, Step, View,
 };
-use hetr_graph::{Binary, Elementwise, Scalar};
+use hetr_graph::{Binary, DType, Elementwise, Scalar};
 
-use super::layout::dense_strides;
+use super::layout::{dense_strides, is_dense};
 use super::steps::ProgramBuilder;
 
 /// No buffer is written after it is read yet, so a call may wait until its only reader runs.
@@ -37,6 +38,7 @@ pub fn absorb(builder: &mut ProgramBuilder, capabilities: &Capabilities) {
         if let (Step::Kernel(Kernel::Fused(fused)), Some(at)) = (&step, latest)
             && let Step::Kernel(Kernel::Call(call)) = &kept[at]
             && let Some(extended) = extended(call, fused)
+            && capabilities.claims.iter().any(|claim| extended.fits(claim))
             && uses[builder.buffer_at(call.output().view.offset)] == 2
         {
             kept.remove(at);
@@ -69,41 +71,58 @@ fn extended(call: &Call, fused: &Fused) -> Option<Call> {
             _ => own == stored && len * stored <= channels,
         })
     };
-    let operands = |value: usize, op: Binary| match &fused.values[value].instr {
-        Instr::Apply(Elementwise::Binary(own), operands) if *own == op => {
-            Some([operands[0], operands[1]])
-        }
+    let instr = |value: usize| &fused.values[value].instr;
+    let operands = |value: usize, function: Elementwise| match instr(value) {
+        Instr::Apply(own, operands) if *own == function => Some(&operands[..]),
         _ => None,
+    };
+    // What a value was before any casts between the dtypes of the accumulator and the result.
+    let uncast = |mut value: usize| {
+        let is_own = |at: usize| [output.dtype, DType::F32].contains(&fused.values[at].dtype);
+        while let Some(&[operand]) = operands(value, Elementwise::Cast)
+            && is_own(value)
+            && is_own(operand)
+        {
+            value = operand;
+        }
+        value
     };
 
     // From the last operation back to the first.
-    let mut value = store.value;
+    let mut value = uncast(store.value);
     let mut bound = |op| {
-        let [inner, bound] = operands(value, op)?;
-        let Instr::Constant(Scalar::Float(bound)) = fused.values[bound].instr else { return None };
-        value = inner;
+        let &[inner, bound] = operands(value, Elementwise::Binary(op))? else { return None };
+        let Instr::Constant(Scalar::Float(bound)) = *instr(bound) else { return None };
+        value = uncast(inner);
         Some(bound)
     };
     let (ceiling, floor) = (bound(Binary::Min), bound(Binary::Max));
+    let mut activation = None;
+    if let Instr::Apply(Elementwise::Unary(function), operands) = instr(value) {
+        (activation, value) = (Some(*function), uncast(operands[0]));
+    }
     let mut term = |fits: &dyn Fn(&View) -> bool, shape: &[usize]| {
-        let [a, b] = operands(value, Binary::Add)?;
+        let &[a, b] = operands(value, Elementwise::Binary(Binary::Add))? else { return None };
         let term;
         (value, term) = [(a, b), (b, a)].into_iter().find_map(|(inner, term)| {
-            let Instr::Load(view) = &fused.values[term].instr else { return None };
-            (!is_output(view) && fits(view)).then_some((inner, view))
+            let Instr::Load(view) = instr(uncast(term)) else { return None };
+            (!is_output(view) && fits(view)).then_some((uncast(inner), view))
         })?;
         let strides = dense_strides(shape, 0..shape.len());
         Some(Operand { shape: shape.into(), view: View { strides, ..term.clone() } })
     };
-    let residual = term(&is_like_store, shape);
+    let mut residual = term(&|view| view.dtype == output.dtype && is_like_store(view), shape);
+    residual.iter_mut().for_each(|residual| residual.view.strides.clone_from(&output.strides));
     let bias = term(&is_per_channel, bias_shape);
 
     // The output is dense, so a load of as many distinct elements reads it whole.
     let elements: usize = shape.iter().product();
-    let is_whole = fused.shape.iter().product::<usize>() == elements;
-    let Instr::Load(load) = &fused.values[value].instr else { return None };
+    let is_whole = fused.shape.iter().product::<usize>() == elements
+        && is_dense(shape, &output.strides)
+        && store.view.dtype == output.dtype;
+    let Instr::Load(load) = instr(value) else { return None };
     (is_whole && is_output(load) && is_like_store(load)).then(|| {
-        let epilogue = Epilogue { bias, residual, floor, ceiling };
+        let epilogue = Epilogue { bias, residual, activation, floor, ceiling };
         let view = View { strides: output.strides.clone(), ..store.view.clone() };
         Call {
             epilogue,

@@ -2,13 +2,16 @@
 //!
 //! Going backwards, each op sinks into the kernel of its earliest reader if that kernel can compute
 //! it on the way. Later readers then find it in memory. An op only ever moves to just before its
-//! earliest reader, so no cycle can arise.
+//! earliest reader, so no cycle can arise. A [cheap](super::cheap) value is computed by each
+//! kernel that reads it.
 
 use std::collections::HashMap;
 
 use hetr_graph::op::Message;
 use hetr_graph::program::{Capabilities, FusionKind, Layout};
 use hetr_graph::{Module, Node, NodeId, Op};
+
+use super::cheap::cheap_values;
 
 /// The most ops in one kernel, which bounds its registers.
 const MAX_MEMBERS: usize = 96;
@@ -63,34 +66,40 @@ pub fn fuse(module: &Module, capabilities: &Capabilities) -> Fusion {
     let mut fusion = Fusion { groups, escapes, needs_row_major, siblings };
     let first = first_siblings(module);
     module.iter().for_each(|(id, _)| fusion.siblings[first[id.index()].index()].push(id));
-    let mut earliest: Vec<Option<Read>> = vec![None; count];
+    let is_cheap = cheap_values(module);
+    let mut all_reads: Vec<Vec<Read>> = vec![Vec::new(); count];
     for result in &module.results {
-        earliest[result.index()] = Some(Read { at: count, access: Access::Memory });
+        all_reads[result.index()].push(Read { at: count, access: Access::Memory });
     }
     for (id, node) in module.iter().rev() {
-        let own = earliest[id.index()];
-        let read = match (&node.op, own) {
-            (op, Some(read)) if is_view(op) => {
-                fusion.escapes[node.inputs[0].index()] |= fusion.escapes[id.index()];
-                Read { access: fusion.through_view(node, read), ..read }
+        let mut reads = by_kernel(std::mem::take(&mut all_reads[id.index()]));
+        let direct = |at| vec![Read { at, access: Access::Direct }];
+        let reads = match &node.op {
+            op if is_view(op) && !reads.is_empty() => {
+                reads.iter_mut().for_each(|read| read.access = fusion.through_view(node, *read));
+                reads
             }
-            (Op::Elementwise(_) | Op::Reduce(_), _) => {
-                let joined = own.filter(|&read| fusion.join(module, id, read, max_row));
+            Op::Elementwise(_) if is_cheap[id.index()] && fusion.join_all(id, &reads) => reads,
+            Op::Elementwise(_) | Op::Reduce(_) => {
+                let joined = reads.first().filter(|&&read| fusion.join(module, id, read, max_row));
                 if joined.is_none() {
                     fusion.groups[id.index()] = Some(Group::of(module, id, max_row));
-                    fusion.escapes[id.index()] = true;
                 }
-                Read { at: joined.map_or(id.index(), |read| read.at), access: Access::Direct }
+                fusion.escapes[id.index()] = joined.is_none() || reads.len() > 1;
+                direct(joined.map_or(id.index(), |read| read.at))
             }
-            _ => Read { at: first[id.index()].index(), access: Access::Memory },
+            _ => vec![Read { at: first[id.index()].index(), access: Access::Memory }],
         };
-        for input in &node.inputs {
-            let slot = &mut earliest[input.index()];
-            fusion.escapes[input.index()] |= slot.is_some_and(|other| other.at != read.at);
-            *slot = Some(slot.map_or(read, |other| other.and(read)));
-        }
+        node.inputs.iter().for_each(|input| all_reads[input.index()].extend(&reads));
     }
     fusion
+}
+
+/// One read for each kernel, which satisfies all that it makes, from the earliest on.
+fn by_kernel(mut reads: Vec<Read>) -> Vec<Read> {
+    reads.sort_by_key(|read| read.at);
+    let same_kernel = reads.chunk_by(|a, b| a.at == b.at);
+    same_kernel.filter_map(|reads| reads.iter().copied().reduce(Read::and)).collect()
 }
 
 fn needs_row_major(module: &Module, capabilities: &Capabilities) -> Vec<bool> {
@@ -127,10 +136,9 @@ fn first_siblings(module: &Module) -> Vec<NodeId> {
 }
 
 impl Read {
-    /// The earlier of two reads, or what satisfies both if one kernel makes them.
+    /// What satisfies two reads of one kernel.
     fn and(self, other: Self) -> Self {
         match (self.access, other.access) {
-            _ if self.at != other.at => std::cmp::min_by_key(self, other, |read| read.at),
             (Access::Direct, _) => other,
             (a, b) if a == b || b == Access::Direct => self,
             _ => Self { access: Access::Memory, ..self },
@@ -178,6 +186,20 @@ impl Fusion {
             }
             _ => Access::Memory,
         }
+    }
+
+    /// Adds the elementwise `id` to each kernel that reads it, if all of them can compute it.
+    fn join_all(&mut self, id: NodeId, reads: &[Read]) -> bool {
+        let has_room = |read: &Read| {
+            let group = self.groups.get(read.at).and_then(Option::as_ref);
+            read.access == Access::Direct
+                && group.is_some_and(|own| own.members.len() < MAX_MEMBERS)
+        };
+        let joins = !reads.is_empty() && reads.iter().all(has_room);
+        for read in reads.iter().filter(|_| joins) {
+            self.groups[read.at].iter_mut().for_each(|group| group.members.push(id));
+        }
+        joins
     }
 
     /// Adds `id` to the kernel that makes `read`, if that kernel can compute it.

@@ -12,8 +12,13 @@ use super::layout::Source;
 use super::steps::{ProgramBuilder, copy};
 use super::waits;
 
+/// For a back end that batches, a buffer of up to this size is not reused for this many steps.
+/// Kernels that only follow each other then stay independent.
+const SMALL_BYTES: usize = 64 << 10;
+const RESTING_STEPS: usize = 128;
+
 /// Also returns how much of the arena is in use at each step.
-pub fn plan(mut builder: ProgramBuilder, overlaps: bool) -> (Program, Vec<usize>) {
+pub fn plan(mut builder: ProgramBuilder, overlaps: bool, batches: bool) -> (Program, Vec<usize>) {
     if overlaps {
         waits::follow_arrivals(&mut builder);
     }
@@ -21,7 +26,7 @@ pub fn plan(mut builder: ProgramBuilder, overlaps: bool) -> (Program, Vec<usize>
     if overlaps {
         waits::insert(&mut builder);
     }
-    fold_arena(builder)
+    fold_arena(builder, if batches { RESTING_STEPS } else { 0 })
 }
 
 /// When the steps use one buffer.
@@ -145,12 +150,13 @@ fn updates_in_place(step: &Step, slot: usize, value: &View) -> bool {
         })
 }
 
-fn fold_arena(mut builder: ProgramBuilder) -> (Program, Vec<usize>) {
+fn fold_arena(mut builder: ProgramBuilder, rest: usize) -> (Program, Vec<usize>) {
     // At one step, buffers are taken before any is given back.
     let mut events = Vec::new();
     for (buffer, life) in lives(&mut builder).iter().enumerate() {
         if let Some(steps) = &life.steps {
-            events.extend([(steps.start, false, buffer), (steps.end - 1, true, buffer)]);
+            let rest = if builder.buffers[buffer].len() <= SMALL_BYTES { rest } else { 0 };
+            events.extend([(steps.start, false, buffer), (steps.end - 1 + rest, true, buffer)]);
         }
     }
     events.sort_unstable();

@@ -3,6 +3,7 @@
 
 mod arena;
 mod call;
+mod cheap;
 mod decompose;
 mod epilogue;
 mod fuse;
@@ -47,6 +48,7 @@ pub fn lower(local: Local, capabilities: &Capabilities, overlaps: bool) -> Part 
     let (mut builder, inputs) =
         steps::build(&module, &fuse::fuse(&module, capabilities), capabilities);
     epilogue::absorb(&mut builder, capabilities);
-    let (program, live_bytes) = memory::plan(builder, overlaps && capabilities.overlaps);
+    let (program, live_bytes) =
+        memory::plan(builder, overlaps && capabilities.overlaps, capabilities.batches);
     Part { device, program, live_bytes, inputs, ops, flops }
 }

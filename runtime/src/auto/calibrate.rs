@@ -109,10 +109,11 @@ pub fn guess(devices: &[Device]) -> Machine {
 
 /// `hosts` has the host of each of `devices`.
 pub fn measure(session: &mut Session, devices: &[Device], hosts: &[String]) -> Result<Machine> {
-    let Config { method, options, .. } = &session.config;
+    let Config { method, options, precision, .. } = &session.config;
     let config = Config {
         method: method.clone(),
         options: *options,
+        precision: *precision,
         overlap: Some(false),
         ..Config::default()
     };
@@ -148,6 +149,7 @@ fn measure_on(probe: &mut Session, devices: &[Device], hosts: &[String]) -> Resu
 
     let names: IndexSet<_> = hosts.iter().collect();
     let are_ranks = matches!(probe.config.method, Method::Ranks(_));
+    let memories = probe.memories(devices)?;
     let speed = |(device, host): (&Device, &String)| {
         // The CPU devices that hetr starts on one host share its cores, so they can differ by noise
         // alone.
@@ -163,7 +165,7 @@ fn measure_on(probe: &mut Session, devices: &[Device], hosts: &[String]) -> Resu
         let flops = 2.0 * side.powi(3) / (time - 12.0 * side.powi(2) / bandwidth).max(time / 2.0);
         let (host, overhead) =
             (names.get_index_of(host).unwrap_or(0), tiny.best(&twins) / TINY_KERNELS as f64);
-        (device.clone(), Speed { host, flops, bandwidth, overhead, memory: None })
+        (device.clone(), Speed { host, flops, bandwidth, overhead, memory: memories[device] })
     };
     let speeds: IndexMap<_, _> = devices.iter().zip(hosts).map(speed).collect();
     let outside = median(tiny.1.iter().copied())

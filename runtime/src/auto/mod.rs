@@ -175,7 +175,8 @@ impl Session {
         let devices = Vec::from_iter(devices);
         let (hosts, key) =
             (self.config.method.hosts(&devices)?, format!("{devices:?} {:?}", self.config.options));
-        let key = format!("{key} {hosts:?} {}", self.config.method.name());
+        let (method, gpus) = (self.config.method.name(), std::env::var_os("CUDA_VISIBLE_DEVICES"));
+        let key = format!("{key} {hosts:?} {method} {} {gpus:?}", self.config.precision);
         let machine =
             match self.on_first_rank("looking for a calibration", || Ok(cache::read(&key)))? {
                 Some(machine) => machine,

@@ -170,6 +170,15 @@ impl Session {
         Ok(self.timed(compiled, feeds)?.1)
     }
 
+    /// The bytes that plans may use on each of `devices`, which have run one, if it has its own.
+    pub fn memories(&mut self, devices: &[Device]) -> Result<HashMap<Device, Option<u64>>> {
+        let answers =
+            self.call(devices.iter().map(|device| (device, Request::Memory)).collect(), None)?;
+        let bytes =
+            answers.iter().map(|answer| answer.first_chunk().copied().map(u64::from_le_bytes));
+        Ok(devices.iter().cloned().zip(bytes).collect())
+    }
+
     /// Each device's results and times. Those go into the trace, if there is one.
     fn timed(
         &mut self,

@@ -46,7 +46,7 @@ impl<'a> Run<'a> {
 
     /// `ready` says of each communication step when all who take part had come.
     fn spans(&self, ready: &[f64]) -> Vec<Span<'a>> {
-        let Timings { kernels, comm_steps, total, .. } = self.timings;
+        let Timings { kernels, comm_steps, .. } = self.timings;
         let mut spans = Vec::new();
         let mut add = |activity, name, time: Range<f64>, is_beside| {
             spans.extend((time.start < time.end).then_some(Span {
@@ -56,19 +56,8 @@ impl<'a> Run<'a> {
                 is_beside,
             }))
         };
-        if kernels.len() == self.kernels.len() {
-            for (span, name) in kernels.iter().zip(self.kernels) {
-                add(Activity::Compute, &name[..], self.time(span), false);
-            }
-        } else {
-            // A GPU's kernels are timed only together.
-            let starts = [Duration::ZERO]
-                .into_iter()
-                .chain(comm_steps.iter().map(|comm_step| comm_step.span.end));
-            let ends = comm_steps.iter().map(|comm_step| comm_step.span.start).chain([*total]);
-            starts.zip(ends).for_each(|(start, end)| {
-                add(Activity::Compute, "kernels", self.time(&(start..end)), false)
-            });
+        for (span, name) in kernels.iter().zip(self.kernels) {
+            add(Activity::Compute, &name[..], self.time(span), false);
         }
         // The part of a communication step's travel that lies `within`.
         let mut travel = |at: usize, within: Range<f64>, is_beside| {

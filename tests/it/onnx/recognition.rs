@@ -98,7 +98,7 @@ fn attention_sums_over_the_axis_of_its_softmax() {
         ("w = Softmax@1 scores; y = MatMul v w", true),
         (&format!("{per_key}; y = MatMul w v"), true),
         (&format!("{per_key}; nan = IsNaN w; safe = Where nan zero w; y = MatMul safe v"), true),
-        ("masked = Add scores mask; w = Softmax masked; y = MatMul w v", false),
+        ("masked = Add scores mask; w = Softmax masked; y = MatMul w v", true),
     ] {
         assert_recognised(&format!("{scores}; {rest}"), "attention", is_found);
     }

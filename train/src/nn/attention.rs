@@ -5,9 +5,6 @@ use hetr_runtime::{Axis, Tensor};
 use super::linear::{Projection, project};
 use super::{Variables, variable_options};
 
-/// The score of a hidden key. It is finite, so that a query that sees no key gives no NaN.
-const HIDDEN: f64 = -1e30;
-
 variable_options!(Attention);
 
 /// Multi-head attention with its four projections, `q`, `k`, `v` and `out`. The heads form the axes
@@ -62,8 +59,6 @@ impl<'g> Attention<'g> {
     /// Attention of `x` over `source`, whose sequence has the same name and any length. It sees only
     /// the positions of `source` where the bool tensor `visible` is true, which hides padding. A
     /// position that sees none mixes nothing in.
-    ///
-    /// With `visible` or dropout, the whole matrix of scores is held in memory.
     #[track_caller]
     pub fn attend(
         &self,
@@ -89,36 +84,16 @@ impl<'g> Attention<'g> {
             };
             let [q, k, v] = [("q", x), ("k", source), ("v", source)]
                 .map(|(name, x)| linear(name, x, [&[width.as_in(x)], &split]));
-            let mixed = match (visible, self.causal) {
-                _ if visible.is_some() || self.dropout != 0.0 => {
-                    self.spelled_out([q, k, v], head_dim, visible)
-                }
-                (_, true) => q.causal_attention(k, v, along, head_dim),
-                (_, false) => q.attention(k, v, along, head_dim),
+            let attend = |dropout| {
+                q.masked_attention([k, v], [along, head_dim], self.causal, visible, dropout)
+            };
+            let mixed = match self.dropout {
+                0.0 => attend(0.0),
+                rate @ 0.0..1.0 => g.by_mode(|| attend(rate), || attend(0.0)),
+                // All is dropped, or the rate is refused.
+                rate => attend(0.0).dropout(rate),
             };
             linear("out", mixed, [&split, &[width]]).transpose(x.axes())
-        })
-    }
-
-    fn spelled_out(
-        &self,
-        [q, k, v]: [Tensor<'g>; 3],
-        head_dim: Axis<'g>,
-        visible: Option<Tensor<'g>>,
-    ) -> Tensor<'g> {
-        let (g, along) = (q.graph(), self.along.as_in(k));
-        let key = along.renamed(&format!("{along}_key"));
-        let causal = self.causal.then(|| g.iota(key).le(g.iota(along.as_in(q))));
-        let mask = visible
-            .map(|visible| visible.rename(along, key))
-            .into_iter()
-            .chain(causal)
-            .reduce(|a, b| a & b);
-        q.widely(|q| {
-            let [k, v] = [k, v].map(|x| super::converted(x, q.dtype()).rename(along, key));
-            let scores = q.contract(k, head_dim) / (head_dim.len().unwrap_or(1) as f64).sqrt();
-            let masked = |x, otherwise: f64| mask.map_or(x, |mask| mask.select(x, otherwise));
-            masked(masked(scores, HIDDEN).softmax(key), 0.0).dropout(self.dropout).contract(v, key)
         })
     }
 }

@@ -116,15 +116,16 @@ impl<'g> BatchNorm<'g> {
                 })
             })
         });
-        let scaled = |centred: Tensor<'g>, variance: Tensor<'g>| {
-            centred * (converted(weight, dtype) / (variance + self.epsilon).sqrt())
-                + converted(bias, dtype)
-        };
+        let gain =
+            |variance: Tensor<'g>| converted(weight, dtype) / (variance + self.epsilon).sqrt();
+        let bias = || converted(bias, dtype);
         let train = || {
             let others: Vec<_> = x.axes().into_iter().filter(|&axis| axis != channel).collect();
             let mean = x.mean(&others[..]);
-            let centred = x - mean;
-            let variance = (centred * centred).mean(&others[..]);
+            // The mean's gradient goes through `rest`, which is zero and has only the channels.
+            // That saves the backward pass one sum over the batch.
+            let (centred, rest) = (x - mean.detach(), mean - mean.detach());
+            let variance = (centred * centred).mean(&others[..]) - rest * rest;
             let update = g.following(weight, || {
                 let count =
                     others.iter().fold(g.scalar(1i64), |count, &axis| count * g.length(axis));
@@ -139,8 +140,9 @@ impl<'g> BatchNorm<'g> {
                 };
                 g.group(running.into_iter().zip([(mean, 1), (unbiased, 2)]).map(blend))
             });
-            scaled(centred, variance).with_update(update)
+            let gain = gain(variance);
+            (centred * gain + (bias() - rest * gain)).with_update(update)
         };
-        g.by_mode(train, || scaled(x - running[0], running[1]))
+        g.by_mode(train, || (x - running[0]) * gain(running[1]) + bias())
     }
 }

@@ -1,19 +1,25 @@
 //! Attention and its gradient, a block of queries at a time.
 //!
 //! Only one block's scores exist at once, and under a causal mask only up to the last key that the
-//! block sees. One thread sums all blocks of a head's key and value gradients, in order.
+//! block sees.
 #![allow(unsafe_code)]
 
+mod backward;
+mod masks;
 mod positioned;
 mod softmax;
 
+use std::slice::from_raw_parts_mut;
+
 use hetr_graph::program::{BadIndex, Call, View};
 
+pub use self::backward::backward;
+use self::masks::{Masks, per_query};
 use self::positioned::Positioned;
 use self::softmax::Softmax;
 use super::kernel::{Context, Prepared, Scratch, Target};
 use super::matmul::{Ahead, Micro, Panels, Size};
-use super::matrix::{Matrix, clear};
+use super::matrix::Matrix;
 use super::simd::MAX_LANES;
 use crate::problem::{Heads, results};
 
@@ -24,30 +30,9 @@ pub fn forward(call: &Call, target: Target) -> Box<dyn Prepared> {
     let (heads, mut space) = (Heads::of(call), Space::default());
     let shared = Shared::new(&heads, target, &mut space);
     let values = space.take(shared.micro.packed_len(shared.keys, heads.value_dim));
-    let forward = Forward { shared, out: call.output().view.clone(), values, space };
-    match call.inputs.get(3) {
-        Some(positions) => Box::new(Positioned::new(forward, &positions.view)),
-        None => Box::new(forward),
-    }
-}
-
-pub fn backward(call: &Call, target: Target) -> Box<dyn Prepared> {
-    let (heads, mut space) = (Heads::of(call), Space::default());
-    let shared = Shared::new(&heads, target, &mut space);
-    let (micro, keys) = (&shared.micro, shared.keys);
-    let Heads { head_dim, value_dim, .. } = heads;
-    Box::new(Backward {
-        out_grad: call.inputs[3].view.clone(),
-        grads: results(call),
-        keys: space.take(micro.packed_len(keys, head_dim)),
-        values_transposed: space.take(micro.packed_len(value_dim, keys)),
-        score_grads: space.take(BLOCK * shared.score_stride()),
-        block: space.take(micro.packed_len(BLOCK, head_dim.max(value_dim))),
-        key_sums: space.take(keys * head_dim),
-        value_sums: space.take(keys * value_dim),
-        shared,
-        space,
-    })
+    let [out, log_sum_exp] = results(call);
+    let forward = Forward { shared, out, log_sum_exp, values, space };
+    if heads.last.is_some() { Box::new(Positioned(forward)) } else { Box::new(forward) }
 }
 
 /// The layout of a thread's scratch, in elements.
@@ -161,27 +146,31 @@ impl Shared {
         unsafe { self.micro.pack(buffer, k.transposed(), self.heads.head_dim, self.keys) }
     }
 
-    /// The weights that the queries of `block`, which start at `q`, give to its keys.
+    /// The weights before dropout that the queries of `block`, which start at `q`, give to its keys,
+    /// and the log-sum-exp of each query.
     unsafe fn weights(
         &self,
         block: Block,
-        q: Matrix<f32>,
-        keys_transposed: Panels<f32>,
+        (q, keys_transposed): (Matrix<f32>, Panels<f32>),
+        masks: Masks,
         scratch: *mut u8,
         ahead: &mut Ahead<f32>,
-    ) -> Matrix<f32> {
+    ) -> (Matrix<f32>, [f32; BLOCK]) {
         let weights = Matrix::row_major(self.weights.within(scratch), self.score_stride());
         let size = Size { m: block.queries, n: block.keys, k: self.heads.head_dim };
+        let mut log_sums = [0.0; BLOCK];
         // SAFETY: `q` was checked, and the buffer has a padded row for each query.
         unsafe {
             self.micro.multiply(weights, q, keys_transposed, size, false, ahead);
-            for query in 0..block.queries {
+            for (query, log_sum) in log_sums[..block.queries].iter_mut().enumerate() {
                 let (row, seen) = (weights.at(query, 0), self.keys_seen_by(block.first + query));
-                (self.softmax.weights)(row, seen, self.heads.scale as f32);
+                let scores = from_raw_parts_mut(row, seen);
+                let scale = masks.add_bias(scores, block.first + query, self.heads.scale as f32);
+                *log_sum = (self.softmax.weights)(row, seen, scale);
                 self.mask(row, seen, block);
             }
         }
-        weights
+        (weights, log_sums)
     }
 
     /// Zeroes the rest of a row of `block` in which the softmax has handled `seen` keys.
@@ -199,9 +188,10 @@ fn score_stride(keys: usize) -> usize {
     (keys.div_ceil(MAX_LANES) | 1) * MAX_LANES
 }
 
-struct Forward {
+pub struct Forward {
     shared: Shared,
-    out: View,
+    out: Option<View>,
+    log_sum_exp: Option<View>,
     values: Buffer,
     space: Space,
 }
@@ -218,8 +208,9 @@ impl Prepared for Forward {
             let (mut packed, mut ahead) = (None, Ahead::nothing());
             for task in tasks {
                 let (head, block) = (task / blocks, shared.block(task % blocks));
-                let [q, k, v, out] = [&heads.q, &heads.k, &heads.v, &self.out]
-                    .map(|view| shared.matrix(context, view, head));
+                let matrix = |view| shared.matrix(context, view, head);
+                let [q, k, v] = [&heads.q, &heads.k, &heads.v].map(matrix);
+                let masks = Masks::of(context, heads, head);
                 // SAFETY: the views were checked, the buffers were sized for these operands, and
                 // only this task writes the block's results.
                 unsafe {
@@ -232,105 +223,24 @@ impl Prepared for Forward {
                             packed.insert((head, (shared.pack_keys(k, scratch), values))).1
                         }
                     };
-                    let (q, out) = (q.skip(block.first, 0), out.skip(block.first, 0));
-                    let weights = shared.weights(block, q, keys, scratch, &mut ahead);
+                    let operands = (q.skip(block.first, 0), keys);
+                    let (weights, log_sums) =
+                        shared.weights(block, operands, masks, scratch, &mut ahead);
+                    if let Some(view) = &self.log_sum_exp {
+                        let column = per_query(context, view, &heads.batch, head);
+                        let own = (block.first..).zip(&log_sums[..block.queries]);
+                        own.for_each(|(query, log_sum)| *column.at(query, 0) = *log_sum);
+                    }
+                    let Some(out) = &self.out else { continue };
+                    for query in (0..block.queries).filter(|_| masks.drops()) {
+                        let row = from_raw_parts_mut(weights.at(query, 0), block.keys);
+                        masks.drop([row], block.first + query);
+                    }
+                    let out = matrix(out).skip(block.first, 0);
                     let size = Size { m: block.queries, n: heads.value_dim, k: block.keys };
                     micro.multiply(out, weights, values, size, false, &mut ahead);
                 }
             }
-        });
-        Ok(())
-    }
-}
-
-struct Backward {
-    shared: Shared,
-    out_grad: View,
-    grads: [Option<View>; 3],
-    keys: Buffer,
-    values_transposed: Buffer,
-    score_grads: Buffer,
-    /// A block's rows of `q` or of `out_grad`, packed.
-    block: Buffer,
-    key_sums: Buffer,
-    value_sums: Buffer,
-    space: Space,
-}
-
-impl Backward {
-    unsafe fn head(&self, context: &Context, head: usize, scratch: *mut u8) {
-        let shared @ Shared { heads, micro, .. } = &self.shared;
-        let Heads { head_dim, value_dim, .. } = *heads;
-        let matrix = |view| shared.matrix(context, view, head);
-        let [q, k, v, out_grad] = [&heads.q, &heads.k, &heads.v, &self.out_grad].map(matrix);
-        let [q_grad, k_grad, v_grad] = self.grads.each_ref().map(|view| view.as_ref().map(matrix));
-        let key_sums = Matrix::row_major(self.key_sums.within(scratch), head_dim);
-        let value_sums = Matrix::row_major(self.value_sums.within(scratch), value_dim);
-        let grads = Matrix::row_major(self.score_grads.within(scratch), shared.score_stride());
-        let ahead = &mut shared.ahead(context, head + 1);
-
-        // SAFETY: the views were checked, the buffers were sized for these operands, and only this
-        // task writes the head's results.
-        unsafe {
-            let keys_transposed = shared.pack_keys(k, scratch);
-            let keys = micro.pack(self.keys.within(scratch), k, shared.keys, head_dim);
-            let buffer = self.values_transposed.within(scratch);
-            let values_transposed = micro.pack(buffer, v.transposed(), value_dim, shared.keys);
-
-            // The last block sees every key, so it comes first and starts the sums.
-            for (done, number) in (0..shared.block_count()).rev().enumerate() {
-                let block = shared.block(number);
-                let (q, out_grad) = (q.skip(block.first, 0), out_grad.skip(block.first, 0));
-                let sum = |sums, factors: Matrix<f32>, rows, n, ahead: &mut _| {
-                    let rows = micro.pack(self.block.within(scratch), rows, block.queries, n);
-                    let size = Size { m: block.keys, n, k: block.queries };
-                    micro.multiply(sums, factors.transposed(), rows, size, done > 0, ahead);
-                };
-
-                let weights = shared.weights(block, q, keys_transposed, scratch, ahead);
-                if v_grad.is_some() {
-                    sum(value_sums, weights, out_grad, value_dim, ahead);
-                }
-                if q_grad.is_none() && k_grad.is_none() {
-                    continue;
-                }
-                let size = Size { m: block.queries, n: block.keys, k: value_dim };
-                micro.multiply(grads, out_grad, values_transposed, size, false, ahead);
-                for query in 0..block.queries {
-                    let (row, seen) =
-                        (grads.at(query, 0), shared.keys_seen_by(block.first + query));
-                    (shared.softmax.gradient)(row, weights.at(query, 0), seen, heads.scale as f32);
-                    shared.mask(row, seen, block);
-                }
-                if let Some(q_grad) = q_grad {
-                    let size = Size { m: block.queries, n: head_dim, k: block.keys };
-                    micro.multiply(q_grad.skip(block.first, 0), grads, keys, size, false, ahead);
-                }
-                if k_grad.is_some() {
-                    sum(key_sums, grads, q, head_dim, ahead);
-                }
-            }
-
-            let seen = if heads.queries == 0 { 0 } else { shared.keys };
-            for (grad, sums, n) in [(k_grad, key_sums, head_dim), (v_grad, value_sums, value_dim)] {
-                let Some(grad) = grad else { continue };
-                (micro.copy)(grad, sums, seen, n);
-                clear(grad.skip(seen, 0), heads.keys - seen, n);
-            }
-        }
-    }
-}
-
-impl Prepared for Backward {
-    fn scratch(&self) -> Scratch {
-        self.space.scratch()
-    }
-
-    unsafe fn run(&self, context: &Context) -> Result<(), BadIndex> {
-        let cycles = self.shared.cycles().saturating_mul(2);
-        context.share(self.shared.head_count(), cycles, |scratch, heads| {
-            // SAFETY: the contract is the same, and each head goes to one thread.
-            heads.for_each(|head| unsafe { self.head(context, head, scratch) });
         });
         Ok(())
     }

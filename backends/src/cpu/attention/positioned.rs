@@ -1,26 +1,18 @@
 //! Attention in which each query has a position, as over a cache. Only the keys that a block sees
 //! are read, so a call costs what the cache holds and not what it could hold.
 
-use hetr_graph::program::{BadIndex, View};
+use hetr_graph::program::BadIndex;
 
+use super::masks::per_query;
 use super::{BLOCK, Block, Forward};
 use crate::cpu::kernel::{Context, Prepared, Scratch};
 use crate::cpu::matmul::{Ahead, DOTS, Size};
 use crate::cpu::matrix::Matrix;
 use crate::problem::Heads;
 
-pub struct Positioned {
-    forward: Forward,
-    /// As a matrix of one column for each head.
-    positions: View,
-}
+pub struct Positioned(pub Forward);
 
 impl Positioned {
-    pub fn new(forward: Forward, positions: &View) -> Self {
-        let strides = [&positions.strides[..], &[0]].concat();
-        Self { forward, positions: View { strides, ..positions.clone() } }
-    }
-
     /// Writes the scores of a block, whose queries start at `q`, under the contract of
     /// [`Prepared::run`].
     unsafe fn score(
@@ -30,7 +22,7 @@ impl Positioned {
         block: Block,
         scratch: *mut u8,
     ) {
-        let (shared, Block { queries, keys, .. }) = (&self.forward.shared, block);
+        let (shared, Block { queries, keys, .. }) = (&self.0.shared, block);
         let (micro, head_dim) = (&shared.micro, shared.heads.head_dim);
         // SAFETY: the views were checked, the buffers were sized for all keys, and rows of scores
         // are padded to whole groups of dots.
@@ -57,11 +49,12 @@ impl Positioned {
 
     /// Computes one block of one head, under the contract of [`Prepared::run`].
     unsafe fn attend(&self, context: &Context, head: usize, block: Block, scratch: *mut u8) {
-        let Forward { shared, out, values, .. } = &self.forward;
-        let (Heads { batch, q, k, v, value_dim, scale, .. }, micro) =
+        let Forward { shared, out, values, .. } = &self.0;
+        let (Heads { batch, q, k, v, value_dim, scale, last, .. }, micro) =
             (&shared.heads, &shared.micro);
+        let (Some(out), Some(last)) = (out, last) else { unreachable!("the call was checked") };
         let [q, k, v, out] = [q, k, v, out].map(|view| shared.matrix(context, view, head));
-        let positions = context.matrix::<i64>(&self.positions, batch, head).skip(block.first, 0);
+        let positions = per_query::<i64>(context, last, batch, head).skip(block.first, 0);
         let weights = Matrix::row_major(shared.weights.within(scratch), shared.score_stride());
         // SAFETY: the views were checked, no position counts beyond the keys, the buffers were
         // sized for all of those, and only this task writes the block's results.
@@ -88,11 +81,11 @@ impl Positioned {
 
 impl Prepared for Positioned {
     fn scratch(&self) -> Scratch {
-        self.forward.scratch()
+        self.0.scratch()
     }
 
     unsafe fn run(&self, context: &Context) -> Result<(), BadIndex> {
-        let shared = &self.forward.shared;
+        let shared = &self.0.shared;
         let blocks = shared.block_count();
         context.share(shared.head_count() * blocks, shared.cycles(), |scratch, tasks| {
             for task in tasks {

@@ -5,7 +5,7 @@
 use crate::cpu::simd::{Single, Specialised, Vector, inlined, math};
 
 pub struct Softmax {
-    pub weights: unsafe fn(*mut f32, usize, f32),
+    pub weights: unsafe fn(*mut f32, usize, f32) -> f32,
     pub gradient: unsafe fn(*mut f32, *const f32, usize, f32),
 }
 
@@ -16,16 +16,18 @@ impl Specialised for Softmax {
 }
 
 /// Replaces the `keys` scores of `row` with `softmax(scale * row)`, and their padding with zeros.
-unsafe fn weights<S: Single>(row: *mut f32, keys: usize, scale: f32) {
+/// Returns their log-sum-exp. If all are minus infinity, the weights are zeros.
+unsafe fn weights<S: Single>(row: *mut f32, keys: usize, scale: f32) -> f32 {
     // SAFETY: the sweeps stay within the padded row.
     S::enable(inlined!(move || unsafe {
         let load = inlined!(|at: usize| S::load(row.add(at), S::LANES));
-        let (scale, lowest) = (S::splat(scale), S::splat(f32::NEG_INFINITY));
+        let (scale, lowest) = (S::splat(scale), S::splat(f32::MIN));
         // A NaN need not win here, since it reaches every weight through the sum.
         let greater = inlined!(|a: S, b: S| a.if_less(b, b, a));
         let mut top = lowest;
         S::sweep(keys, inlined!(|at, n| top = greater(top, load(at).mul(scale).first(n, lowest))));
-        let top = S::splat(top.fold(greater));
+        let most = top.fold(greater);
+        let top = S::splat(most);
 
         let mut sum = S::zero();
         S::sweep(
@@ -36,9 +38,11 @@ unsafe fn weights<S: Single>(row: *mut f32, keys: usize, scale: f32) {
                 sum = sum.add(weight);
             }),
         );
-        let share = S::splat(sum.fold(S::add).recip());
+        let sum = sum.fold(S::add);
+        let share = S::splat(if sum == 0.0 { 0.0 } else { sum.recip() });
         S::sweep(keys, inlined!(|at, _| load(at).mul(share).store(row.add(at), S::LANES)));
-    }));
+        most + sum.ln()
+    }))
 }
 
 /// Replaces the gradient of the `keys` `weights` with that of the scores that they came from.

@@ -12,7 +12,7 @@ use hetr_graph::program::{Operand, View};
 
 use super::grid::{AXES, Grid, Scattered, dot};
 use crate::cpu::kernel::Context;
-use crate::cpu::window::{Convolution, Space};
+use crate::window::{Convolution, Space};
 
 /// Windows along one axis, in one phase. Tap `t` of window `w` is element
 /// `first + w * stride + t * dilation` of the source, which is zero outside `0..len`.

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use crate::cpu::matrix::Matrix;
-use crate::cpu::window::SPACE_AXES;
+use crate::window::SPACE_AXES;
 
 /// Those of space and one more: the batch before them, or the channels after them.
 pub const AXES: usize = SPACE_AXES + 1;

@@ -26,7 +26,7 @@ use self::winograd::Winograd;
 use super::fused;
 use super::kernel::{Context, Prepared, Scratch, Target};
 use super::matrix::Matrix;
-use super::window::Convolution;
+use crate::window::Convolution;
 
 /// The tasks that slicing the filter's gradient aims at.
 const FILTER_TASKS: usize = 32;

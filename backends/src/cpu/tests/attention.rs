@@ -1,9 +1,9 @@
 use hetr_graph::op::{Attention, AttentionAt, AttentionGrad, Real};
-use hetr_graph::program::{Call, View};
-use hetr_graph::{DType, Scalar};
+use hetr_graph::program::{Call, Operand, View};
+use hetr_graph::{DType, Scalar, random};
 
 use super::{Case, Memory, call, operand, positions};
-use crate::problem::Heads;
+use crate::problem::{Dropout, Heads};
 
 type Rows = Vec<Vec<f64>>;
 
@@ -11,17 +11,11 @@ fn dot(a: &[f64], b: &[f64]) -> f64 {
     a.iter().zip(b).map(|(a, b)| a * b).sum()
 }
 
-/// The result and the three gradients of one head, straight from the definition.
-fn oracle(
-    memory: &Memory,
-    heads: &Heads,
-    last: Option<&View>,
-    out_grad: &View,
-    head: &[usize],
-) -> [Rows; 4] {
+/// The result, the three gradients and the log-sum-exp of one head, straight from the definition.
+fn oracle(memory: &Memory, heads: &Heads, out_grad: &View, head: &[usize]) -> [Rows; 5] {
+    let at = |view, index: &[usize]| memory.float(view, &[head, index].concat());
     let read = |view, rows: usize, columns: usize| -> Rows {
-        let element = |row, column| memory.float(view, &[head, &[row, column]].concat());
-        (0..rows).map(|row| (0..columns).map(|column| element(row, column)).collect()).collect()
+        (0..rows).map(|row| (0..columns).map(|column| at(view, &[row, column])).collect()).collect()
     };
     let q = read(&heads.q, heads.queries, heads.head_dim);
     let k = read(&heads.k, heads.keys, heads.head_dim);
@@ -29,81 +23,156 @@ fn oracle(
     let out_grad = read(out_grad, heads.queries, heads.value_dim);
     let zeros = |like: &Rows| like.iter().map(|row| vec![0.0; row.len()]).collect::<Rows>();
     let [mut out, mut q_grad, mut k_grad, mut v_grad] = [&out_grad, &q, &k, &v].map(zeros);
+    let mut log_sums = Vec::new();
     let add = |sum: &mut [f64], factor: f64, row: &[f64]| {
         sum.iter_mut().zip(row).for_each(|(sum, x)| *sum += factor * x);
     };
 
     for i in 0..heads.queries {
-        let last = last.map(|view| memory.float(view, &[head, &[i]].concat()));
+        let last = heads.last.as_ref().map(|view| at(view, &[i]));
         let last = last.or(heads.causal.then_some(i as f64));
         let seen =
             (0..heads.keys).filter(|&key| last.is_none_or(|last| key as f64 <= last)).count();
-        let exps: Vec<_> =
-            k[..seen].iter().map(|key| (heads.scale * dot(&q[i], key)).exp()).collect();
-        let total: f64 = exps.iter().sum();
-        (0..seen).for_each(|j| add(&mut out[i], exps[j] / total, &v[j]));
+        let bias = |j| heads.bias.as_ref().map_or(0.0, |view| at(view, &[i, j]));
+        let scores = Vec::from_iter((0..seen).map(|j| heads.scale * dot(&q[i], &k[j]) + bias(j)));
+        let most = scores.iter().copied().fold(f64::MIN, f64::max);
+        let total: f64 = scores.iter().map(|score| (score - most).exp()).sum();
+        log_sums.push(vec![most + total.ln()]);
+        let weight = |j: usize| (scores[j] - most).exp() / total.max(1.0);
+        let kept = |j: usize| {
+            let Some(Dropout { rate, draws }) = &heads.dropout else { return 1.0 };
+            let [key, first] = draws.each_ref().map(|view| at(view, &[i]) as i64);
+            f64::from(f64::from(random::uniform_f32(key, first + j as i64)) >= *rate) / (1.0 - rate)
+        };
+        (0..seen).for_each(|j| add(&mut out[i], weight(j) * kept(j), &v[j]));
         let mean = dot(&out_grad[i], &out[i]);
         for j in 0..seen {
-            let score_grad = heads.scale * exps[j] / total * (dot(&out_grad[i], &v[j]) - mean);
+            let score_grad = heads.scale * weight(j) * (kept(j) * dot(&out_grad[i], &v[j]) - mean);
             add(&mut q_grad[i], score_grad, &k[j]);
             add(&mut k_grad[j], score_grad, &q[i]);
-            add(&mut v_grad[j], exps[j] / total, &out_grad[i]);
+            add(&mut v_grad[j], weight(j) * kept(j), &out_grad[i]);
         }
     }
-    [out, q_grad, k_grad, v_grad]
+    [out, q_grad, k_grad, v_grad, log_sums]
+}
+
+/// Some keys are hidden, and some queries see none or have all their scores swallowed.
+fn bias(case: &mut Case, shape: &[usize]) -> View {
+    let view = case.operand(DType::F32, shape);
+    for index in positions(shape) {
+        let value = match index.last_chunk() {
+            Some([2, _]) if view.strides[shape.len() - 2] > 0 => f32::MIN.into(),
+            Some([4, _]) if view.strides[shape.len() - 2] > 0 => f64::NEG_INFINITY,
+            _ if case.memory.float(&view, &index) < -1.0 => f64::NEG_INFINITY,
+            _ => continue,
+        };
+        case.memory.set(&view, &index, Scalar::Float(value));
+    }
+    view
+}
+
+/// Checks a random variant of the op, with operands of `dtype`, and its gradient.
+fn check(case: &mut Case, dtype: DType, batch: &[usize], sizes: [usize; 4], tolerance: f64) {
+    let ([queries, keys, head_dim, value_dim], seed) = (sizes, case.rng.seed);
+    let shapes: [&[usize]; 6] = [
+        &[queries, value_dim],
+        &[queries, head_dim],
+        &[keys, head_dim],
+        &[keys, value_dim],
+        &[queries],
+        &[queries, keys],
+    ];
+    let shapes = shapes.map(|last| [batch, last].concat());
+    let [out_grad, q, k, v] = [0, 1, 2, 3].map(|which| case.operand(dtype, &shapes[which]));
+    let (scale, causal) = (case.rng.pick(&[0.125, 0.3, -0.2]), seed % 3 == 0);
+    // From -128 to 128, so many are out of range.
+    let last = (seed % 3 == 1).then(|| case.operand(DType::I64, &shapes[4]));
+    let bias = (last.is_none() && case.rng.below(2) == 0).then(|| bias(case, &shapes[5]));
+    let dropout = (last.is_none() && case.rng.below(3) == 0).then(|| Dropout {
+        rate: 0.25,
+        draws: [(); 2].map(|()| case.operand(DType::I64, &shapes[4])),
+    });
+    let (rate, batch) = (dropout.as_ref().map_or(0.0, |dropout| dropout.rate), batch.to_vec());
+    #[rustfmt::skip]
+    let heads = Heads {
+        batch, queries, keys, head_dim, value_dim, scale, causal, q, k, v, last, bias, dropout,
+    };
+
+    let answers: Vec<_> = positions(&heads.batch)
+        .map(|head| (oracle(&case.memory, &heads, &out_grad, &head), head))
+        .collect();
+    let answer = |which: usize, index: &[usize]| {
+        let (head, at) = index.split_at(heads.batch.len());
+        let (answer, _) = answers.iter().find(|(_, own)| own == head).unwrap();
+        Scalar::Float(answer[which][at[0]][*at.get(1).unwrap_or(&0)])
+    };
+    let result = |case: &mut Case, which: usize| {
+        let dtype = if which == 4 { DType::F32 } else { case.rng.pick(&[dtype, DType::F32]) };
+        let view = case.tensor(dtype, &shapes[which], &[]);
+        case.expect(&view, &shapes[which], |_, index| answer(which, index));
+        operand(&view, &shapes[which])
+    };
+    let views = [&heads.q, &heads.k, &heads.v].into_iter().zip(&shapes[1..]);
+    let inputs: Vec<_> = views.map(|(view, shape)| operand(view, shape)).collect();
+    if let Some(last) = &heads.last {
+        let others = vec![operand(last, &shapes[4]), result(case, 0)];
+        let op = AttentionAt { scale: Real(scale) };
+        return case.check(&call(op, [inputs, others].concat()).into(), tolerance);
+    }
+    let draws = heads.dropout.iter().flat_map(|dropout| &dropout.draws);
+    let extras = heads.bias.iter().map(|view| operand(view, &shapes[5]));
+    let extras: Vec<Operand> = extras.chain(draws.map(|view| operand(view, &shapes[4]))).collect();
+    let forward = Attention { dropout: Real(rate), ..Attention::new(scale, causal) };
+    let wanted = case.rng.pick(&[[true, false], [true, true], [true, true], [false, true]]);
+    let outputs = [0, 1].map(|at| wanted[at].then(|| result(case, 4 * at)));
+    let kernel = Call::new(forward, [&inputs[..], &extras].concat(), outputs.into());
+    case.check(&kernel.into(), tolerance);
+
+    if dtype == DType::F16 {
+        return;
+    }
+    case.expected.clear();
+    let saved = [(0, dtype), (4, DType::F32)].map(|(which, dtype)| {
+        let view = case.tensor(dtype, &shapes[which], &[]);
+        positions(&shapes[which]).for_each(|at| case.memory.set(&view, &at, answer(which, &at)));
+        operand(&view, &shapes[which])
+    });
+    let wanted = 1 + case.rng.below(7);
+    let grads =
+        [1, 2, 3].map(|which| (wanted >> (which - 1) & 1 == 1).then(|| result(case, which)));
+    let inputs = [&inputs[..], &[operand(&out_grad, &shapes[0])], &saved, &extras].concat();
+    let kernel = Call::new(AttentionGrad { forward, operand: 0 }, inputs, grads.into());
+    case.check(&kernel.into(), 5.0 * tolerance);
 }
 
 #[test]
 fn results_and_gradients_at_random_sizes_and_strides() {
     for seed in 0..160 {
         let mut case = Case::new(seed);
-        let batch = case.rng.pick::<&[usize]>(&[&[], &[], &[3], &[2, 2], &[2, 1], &[0]]).to_vec();
+        let batch = case.rng.pick::<&[usize]>(&[&[], &[], &[3], &[2, 2], &[2, 1], &[0]]);
         let [queries, keys] = [(); 2].map(|()| case.rng.pick(&[0, 1, 3, 5, 16, 32, 33, 47, 70]));
         let [head_dim, value_dim] = [(); 2].map(|()| case.rng.pick(&[0, 1, 3, 8, 16, 21, 70]));
-        let shapes =
-            [[queries, value_dim], [queries, head_dim], [keys, head_dim], [keys, value_dim]]
-                .map(|matrix| [&batch[..], &matrix].concat());
-        let [out_grad, q, k, v] = shapes.each_ref().map(|shape| case.operand(DType::F32, shape));
-        let (scale, causal) = (case.rng.pick(&[0.125, 0.3, -0.2]), seed % 3 == 0);
-        case.is_for_cpus = seed % 3 == 1;
-        // From -128 to 128, so many are out of range.
-        let last = case.is_for_cpus.then(|| case.operand(DType::I64, &shapes[0][..=batch.len()]));
-        let heads = Heads { batch, queries, keys, head_dim, value_dim, scale, causal, q, k, v };
+        check(&mut case, DType::F32, batch, [queries, keys, head_dim, value_dim], 2e-5);
+    }
+}
 
-        let answers: Vec<_> = positions(&heads.batch)
-            .map(|head| (oracle(&case.memory, &heads, last.as_ref(), &out_grad, &head), head))
-            .collect();
-        let result = |case: &mut Case, which: usize| {
-            let view = case.tensor(DType::F32, &shapes[which], &[]);
-            case.expect(&view, &shapes[which], |_, index| {
-                let (head, &[row, column]) = index.split_last_chunk().unwrap();
-                let (answer, _) = answers.iter().find(|(_, own)| own == head).unwrap();
-                Scalar::Float(answer[which][row][column])
-            });
-            view
-        };
-
-        let out = operand(&result(&mut case, 0), &shapes[0]);
-        let views = [&heads.q, &heads.k, &heads.v].into_iter().zip(&shapes[1..]);
-        let inputs: Vec<_> = views.map(|(view, shape)| operand(view, shape)).collect();
-        let forward = Attention { scale: Real(scale), causal };
-        if let Some(last) = last {
-            let others = vec![operand(&last, &shapes[0][..=heads.batch.len()]), out];
-            let op = AttentionAt { scale: Real(scale) };
-            case.check(&call(op, [inputs, others].concat()).into(), 2e-5);
-            continue;
-        }
-        case.check(&call(forward, [&inputs[..], &[out]].concat()).into(), 2e-5);
-        case.expected.clear();
-        let wanted = 1 + case.rng.below(7);
-        let grads = [1, 2, 3].map(|which| {
-            (wanted >> (which - 1) & 1 == 1)
-                .then(|| operand(&result(&mut case, which), &shapes[which]))
-        });
-        let inputs = [inputs, vec![operand(&out_grad, &shapes[0])]].concat();
-        case.check(
-            &Call::new(AttentionGrad { forward, operand: 0 }, inputs, grads.into()).into(),
-            1e-4,
-        );
+#[test]
+#[ignore = "needs a GPU or scripts/test-cuda"]
+fn results_and_gradients_in_16_bits_on_a_gpu() {
+    let sizes = [
+        [130, 200, 64, 64],
+        [70, 33, 128, 128],
+        [150, 70, 24, 40],
+        [1, 140, 64, 64],
+        [3, 70, 80, 21],
+        [17, 9, 12, 8],
+        [200, 137, 16, 8],
+    ];
+    for seed in 0..21 {
+        let mut case = Case { is_for_gpus: true, is_tidy: seed % 5 != 4, ..Case::new(seed) };
+        let batch = case.rng.pick::<&[usize]>(&[&[], &[2], &[2, 2]]);
+        let (dtype, tolerance) =
+            if seed % 4 == 3 { (DType::F16, 1e-3) } else { (DType::BF16, 5e-3) };
+        check(&mut case, dtype, batch, sizes[seed as usize % sizes.len()], tolerance);
     }
 }

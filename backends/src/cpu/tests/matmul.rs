@@ -1,7 +1,7 @@
-use hetr_graph::program::View;
-use hetr_graph::{Binary, DType, Scalar};
+use hetr_graph::program::{Epilogue, Kernel, View};
+use hetr_graph::{Binary, DType, Element, Scalar, Unary};
 
-use super::{Case, matmul};
+use super::{Case, matmul, operand};
 
 fn shape(batch: &[usize], rows: usize, columns: usize) -> Vec<usize> {
     [batch, &[rows, columns]].concat()
@@ -65,7 +65,7 @@ fn sizes_beyond_one_block_in_every_orientation() {
 #[test]
 fn either_operand_may_be_low_precision() {
     for seed in 0..300 {
-        let mut case = Case { is_for_cpus: true, ..Case::new(seed) };
+        let mut case = Case::new(seed);
         let mut dtypes = [DType::F32, case.rng.pick(&[DType::F16, DType::BF16, DType::I8])];
         dtypes.rotate_left(usize::from(seed % 4 == 0));
         let batch = case.rng.pick::<&[usize]>(&[&[], &[], &[], &[2]]);
@@ -95,4 +95,65 @@ fn integers_wrap() {
     let views = [(); 3].map(|()| case.dense(DType::I32, &[3, 3]));
     case.memory.set(&views[0], &[1, 1], Scalar::Int(i32::MAX.into()));
     check(case, &[], [3, 3, 3], views);
+}
+
+#[test]
+#[ignore = "needs a GPU or scripts/test-cuda"]
+fn epilogues_and_16_bit_floats_on_a_gpu() {
+    use DType::{BF16, F16, F32, I8};
+    let dtypes = [
+        [BF16; 3],
+        [F16; 3],
+        [BF16, BF16, F32],
+        [F32; 3],
+        [F32, BF16, F32],
+        [I8, F32, F32],
+        [F32, F16, F32],
+    ];
+    let sizes = [
+        [1, 2064, 48],
+        [3, 32, 80],
+        [48, 64, 7],
+        [20, 48, 32],
+        [33, 27, 41],
+        [17, 80, 70],
+        [5, 1, 9],
+        [4, 0, 3],
+    ];
+    for seed in 0..112 {
+        let mut case = Case { is_for_gpus: true, is_tidy: seed % 5 > 0, ..Case::new(seed) };
+        let (dtypes, sizes @ [m, k, n]) = (dtypes[seed as usize % 7], sizes[seed as usize % 8]);
+        let batch = case.rng.pick::<&[usize]>(&[&[], &[], &[], &[2]]);
+        let shapes = [[m, k], [k, n], [m, n]].map(|[rows, columns]| shape(batch, rows, columns));
+        let views @ [lhs, rhs, out] =
+            &[0, 1, 2].map(|at| case.tensor(dtypes[at], &shapes[at], &[]));
+        let [has_bias, has_residual] = [2, 3].map(|odds| case.rng.below(odds) == 0);
+        let bias_dtype = case.rng.pick(&[F32, out.dtype]);
+        let (activation, floor, ceiling) = case.rng.pick(&[
+            (None, None, None),
+            (Some(Unary::Gelu), None, None),
+            (None, Some(0.0), None),
+            (None, Some(-1.0), Some(6.0)),
+        ]);
+        let bias = has_bias.then(|| operand(&case.dense(bias_dtype, &[n]), &[n]));
+        let residual = has_residual.then(|| {
+            operand(&case.strided(out.dtype, &shapes[2], out.strides.clone()), &shapes[2])
+        });
+        case.expect(out, &shapes[2], |memory, index| {
+            let (at, &[row, column]) = index.split_last_chunk().unwrap();
+            let product = |term| {
+                memory.float(lhs, &[at, &[row, term]].concat())
+                    * memory.float(rhs, &[at, &[term, column]].concat())
+            };
+            let sum = (0..k).map(product).sum::<f64>()
+                + bias.as_ref().map_or(0.0, |bias| memory.float(&bias.view, &[column]))
+                + residual.as_ref().map_or(0.0, |residual| memory.float(&residual.view, index));
+            let sum =
+                activation.map_or(sum, |gelu| f64::from_scalar(gelu.eval(Scalar::Float(sum))));
+            Scalar::Float(sum.clamp(floor.unwrap_or(f64::MIN), ceiling.unwrap_or(f64::MAX)))
+        });
+        let Kernel::Call(mut call) = matmul(batch, sizes, views.clone()) else { unreachable!() };
+        call.epilogue = Epilogue { bias, residual, activation, floor, ceiling };
+        case.check(&Kernel::Call(call), if out.dtype == F32 { 1e-5 } else { 6e-3 });
+    }
 }

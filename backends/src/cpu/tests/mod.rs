@@ -41,6 +41,10 @@ impl Host for Alone<'_> {
         unreachable!("there is no other device")
     }
 
+    fn is_aborted(&mut self) -> bool {
+        false
+    }
+
     fn kernel_times(&mut self) -> Option<&mut Vec<Range<Instant>>> {
         None
     }
@@ -124,8 +128,10 @@ struct Case {
     rng: Rng,
     memory: Memory,
     expected: Vec<(View, Vec<usize>, Vec<Scalar>)>,
-    /// Whether only the CPU claims the kernel.
-    is_for_cpus: bool,
+    /// Whether only GPUs claim the kernel.
+    is_for_gpus: bool,
+    /// Whether tensors are dense and aligned, as a GPU's tuned kernels want them.
+    is_tidy: bool,
 }
 
 impl Case {
@@ -134,7 +140,8 @@ impl Case {
             rng: Rng { seed, draws: 0 },
             memory: Memory::default(),
             expected: Vec::new(),
-            is_for_cpus: false,
+            is_for_gpus: false,
+            is_tidy: false,
         }
     }
 
@@ -146,6 +153,7 @@ impl Case {
         }
         let len = 1 + shape.iter().zip(&strides).map(|(n, stride)| (n - 1) * stride).sum::<usize>();
         let offset = self.memory.0.len().next_multiple_of(8) + self.rng.below(3) * dtype.size();
+        let offset = if self.is_tidy { offset.next_multiple_of(64) } else { offset };
         self.memory.0.resize(offset + len * dtype.size(), 0);
         let flat = View { storage: Storage::Arena, offset, dtype, strides: vec![1] };
         for at in 0..len {
@@ -172,7 +180,7 @@ impl Case {
             let other = 1 + self.rng.below(order.len() - 1);
             order.swap(0, other);
         }
-        let (mut strides, gaps) = (vec![0; shape.len()], self.rng.below(3) == 0);
+        let (mut strides, gaps) = (vec![0; shape.len()], self.rng.below(3) == 0 && !self.is_tidy);
         let mut stride = 1;
         for axis in order {
             stride += if gaps { self.rng.below(2) } else { 0 };
@@ -221,12 +229,15 @@ impl Case {
             (instructions.name(), Memory(one))
         };
         #[cfg(not(feature = "cuda"))]
-        let gpu = None.filter(|_| !self.is_for_cpus);
+        let gpu = None;
+        // Few cases are for GPUs alone, so none of those is left out.
         #[cfg(feature = "cuda")]
-        let gpu = (!self.is_for_cpus)
-            .then(|| crate::cuda::tests::outcome(self.rng.seed, &program, &self.memory.0))
-            .flatten();
+        let seed = if self.is_for_gpus { 0 } else { self.rng.seed };
+        #[cfg(feature = "cuda")]
+        let gpu = crate::cuda::tests::outcome(seed, &program, &self.memory.0);
+        assert!(gpu.is_some() || !self.is_for_gpus, "no GPU ran {kernel:?}");
         InstructionSet::available()
+            .filter(|_| !self.is_for_gpus)
             .map(outcome)
             .chain(gpu.map(|bytes| (GPU, Memory(bytes))))
             .collect()

@@ -8,7 +8,7 @@ use hetr_graph::{DType, Reduction, Scalar};
 use super::device::assert_allocates_nothing;
 use super::{Case, Cpu, InstructionSet, Rng, call, operand, positions};
 use crate::Client;
-use crate::cpu::window::{Convolution, Pool, SPACE_AXES, Space};
+use crate::window::{Convolution, Pool, SPACE_AXES, Space};
 
 const ROLES: [Role; 3] = [Role::Input, Role::Filter, Role::Output];
 const REDUCTIONS: [Reduction; 3] = [Reduction::Sum, Reduction::Max, Reduction::Min];
@@ -116,6 +116,7 @@ fn convolution(
     if result == Role::Output {
         let [bias, residual, floor, ceiling] = [(); 4].map(|()| case.rng.below(3) == 0);
         epilogue = Epilogue {
+            activation: None,
             bias: bias.then(|| {
                 operand(&tensor(case, &[groups, outputs], is_dense, false), &[groups, outputs])
             }),
@@ -152,7 +153,7 @@ fn check_convolution(mut case: Case, kernel: Convolution) {
         }
     }
     let (view, shape) = (&views[result], &shapes[result]);
-    let Epilogue { bias, residual, floor, ceiling } = &kernel.epilogue;
+    let Epilogue { bias, residual, floor, ceiling, .. } = &kernel.epilogue;
     case.expect(view, shape, |memory, index| {
         let sum = values[result][flat(shape, index)]
             + bias.as_ref().map_or(0.0, |bias| memory.float(&bias.view, &index[SPACE_AXES + 1..]))

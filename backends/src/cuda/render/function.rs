@@ -36,6 +36,17 @@ pub fn stored(dtype: DType) -> DType {
     if dtype == DType::Bool { DType::U8 } else { dtype }
 }
 
+/// A finished [`Function`], with what it is launched on.
+pub struct Launch {
+    /// The C++ type of each argument.
+    pub types: Vec<String>,
+    /// It reads `block`, and the arguments as `p0`, `p1` and so on.
+    pub body: String,
+    pub arguments: Vec<Argument>,
+    pub blocks: usize,
+    pub threads: usize,
+}
+
 #[derive(Default)]
 pub struct Function {
     /// With their types.
@@ -51,6 +62,11 @@ impl Function {
         self.depth -= usize::from(text.starts_with('}'));
         self.body += &format!("{}{text}\n", "  ".repeat(self.depth + 1));
         self.depth += usize::from(text.ends_with('{'));
+    }
+
+    /// Makes it do nothing if `condition` holds.
+    pub fn guard(&mut self, condition: &str) {
+        self.body.insert_str(0, &format!("  if ({condition}) return;\n"));
     }
 
     /// The name of the pointer to `view`. Views that start at one address share it, and any others
@@ -111,28 +127,35 @@ impl Function {
     /// other threads. Returns how many positions there are.
     pub fn spread_over(&mut self, axes: &[(&str, usize)]) -> usize {
         let count = axes.iter().map(|(_, len)| len).product();
-        emit!(self, "const Index i = thread_number();");
+        emit!(self, "const Index i = THREAD;");
         emit!(self, "if (i >= {count}) return;");
-        let mut inner = count;
-        for (name, len) in axes {
-            inner /= len;
-            emit!(self, "const Index {name} = i / {inner} % {len};");
-        }
+        self.unravel("i", axes);
         count
     }
 
-    /// The text before and after the function's name, and the arguments. It runs on `count`
-    /// threads, in blocks of `threads`.
-    pub fn finish(self, count: usize, threads: usize) -> ([String; 2], Vec<Argument>) {
+    /// Defines the position along each of these axes, of which `flat` is the row-major position.
+    pub fn unravel(&mut self, flat: &str, axes: &[(&str, usize)]) {
+        let mut inner = axes.iter().map(|(_, len)| len).product();
+        self.counts_to(inner);
+        for (name, len) in axes {
+            inner /= len;
+            emit!(self, "const Index {name} = {flat} / {inner} % {len};");
+        }
+    }
+
+    /// The address in `view` of the row-major position `name` among its leading axes, `lengths`.
+    pub fn start(&mut self, view: &View, name: &str, lengths: &[usize]) -> String {
+        let axes = lengths.iter().copied().zip(view.strides.iter().copied()).collect();
+        format!("{} + {}", self.pointer(view), self.offset([(name, axes)]))
+    }
+
+    /// It runs on `count` threads, in blocks of `threads`.
+    pub fn finish(self, count: usize, threads: usize) -> Launch {
         // Dividing 64-bit numbers is several times slower. The spare bit is for the last steps of
         // loops, and for the threads that fill the last block.
         let index = if self.largest.max(count) < 1 << 31 { "u32" } else { "u64" };
-        let declared = self.parameters.iter().zip(0..).map(|((_, ty), at)| format!("{ty} p{at}"));
-        let declared = declared.collect::<Vec<_>>().join(", ");
-        let text = [
-            format!("\nextern \"C\" __global__ void __launch_bounds__({threads}) "),
-            format!("({declared}) {{\n  typedef {index} Index;\n{}}}\n", self.body),
-        ];
-        (text, self.parameters.into_iter().map(|(argument, _)| argument).collect())
+        let (arguments, types) = self.parameters.into_iter().unzip();
+        let body = format!("  typedef {index} Index;\n{}", self.body);
+        Launch { types, body, arguments, blocks: count.div_ceil(threads), threads }
     }
 }

@@ -1,8 +1,9 @@
 //! Gathers, scatters and the checks of their indices.
 
-use hetr_graph::program::{Call, Storage, View};
+use hetr_graph::program::{Call, View};
 use hetr_graph::{DType, Scalar};
 
+use super::batch::Class;
 use super::function::{Function, emit};
 use super::scalar::literal;
 use super::{Renderer, THREADS};
@@ -14,7 +15,7 @@ const MAX_UNSORTED: usize = 32;
 const WAYS: usize = 8;
 const CHECKING_THREADS: usize = 1024;
 
-impl Renderer {
+impl Renderer<'_> {
     pub(super) fn gather(&mut self, call: &Call) {
         let kernel = &Indexed::of(call);
         let &Indexed { batch, entries, picks, width, ref table, ref indices, ref rows } = kernel;
@@ -33,7 +34,7 @@ impl Renderer {
             let entry = function.element(table, &[b, ("entry", entries), c]);
             emit!(function, "{row} = index < {entries} ? {entry} : {zero};");
         }
-        self.launch(function, count, THREADS);
+        self.launch_as(Some(Class::Map), function, count, THREADS);
     }
 
     /// Each column has a thread, which writes its rows in order.
@@ -56,7 +57,7 @@ impl Renderer {
         );
         emit!(function, "if (index < {entries}) {entry} = {row};");
         emit!(function, "}}");
-        self.launch(function, count, THREADS);
+        self.launch_as(Some(Class::Map), function, count, THREADS);
     }
 
     /// Each element of the table has a thread, which adds its rows in order.
@@ -112,7 +113,7 @@ impl Renderer {
             let mut function = Function::default();
             let pointers = [&keys, &spare].map(|view| function.pointer(view)).join(", ");
             let sizes = [count, picks, run].map(|size| function.number(size)).join(", ");
-            emit!(function, "merge_runs({pointers}, {sizes}, {WAYS});");
+            emit!(function, "merge_runs(THREAD, {pointers}, {sizes}, {WAYS});");
             self.launch(function, count, THREADS);
             (keys, spare) = (spare, keys);
         }
@@ -136,9 +137,7 @@ impl Renderer {
             return;
         }
         let mut function = Function::default();
-        let (offset, dtype) = (self.status.start, DType::I64);
-        let status =
-            function.pointer(&View { storage: Storage::Arena, offset, dtype, strides: vec![] });
+        let status = function.pointer(&self.status_view());
         let [bound, check, is_first] =
             [bound, check, usize::from(!self.has_checks)].map(|number| function.number(number));
         let index = function.element(indices, &[("at", count)]);

@@ -1,31 +1,45 @@
-//! Turns kernels into CUDA C++ and calls of cuBLAS. Nothing here needs a GPU.
+//! Turns kernels into CUDA C++ and calls of NVIDIA's libraries. Nothing here needs a GPU.
 //!
 //! Lengths and strides are literals in the source, and addresses are arguments, so equal layers
 //! share their code. How work is divided depends on shapes alone, and nothing is added atomically:
 //! that is why bits repeat.
 
 mod attention;
+mod batch;
+mod convolution;
+mod epilogue;
 mod function;
 mod fused;
 mod indexed;
 mod matmul;
+mod matvec;
+mod pool;
+mod problem;
 mod scalar;
+mod scratch;
+mod tiled;
 
 use std::ops::Range;
 
-use hetr_graph::DType;
 use hetr_graph::op::OpKind;
 use hetr_graph::program::{Call, Claim, Fused, Instr, Kernel, Layout, Storage, View};
-use indexmap::IndexSet;
+use hetr_graph::{DType, Op, Scalar, Unary};
+use indexmap::{IndexMap, IndexSet};
 
+use self::batch::{Class, Work};
+pub use self::batch::{Footprint, Rendered};
 use self::function::Function;
 pub use self::fused::MAX_ROW;
-pub use self::matmul::Gemm;
-#[cfg(test)]
-pub use self::matmul::Operand;
+pub use self::problem::{Activation, Convolution, Gemm, Libraries, Matrices, Problem};
 use crate::backend::{INDICES, NUMBERS, kernel_for};
 
-const PRELUDE: &str = include_str!("prelude.cuh");
+const PRELUDE: &str = concat!(
+    include_str!("prelude.cuh"),
+    include_str!("matmul.cuh"),
+    include_str!("attention/scores.cuh"),
+    include_str!("tensor_cores.cuh"),
+    include_str!("attention/flash.cuh"),
+);
 
 /// Modules are compiled side by side, and each pays for the prelude.
 const FUNCTIONS_PER_MODULE: usize = 24;
@@ -33,25 +47,49 @@ const FUNCTIONS_PER_MODULE: usize = 24;
 /// The threads of a block, where the work does not ask for another number.
 const THREADS: usize = 256;
 
-/// What cuBLAS likes its matrices to be aligned to.
+/// What NVIDIA's libraries want of their workspaces.
 const SCRATCH_ALIGNMENT: usize = 256;
+
+/// The first architecture whose tensor cores take bf16.
+const AMPERE: u32 = 80;
 
 type Render = fn(&mut Renderer, &Call);
 
 /// The ops that have kernels of their own.
 pub const KERNELS: &[(Claim, Render)] = {
-    use DType::{BF16, F16, F32, F64};
+    use DType::{BF16, F16, F32, F64, I8};
     use Layout::*;
-    use OpKind::*;
+    use OpKind::{
+        Attention, AttentionAt, AttentionGrad, CheckIndex, Dot, Gather, Pool, PoolGrad, Scatter,
+        ScatterAdd,
+    };
+    const fn attention(op: OpKind, halves: &'static [&'static [DType]]) -> Claim {
+        Claim::new(op, &[F32]).low_precision(halves).rounds().layout(LikeOperands)
+    }
+    let halves: &[&[DType]] = &[&[F16, F16], &[BF16, BF16]];
+    #[rustfmt::skip]
+    let weights: &[&[DType]] = &[
+        &[F16, F16], &[BF16, BF16],
+        &[F32, F16], &[F32, BF16], &[F32, I8], &[F16, F32], &[BF16, F32], &[I8, F32],
+    ];
+    let triples: &[&[DType]] = &[&[F16; 3], &[BF16; 3]];
+    let matmul = Claim::new(Dot, &[F32]).low_precision(weights).rounds();
+    let convolution = Claim::new(OpKind::Convolution, &[F32]).low_precision(halves).rounds();
     &[
-        (Claim::new(Dot, &[F32]).low_precision(&[&[F16, F16], &[BF16, BF16]]), Renderer::matmul),
-        (Claim::new(Dot, NUMBERS), Renderer::matmul),
-        (Claim::new(Gather, DType::ALL), Renderer::gather),
-        (Claim::new(Scatter, DType::ALL).layout(InPlace), Renderer::scatter),
-        (Claim::new(ScatterAdd, NUMBERS), Renderer::scatter_add),
-        (Claim::new(CheckIndex, INDICES), Renderer::check_index),
-        (Claim::new(Attention, &[F32, F64]).layout(LikeOperands), Renderer::attention),
-        (Claim::new(AttentionGrad, &[F32, F64]).layout(LikeOperands), Renderer::attention_grad),
+        (matmul.epilogue(&[Unary::Gelu]), |to, call| to.matmul(call)),
+        (Claim::new(Dot, NUMBERS), |to, call| to.matmul(call)),
+        (convolution.max_rank(6).epilogue(&[]), |to, call| to.convolution(call)),
+        (Claim::new(Pool, &[F32]).layout(Strided).max_rank(5), |to, call| to.pool(call)),
+        (Claim::new(PoolGrad, &[F32]).layout(Strided).max_rank(5), |to, call| to.pool(call)),
+        (Claim::new(Gather, DType::ALL), |to, call| to.gather(call)),
+        (Claim::new(Scatter, DType::ALL).layout(InPlace), |to, call| to.scatter(call)),
+        (Claim::new(ScatterAdd, NUMBERS), |to, call| to.scatter_add(call)),
+        (Claim::new(CheckIndex, INDICES), |to, call| to.check_index(call)),
+        (attention(Attention, triples), |to, call| to.attention(call)),
+        (attention(AttentionAt, triples), |to, call| to.attention(call)),
+        (attention(AttentionGrad, &[&[BF16; 5]]), |to, call| to.attention(call)),
+        (Claim::new(Attention, &[F64]).layout(LikeOperands), |to, call| to.attention(call)),
+        (Claim::new(AttentionGrad, &[F64]).layout(LikeOperands), |to, call| to.attention(call)),
     ]
 };
 
@@ -73,7 +111,14 @@ pub enum Argument {
 
 /// What is put on a stream.
 #[derive(Debug)]
-pub enum Command {
+pub struct Command {
+    pub action: Action,
+    /// The kernels of the program that it works for, each with its part of the work.
+    pub kernels: Vec<(usize, f32)>,
+}
+
+#[derive(Debug)]
+pub enum Action {
     Launch {
         /// Counted through all modules.
         function: usize,
@@ -81,7 +126,16 @@ pub enum Command {
         grid: [usize; 2],
         arguments: Vec<Argument>,
     },
-    Gemm(Gemm),
+    Library(LibraryCall),
+}
+
+/// A [`Problem`] for one of NVIDIA's libraries, on these tensors.
+#[derive(Debug)]
+pub struct LibraryCall {
+    /// As [`Libraries::plan`] gave it.
+    pub plan: usize,
+    pub tensors: Vec<Address>,
+    pub workspace: Address,
 }
 
 /// The source of one module, and the names of its functions.
@@ -91,69 +145,121 @@ pub struct Source {
 }
 
 /// Renders the kernels of one program, in order.
-pub struct Renderer {
+pub struct Renderer<'a> {
+    /// Such as 90 for `sm_90`.
+    architecture: u32,
+    libraries: &'a mut dyn Libraries,
+    /// What the libraries have answered.
+    plans: IndexMap<Problem, Option<[usize; 2]>>,
     /// The text of each function, around its name.
     functions: IndexSet<[String; 2]>,
-    pub commands: Vec<Command>,
+    /// Of the present kernel.
+    work: Vec<Work>,
     /// What the present kernel has taken of the end of the arena.
     scratch: Range<usize>,
+    /// Whether the present kernel must do nothing after a bad index.
+    is_guarded: bool,
     /// The size of the arena, with the scratch of any kernel so far.
     pub arena_bytes: usize,
     /// Two i64 in the arena: the first check that failed, or -1, and the index that it refused.
     pub status: Range<usize>,
     /// Whether a kernel so far writes the status.
     pub has_checks: bool,
+    /// Whether kernels that write variables look at the status first.
+    pub guards: bool,
 }
 
-impl Renderer {
+impl<'a> Renderer<'a> {
     /// For a program that uses this much of the arena itself.
-    pub fn new(arena_bytes: usize) -> Self {
+    pub fn new(arena_bytes: usize, architecture: u32, libraries: &'a mut dyn Libraries) -> Self {
         let start = arena_bytes.next_multiple_of(SCRATCH_ALIGNMENT);
         let end = start + SCRATCH_ALIGNMENT;
         Self {
+            architecture,
+            libraries,
+            plans: IndexMap::new(),
             functions: IndexSet::new(),
-            commands: Vec::new(),
+            work: Vec::new(),
             scratch: end..end,
+            is_guarded: false,
             arena_bytes: end,
             status: start..start + 2 * size_of::<i64>(),
             has_checks: false,
+            guards: false,
         }
     }
 
-    /// Adds the commands of a kernel that has passed [`crate::check`].
-    pub fn kernel(&mut self, kernel: &Kernel) {
+    /// Whether `kernel` can be made to skip its writes to variables. A library's cannot.
+    pub fn can_guard(kernel: &Kernel) -> bool {
+        let Kernel::Call(call) = kernel else { return true };
+        call.op.rules().multiplicands() == 0 || !Footprint::of(kernel).writes_variables()
+    }
+
+    /// The work of a kernel that has passed [`crate::check`], which has this number in the program.
+    pub fn kernel(&mut self, kernel: &Kernel, number: Option<usize>) -> Rendered {
+        let mut footprint = Footprint::of(kernel);
         self.scratch.end = self.scratch.start;
+        self.is_guarded = self.guards && self.has_checks && footprint.writes_variables();
+        let checks = matches!(kernel, Kernel::Call(call) if matches!(call.op, Op::CheckIndex(_)));
+        if checks || self.is_guarded {
+            footprint.add(Storage::Arena, self.status.clone(), checks);
+        }
         match kernel {
             Kernel::Fused(kernel) => self.fused(kernel),
             Kernel::Call(call) => kernel_for(KERNELS, call)(self, call),
         }
+        let (work, uses_scratch) = (std::mem::take(&mut self.work), !self.scratch.is_empty());
+        Rendered { work, footprint, uses_scratch, number }
     }
 
     pub fn sources(&self) -> Vec<Source> {
         modules(&self.functions.iter().collect::<Vec<_>>())
     }
 
-    /// Runs `function` on at least `count` threads, in blocks of `threads`.
-    fn launch(&mut self, function: Function, count: usize, threads: usize) {
-        let (text, arguments) = function.finish(count, threads);
-        let (function, _) = self.functions.insert_full(text);
-        let grid = [count.div_ceil(threads), threads];
-        self.commands.push(Command::Launch { function, grid, arguments });
+    fn status_view(&self) -> View {
+        let (offset, dtype) = (self.status.start, DType::I64);
+        View { storage: Storage::Arena, offset, dtype, strides: Vec::new() }
     }
 
-    /// A row-major tensor that lasts until the end of the present kernel.
-    fn scratch(&mut self, dtype: DType, shape: &[usize]) -> View {
-        let offset = self.scratch.end;
-        let bytes = shape.iter().product::<usize>() * dtype.size();
-        self.scratch.end += bytes.next_multiple_of(SCRATCH_ALIGNMENT);
-        self.arena_bytes = self.arena_bytes.max(self.scratch.end);
-        let strides = (1..=shape.len()).map(|axis| shape[axis..].iter().product()).collect();
-        View { storage: Storage::Arena, offset, dtype, strides }
+    /// Runs `function` on at least `count` threads, in blocks of `threads`.
+    fn launch(&mut self, function: Function, count: usize, threads: usize) {
+        self.launch_as(None, function, count, threads);
+    }
+
+    /// The same, maybe in one launch with others of its `class`.
+    fn launch_as(
+        &mut self,
+        class: Option<Class>,
+        mut function: Function,
+        count: usize,
+        threads: usize,
+    ) {
+        if self.is_guarded {
+            let status = function.pointer(&self.status_view());
+            function.guard(&format!("{status}[0] >= 0"));
+        }
+        self.work.push(Work::Launch(function.finish(count, threads), class));
+    }
+
+    /// The library's plan for `problem` and the bytes of its workspace, if it has one.
+    fn plan(&mut self, problem: Problem) -> Option<[usize; 2]> {
+        *self.plans.entry(problem).or_insert_with_key(|problem| self.libraries.plan(problem))
+    }
+
+    fn call_library(&mut self, [plan, workspace_bytes]: [usize; 2], tensors: Vec<Address>) {
+        // The next call may have the same workspace.
+        let workspace = Address(Storage::Arena, self.scratch.end);
+        self.arena_bytes = self.arena_bytes.max(self.scratch.end + workspace_bytes);
+        self.work.push(Work::Library(LibraryCall { plan, tensors, workspace }));
     }
 
     /// Writes a load or a constant to all of `to`.
     fn write(&mut self, shape: &[usize], instr: Instr, to: &View) {
         self.fused(&Fused::writing(shape, instr, to));
+    }
+
+    fn clear(&mut self, shape: &[usize], view: &View) {
+        self.write(shape, Instr::Constant(Scalar::Int(0)), view);
     }
 }
 

@@ -14,11 +14,22 @@ typedef double f64;
 struct f16 { u16 bits; };
 struct bf16 { u16 bits; };
 
-#define DEVICE static __device__ inline
+#define DEVICE static __device__ __forceinline__
 #define EACH(e, count) _Pragma("unroll") for (int e = 0; e < count; ++e)
 
-// Four neighbours, moved by one instruction.
-template <class T> struct alignas(4 * sizeof(T)) Pack { T at[4]; };
+// Neighbours, moved by as few instructions as there can be.
+template <class T, int N = 4> struct alignas(N * sizeof(T) < 16 ? N * sizeof(T) : 16) Pack {
+  T at[N];
+};
+
+// As words, since the compiler would move narrow elements in several parts.
+template <int N, class T> DEVICE Pack<T, N> load_pack(const T* from) {
+  typedef Pack<u32, N * sizeof(T) / 4> Words;
+  const Words words = *(const Words*)from;
+  Pack<T, N> pack;
+  memcpy(&pack, &words, sizeof pack);
+  return pack;
+}
 
 // Signed overflow is undefined in C++, so integers wrap by way of their unsigned twins.
 #define INTEGER(T, U)                                                                   \
@@ -45,9 +56,29 @@ DEVICE f32 exponential(f32 x) { return expf(x); }
 DEVICE f64 exponential(f64 x) { return exp(x); }
 template <class T> DEVICE T sigmoid(T x) { return (T)1 / ((T)1 + exponential(-x)); }
 
-// The low-precision floats are converted with integers, which a host can check bit for bit.
+DEVICE f32 widen(f32 x) { return x; }
+DEVICE f32 widen(i8 x) { return x; }
 DEVICE f32 widen(bf16 x) { return __uint_as_float((u32)x.bits << 16); }
 
+#if __CUDA_ARCH__ >= 800
+DEVICE f32 widen(f16 x) {
+  f32 wide;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(x.bits));
+  return wide;
+}
+
+DEVICE bf16 to_bf16(f32 x) {
+  bf16 rounded;
+  asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(rounded.bits) : "f"(x));
+  return rounded;
+}
+
+DEVICE f16 to_f16(f32 x) {
+  f16 rounded;
+  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(rounded.bits) : "f"(x));
+  return rounded;
+}
+#else
 DEVICE f32 widen(f16 x) {
   const u32 sign = (u32)(x.bits & 0x8000) << 16, size = (u32)(x.bits & 0x7fff) << 13;
   if (size >= 0x0f800000) return __uint_as_float(sign | size | 0x7f800000);
@@ -66,6 +97,11 @@ DEVICE f16 to_f16(f32 x) {
   if (size < 0x38800000) return {(u16)(sign | __float_as_uint(__uint_as_float(size) + 0.5f))};
   return {(u16)(sign | (size - 0x38000000 + 0xfff + (size >> 13 & 1)) >> 13)};
 }
+#endif
+
+DEVICE void put(f32& to, f32 x) { to = x; }
+DEVICE void put(f16& to, f32 x) { to = to_f16(x); }
+DEVICE void put(bf16& to, f32 x) { to = to_bf16(x); }
 
 // `graph/src/random.rs`, in C++.
 DEVICE u64 threefry(u64 key, u64 counter) {
@@ -113,35 +149,8 @@ template <class By, int LANES, int APART, int THREADS, class T> DEVICE T combine
   return x;
 }
 
-DEVICE u64 thread_number() { return (u64)blockIdx.x * blockDim.x + threadIdx.x; }
-
-// Attention. A warp has one row of `keys` scores, of a block of `queries` queries, and the first of
-// those sees `seen` keys. The scores become weights.
-template <class T>
-DEVICE void attention_weights(T* scores, u64 rows, u64 queries, u64 keys, u64 seen, T lowest) {
-  const u64 row = thread_number() / 32, lane = threadIdx.x % 32;
-  if (row >= rows) return;
-  T* x = scores + row * keys;
-  seen = smaller(seen + row % queries, keys);
-  T most = lowest, total = 0;
-  for (u64 key = lane; key < seen; key += 32) most = larger(most, x[key]);
-  most = combine<Max, 32, 1, 32>(most);
-  for (u64 key = lane; key < seen; key += 32) total += x[key] = exponential(x[key] - most);
-  const T share = 1 / combine<Sum, 32, 1, 32>(total);
-  for (u64 key = lane; key < keys; key += 32) x[key] = key < seen ? x[key] * share : 0;
-}
-
-// The gradients of the weights become those of the scores.
-template <class T>
-DEVICE void attention_slopes(const T* weights, T* slopes, u64 rows, u64 keys) {
-  const u64 row = thread_number() / 32, lane = threadIdx.x % 32;
-  if (row >= rows) return;
-  const T* weight = weights + row * keys;
-  T *slope = slopes + row * keys, mean = 0;
-  for (u64 key = lane; key < keys; key += 32) mean += weight[key] * slope[key];
-  mean = combine<Sum, 32, 1, 32>(mean);
-  for (u64 key = lane; key < keys; key += 32) slope[key] = weight[key] * (slope[key] - mean);
-}
+// A launch may hold several kernels, so each is told its `block`.
+#define THREAD ((u64)block * blockDim.x + threadIdx.x)
 
 // How many of the sorted `keys` are below `key`.
 DEVICE u64 count_below(const u64* keys, u64 count, u64 key) {
@@ -154,8 +163,7 @@ DEVICE u64 count_below(const u64* keys, u64 count, u64 key) {
 }
 
 // One pass of a merge sort over lists of `count` distinct keys: each `ways` sorted runs become one.
-DEVICE void merge_runs(const u64* from, u64* to, u64 total, u64 count, u64 run, u64 ways) {
-  const u64 i = thread_number();
+DEVICE void merge_runs(u64 i, const u64* from, u64* to, u64 total, u64 count, u64 run, u64 ways) {
   if (i >= total) return;
   const u64 first = i - i % count % (run * ways);
   const u64 end = smaller(first + run * ways, i - i % count + count);

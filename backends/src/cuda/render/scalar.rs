@@ -15,7 +15,7 @@ pub fn literal(dtype: DType, value: Scalar) -> String {
     }
 }
 
-fn cast(from: DType, x: &str, to: DType) -> String {
+pub fn cast(from: DType, x: &str, to: DType) -> String {
     let is_half = |dtype| matches!(dtype, DType::F16 | DType::BF16);
     match (from.kind(), to.kind()) {
         _ if from == to => x.into(),

@@ -2,13 +2,13 @@
 #![allow(unsafe_code)]
 
 use hetr_graph::DType;
-use hetr_graph::program::Storage;
+use hetr_graph::op::Real;
 
 use super::gpu;
 use crate::Error;
-use crate::cuda::blas::Blas;
+use crate::cuda::library::blas::{self, Blas};
 use crate::cuda::library::{driver, is_emulator};
-use crate::cuda::render::{Address, Gemm, Operand};
+use crate::cuda::render::{Gemm, Matrices};
 use crate::cuda::{Gpu, probe};
 
 /// On a real GPU these faults would end the context.
@@ -65,6 +65,13 @@ fn bad_launches_and_bad_kernels_are_refused() {
         ("__shared__ int s[8]; s[threadIdx.x] = 0;", [1, 9], 0, "LAUNCH_FAILED"),
         ("if (threadIdx.x) __syncthreads();", [1, 64], 0, "LAUNCH_TIMEOUT"),
         ("if (threadIdx.x) __shfl_xor_sync(~0u, 0, 1);", [1, 32], 0, "LAUNCH_TIMEOUT"),
+        (
+            "unsigned r[4]; if (threadIdx.x) load_squares<false>(r, x);",
+            [1, 32],
+            0,
+            "LAUNCH_TIMEOUT",
+        ),
+        ("unsigned r[4]; load_squares<false>(r, x + 1);", [1, 32], 0, "LAUNCH_FAILED"),
         ("nonsense;", [1, 1], 0, "nonsense"),
     ];
     for (body, grid, offset, name) in cases {
@@ -102,19 +109,50 @@ fn the_host_cannot_touch_device_memory_and_sees_a_copy_only_after_a_wait() {
 
 #[test]
 #[ignore = "needs scripts/test-cuda"]
-fn bad_leading_dimensions_are_refused() {
-    for (leading, name) in [(2, "INVALID_VALUE"), (4, "ILLEGAL_ADDRESS")] {
+fn bad_leading_dimensions_and_alignments_are_refused() {
+    let cases = [(2, 4, "INVALID_VALUE"), (4, 4, "ILLEGAL_ADDRESS"), (3, 8, "NOT_SUPPORTED")];
+    for (leading, alignment, name) in cases {
         let gpu = emulated();
         let _entered = gpu.context.enter().unwrap();
-        let blas = Blas::new(gpu.driver, gpu.context, &gpu.compute, false).unwrap();
-        let memory = gpu.context.allocate(36).unwrap();
-        let [a, b, c] = [leading, 3, 3].map(|leading| {
-            let start = Address(Storage::Arena, 0);
-            Operand { start, dtype: DType::F32, is_transposed: false, leading, step: 0 }
+        blas::version(gpu.driver.major).unwrap();
+        let blas = Blas::new(gpu.context).unwrap();
+        let [memory, workspace] = [40, 4096].map(|bytes| gpu.context.allocate(bytes).unwrap());
+        let matrices = [leading, 3, 3, 3].map(|leading| Matrices {
+            dtype: DType::F32,
+            is_transposed: false,
+            leading,
+            step: 0,
+            alignment,
         });
-        let gemm = Gemm { batch: 1, m: 3, n: 3, k: 3, a, b, c, scale: 1.0, accumulates: false };
-        assert_refused(blas.multiply(&gemm, |_| memory.address()).and(gpu.compute.wait()), name);
+        let (scale, activation) = (Real(1.0), None);
+        let gemm = Gemm {
+            batch: 1,
+            m: 3,
+            n: 3,
+            k: 3,
+            matrices,
+            scale,
+            adds: false,
+            has_bias: false,
+            activation,
+        };
+        let run =
+            |plan| blas.run(&plan, &[memory.address() + 4; 4], workspace.address(), &gpu.compute);
+        assert_refused(blas.plan(&gemm, false).and_then(run).and(gpu.compute.wait()), name);
     }
+}
+
+#[test]
+#[ignore = "needs scripts/test-cuda"]
+fn a_copy_to_shared_memory_arrives_only_after_its_wait() {
+    let copy = |wait| {
+        let body = format!(
+            "alignas(16) __shared__ int s[4]; x[1] = 7; copy_async(s, x, true); {wait} x[0] = s[1]; \
+             wait_for_copies();"
+        );
+        launch(&body, [1, 1], 0).unwrap()[0]
+    };
+    assert_eq!([copy("wait_for_copies();"), copy("")], [7, -1]);
 }
 
 #[test]

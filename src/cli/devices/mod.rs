@@ -1,5 +1,8 @@
 //! `hetr devices`.
 
+mod cases;
+mod test;
+
 use std::process::Command;
 
 use hetr_backends::Peak;
@@ -13,22 +16,44 @@ pub struct Devices {
     /// Also measure the CPU's peak arithmetic rate and memory bandwidth, with 1 GiB of memory
     #[arg(long)]
     measure: bool,
+    /// Check each kernel against the reference interpreter, or only those with this in their name
+    #[arg(long, value_name = "NAME", num_args = 0..=1, default_missing_value = "")]
+    test: Option<String>,
+    /// The devices to test [default: all that are found]
+    #[arg(long, value_name = "cpu:0,gpu:0", requires = "test")]
+    devices: Option<crate::Devices>,
 }
 
 impl Devices {
     pub fn carry_out(self) -> Result<()> {
         print(report())?;
-        if !self.measure {
-            return Ok(());
+        if self.measure {
+            measure()?;
         }
-        let Peak { flops, bandwidth } = hetr_backends::measure_peak()
-            .map_err(|error| errors::backend(Device::default(), error.to_string()))?;
-        print(format!(
-            "peak   {:.1} GFLOP/s in f32, {:.1} GB/s from memory",
-            flops / 1e9,
-            bandwidth / 1e9
-        ))
+        let Some(name) = self.test else { return Ok(()) };
+        let devices = self.devices.map_or_else(found, |devices| devices.iter().cloned().collect());
+        test::run(&name, &devices)
     }
+}
+
+/// The CPU and each accelerator.
+fn found() -> Vec<Device> {
+    let of_kind = |&(kind, name): &(_, &str)| {
+        let count = hetr_backends::probe(kind).map_or(0, |found| found.len());
+        let ids = 0..if kind == Device::default().kind() { 1 } else { count };
+        Vec::from_iter(ids.filter_map(|id| format!("{name}:{id}").parse().ok()))
+    };
+    hetr_graph::DEVICE_KINDS.iter().flat_map(of_kind).collect()
+}
+
+fn measure() -> Result<()> {
+    let Peak { flops, bandwidth } = hetr_backends::measure_peak()
+        .map_err(|error| errors::backend(Device::default(), error.to_string()))?;
+    print(format!(
+        "peak   {:.1} GFLOP/s in f32, {:.1} GB/s from memory",
+        flops / 1e9,
+        bandwidth / 1e9
+    ))
 }
 
 /// What was found, a line for each kind, and why not.
@@ -50,7 +75,11 @@ fn report() -> String {
             }
         });
     let mpi = mpi().unwrap_or_else(|why| format!("none: {why}"));
-    Vec::from_iter(lines.chain([format!("mpi    {mpi}")])).join("\n")
+    let libraries = hetr_backends::libraries().into_iter().map(|(name, version)| match version {
+        Ok(version) => format!("       {name} {version}"),
+        Err(why) => format!("       no {name}: {why}"),
+    });
+    Vec::from_iter(lines.chain(libraries).chain([format!("mpi    {mpi}")])).join("\n")
 }
 
 fn mpi() -> Result<String, String> {

@@ -1,0 +1,207 @@
+//! Fused kernels. A map gives each thread one element or a pack of four. `rows.rs` and `reduce.rs`
+//! have the kernels that reduce.
+
+mod reduce;
+mod rows;
+
+use std::cmp::Reverse;
+use std::ops::Range;
+
+use hetr_graph::program::{Fused, FusionKind, Instr, Store, Value, View};
+
+pub use self::rows::MAX_ROW;
+use super::batch::Class;
+use super::function::{Axis, Function, emit, merged, stored};
+use super::scalar::{apply, literal};
+use super::{Renderer, THREADS};
+
+/// A smaller kernel is over sooner with a thread for each element.
+const MIN_PACKED: usize = 1024;
+/// Enough blocks to fill a large GPU several times over.
+const ENOUGH_BLOCKS: usize = 1024;
+
+/// A kernel being written. Its axes are in two groups, each in the order of memory: `k` counts
+/// through those that are kept, and `r` through those that are reduced.
+struct Writer<'a> {
+    kernel: &'a Fused,
+    kept: Vec<usize>,
+    reduced: Vec<usize>,
+    /// Whether neighbours in memory lie along a kept axis.
+    keeps_innermost: bool,
+    /// For each value, whether it is an array with one entry per element of the thread.
+    is_array: Vec<bool>,
+    function: Function,
+}
+
+impl<'a> Writer<'a> {
+    fn new(kernel: &'a Fused) -> Self {
+        let Fused { shape, kind, values, stores } = kernel;
+        let is_reduced = |axis: &usize| match kind {
+            FusionKind::Map => false,
+            FusionKind::Rows { first } => axis >= first,
+            FusionKind::Reduce { axes } => axes.contains(axis),
+        };
+        let mut order: Vec<_> = (0..shape.len()).filter(|&axis| shape[axis] != 1).collect();
+        // The first of the largest views decides, because scattered writes cost most.
+        let views = stores.iter().map(|store| &store.view).chain(loads(values).map(|load| load.1));
+        let size = |view: &&View| -> usize {
+            order.iter().filter(|&&axis| view.strides[axis] > 0).map(|&axis| shape[axis]).product()
+        };
+        if let Some(leader) = views.min_by_key(|view| Reverse(size(view))) {
+            order.sort_by_key(|&axis| Reverse(leader.strides[axis].wrapping_sub(1)));
+        }
+        let keeps_innermost = !order.last().is_some_and(is_reduced);
+        let (reduced, kept) = order.into_iter().partition(is_reduced);
+        let (is_array, function) = (vec![false; values.len()], Function::default());
+        Self { kernel, kept, reduced, keeps_innermost, is_array, function }
+    }
+
+    fn count(&self, axes: &[usize]) -> usize {
+        axes.iter().map(|&axis| self.kernel.shape[axis]).product()
+    }
+
+    fn axes(&self, axes: &[usize], strides: &[usize]) -> Vec<Axis> {
+        axes.iter().map(|&axis| (self.kernel.shape[axis], strides[axis])).collect()
+    }
+
+    fn offset(&mut self, strides: &[usize]) -> String {
+        let parts =
+            [("k", self.axes(&self.kept, strides)), ("r", self.axes(&self.reduced, strides))];
+        self.function.offset(parts)
+    }
+
+    fn element(&mut self, view: &View) -> String {
+        format!("{}[{}]", self.function.pointer(view), self.offset(&view.strides))
+    }
+
+    /// Whether the view differs from one reduced position to another.
+    fn moves(&self, view: &View) -> bool {
+        self.reduced.iter().any(|&axis| view.strides[axis] > 0)
+    }
+
+    fn name(&self, value: usize) -> String {
+        format!("v{value}{}", if self.is_array[value] { "[e]" } else { "" })
+    }
+
+    /// Any value but a reduction.
+    fn expression(&mut self, Value { dtype, instr }: &Value) -> String {
+        match instr {
+            Instr::Load(view) => self.element(view),
+            Instr::Constant(value) => literal(*dtype, *value),
+            Instr::Index { axis, start } => {
+                let strides = (0..self.kernel.shape.len()).map(|other| usize::from(other == *axis));
+                format!("(i64)({}) + {start}", self.offset(&strides.collect::<Vec<_>>()))
+            }
+            Instr::Apply(function, operands) => {
+                let names: Vec<_> = operands.iter().map(|&operand| self.name(operand)).collect();
+                apply(*function, self.kernel.values[operands[0]].dtype, &names, *dtype)
+            }
+            Instr::Reduce(..) => unreachable!("each kind writes its own reductions"),
+        }
+    }
+
+    fn define(&mut self, at: usize) {
+        let value = &self.kernel.values[at];
+        emit!(self.function, "const {} v{at} = {};", value.dtype, self.expression(value));
+    }
+
+    fn store(&mut self, Store { value, view }: &Store) -> String {
+        format!("{} = {};", self.element(view), self.name(*value))
+    }
+
+    /// Whether each four positions, from a multiple of four, are an aligned pack of the view.
+    fn packs(&self, view: &View) -> bool {
+        let is_whole = |number: usize| number.is_multiple_of(4);
+        matches!(
+            merged(self.axes(&self.kept, &view.strides))[..],
+            [ref outer @ .., (len, 1)]
+                if is_whole(len) && outer.iter().all(|&(_, stride)| is_whole(stride))
+        ) && merged(self.axes(&self.reduced, &view.strides)).iter().all(|axis| is_whole(axis.1))
+            && is_whole(view.offset / view.dtype.size())
+    }
+
+    /// Defines `values` and makes `stores` for the four positions from `k` on, with `then` after each.
+    fn in_packs(&mut self, values: Range<usize>, stores: &[&Store], then: Option<&str>) {
+        let (all, pack) =
+            (&self.kernel.values, |view: &View| format!("Pack<{}>", stored(view.dtype)));
+        let packed: Vec<_> = loads(all).filter(|(_, view)| self.packs(view)).collect();
+        for &(at, view) in &packed {
+            emit!(self.function, "const {0} x{at} = ({0}&){1};", pack(view), self.element(view));
+        }
+        for (at, store) in stores.iter().enumerate() {
+            emit!(self.function, "{} y{at};", pack(&store.view));
+        }
+        emit!(self.function, "const Index first = k;");
+        emit!(self.function, "EACH(e, 4) {{");
+        emit!(self.function, "const Index k = first + e;");
+        for at in values {
+            match packed.iter().any(|&(load, _)| load == at) {
+                true => emit!(self.function, "const {} v{at} = x{at}.at[e];", all[at].dtype),
+                false => self.define(at),
+            }
+        }
+        for (at, store) in stores.iter().enumerate() {
+            emit!(self.function, "y{at}.at[e] = v{};", store.value);
+        }
+        then.iter().for_each(|line| self.function.push_line(line));
+        emit!(self.function, "}}");
+        for (at, Store { view, .. }) in stores.iter().enumerate() {
+            emit!(self.function, "({}&){} = y{at};", pack(view), self.element(view));
+        }
+    }
+
+    /// Each kind of kernel returns how many threads it needs, and how many make a block.
+    fn map(&mut self) -> [usize; 2] {
+        let (Fused { values, stores, .. }, count) = (self.kernel, self.count(&self.kept));
+        self.function.counts_to(count);
+        let packs = count >= MIN_PACKED && stores.iter().all(|store| self.packs(&store.view));
+        let each = if packs { 4 } else { 1 };
+        emit!(self.function, "const Index k = THREAD * {each};");
+        emit!(self.function, "if (k >= {count}) return;");
+        if packs {
+            self.in_packs(0..values.len(), &Vec::from_iter(stores), None);
+        } else {
+            (0..values.len()).for_each(|at| self.define(at));
+            stores.iter().for_each(|store| emit!(self.function, "{}", self.store(store)));
+        }
+        [count / each, THREADS]
+    }
+}
+
+fn loads(values: &[Value]) -> impl Iterator<Item = (usize, &View)> {
+    values.iter().enumerate().filter_map(|(at, value)| match &value.instr {
+        Instr::Load(view) => Some((at, view)),
+        _ => None,
+    })
+}
+
+impl Renderer<'_> {
+    pub(super) fn fused(&mut self, kernel: &Fused) {
+        if let Some(reduction) = rows::as_reduction(kernel) {
+            return self.fused(&reduction);
+        }
+        let mut writer = Writer::new(kernel);
+        let (results, mut rest) = (writer.count(&writer.kept), None);
+        if results == 0 || kernel.stores.is_empty() {
+            return;
+        } else if writer.count(&writer.reduced) == 0 {
+            return self.fused(&writer.totals(None));
+        }
+        let [count, threads] = match kernel.kind {
+            FusionKind::Map => writer.map(),
+            FusionKind::Rows { .. } => writer.rows(),
+            FusionKind::Reduce { .. } => match writer.division() {
+                [.., 1] => writer.reduce(None),
+                [.., cuts] => {
+                    let dtype = kernel.values[kernel.values.len() - 1].dtype;
+                    let parts = self.scratch(dtype, &[cuts, results]);
+                    rest = Some(writer.totals(Some((cuts, &parts))));
+                    writer.reduce(Some(&parts))
+                }
+            },
+        };
+        let class = (kernel.kind == FusionKind::Map).then_some(Class::Map);
+        self.launch_as(class, writer.function, count, threads);
+        rest.iter().for_each(|rest| self.fused(rest));
+    }
+}

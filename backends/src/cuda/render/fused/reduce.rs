@@ -1,0 +1,120 @@
+//! Reductions along any axes. A long one is cut into parts, which a second one combines.
+
+use hetr_graph::program::{Fused, FusionKind, Instr, Store, Value, View};
+
+use super::{ENOUGH_BLOCKS, MIN_PACKED, Writer, loads};
+use crate::cuda::render::THREADS;
+use crate::cuda::render::function::emit;
+use crate::cuda::render::scalar::literal;
+
+/// The terms that one thread of a reduction combines: enough to be worth starting it, and few
+/// enough that rounding errors stay small.
+const TERMS: [usize; 2] = [16, 1024];
+
+impl Writer<'_> {
+    /// How many results a thread has, how many threads of a block share them, and how many blocks do.
+    pub(super) fn division(&self) -> [usize; 3] {
+        let Fused { values, stores, .. } = self.kernel;
+        let (results, terms) = (self.count(&self.kept), self.count(&self.reduced));
+        let mut whole = stores.iter().filter(|store| store.value + 1 < values.len());
+        let packs = results * terms >= MIN_PACKED
+            && loads(values).any(|(_, view)| self.moves(view) && self.packs(view))
+            && whole.all(|store| self.packs(&store.view));
+        let each = if packs { 4 } else { 1 };
+        let (slots, wanted) = (results / each, terms.div_ceil(4).next_power_of_two());
+        // Neighbouring threads must read neighbouring elements.
+        let side_by_side = if self.keeps_innermost { slots.min(32).next_power_of_two() } else { 1 };
+        let lanes = wanted.min(THREADS / side_by_side);
+        let blocks = slots.div_ceil(THREADS / lanes);
+        let [most, fewest] = TERMS.map(|count| terms.div_ceil(lanes * count));
+        [each, lanes, ENOUGH_BLOCKS.div_ceil(blocks).clamp(fewest, most)]
+    }
+
+    /// With `parts`, a view of shape `[parts, results]`, the totals of the parts go there.
+    pub(super) fn reduce(&mut self, parts: Option<&View>) -> [usize; 2] {
+        let Fused { values, stores, .. } = self.kernel;
+        let last = values.len() - 1;
+        let Value { dtype, instr: Instr::Reduce(by, operand) } = values[last] else {
+            unreachable!("the last value was checked to be a reduction")
+        };
+        let (results, terms) = (self.count(&self.kept), self.count(&self.reduced));
+        let [each, lanes, cuts] = self.division();
+        let width = THREADS / lanes;
+        let (blocks, apart) =
+            (results.div_ceil(width * each), if self.keeps_innermost { width } else { 1 });
+        let slot = if self.keeps_innermost { format!("% {width}") } else { format!("/ {lanes}") };
+        let (totals, whole): (Vec<_>, Vec<_>) =
+            stores.iter().partition(|store| store.value == last);
+
+        let function = &mut self.function;
+        function.counts_to(terms.max(results * cuts));
+        emit!(function, "const Index part = block / {blocks};");
+        emit!(
+            function,
+            "const Index own = ((Index)block % {blocks} * {width} + threadIdx.x {slot}) * {each};"
+        );
+        emit!(function, "const Index lane = threadIdx.x / {apart} % {lanes};");
+        emit!(function, "{dtype} totals[{each}];");
+        emit!(function, "EACH(e, {each}) totals[e] = {};", literal(dtype, by.identity(dtype)));
+        emit!(function, "if (const Index k = own; k < {results}) {{");
+        emit!(function, "#pragma unroll 4");
+        emit!(
+            function,
+            "for (Index r = part * {lanes} + lane; r < {terms}; r += {}) {{",
+            cuts * lanes
+        );
+        let add = |e: &str| format!("totals[{e}] = {by:?}::of(totals[{e}], v{operand});");
+        if each > 1 {
+            self.in_packs(0..last, &whole, Some(&add("e")));
+        } else {
+            (0..last).for_each(|at| self.define(at));
+            whole.into_iter().for_each(|store| emit!(self.function, "{}", self.store(store)));
+            self.function.push_line(&add("0"));
+        }
+        let function = &mut self.function;
+        emit!(function, "}}");
+        emit!(function, "}}");
+        emit!(function, "EACH(e, {each}) {{");
+        emit!(
+            function,
+            "const {dtype} v{last} = combine<{by:?}, {lanes}, {apart}, {THREADS}>(totals[e]);"
+        );
+        emit!(function, "const Index k = own + e;");
+        emit!(function, "if (k >= {results} || lane > 0) continue;");
+        match parts {
+            Some(parts) => {
+                emit!(function, "{}[part * {results} + k] = v{last};", function.pointer(parts))
+            }
+            None => {
+                totals.into_iter().for_each(|store| emit!(self.function, "{}", self.store(store)))
+            }
+        }
+        emit!(self.function, "}}");
+        [blocks * cuts * THREADS, THREADS]
+    }
+
+    /// The kernel that stores the totals of `parts`. Without parts there are no terms.
+    pub(super) fn totals(&self, parts: Option<(usize, &View)>) -> Fused {
+        let Fused { shape, values, stores, .. } = self.kernel;
+        let last = values.len() - 1;
+        let Value { dtype, instr: Instr::Reduce(by, _) } = values[last] else {
+            unreachable!("the last value was checked to be a reduction")
+        };
+        let lengths: Vec<_> = self.kept.iter().map(|&axis| shape[axis]).collect();
+        let (cuts, term) =
+            parts.map_or((1, Instr::Constant(by.identity(dtype))), |(cuts, view)| {
+                let strides = (0..=lengths.len()).map(|axis| lengths[axis..].iter().product());
+                (cuts, Instr::Load(View { strides: strides.collect(), ..view.clone() }))
+            });
+        let store = |Store { view, .. }: &Store| {
+            let strides = [0].into_iter().chain(self.kept.iter().map(|&axis| view.strides[axis]));
+            Store { value: 1, view: View { strides: strides.collect(), ..view.clone() } }
+        };
+        Fused {
+            shape: [&[cuts], &lengths[..]].concat(),
+            kind: FusionKind::Reduce { axes: vec![0] },
+            values: [term, Instr::Reduce(by, 0)].map(|instr| Value { dtype, instr }).into(),
+            stores: stores.iter().filter(|store| store.value == last).map(store).collect(),
+        }
+    }
+}

@@ -1,0 +1,72 @@
+//! Attention over a cache.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use super::{Attention, K, OUT, Q, SCORES, V, flops, matmul, up_to};
+use crate::op::{Applied, Composite, Factors, Real, Rules, Signature, Softmax, ensure};
+use crate::{DType, Dim, Type, Val, autodiff};
+
+/// `(q, k, v, positions[.., query])`: [`Attention`] in which each query sees the keys up to its
+/// position. The keys beyond cost nothing, so they can be the empty part of a cache.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct AttentionAt {
+    /// The factor on the scores.
+    pub scale: Real,
+}
+
+impl AttentionAt {
+    /// The op that sees all keys.
+    pub fn unmasked(self) -> Attention {
+        Attention::new(self.scale.0, false)
+    }
+}
+
+impl Rules for AttentionAt {
+    fn check(&self, types: &Signature<'_>) -> Result<(), String> {
+        let [q, k, v, positions] = types.exactly()?;
+        ensure!(positions.dtype == DType::I64, "positions must be i64, not {}", positions.dtype);
+        ensure!(positions.rank() + 1 == q.rank(), "each query needs one position");
+        self.unmasked().check(&Signature { operands: vec![q, k, v], result: types.result })
+    }
+
+    fn factors(&self, types: &Signature<'_>) -> Factors {
+        let operands = types.operands[..3].to_vec();
+        let mut factors = self.unmasked().factors(&Signature { operands, ..*types });
+        factors.operands.push(factors.result[..types.result.rank() - 1].to_vec());
+        factors
+    }
+
+    fn gradient<'e>(&self, applied: &Applied<'_, 'e>, operand: usize) -> Option<Val<'e>> {
+        Some(autodiff::through_decomposition(applied, operand, self))
+    }
+
+    fn indices(&self, types: &Signature<'_>) -> Option<(usize, Dim)> {
+        Some((3, types.operands[1].dims[types.result.rank() - 2]))
+    }
+
+    fn flops(&self, types: &Signature<'_>) -> u64 {
+        flops(types)
+    }
+
+    fn multiplicands(&self) -> usize {
+        3
+    }
+}
+
+impl Composite for AttentionAt {
+    fn decompose<'e>(&self, operands: &[Val<'e>], result: &Type) -> Val<'e> {
+        let scores = matmul((operands[0], Q), (operands[1], K), SCORES) * self.scale.0;
+        let last = operands[3].spread(&[result.rank() - 1], scores);
+        let weights = Softmax::of(up_to(scores, last), result.rank() - 1);
+        matmul((weights, SCORES), (operands[2], V), OUT)
+    }
+}
+
+impl fmt::Display for AttentionAt {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "attention_at scale {:?}", self.scale.0)
+    }
+}
