@@ -176,13 +176,13 @@ def time_hetr(runner: Runner, gpu: str) -> tuple[dict[str, float], list[str]]:
         note("decode", figures["token_ms"], size, 1)
         runner.run([*command, "--max-tokens", "34", "--trace", str(trace)], 30)
     if trace.exists():
-        profiles.append(decoding_profile(json.loads(trace.read_text()), 33))
+        profiles.append(decoding_profile(json.loads(trace.read_text())["traceEvents"], 33))
     return times, profiles
 
 
 def decoding_profile(events: list[dict[str, Any]], tokens: int) -> str:
     """The kernels that ran for each of `tokens`, which leaves out those of the prompt."""
-    spans = [event for event in events if event["ph"] == "X"]
+    spans = [event for event in events if event.get("cat") == "compute"]
     counts, totals = Counter(span["name"] for span in spans), Counter[str]()
     for span in spans:
         totals[span["name"]] += span["dur"]

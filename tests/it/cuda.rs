@@ -114,6 +114,14 @@ fn a_transformer_trains_as_on_the_cpu_under_every_strategy(launcher: Launcher) {
 
 #[test]
 #[ignore = "needs a GPU or scripts/test-cuda"]
+fn bf16_rounds_on_a_gpu_where_it_does_on_a_cpu() {
+    let hetr = Transformer::builder().precision(hetr::Precision::Bf16).build().unwrap();
+    let both = Devices::new([gpu(0), Device::cpu(0)]).parallel("width");
+    [gpu(0).into(), both].into_iter().for_each(|on| crate::autocast::check_two_layers(&hetr, on));
+}
+
+#[test]
+#[ignore = "needs a GPU or scripts/test-cuda"]
 fn tensors_of_many_blocks_give_what_the_cpu_gives() {
     let g = Graph::new();
     let (few, many, long) = (g.axis("few", 5), g.axis("many", 260), g.axis("long", 8192));

@@ -9,7 +9,7 @@ use std::process::{Command, Output};
 
 use hetr::language::{End, Generator, LanguageModel, Sampling};
 use hetr::nn::Quantize;
-use hetr::{Builder, Devices, Launcher, Transformer};
+use hetr::{Builder, Devices, Launcher, Precision, Transformer};
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 use tempfile::TempDir;
@@ -165,6 +165,20 @@ fn int8_is_near_and_the_same_under_every_split(launcher: Launcher) {
         });
         assert!((1e-5..0.03).contains(&(alone - 1.0).abs()), "{alone}");
         assert_close(&[tensor, pipeline], &[alone; 2]);
+    }
+}
+
+#[test]
+fn bf16_is_near_under_every_split() {
+    let Answers { prompts, cases } = answers();
+    for case in &cases[..2] {
+        let (model, _folder) = open(&case.model);
+        for (split, devices) in [("data", 1), ("tensor", 2), ("pipeline", 2)] {
+            let settings = placed(Launcher::Threads, split, devices).precision(Precision::Bf16);
+            let perplexity = model.start(settings).unwrap().perplexity(&prompts[2]).unwrap();
+            let gap = (perplexity / case.perplexity - 1.0).abs();
+            assert!((1e-5..0.03).contains(&gap), "{} under {split}: {gap}", case.model);
+        }
     }
 }
 

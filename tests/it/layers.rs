@@ -3,7 +3,9 @@
 use hetr::ndarray::arr0;
 use hetr::nn::{Attention, BatchNorm, Convolution, Embedding, LayerNorm, Linear};
 use hetr::optim::{AdamW, Optimizer, Schedule, Sgd};
-use hetr::{DType, Devices, Graph, Init, Launcher, Mode, Tensor, Transformer, Window, bf16, f16};
+use hetr::{
+    DType, Device, Devices, Graph, Init, Launcher, Mode, Tensor, Transformer, Window, bf16, f16,
+};
 
 use crate::common::*;
 
@@ -172,6 +174,57 @@ fn a_position_that_sees_only_padding_learns_nothing_of_later_ones() {
     let attention = Attention::new("it", position, width, 1).causal().no_bias();
     let [y] = evaluate(&Transformer::new(), [attention.attend(x, x, Some(g.iota(position).gt(0)))]);
     assert!(y[..2] == [0.0; 2] && y[2..].iter().all(|&y| y != 0.0));
+}
+
+#[test]
+fn attention_drops_the_same_weights_forward_and_backward_and_on_any_devices() {
+    let (rate, len) = (0.25, 24);
+    let runs = [None, Some("head"), Some("position")].map(|split| {
+        let (g, hetr) = (Graph::new(), Transformer::new());
+        let axes @ [head, position, depth] =
+            [g.axis("head", 3), g.axis("position", len), g.axis("depth", len)];
+        let [q, k] = [("q", 1), ("k", 2)].map(|(name, seed)| {
+            variable(&g, name, &axes, noise(&[3, len, len], seed).mapv(|x| x as f32))
+        });
+        // With these values the result is the matrix of weights.
+        let ones = (0..).map(|at| f32::from(at % len == at / len % len));
+        let (v, visible) = (variable(&g, "v", &axes, ones), g.iota(position).lt(20));
+        let with_gradients = |y: Tensor<'_>| {
+            let loss = y.sin().sum(axes);
+            evaluate(&hetr, [y, loss.gradient(q), loss.gradient(k), loss.gradient(v)])
+        };
+        let devices = split.map_or(Devices::cpu([0]), |axis| Devices::cpu(0..2).parallel(axis));
+        let actual = with_gradients(g.on(devices, || {
+            q.masked_attention([k, v], [position, depth], false, Some(visible), rate)
+        }));
+
+        let key = position.renamed("key");
+        let kept = actual[0].iter().map(|&weight| f32::from(weight != 0.0));
+        let kept = constant(&g, &[head, position, key], kept) / (1.0 - rate);
+        let scores = q.contract(k.rename(position, key), depth) / (len as f64).sqrt();
+        let weights = g.iota(key).lt(20).select(scores, scores - 1e9).softmax(key) * kept;
+        let expected =
+            with_gradients(weights.contract(v.rename(position, key), key).transpose(axes));
+        actual.iter().zip(&expected).for_each(|(actual, expected)| assert_close(actual, expected));
+        Vec::from_iter(actual[0].iter().map(|&weight| weight != 0.0))
+    });
+    let share = runs[0].iter().filter(|&&is_kept| is_kept).count() as f64 / (3 * len * 20) as f64;
+    assert!((share - (1.0 - rate)).abs() < 0.04, "{share}");
+    assert!(runs[0] == runs[1] && runs[0] == runs[2]);
+}
+
+#[test]
+fn attention_with_padding_and_dropout_stores_no_matrix_of_scores() {
+    let (g, len) = (Graph::new(), 4096);
+    let (position, width) = (g.axis("position", len), g.axis("width", 8));
+    let (x, visible) = (g.input::<f32>("x", [position, width]), g.input::<bool>("seen", position));
+    let y = Attention::new("it", position, width, 2).causal().dropout(0.1);
+    let loss = y.attend(x, x, Some(visible)).sum([position, width]);
+    for device in [Device::cpu(0), Device::gpu(0)] {
+        let hetr = Transformer::builder().default_device(device).build().unwrap();
+        let plan = hetr.computation([Sgd::new(0.1).minimize(loss)]).unwrap().plan().unwrap();
+        assert!(plan.devices()[0].peak_bytes < len * len / 4, "{plan}");
+    }
 }
 
 /// In 16 bits, 2048 + 1 is 2048 and 40000 + 40000 is infinite.

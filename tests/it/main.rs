@@ -10,6 +10,7 @@ mod gpt;
 mod acceptance;
 mod array_files;
 mod auto;
+mod autocast;
 mod cases;
 mod checkpoints;
 mod cli;

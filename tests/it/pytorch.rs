@@ -8,7 +8,9 @@ use hetr::ndarray::{ArrayD, Axis as Along};
 use hetr::nn::{Attention, BatchNorm, Convolution, RmsNorm};
 use hetr::optim::{Adam, AdamW, Optimizer, Schedule, Sgd};
 use hetr::train::Fit;
-use hetr::{Axis, DType, Device, Devices, Graph, Mode, Reference, Tensor, Transformer, Window};
+use hetr::{
+    Axis, DType, Device, Devices, Graph, Mode, Precision, Reference, Tensor, Transformer, Window,
+};
 
 use crate::classifiers::{CLASSES, Model, SIDE};
 use crate::common::*;
@@ -325,9 +327,22 @@ fn eight_steps_of_each_optimizer_and_schedule() {
     }
 }
 
-/// Ten steps of AdamW on two devices.
+/// Ten steps of AdamW on two devices, in f32 and as under autocast.
 fn check_losses(name: &str, loss: Tensor, batch: usize, data: &Arrays) {
-    let hetr = data_parallel(hetr::Launcher::Threads).build().unwrap();
+    check_losses_in(Precision::F32, 1e-4, name, loss, batch, data);
+    // PyTorch's own losses for the CNN move by 0.7% under autocast.
+    check_losses_in(Precision::Bf16, 1e-2, &format!("{name}_autocast"), loss, batch, data);
+}
+
+fn check_losses_in(
+    precision: Precision,
+    tolerance: f64,
+    name: &str,
+    loss: Tensor,
+    batch: usize,
+    data: &Arrays,
+) {
+    let hetr = data_parallel(hetr::Launcher::Threads).precision(precision).build().unwrap();
     set_weights(&hetr, loss);
     let mut losses = Vec::new();
     let fit = Fit::new(loss, AdamW::new(1e-3)).loader(Loader::new(batch)).quiet().on_step(|step| {
@@ -338,7 +353,7 @@ fn check_losses(name: &str, loss: Tensor, batch: usize, data: &Arrays) {
     let expected = expected(name);
     let worst = losses.iter().zip(&expected).map(|(a, e)| (a / e - 1.0).abs()).fold(0.0, f64::max);
     println!("{name}: the losses are within {worst:.1e} of PyTorch's");
-    assert!(losses.len() == 10 && worst < 1e-4, "{losses:?} is not {expected:?}");
+    assert!(losses.len() == 10 && worst < tolerance, "{losses:?} is not {expected:?}");
 }
 
 #[test]

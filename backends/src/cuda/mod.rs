@@ -29,7 +29,7 @@ use hetr_graph::{DType, Device, DeviceKind};
 use self::cache::Cache;
 use self::compiler::Compiler;
 use self::driver::{Context, Driver, GpuInfo, Memory, Pinned};
-use self::library::nccl::Nccl;
+use self::library::nccl::{Loopback, Nccl};
 use self::library::planner::{Handles, Planner};
 use self::library::{blas, dnn};
 use self::loaded::Executable;
@@ -126,6 +126,9 @@ impl Gpu {
         settings: Settings,
         peers: Option<&mut dyn Peers>,
     ) -> Result<Open<Self>, Error> {
+        let is_local =
+            |peers: &dyn Peers| (0..peers.devices().len()).all(|at| peers.shares_host(at));
+        let _loopback = peers.as_deref().is_some_and(is_local).then(Loopback::new);
         let (driver, ordinal) = (Driver::load(), settings.ordinal.unwrap_or(device.id()));
         let Some(peers) = peers else {
             return Ok(Open::new(Self::new(device, settings, driver?, ordinal)?, capabilities()));

@@ -46,7 +46,7 @@ pub fn agent() -> Result<std::process::ExitCode, String> {
 pub(crate) fn forwarded() -> impl Iterator<Item = (OsString, OsString)> {
     env::vars_os().filter(|(name, _)| {
         let starts_with = |prefix: &str| name.as_encoded_bytes().starts_with(prefix.as_bytes());
-        (starts_with("HETR_") || starts_with("RUST_")) && name != Secret::VARIABLE
+        ["HETR_", "NCCL_", "RUST_"].into_iter().any(starts_with) && name != Secret::VARIABLE
     })
 }
 

@@ -134,8 +134,10 @@ pub fn candidates(
             divisors(count / stages).map(move |data| [stages, data, count / stages / data])
         });
         let shapes = meshes.flat_map(|sizes| {
-            let [by_speed, by_room] = [0.0, totals.weights + totals.state + totals.activations]
-                .map(|need| Shape::new(sizes, &devices, &machine, budget, need));
+            let gradients = totals.weights * f64::from(totals.is_training);
+            let need = totals.weights + gradients + totals.state + totals.activations;
+            let [by_speed, by_room] =
+                [0.0, need].map(|need| Shape::new(sizes, &devices, &machine, budget, need));
             [Some(by_room).filter(|shape| shape.shares != by_speed.shares), Some(by_speed)]
         });
         for shape in shapes.flatten() {

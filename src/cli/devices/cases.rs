@@ -235,9 +235,12 @@ fn batched<'g>(x: &Inputs<'g>) -> Vec<Tensor<'g>> {
 fn narrow_weights<'g>(x: &Inputs<'g>, rows: usize) -> Vec<Tensor<'g>> {
     let [m, k, n] = x.axes([("m", rows), ("k", 400), ("n", 144)]);
     let (a, bias) = (x.random(&[m, k]), x.random(&[n]));
-    let each = |dtype| {
-        [[n, k], [k, n]]
-            .map(|axes| a.dot((x.random(&axes) * 100.0).cast(dtype).cast(DType::F32)) + bias)
+    let each = |dtype: DType| {
+        [[n, k], [k, n]].map(|axes| {
+            let name = format!("{dtype}.{}", axes[0].name());
+            let drawn = (x.g.uniform::<f32>(axes) * 200.0 - 100.0).cast(dtype);
+            a.dot(x.g.variable_from(&name, drawn).cast(DType::F32)) + bias
+        })
     };
     [DType::F32, DType::BF16, DType::F16, DType::I8].into_iter().flat_map(each).collect()
 }

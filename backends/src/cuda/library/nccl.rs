@@ -5,7 +5,7 @@
 
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::ptr::{null, null_mut};
-use std::sync::OnceLock;
+use std::sync::{Mutex, OnceLock, PoisonError};
 
 use cudarc::driver::sys::CUstream;
 
@@ -69,6 +69,38 @@ functions! {
     ncclGroupStart() -> c_int;
     ncclRecv(u64, usize, c_int, c_int, Raw, CUstream) -> c_int;
     ncclSend(u64, usize, c_int, c_int, Raw, CUstream) -> c_int;
+}
+
+/// Communicators that are joined while this lives listen only on loopback, unless the user has
+/// chosen an interface. NCCL would take an outer one, and only a variable can tell it otherwise.
+pub struct Loopback(());
+
+const INTERFACE: &str = "NCCL_SOCKET_IFNAME";
+static LOOPBACK_USERS: Mutex<usize> = Mutex::new(0);
+
+impl Loopback {
+    pub fn new() -> Option<Self> {
+        let mut users = LOOPBACK_USERS.lock().unwrap_or_else(PoisonError::into_inner);
+        if *users == 0 {
+            std::env::var_os(INTERFACE).is_none().then_some(())?;
+            // SAFETY: Rust's readers take the lock that this takes. Those in C are NVIDIA's, which
+            // the job's GPUs call only while they hold a `Loopback` or once it has been dropped.
+            unsafe { std::env::set_var(INTERFACE, "=lo") };
+        }
+        *users += 1;
+        Some(Self(()))
+    }
+}
+
+impl Drop for Loopback {
+    fn drop(&mut self) {
+        let mut users = LOOPBACK_USERS.lock().unwrap_or_else(PoisonError::into_inner);
+        *users -= 1;
+        if *users == 0 {
+            // SAFETY: as in `new`, and removing a variable frees nothing.
+            unsafe { std::env::remove_var(INTERFACE) };
+        }
+    }
 }
 
 /// The library, once it has been found to be new enough.

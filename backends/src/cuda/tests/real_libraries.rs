@@ -9,7 +9,7 @@ use hetr_graph::op::{Real, Role};
 
 use crate::cuda::cache::{self, Cache};
 use crate::cuda::compiler::Compiler;
-use crate::cuda::library::nccl::Nccl;
+use crate::cuda::library::nccl::{Loopback, Nccl};
 use crate::cuda::library::{blas, dnn, is_emulator, nvrtc};
 use crate::cuda::render::{Activation, Convolution, Gemm, Matrices, functions_in, modules};
 
@@ -143,6 +143,9 @@ fn cudnn_reads_shapes_and_layouts_as_they_are_meant() {
 
 #[test]
 #[ignore = "needs NVIDIA's wheels: see scripts/test-cuda"]
-fn nccl_has_every_function() {
-    assert_eq!(Nccl::load().unwrap().version, [2, 28]);
+fn nccl_has_every_function_and_can_be_kept_to_loopback() {
+    let (_loopback, nccl) = (Loopback::new().unwrap(), Nccl::load().unwrap());
+    assert_eq!(nccl.version, [2, 28]);
+    // After a random number, the family and the port comes the address on which it listens.
+    assert_eq!(nccl.unique_id().unwrap().0[12..16], [127, 0, 0, 1]);
 }
