@@ -152,10 +152,8 @@ def time_hetr(runner: Runner, gpu: str) -> tuple[dict[str, float], list[str]]:
         )
 
     for workload, flops in FLOPS.items():
-        flags = ["--devices", "gpu:0", "--precision", "bf16", "--profile"]
-        figures, output = runner.figures(
-            TITLES[workload], [runner.program("train"), workload, *flags], 75
-        )
+        command = [runner.program("train"), workload, "--devices", "gpu:0", "--precision", "bf16"]
+        figures, _ = runner.figures(TITLES[workload], command, 75)
         if not figures:
             continue
         note(workload, figures["step_ms"], flops, 0)
@@ -165,6 +163,7 @@ def time_hetr(runner: Runner, gpu: str) -> tuple[dict[str, float], list[str]]:
             "ok" if last < first else "FAILED",
             f"from {first:.4f} to {last:.4f}",
         )
+        _, output = runner.figures("  its profile", [*command, "--steps", "3", "--profile"], 20)
         table = [line for line in output.splitlines() if re.match("device|gpu:", line)]
         profiles.append("\n".join([f"\n{TITLES[workload]}", *table[:PROFILE_LINES]]))
 

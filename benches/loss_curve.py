@@ -20,9 +20,9 @@ sys.path.insert(0, str(ROOT / "benches/peers"))
 
 from train_torch import Gpt, Size  # noqa: E402
 
-STEPS, BATCH, RATE, SIZE = 100, 8, 5e-4, Size()
+STEPS, BATCH, RATE, SIZE = 50, 8, 5e-4, Size()
 # Of the loss, at any step.
-TOLERANCE = 0.01
+TOLERANCE = 0.002
 
 
 def in_hetrs_names(model: Gpt) -> dict[str, Tensor]:

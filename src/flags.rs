@@ -114,6 +114,10 @@ impl Flags {
         self.placement.is_some()
     }
 
+    pub(crate) fn allows_tf32(&self) -> bool {
+        self.tf32
+    }
+
     pub(crate) fn has_split(&self) -> bool {
         self.split.is_some()
     }

@@ -22,7 +22,7 @@ pub struct Driver {
     /// A line about each device, or why none can be used.
     pub probe: fn() -> Result<Vec<String>, Error>,
     /// The name of each library that it loads, with its version or why it is not used.
-    pub libraries: fn() -> Vec<(&'static str, Result<String, Error>)>,
+    pub libraries: fn() -> Vec<Library>,
     pub open: Open,
 }
 
@@ -40,6 +40,9 @@ pub struct Settings {
     /// Tells the user of something that costs speed.
     pub warn: Option<fn(&str)>,
 }
+
+/// A library's name, and its version or why it is not used.
+pub type Library = (&'static str, Result<String, Error>);
 
 /// The accelerators of one kind in a job, which all open at the same time.
 pub trait Peers {

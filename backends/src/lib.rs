@@ -47,9 +47,9 @@ pub fn open(
     (driver(device.kind())?.open)(device, settings, peers)
 }
 
-/// The name of each library that a back end loads, with its version or why it is not used.
-pub fn libraries() -> Vec<(&'static str, Result<String, Error>)> {
-    DRIVERS.iter().flat_map(|driver| (driver.libraries)()).collect()
+/// The libraries that a back end loads. There is none unless the host has a device of this kind.
+pub fn libraries(kind: DeviceKind) -> Vec<backend::Library> {
+    driver(kind).map_or(Vec::new(), |driver| (driver.libraries)())
 }
 
 /// Describes each device of this kind that the host has, without taking any of its memory.

@@ -46,13 +46,14 @@ impl FromStr for Precision {
 pub struct UnknownPrecision(String);
 
 /// `f16_forms` are the f32 nodes that stand for f16 values. The forward pass of such a model
-/// multiplies in f16 at any precision.
+/// multiplies in f16 at any precision, and a model in bf16 does so in both passes.
 pub(crate) fn autocast(
     module: Module,
     precision: Precision,
     f16_forms: &HashSet<NodeId>,
 ) -> Module {
-    if precision == Precision::F32 && f16_forms.is_empty() {
+    let has_bf16 = module.nodes.iter().any(|node| node.ty.dtype == DType::BF16);
+    if precision == Precision::F32 && f16_forms.is_empty() && !has_bf16 {
         return module;
     }
     let choose = |node| operand_dtype(&module, node, precision, f16_forms);
@@ -77,6 +78,7 @@ pub(crate) fn autocast(
             (Op::Attention(attention), _) if attention.log_sum_exp => false,
             // No GPU library gives the sums of a convolution in f32.
             (op, Some(DType::F16)) => matches!(op, Op::Convolution(_)),
+            (_, Some(DType::BF16)) if precision == Precision::F32 => false,
             _ => node.origin.phase == Phase::Forward || is_passed_on[id.index()],
         };
         caster.push(node, dtypes[id.index()], rounds);
@@ -136,8 +138,13 @@ fn operand_dtype(
     };
     let is_stored_f16 = |id| stored_dtype(module, id) == Some(DType::F16);
     let is_f16 = |id| is_stored_f16(id) || f16_forms.contains(&id);
+    let is_bf16 = |id| stored_dtype(module, id) == Some(DType::BF16);
     match (node.origin.phase, precision) {
         _ if is_exempt => None,
+        // It also reads the result of the forward pass, from before that was rounded.
+        _ if matches!(node.op, Op::AttentionGrad(_)) && bases().take(3).all(is_bf16) => {
+            Some(DType::BF16)
+        }
         (Phase::Forward, _) if bases().all(is_f16) => Some(DType::F16),
         (_, Precision::F32) => None,
         (Phase::Forward, _) if bases().any(is_stored_f16) => Some(DType::F16),

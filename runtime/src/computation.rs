@@ -109,6 +109,13 @@ impl Computation {
 }
 
 impl ComputationExt for Computation {
+    fn has_16_bit_floats(&self, feeds: &[Feed<'_>]) -> Result<bool> {
+        let (_, compiled) =
+            self.session()?.together("compiling", |session| self.compiled_for(session, feeds))?;
+        let nodes = &compiled.plan.placed.module.nodes;
+        Ok(nodes.iter().any(|node| matches!(node.ty.dtype, crate::DType::F16 | crate::DType::BF16)))
+    }
+
     fn function(&self) -> &Arc<Function> {
         &self.function
     }

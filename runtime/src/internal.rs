@@ -33,6 +33,8 @@ pub trait ComputationExt {
     /// The session of its transformer, if that can still be used.
     fn session(&self) -> Result<MutexGuard<'_, Session>>;
     fn plan_of(&self, binding: Binding) -> Result<Plan>;
+    /// Whether a call with these feeds has a value in f16 or bf16.
+    fn has_16_bit_floats(&self, feeds: &[crate::Feed<'_>]) -> Result<bool>;
 }
 
 pub trait ResultsExt {

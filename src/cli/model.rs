@@ -26,7 +26,7 @@ pub struct ModelArgs {
     #[arg(long, value_name = "TENSOR:AXIS", value_parser = shard, requires = "devices", help_heading = "Placement")]
     shard: Vec<(String, String)>,
     #[command(flatten)]
-    placement: Flags,
+    pub placement: Flags,
 }
 
 fn shard(text: &str) -> Result<(String, String), &'static str> {

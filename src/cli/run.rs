@@ -87,9 +87,10 @@ impl Run {
 
 #[derive(clap::Args)]
 pub struct Check {
-    /// How far a float may be off, as a part of the largest value of its op
-    #[arg(long, default_value_t = 1e-4, value_parser = not_negative)]
-    tolerance: f64,
+    /// How far a float may be off, as a part of the largest value of its op [default: 0.0001, or
+    /// 0.02 with 16-bit floats or --tf32]
+    #[arg(long, value_parser = not_negative)]
+    tolerance: Option<f64>,
     #[command(flatten)]
     call: Call,
 }
@@ -103,8 +104,11 @@ impl Check {
                 "warning: this placement uses only {only}; name --devices and a --split to check more"
             ));
         }
-        match ready.computation.check(ready.inputs.feeds(), self.tolerance)? {
-            None => print(format!("every op agrees with one device, to {:e}", self.tolerance)),
+        let rounds = self.call.model.placement.allows_tf32()
+            || ready.computation.has_16_bit_floats(&Vec::from_iter(ready.inputs.feeds()))?;
+        let tolerance = self.tolerance.unwrap_or(if rounds { 2e-2 } else { 1e-4 });
+        match ready.computation.check(ready.inputs.feeds(), tolerance)? {
+            None => print(format!("every op agrees with one device, to {tolerance:e}")),
             Some(difference) => Err(Error::Data(difference.to_string())),
         }
     }

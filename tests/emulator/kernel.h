@@ -67,6 +67,7 @@ double fma(double, double, double);
 #define __global__
 #define __device__
 #define __forceinline__ inline
+#define __noinline__ inline
 #define memcpy __builtin_memcpy
 #define __launch_bounds__(threads)
 // Blocks run one after another.

@@ -170,6 +170,12 @@ CUresult cuStreamSynchronize(CUstream handle) {
   return reach(end_of(handle));
 }
 
+CUresult cuStreamQuery(CUstream handle) {
+  LOCKED;
+  REQUIRE_PLAIN_STREAM(handle);
+  return advance(end_of(handle)) ? reach(end_of(handle)) : CUDA_ERROR_NOT_READY;
+}
+
 CUresult cuStreamWaitEvent(CUstream handle, CUevent event, unsigned flags) {
   LOCKED;
   REQUIRE_PLAIN_STREAM(handle);

@@ -2,7 +2,9 @@
 
 use hetr::ndarray::{Array2, Axis as Along, Ix2};
 use hetr::optim::{Optimizer, Sgd};
-use hetr::{Builder, DType, Devices, Graph, Launcher, Precision, Reference, Transformer, bf16};
+use hetr::{
+    Builder, DType, Device, Devices, Graph, Launcher, Precision, Reference, Transformer, bf16,
+};
 
 use crate::common::*;
 use crate::strategies::{split, train};
@@ -92,4 +94,26 @@ fn every_strategy_trains_as_one_device_does() {
         assert!(is_close(&actual[..4], &expected[..4], 1e-3), "{builder:?}: {:?}", &actual[..4]);
         assert!(is_close(&actual, &expected, 1e-2), "{builder:?}");
     }
+}
+
+#[test]
+fn a_model_in_bf16_gives_attention_and_its_gradient_bf16_without_the_setting() {
+    let g = Graph::new();
+    let axes @ [head, position, depth] =
+        [("head", 4), ("position", 16), ("depth", 8)].map(|(name, len)| g.axis(name, len));
+    // The heads share their keys and values.
+    let (q, k) = (g.input::<bf16>("q", axes), g.input::<bf16>("k", [position, depth]));
+    let loss = q.causal_attention(k, k, position, depth).sin().sum([head, position, depth]);
+    let hetr = Transformer::builder().default_device(Device::gpu(0)).build().unwrap();
+    let text = hetr.computation([loss, loss.gradient(q)]).unwrap().plan().unwrap().to_text();
+    let is_bf16 = |name: &str| {
+        text.lines().any(|line| line.starts_with(&format!("{name} =")) && line.contains(": bf16"))
+    };
+    let calls = Vec::from_iter(text.lines().filter(|line| line.contains("attention")));
+    for call in &calls {
+        let operands = call.split([' ', ',']).filter(|word| word.starts_with('%')).skip(1);
+        let count = if call.contains("gradient") { 5 } else { 3 };
+        assert!(operands.take(count).all(is_bf16), "{call}\n{text}");
+    }
+    assert!(calls.len() >= 3, "{text}");
 }

@@ -241,8 +241,10 @@ fn a_library_that_is_absent_or_old_costs_one_line_and_changes_no_answer() {
         warnings(&VERSIONED, &old),
         ["cuDNN 8.9 is older", "cuBLASLt 11.11 is older", "NCCL 2.14 is older"],
     );
-    // A part of cuDNN is missing, and NCCL fails to connect.
-    assert_eq!(warnings(&VERSIONED[..7], &[("HETR_EMULATOR_NCCL_BREAKS", "0")]).len(), 2);
+    // A part of cuDNN is missing, and NCCL fails as it joins or at its first message.
+    for group in ["0", "1"] {
+        assert_eq!(warnings(&VERSIONED[..7], &[("HETR_EMULATOR_NCCL_BREAKS", group)]).len(), 2);
+    }
 }
 
 #[test]
@@ -355,6 +357,16 @@ fn the_device_test_fails_on_a_wrong_result_and_on_an_absent_gpu() {
         printed.contains("there is no such GPU") && printed.contains("1 of 3 passed"),
         "{printed}"
     );
+}
+
+#[test]
+#[ignore = "needs scripts/test-cuda"]
+fn the_device_test_fails_on_a_gpu_that_cannot_be_used() {
+    let folder = libraries(&VERSIONED[..1]);
+    let variables =
+        [("LD_LIBRARY_PATH", folder.path().to_str().unwrap()), ("PYTHONHOME", "/nowhere")];
+    let (printed, passes) = device_test(&["batched"], &variables);
+    assert!(!passes && printed.contains("on gpu:0: gpu:0: cannot find NVRTC"), "{printed}");
 }
 
 #[test]

@@ -15,9 +15,14 @@ use crate::Error;
 
 /// A product is never contracted into the sum that reads it. Otherwise `x - max(x)` need not be
 /// zero at the maximum, which overflows a softmax of large numbers. Warnings about what a module
-/// leaves unused would bury an error.
-const OPTIONS: [&str; 4] =
-    ["--std=c++17", "--fmad=false", "--disable-warnings", "--modify-stack-limit=false"];
+/// leaves unused would bury an error. NVRTC would take a generic lambda for host code.
+const OPTIONS: [&str; 5] = [
+    "--std=c++17",
+    "--fmad=false",
+    "--disable-warnings",
+    "--modify-stack-limit=false",
+    "--device-as-default-execution-space",
+];
 
 /// Left to itself NVRTC lifts the stack limit of the whole process, which helps only the main
 /// thread. So it gets threads of its own, with this much.

@@ -53,14 +53,24 @@ impl Executable {
         replays.values().any(|replay| replay.captures > usize::from(replay.graph.is_some()))
     }
 
+    /// Whether every run of commands has its graph for the arena at this address.
+    pub fn is_captured(&self, arena: u64) -> bool {
+        let replays = self.replays.borrow();
+        let is_ready = |replay: &Replay| replay.arena == Some(arena) && replay.graph.is_some();
+        !replays.is_empty() && replays.values().all(is_ready)
+    }
+
     /// Queues the run of `commands` that has this position.
     pub fn run(&self, position: usize, commands: &[Command], queue: Queue) -> Result<(), Error> {
+        if commands.is_empty() {
+            return Ok(());
+        }
         let mut replays = self.replays.borrow_mut();
         let replay = replays.entry(position).or_default();
         let one_by_one = || commands.iter().try_for_each(|command| self.issue(command, queue));
         if replay.arena != Some(queue.arena) {
             *replay = Replay { arena: Some(queue.arena), ..Replay::default() };
-        } else if replay.graph.is_none() && !commands.is_empty() && replay.captures < MAX_CAPTURES {
+        } else if replay.graph.is_none() && replay.captures < MAX_CAPTURES {
             replay.captures += 1;
             // A fault of the commands themselves shows again below.
             replay.graph = queue.stream.capture(one_by_one).ok();

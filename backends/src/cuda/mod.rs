@@ -41,9 +41,6 @@ use crate::backend::{self, Backend, Buffers, NUMBERS, claims};
 use crate::client::Open;
 use crate::{Access, Error, Host, HostStep, Peers, Settings};
 
-/// What the context, the libraries and scratch may take beside a plan.
-const RESERVED_BYTES: usize = 1 << 30;
-
 pub const DRIVER: backend::Driver = backend::Driver {
     kind: DeviceKind::Gpu,
     capabilities,
@@ -80,9 +77,8 @@ fn probe() -> Result<Vec<String>, Error> {
     Ok(gpus.into_iter().map(describe).collect())
 }
 
-/// The version of each library, or why it is not used.
-fn libraries() -> Vec<(&'static str, Result<String, Error>)> {
-    let Ok(Driver { major, .. }) = Driver::load() else { return Vec::new() };
+fn libraries() -> Vec<backend::Library> {
+    let Ok(Driver { major, gpus: 1.., .. }) = Driver::load() else { return Vec::new() };
     let all = [
         ("NVRTC", compiler::version()),
         ("cuBLASLt", blas::version(major)),
@@ -135,9 +131,9 @@ impl Gpu {
         };
         let ordinal = peers::ordinal(driver.as_ref().ok().copied(), peers)?.unwrap_or(ordinal);
         let gpu = driver.and_then(|driver| Self::new(device, settings, driver, ordinal));
-        let entered =
-            gpu.as_ref().ok().and_then(|gpu| Some((gpu.info.uuid, gpu.context.enter().ok()?)));
-        let link = peers::link(entered.as_ref().map(|(uuid, _)| *uuid), peers)?;
+        let entered = gpu.as_ref().ok().and_then(|gpu| Some((gpu, gpu.context.enter().ok()?)));
+        let link =
+            peers::link(entered.as_ref().map(|(gpu, _)| (gpu.info.uuid, gpu.context)), peers)?;
         let mut gpu = gpu?;
         if let Err(Some(why)) = &link {
             report_slower_path(settings, "transfers between GPUs", why);
@@ -201,7 +197,9 @@ impl Backend for Gpu {
     type Executable = Executable;
 
     fn memory(&self) -> Option<usize> {
-        Some(self.info.memory - RESERVED_BYTES.min(self.info.memory / 8))
+        // The context and the libraries take about a GiB, and scratch grows with the plan.
+        let all = self.info.memory;
+        Some(all - (all / 8).min(1 << 30).max(all / 16))
     }
 
     fn allocate(&mut self, bytes: usize) -> Result<Memory, Error> {

@@ -6,8 +6,9 @@ use std::time::{Duration, Instant};
 
 use hetr_graph::Device;
 
-use super::driver::{Driver, Uuid};
+use super::driver::{Context, Driver, Memory, Uuid};
 use super::library::nccl::{Communicator, Nccl, UniqueId};
+use super::stream::Stream;
 use crate::{Error, Peers};
 
 /// After this long, the GPUs do without NCCL.
@@ -36,13 +37,13 @@ pub fn ordinal(driver: Option<Driver>, peers: &mut dyn Peers) -> Result<Option<u
     Ok(neighbours.any(|peer| all[peer] != all[own]).then_some(before as u32))
 }
 
-/// Joins the other GPUs, as the one with this `uuid` whose context is current. The inner error says
-/// why they all do without, if this one knows.
+/// Joins the other GPUs, as the one whose context is current. The inner error says why they all do
+/// without, if this one knows.
 pub fn link(
-    uuid: Option<Uuid>,
+    own: Option<(Uuid, Context)>,
     peers: &mut dyn Peers,
 ) -> Result<Result<Link, Option<Error>>, Error> {
-    let (rank, devices) = (peers.position(), peers.devices());
+    let (rank, devices, (uuid, context)) = (peers.position(), peers.devices(), own.unzip());
     let offer = uuid.ok_or(None).and_then(|uuid| {
         let nccl = Nccl::load()?;
         let id = if rank == 0 { nccl.unique_id()? } else { UniqueId([0; 128]) };
@@ -62,22 +63,68 @@ pub fn link(
     }
 
     let id = UniqueId(*all[0].last_chunk().expect("each has sent as much as this one"));
-    let (since, mut joined) = (Instant::now(), nccl.join(id, rank, all.len()));
+    let joined = match agree(nccl.join(id, rank, all.len()), peers, Communicator::is_ready)? {
+        Ok(communicator) => communicator,
+        Err(why) => return Ok(Err(why)),
+    };
+    // NCCL connects two ranks at their first message, which fails where a GPU is hidden from its
+    // neighbour. Now they can still do without it.
+    let near = Vec::from_iter((0..all.len()).filter(|&at| at != rank && peers.shares_host(at)));
+    let greeting = Greeting::start(joined, &near, context.expect("all have made an offer"));
+    let greeted = agree(greeting, peers, Greeting::has_ended)?;
+    Ok(greeted.map(|Greeting { communicator, .. }| Link { communicator, devices }))
+}
+
+/// Waits until the `work` of every GPU `is_done`, or that of one has failed.
+fn agree<T>(
+    mut work: Result<T, Error>,
+    peers: &mut dyn Peers,
+    is_done: impl Fn(&T) -> Result<bool, Error>,
+) -> Result<Result<T, Option<Error>>, Error> {
+    let since = Instant::now();
     loop {
-        let is_ready = joined.as_ref().map_or(Ok(false), Communicator::is_ready);
-        let is_ready = is_ready.unwrap_or_else(|error| {
-            joined = Err(error);
+        let is_done = work.as_ref().map_or(Ok(false), &is_done).unwrap_or_else(|error| {
+            work = Err(error);
             false
         });
-        if joined.is_ok() && !is_ready && since.elapsed() > JOIN_TIMEOUT {
-            joined = Err(Error::Unavailable(format!("NCCL did not connect in {JOIN_TIMEOUT:?}")));
+        if work.is_ok() && !is_done && since.elapsed() > JOIN_TIMEOUT {
+            work = Err(Error::Unavailable(format!("NCCL did not connect in {JOIN_TIMEOUT:?}")));
         }
-        let states = peers.all_gather(&[joined.is_err().into(), is_ready.into()])?;
+        let states = peers.all_gather(&[work.is_err().into(), is_done.into()])?;
         if states.iter().any(|state| state[0] == 1) {
-            return Ok(Err(joined.err()));
+            return Ok(Err(work.err()));
         } else if states.iter().all(|state| state[1] == 1) {
-            return Ok(joined.map(|communicator| Link { communicator, devices }).map_err(Some));
+            return Ok(work.map_err(Some));
         }
         std::thread::sleep(POLL_PERIOD);
+    }
+}
+
+/// A message to and from each of some peers.
+struct Greeting {
+    /// It is dropped first, which ends the messages.
+    communicator: Communicator,
+    stream: Stream,
+    _memory: Memory,
+}
+
+impl Greeting {
+    const BYTES: usize = 256;
+
+    fn start(communicator: Communicator, peers: &[usize], gpu: Context) -> Result<Self, Error> {
+        let (stream, memory) =
+            (Stream::new(gpu, true)?, gpu.allocate(2 * Self::BYTES * peers.len().max(1))?);
+        let [sends, receives] = [0, peers.len()].map(|first| {
+            let address = |at: usize| memory.address() + (at * Self::BYTES) as u64;
+            Vec::from_iter(
+                peers.iter().zip(first..).map(|(&peer, at)| (peer, address(at), Self::BYTES)),
+            )
+        });
+        let own = Self { communicator, stream, _memory: memory };
+        own.communicator.exchange([&sends, &receives], &own.stream).map(|()| own)
+    }
+
+    fn has_ended(&self) -> Result<bool, Error> {
+        Ok(self.communicator.is_ready()? && self.stream.is_idle()?)
     }
 }

@@ -16,6 +16,7 @@ use crate::{Error, Host};
 
 /// NCCL often notices that a peer is gone before the job does, which knows why.
 const BLAME_DELAY: Duration = Duration::from_secs(2);
+const MAX_PENDING_TRANSFERS: usize = 8;
 
 pub struct Run<'a> {
     gpu: &'a Gpu,
@@ -24,6 +25,8 @@ pub struct Run<'a> {
     queue: Queue<'a>,
     /// How many runs of commands have been queued.
     runs: usize,
+    /// Whether each of them is a graph already.
+    is_replay: bool,
     stopwatch: Option<Stopwatch<'a>>,
 }
 
@@ -37,8 +40,16 @@ impl<'a> Run<'a> {
         let arena = gpu.arena.as_ref().expect("it was reserved").address();
         let queue = Queue { stream: &gpu.compute, libraries: &gpu.libraries, arena };
         let stopwatch = host.kernel_times().map(|_| Stopwatch::start(gpu.context, &gpu.compute));
-        let mut run =
-            Self { gpu, program, host, queue, runs: 0, stopwatch: stopwatch.transpose()? };
+        let is_replay = stopwatch.is_none() && program.is_captured(arena);
+        let mut run = Self {
+            gpu,
+            program,
+            host,
+            queue,
+            runs: 0,
+            is_replay,
+            stopwatch: stopwatch.transpose()?,
+        };
         let bad_index = run.work_through()?;
         // A run that ends early leaves work queued.
         run.drain(&gpu.compute)?;
@@ -160,7 +171,14 @@ impl<'a> Run<'a> {
                 compute.mark()?;
                 transfers.follow(&compute.mark)?;
                 stages.iter().try_for_each(|stage| self.stage(stage))?;
-                transfers.record(&arrivals[*number])
+                transfers.record(&arrivals[*number])?;
+                // A thread that is blocked in the driver behind a transfer could not abort it. That
+                // happens when kernels are loaded or captured, or when too many launches wait.
+                let lag = if self.is_replay { MAX_PENDING_TRANSFERS } else { 0 };
+                let communicator = self.communicator().expect("the route was made for it");
+                number.checked_sub(lag).map_or(Ok(()), |earlier| {
+                    self.poll(communicator, |_| arrivals[earlier].is_reached())
+                })
             }
         }
     }

@@ -45,10 +45,7 @@ impl Event {
 
     pub fn is_reached(&self) -> Result<bool, Error> {
         // SAFETY: the handle is alive.
-        match unsafe { cuEventQuery(self.0.raw) } {
-            CUresult::CUDA_ERROR_NOT_READY => Ok(false),
-            result => checked("cuEventQuery", result).map(|()| true),
-        }
+        is_done("cuEventQuery", unsafe { cuEventQuery(self.0.raw) })
     }
 
     /// Both are timed, and have been reached.
@@ -102,6 +99,11 @@ impl Stream {
     pub fn wait(&self) -> Result<(), Error> {
         // SAFETY: the handle is alive.
         unsafe { call!(cuStreamSynchronize(self.raw())) }
+    }
+
+    pub fn is_idle(&self) -> Result<bool, Error> {
+        // SAFETY: the handle is alive.
+        is_done("cuStreamQuery", unsafe { cuStreamQuery(self.raw()) })
     }
 
     pub fn clear(&self, memory: &Memory) -> Result<(), Error> {
@@ -190,5 +192,12 @@ impl Stream {
     pub fn replay(&self, graph: &Graph) -> Result<(), Error> {
         // SAFETY: both handles are alive.
         unsafe { call!(cuGraphLaunch(graph.0.raw, self.raw())) }
+    }
+}
+
+fn is_done(query: &'static str, result: CUresult) -> Result<bool, Error> {
+    match result {
+        CUresult::CUDA_ERROR_NOT_READY => Ok(false),
+        _ => checked(query, result).map(|()| true),
     }
 }

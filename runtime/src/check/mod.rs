@@ -60,8 +60,8 @@ impl Computation {
     /// changes.
     ///
     /// Integers and bools must be equal. A float may be off by `tolerance` times the largest
-    /// magnitude in the op's result, or for a sum in its terms; `1e-4` suits f32. Every
-    /// intermediate value is fetched, a few at a time, so this takes the time of many calls and up to
+    /// magnitude in the op's result, or for a sum in its terms; `1e-4` suits f32, and `2e-2` bf16.
+    /// Every intermediate value is fetched, a few at a time, so this takes the time of many calls and up to
     /// three times the memory of one.
     pub fn check<'a>(
         &self,

@@ -238,7 +238,7 @@ fn narrow_weights<'g>(x: &Inputs<'g>, rows: usize) -> Vec<Tensor<'g>> {
     let each = |dtype: DType| {
         [[n, k], [k, n]].map(|axes| {
             let name = format!("{dtype}.{}", axes[0].name());
-            let drawn = (x.g.uniform::<f32>(axes) * 200.0 - 100.0).cast(dtype);
+            let drawn = ((x.g.uniform::<f32>(axes) - 0.5) * 128.0).cast(dtype);
             a.dot(x.g.variable_from(&name, drawn).cast(DType::F32)) + bias
         })
     };

@@ -36,10 +36,11 @@ impl Devices {
     }
 }
 
-/// The CPU and each accelerator.
+/// The CPU and each accelerator. If a driver is there but cannot be used, that fails the test.
 fn found() -> Vec<Device> {
     let of_kind = |&(kind, name): &(_, &str)| {
-        let count = hetr_backends::probe(kind).map_or(0, |found| found.len());
+        let has_driver = usize::from(!hetr_backends::libraries(kind).is_empty());
+        let count = hetr_backends::probe(kind).map_or(has_driver, |found| found.len());
         let ids = 0..if kind == Device::default().kind() { 1 } else { count };
         Vec::from_iter(ids.filter_map(|id| format!("{name}:{id}").parse().ok()))
     };
@@ -75,10 +76,13 @@ fn report() -> String {
             }
         });
     let mpi = mpi().unwrap_or_else(|why| format!("none: {why}"));
-    let libraries = hetr_backends::libraries().into_iter().map(|(name, version)| match version {
-        Ok(version) => format!("       {name} {version}"),
-        Err(why) => format!("       no {name}: {why}"),
-    });
+    let libraries = hetr_graph::DEVICE_KINDS
+        .iter()
+        .flat_map(|&(kind, _)| hetr_backends::libraries(kind))
+        .map(|(name, version)| match version {
+            Ok(version) => format!("       {name} {version}"),
+            Err(why) => format!("       no {name}: {why}"),
+        });
     Vec::from_iter(lines.chain(libraries).chain([format!("mpi    {mpi}")])).join("\n")
 }
 

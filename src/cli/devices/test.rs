@@ -21,7 +21,9 @@ const WIDTH: usize = 14;
 pub fn run(wanted: &str, devices: &[Device]) -> Result<()> {
     let cases = Vec::from_iter(CASES.iter().filter(|case| case.name.contains(wanted)));
     if cases.is_empty() {
-        return Err(Error::Setting(format!("no kernel has {wanted:?} in its name")));
+        let names = Vec::from_iter(CASES.iter().map(|case| case.name)).join("; ");
+        let problem = format!("no kernel has {wanted:?} in its name. There are: {names}");
+        return Err(Error::Setting(problem));
     }
     let (since, version) = (Instant::now(), env!("CARGO_PKG_VERSION"));
     let (os, arch) = (std::env::consts::OS, std::env::consts::ARCH);

@@ -1,7 +1,7 @@
 //! Where a library is: on the system's library path, or else in one of NVIDIA's wheels.
 
 use std::error::Error as _;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::LazyLock;
 
@@ -39,6 +39,7 @@ pub fn find(
         // SAFETY: a library of this name is NVIDIA's, whose initialisers are sound.
         match unsafe { Library::new(&name) } {
             Ok(library) => {
+                open_builtins(Path::new(&name));
                 return match symbols.iter().find(|symbol| !exports(&library, symbol)) {
                     Some(symbol) => Err(format!("{title} in {name} lacks {symbol}. {advice}")),
                     None => Ok(library),
@@ -59,6 +60,18 @@ pub fn find(
         "cannot find {title}; tried {tried} in {path}, the system's folders and the packages of \
          python3. {advice}"
     ))
+}
+
+/// NVRTC opens `libnvrtc-builtins` by name, and does not look in its own folder.
+fn open_builtins(library: &Path) {
+    let (Some(folder), Some(name)) = (library.parent(), library.file_name()) else { return };
+    let wanted = name.to_string_lossy().replace(".so", "-builtins.so");
+    for file in folder.read_dir().into_iter().flatten().flatten() {
+        if file.file_name().to_string_lossy().starts_with(&wanted) {
+            // SAFETY: it is NVIDIA's, like the library beside it.
+            std::mem::forget(unsafe { Library::new(file.path()) });
+        }
+    }
 }
 
 pub fn exports(library: &Library, symbol: &str) -> bool {

@@ -56,7 +56,7 @@ library! {
         cuMemHostAlloc, cuMemcpyDtoHAsync_v2, cuMemcpyHtoDAsync_v2, cuMemcpyPeerAsync,
         cuMemsetD8Async, cuModuleGetFunction, cuModuleLoadData, cuModuleUnload,
         cuStreamBeginCapture_v2, cuStreamCreateWithPriority, cuStreamDestroy_v2, cuStreamEndCapture,
-        cuStreamSynchronize, cuStreamWaitEvent,
+        cuStreamQuery, cuStreamSynchronize, cuStreamWaitEvent,
     ]
 }
 

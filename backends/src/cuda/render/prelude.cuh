@@ -119,8 +119,14 @@ DEVICE u64 threefry(u64 key, u64 counter) {
   }
   return x0 | (u64)x1 << 32;
 }
-DEVICE f32 uniform_f32(i64 key, i64 counter) { return (threefry(key, counter) >> 40) * 0x1p-24f; }
-DEVICE f64 uniform_f64(i64 key, i64 counter) { return (threefry(key, counter) >> 11) * 0x1p-53; }
+DEVICE f32 draw(i64 key, i64 counter) { return (threefry(key, counter) >> 40) * 0x1p-24f; }
+
+// Inlined, these make a model's initial weights take ten times as long to compile.
+#define OUTLINED static __device__ __noinline__
+OUTLINED f32 uniform_f32(i64 key, i64 counter) { return draw(key, counter); }
+OUTLINED f64 uniform_f64(i64 key, i64 counter) { return (threefry(key, counter) >> 11) * 0x1p-53; }
+OUTLINED f32 cosinef(f32 x) { return cosf(x); }
+OUTLINED f64 cosine(f64 x) { return cos(x); }
 
 struct Sum {
   DEVICE f32 of(f32 a, f32 b) { return a + b; }

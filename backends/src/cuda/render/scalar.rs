@@ -75,7 +75,7 @@ fn unary(op: Unary, dtype: DType, x: &str) -> String {
         Unary::Log => "log",
         Unary::Log1p => "log1p",
         Unary::Sin => "sin",
-        Unary::Cos => "cos",
+        Unary::Cos => "cosine",
         Unary::Atan => "atan",
         Unary::Tanh => "tanh",
         Unary::Erf => "erf",

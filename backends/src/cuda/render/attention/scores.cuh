@@ -32,7 +32,7 @@ template <class T> DEVICE T biased(const Masks<T>& masks, T score, u32 query, u3
 template <class T> DEVICE T dropout(const Masks<T>& masks, u32 query, u32 key) {
   if (masks.rate == 0) return 1;
   const i64 counter = wrapping_add(*masks.counter[query], (i64)key);
-  return uniform_f32(*masks.random_key[query], counter) >= masks.rate ? masks.kept : 0;
+  return draw(*masks.random_key[query], counter) >= masks.rate ? masks.kept : 0;
 }
 
 // Maxima start here rather than at minus infinity, so that a query that sees nothing gets no NaN.
