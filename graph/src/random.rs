@@ -5,26 +5,62 @@
 /// The first word of each pair is the low half.
 #[inline(always)]
 pub fn threefry(key: u64, counter: u64) -> u64 {
-    const ROTATIONS: [[u32; 4]; 2] = [[13, 15, 26, 6], [17, 29, 16, 24]];
-    let (k0, k1) = (key as u32, (key >> 32) as u32);
-    let keys = [k0, k1, k0 ^ k1 ^ 0x1BD1_1BDA];
-    let mut x0 = (counter as u32).wrapping_add(k0);
-    let mut x1 = ((counter >> 32) as u32).wrapping_add(k1);
-    for block in 1..=5 {
-        for rotation in ROTATIONS[(block - 1) % 2] {
-            x0 = x0.wrapping_add(x1);
-            x1 = x1.rotate_left(rotation) ^ x0;
-        }
-        x0 = x0.wrapping_add(keys[block % 3]);
-        x1 = x1.wrapping_add(keys[(block + 1) % 3]).wrapping_add(block as u32);
+    let [[low], [high]] = blocks([key as i64], [counter as i64]);
+    u64::from(low) | u64::from(high) << 32
+}
+
+/// The low and the high words of `N` blocks. Each round goes over all of them, so that compilers
+/// make vectors of it.
+#[inline(always)]
+fn blocks<const N: usize>(keys: [i64; N], counters: [i64; N]) -> [[u32; N]; 2] {
+    let (mut words, mut x) = ([[0; N]; 3], [[0u32; N]; 2]);
+    for at in 0..N {
+        let (k0, k1) = (keys[at] as u32, (keys[at] >> 32) as u32);
+        [words[0][at], words[1][at], words[2][at]] = [k0, k1, k0 ^ k1 ^ 0x1BD1_1BDA];
+        x[0][at] = (counters[at] as u32).wrapping_add(k0);
+        x[1][at] = ((counters[at] >> 32) as u32).wrapping_add(k1);
     }
-    u64::from(x0) | u64::from(x1) << 32
+    four_rounds::<N, 1>(&mut x, &words);
+    four_rounds::<N, 2>(&mut x, &words);
+    four_rounds::<N, 3>(&mut x, &words);
+    four_rounds::<N, 4>(&mut x, &words);
+    four_rounds::<N, 5>(&mut x, &words);
+    x
+}
+
+#[inline(always)]
+fn four_rounds<const N: usize, const BLOCK: usize>(
+    [x0, x1]: &mut [[u32; N]; 2],
+    keys: &[[u32; N]; 3],
+) {
+    const ROTATIONS: [[u32; 4]; 2] = [[17, 29, 16, 24], [13, 15, 26, 6]];
+    for at in 0..N {
+        for rotation in ROTATIONS[BLOCK % 2] {
+            x0[at] = x0[at].wrapping_add(x1[at]);
+            x1[at] = x1[at].rotate_left(rotation) ^ x0[at];
+        }
+        x0[at] = x0[at].wrapping_add(keys[BLOCK % 3][at]);
+        x1[at] = x1[at].wrapping_add(keys[(BLOCK + 1) % 3][at]).wrapping_add(BLOCK as u32);
+    }
 }
 
 /// The f32 draw in `[0, 1)`: the top 24 bits of [`threefry`].
 #[inline(always)]
 pub fn uniform_f32(key: i64, counter: i64) -> f32 {
-    (threefry(key as u64, counter as u64) >> 40) as i32 as f32 / (1u32 << 24) as f32
+    uniform_f32s([key], [counter])[0]
+}
+
+/// The `N` that is fastest: several vectors are under way, and all stay in registers.
+pub const DRAWS: usize = 32;
+
+/// `N` of those at once.
+#[inline(always)]
+pub fn uniform_f32s<const N: usize>(keys: [i64; N], counters: [i64; N]) -> [f32; N] {
+    let ([_, high], mut draws) = (blocks(keys, counters), [0.0; N]);
+    for at in 0..N {
+        draws[at] = (high[at] >> 8) as i32 as f32 / (1u32 << 24) as f32;
+    }
+    draws
 }
 
 /// The f64 draw in `[0, 1)`: the top 53 bits of [`threefry`].

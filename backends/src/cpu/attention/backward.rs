@@ -95,7 +95,7 @@ impl Backward {
                     dropped.at(query, 0).copy_from(weights.at(query, 0), block.keys);
                     let rows = [dropped, grads]
                         .map(|all| from_raw_parts_mut(all.at(query, 0), block.keys));
-                    masks.drop(rows, block.first + query);
+                    masks.drop(rows, block.first + query, shared.draws);
                 }
                 if v_grad.is_some() {
                     let weights = if masks.drops() { dropped } else { weights };

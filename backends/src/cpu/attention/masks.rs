@@ -1,11 +1,30 @@
 //! The bias and the dropout of one head's scores, a row at a time.
 
 use hetr_graph::program::View;
-use hetr_graph::random::uniform_f32;
+use hetr_graph::random::{DRAWS, uniform_f32s};
 
 use crate::cpu::kernel::Context;
 use crate::cpu::matrix::Matrix;
+use crate::cpu::simd::{Single, Specialised, Vector, inlined};
 use crate::problem::{Dropout, Heads};
+
+/// The next uniform draws from a key and a counter, for one instruction set.
+#[derive(Clone, Copy)]
+pub struct Draws(fn(i64, i64) -> [f32; DRAWS]);
+
+impl Specialised for Draws {
+    fn new<S: Single, D: Vector<Element = f64>>() -> Self {
+        Self(|key, first| {
+            S::enable(inlined!(move || {
+                let mut counters = [first; DRAWS];
+                for (at, counter) in counters.iter_mut().enumerate() {
+                    *counter = counter.wrapping_add(at as i64);
+                }
+                uniform_f32s([key; DRAWS], counters)
+            }))
+        })
+    }
+}
 
 /// Its unsafe methods take a row in scratch, of a query of the head and of no more than its keys.
 #[derive(Clone, Copy)]
@@ -47,14 +66,23 @@ impl Masks {
     }
 
     /// Applies any dropout to each of `rows` alike.
-    pub unsafe fn drop<const N: usize>(&self, mut rows: [&mut [f32]; N], query: usize) {
+    pub unsafe fn drop<const N: usize>(
+        &self,
+        mut rows: [&mut [f32]; N],
+        query: usize,
+        next: Draws,
+    ) {
         let Some((rate, draws)) = self.dropout else { return };
         // SAFETY: both were checked to have an element for each query.
         let [key, first] = draws.map(|column| unsafe { *column.at(query, 0) });
         let kept = (1.0 / (1.0 - rate)) as f32;
-        for at in 0..rows[0].len() {
-            let keeps = uniform_f32(key, first.wrapping_add(at as i64)) >= rate as f32;
-            rows.iter_mut().for_each(|row| row[at] = if keeps { row[at] * kept } else { 0.0 });
+        for start in (0..rows[0].len()).step_by(DRAWS) {
+            let draws = next.0(key, first.wrapping_add(start as i64));
+            for row in &mut rows {
+                for (x, &draw) in row[start..].iter_mut().zip(&draws) {
+                    *x = if draw >= rate as f32 { *x * kept } else { 0.0 };
+                }
+            }
         }
     }
 }

@@ -14,7 +14,7 @@ use std::slice::from_raw_parts_mut;
 use hetr_graph::program::{BadIndex, Call, View};
 
 pub use self::backward::backward;
-use self::masks::{Masks, per_query};
+use self::masks::{Draws, Masks, per_query};
 use self::positioned::Positioned;
 use self::softmax::Softmax;
 use super::kernel::{Context, Prepared, Scratch, Target};
@@ -80,6 +80,7 @@ struct Shared {
     heads: Heads,
     micro: Micro<f32>,
     softmax: Softmax,
+    draws: Draws,
     /// The keys that any query sees.
     keys: usize,
     keys_transposed: Buffer,
@@ -95,6 +96,7 @@ impl Shared {
             weights: space.take(BLOCK * score_stride(keys)),
             heads: heads.clone(),
             softmax: target.instructions.specialise(),
+            draws: target.instructions.specialise(),
             micro,
             keys,
         }
@@ -234,7 +236,7 @@ impl Prepared for Forward {
                     let Some(out) = &self.out else { continue };
                     for query in (0..block.queries).filter(|_| masks.drops()) {
                         let row = from_raw_parts_mut(weights.at(query, 0), block.keys);
-                        masks.drop([row], block.first + query);
+                        masks.drop([row], block.first + query, shared.draws);
                     }
                     let out = matrix(out).skip(block.first, 0);
                     let size = Size { m: block.queries, n: heads.value_dim, k: block.keys };

@@ -2,6 +2,7 @@
 //!
 //! All unsafe functions have the contract of a [`Routine`].
 
+use hetr_graph::random::DRAWS;
 use hetr_graph::{
     Binary, Compare, DType, Element, Elementwise, Reduction, Unary, random, with_element,
 };
@@ -42,6 +43,26 @@ unsafe fn write<T>(row: *mut T, column: usize, value: T) {
     unsafe { row.add(column).write(value) }
 }
 
+unsafe fn draw_f32<S: Single>(call: &Call) {
+    let &Call { rows, columns, out, inputs: [keys, counters, ..] } = call;
+    S::enable(inlined!(|| {
+        let mut operands = [[0i64; DRAWS]; 2];
+        for (row, start) in
+            (0..rows).flat_map(|row| (0..columns).step_by(DRAWS).map(move |at| (row, at)))
+        {
+            let count = DRAWS.min(columns - start);
+            // SAFETY: the positions are within the call's extent, and rows are contiguous.
+            unsafe {
+                for (own, input) in operands.iter_mut().zip([keys, counters]) {
+                    own.as_mut_ptr().copy_from(input.cast::<i64>().at(row, 0).add(start), count);
+                }
+                let draws = random::uniform_f32s(operands[0], operands[1]);
+                out.cast::<f32>().at(row, 0).add(start).copy_from(draws.as_ptr(), count);
+            }
+        }
+    }))
+}
+
 pub fn function<S: Single>(function: Elementwise, input: DType, result: DType) -> Routine {
     match function {
         Elementwise::Unary(op) => unary::<S>(op, result),
@@ -70,7 +91,7 @@ pub fn function<S: Single>(function: Elementwise, input: DType, result: DType) -
         })),
         Elementwise::Random => match result {
             DType::F64 => routine!(S, |key: i64, counter: i64| random::uniform_f64(key, counter)),
-            _ => routine!(S, |key: i64, counter: i64| random::uniform_f32(key, counter)),
+            _ => draw_f32::<S>,
         },
     }
 }
