@@ -46,7 +46,7 @@ pub use bind::Function;
 pub use builder::{Axes, Axis, Graph, Init, Operand, RANDOM_STATE, Tensor, Window};
 pub use device::{DEVICE_KINDS, Device, DeviceError, DeviceKind, check_host};
 pub use dtype::{DType, Element, Kind, Scalar};
-pub use emit::{Emitter, MAX_NODES, Val, Windows, contract};
+pub use emit::{Combine, Emitter, MAX_NODES, Val, Windows, contract};
 pub use error::{GraphError, InputError};
 pub use feed::{Binding, Feed};
 pub use half;

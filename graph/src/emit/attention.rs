@@ -1,7 +1,7 @@
 //! Attention with an additive mask, which may turn out to be causal or to hide nothing.
 
 use super::Val;
-use crate::op::Attention;
+use crate::op::{Attention, Real};
 use crate::{Dim, Element, Reduction, for_each_index};
 
 /// The most work that goes into finding out whether a mask is causal.
@@ -44,7 +44,7 @@ fn classify(mask: Val<'_>) -> Mask {
 impl Val<'_> {
     /// Attention of these queries `[.., query, head_dim]` on `k[.., key, head_dim]` and
     /// `v[.., key, value]` as one op, if the shapes allow it. A query that sees no key gets
-    /// `if_all_masked`.
+    /// `if_all_masked`. A `dropout` is a rate below one, and the key of its draws.
     pub fn fused_attention(
         self,
         [k, v]: [Self; 2],
@@ -52,6 +52,7 @@ impl Val<'_> {
         scale: f64,
         mut causal: bool,
         if_all_masked: f64,
+        dropout: Option<(f64, Self)>,
     ) -> Option<Self> {
         let (q, batch) = (self, self.rank().checked_sub(2)?);
         let fits = |x: Self| {
@@ -85,7 +86,13 @@ impl Val<'_> {
         }
         let mut dims = q.dims();
         dims[batch + 1] = v.dims()[batch + 1];
-        let y = q.apply(Attention::new(scale, causal), &operands, q.ty_with(&dims));
+        let mut op = Attention::new(scale, causal);
+        if let Some((rate, key)) = dropout {
+            let keys = key.expand(&dims[..=batch]);
+            operands.extend([keys, keys.flat_positions() * k.len(batch)]);
+            op.dropout = Real(rate);
+        }
+        let y = q.apply(op, &operands, q.ty_with(&dims));
         Some(sees.map_or(y, |sees| sees.select(y, if_all_masked)))
     }
 }

@@ -1,10 +1,10 @@
 //! Functions that have no op of their own, written so that they and their gradients stay finite.
 
-use std::f64::consts::LN_2;
+use std::f64::consts::{FRAC_1_SQRT_2, LN_2, TAU};
 
 use super::Val;
 use super::math::Operand;
-use crate::{Binary, DType, Reduction, Scalar};
+use crate::{Binary, DType, Dim, Elementwise, Reduction, Scalar};
 
 /// The most work that goes into finding out whether a mask hides nothing.
 const MASK_WORK: u64 = 1 << 14;
@@ -63,6 +63,48 @@ impl<'e> Val<'e> {
         }
     }
 
+    /// Two equal operands share the gradient.
+    pub fn extreme_of_two(self, op: Binary, other: Self) -> Self {
+        self.eq(other).select(self * 0.5 + other * 0.5, self.binary(op, other))
+    }
+
+    pub fn ceil(self) -> Self {
+        -(-self).floor()
+    }
+
+    pub fn tan(self) -> Self {
+        self.sin() / self.cos()
+    }
+
+    pub fn asin(self) -> Self {
+        (self / ((1.0 - self) * (1.0 + self)).sqrt()).atan()
+    }
+
+    pub fn acos(self) -> Self {
+        2.0 * ((1.0 - self) / (1.0 + self)).sqrt().atan()
+    }
+
+    pub fn sinh(self) -> Self {
+        (self.expm1() - (-self).expm1()) * 0.5
+    }
+
+    pub fn cosh(self) -> Self {
+        (self - LN_2).exp() + (-self - LN_2).exp()
+    }
+
+    pub fn acosh(self) -> Self {
+        (self - 1.0 + (self - 1.0).sqrt() * (self + 1.0).sqrt()).log1p()
+    }
+
+    pub fn atanh(self) -> Self {
+        (self.log1p() - (-self).log1p()) * 0.5
+    }
+
+    /// The exact form, by the error function.
+    pub fn gelu(self) -> Self {
+        self * 0.5 * ((self * FRAC_1_SQRT_2).erf() + 1.0)
+    }
+
     pub fn asinh(self) -> Self {
         let sign = self.lt(0).select(self.like(-1), 1);
         // The square of a large value would overflow, and the ones no longer matter.
@@ -106,6 +148,30 @@ impl<'e> Val<'e> {
     pub fn moments(self, axes: &[usize]) -> (Self, Self) {
         let mean = self.mean(axes);
         (mean, ((self - mean) * (self - mean)).mean(axes))
+    }
+
+    /// Normalises `[batch, channel, ..]` over each of `groups` of channels, and leaves those apart.
+    pub fn group_norm(self, groups: usize, epsilon: f64) -> Self {
+        let grouped = self.split(1, groups);
+        let (mean, variance) = grouped.moments(&Vec::from_iter(2..grouped.rank()));
+        (grouped - mean) * (1.0 / (variance + epsilon).sqrt())
+    }
+
+    /// Each element's row-major position.
+    pub fn flat_positions(self) -> Self {
+        let next = |position: Self, axis| position * self.len(axis) + self.positions(axis);
+        (0..self.rank()).fold(self.emitter.scalar(DType::I64, 0), next)
+    }
+
+    /// Floats drawn uniformly from `[0, 1)` with this i64 as the key.
+    pub fn uniform(self, dtype: DType, dims: &[Dim]) -> Self {
+        let keys = self.expand(dims);
+        keys.elementwise(Elementwise::Random, &[keys.flat_positions()], dtype.widened())
+    }
+
+    /// Normal draws from these uniform ones and `other`, by the Box-Muller transform.
+    pub fn normal(self, other: Self) -> Self {
+        ((-self).log1p() * -2.0).sqrt() * (other * TAU).cos()
     }
 
     /// Multiplies one half by the other until one element is left.

@@ -12,6 +12,7 @@ mod checked;
 mod formulas;
 mod index;
 mod math;
+mod scatter;
 mod view;
 mod window;
 
@@ -26,6 +27,7 @@ use checked::Import;
 pub use checked::MAX_NODES;
 use math::Number;
 pub use math::contract;
+pub use scatter::Combine;
 pub use window::Windows;
 
 /// The most elements of a [table](Emitter::table).

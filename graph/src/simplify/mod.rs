@@ -129,7 +129,7 @@ fn attention<'e>(found: &Match<Indexed<'e>>, y: &Indexed<'e>) -> Option<Val<'e>>
     let is_safe = found.get("finite").is_some();
     let if_all_masked = if is_safe { 0.0 } else { f64::NAN };
     let result =
-        q.fused_attention([k, v], mask, scale, false, if_all_masked).unwrap_or_else(|| {
+        q.fused_attention([k, v], mask, scale, false, if_all_masked, None).unwrap_or_else(|| {
             let last = k.rank() - 1;
             let scores = q.matmul(k.move_axis(last, last - 1)) * scale;
             let scores = mask.map_or(scores, |mask| scores + mask);

@@ -64,7 +64,7 @@ fn attention<'a>(c: &Call<'a>) -> Result<Values<'a>> {
     let starts_at_zero = causal && c.optional(4).or(c.optional(6)).is_none();
     if cap <= 0.0 && !c.wants(3) {
         let mask = bias(c, q, k, causal && !starts_at_zero)?;
-        if let Some(y) = q.fused_attention([k, v], mask, scale, starts_at_zero, 0.0) {
+        if let Some(y) = q.fused_attention([k, v], mask, scale, starts_at_zero, 0.0, None) {
             return Ok(vec![like_first(c, y)?, keys, values]);
         }
     }

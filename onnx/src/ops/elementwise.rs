@@ -1,7 +1,5 @@
 //! Functions of single elements.
 
-use std::f64::consts::{FRAC_1_SQRT_2, LN_2};
-
 use hetr_graph::{Binary, DType, Kind, Scalar, Unary, Val};
 
 use super::{Operator, many, map, one};
@@ -14,7 +12,7 @@ pub const TABLE: &[Operator] = &[
     map("Not", |_, x| !x),
     map("Sign", |_, x| x.sign()),
     map("Floor", |_, x| x.floor()),
-    map("Ceil", |_, x| -(-x).floor()),
+    map("Ceil", |_, x| x.ceil()),
     map("Round", |_, x| x.round()),
     map("Reciprocal", |_, x| 1.0 / x),
     map("Sqrt", |_, x| x.sqrt()),
@@ -25,16 +23,16 @@ pub const TABLE: &[Operator] = &[
     map("Erf", |_, x| x.erf()),
     map("Sin", |_, x| x.sin()),
     map("Cos", |_, x| x.cos()),
-    map("Tan", |_, x| x.sin() / x.cos()),
-    map("Asin", |_, x| (x / ((1.0 - x) * (1.0 + x)).sqrt()).atan()),
-    map("Acos", |_, x| 2.0 * ((1.0 - x) / (1.0 + x)).sqrt().atan()),
+    map("Tan", |_, x| x.tan()),
+    map("Asin", |_, x| x.asin()),
+    map("Acos", |_, x| x.acos()),
     map("Atan", |_, x| x.atan()),
-    map("Sinh", |_, x| (x.expm1() - (-x).expm1()) * 0.5),
-    map("Cosh", |_, x| (x - LN_2).exp() + (-x - LN_2).exp()),
+    map("Sinh", |_, x| x.sinh()),
+    map("Cosh", |_, x| x.cosh()),
     map("Tanh", |_, x| x.tanh()),
     map("Asinh", |_, x| x.asinh()),
-    map("Acosh", |_, x| (x - 1.0 + (x - 1.0).sqrt() * (x + 1.0).sqrt()).log1p()),
-    map("Atanh", |_, x| (x.log1p() - (-x).log1p()) * 0.5),
+    map("Acosh", |_, x| x.acosh()),
+    map("Atanh", |_, x| x.atanh()),
     map("IsNaN", |_, x| x.is_nan()),
     map("IsInf", is_infinite),
     map("BitwiseNot", |_, x| x.binary(Binary::BitXor, -1)),
@@ -118,9 +116,7 @@ fn cast(x: Val<'_>, dtype: DType) -> Val<'_> {
 fn extreme<'a>(c: &Call<'a>, op: Binary) -> Result<Val<'a>> {
     match c.all()?[..] {
         [x, bound] if c.node.aten.op.starts_with("clamp") => Ok(bound.binary(op, x)),
-        [a, b] if c.trains && a.is_float() => {
-            Ok(a.eq(b).select(a * 0.5 + b * 0.5, a.binary(op, b)))
-        }
+        [a, b] if c.trains && a.is_float() => Ok(a.extreme_of_two(op, b)),
         _ => combine(c, op),
     }
 }
@@ -138,7 +134,7 @@ fn gelu<'a>(c: &Call<'a>) -> Result<Val<'a>> {
     let x = c.input(0)?;
     Ok(match c.choice("approximate", &["none", "tanh"])? {
         "tanh" => x.unary(Unary::Gelu),
-        _ => x * 0.5 * ((x * FRAC_1_SQRT_2).erf() + 1.0),
+        _ => x.gelu(),
     })
 }
 

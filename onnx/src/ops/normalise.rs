@@ -118,9 +118,7 @@ fn batch_norm<'a>(c: &Call<'a>) -> Result<Values<'a>> {
 
 fn group_norm<'a>(c: &Call<'a>, groups: usize) -> Result<Val<'a>> {
     let (x, scale, bias) = (c.ranked(0, 2..)?, c.input(1)?, c.input(2)?);
-    let grouped = x.split(1, groups);
-    let (mean, variance) = grouped.moments(&Vec::from_iter(2..grouped.rank()));
-    let y = (grouped - mean) * (1.0 / (variance + c.float("epsilon", 1e-5)).sqrt());
+    let y = x.group_norm(groups, c.float("epsilon", 1e-5));
     // Opset 18 has one scale for each group.
     let y = if scale.elements() == x.len(1) { y.reshape(&x.shape()) } else { y };
     Ok((y * scale.along(1, y.rank()) + bias.along(1, y.rank())).reshape(&x.shape()))

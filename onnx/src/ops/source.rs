@@ -2,7 +2,7 @@
 
 use std::f64::consts::TAU;
 
-use hetr_graph::{DType, Dim, Elementwise, Val};
+use hetr_graph::{DType, Dim, Val};
 
 use super::{Operator, one};
 use crate::call::{self, Call};
@@ -91,10 +91,7 @@ fn window<'a>(c: &Call<'a>, [a, b, d]: [f64; 3]) -> Result<Val<'a>> {
 /// Draws from `[0, 1)` that depend on the call, the node, the `stream` and the position.
 pub fn uniform<'a>(c: &Call<'a>, stream: i64, dtype: DType, dims: &[Dim]) -> Result<Val<'a>> {
     let key = (c.random()? * (1i64 << 53)).cast(DType::I64) + stream;
-    let whole = key.expand(dims);
-    let next = |position: Val<'a>, axis| position * whole.len(axis) + whole.positions(axis);
-    let position = (0..dims.len()).fold(key.like(0), next);
-    Ok(whole.elementwise(Elementwise::Random, &[position], dtype.widened()))
+    Ok(key.uniform(dtype, dims))
 }
 
 fn random<'a>(c: &Call<'a>, like: Option<Val<'a>>, is_normal: bool) -> Result<Val<'a>> {
@@ -106,8 +103,7 @@ fn random<'a>(c: &Call<'a>, like: Option<Val<'a>>, is_normal: bool) -> Result<Va
         false => uniform(c, stream, dtype, &dims),
     };
     let value = if is_normal {
-        // The Box-Muller transform.
-        let normal = ((-draw(0)?).log1p() * -2.0).sqrt() * (draw(1)? * TAU).cos();
+        let normal = draw(0)?.normal(draw(1)?);
         normal * c.float("scale", 1.0) + c.float("mean", 0.0)
     } else {
         draw(0)? * (c.float("high", 1.0) - c.float("low", 0.0)) + c.float("low", 0.0)
