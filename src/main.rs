@@ -1,5 +1,5 @@
 //! The `hetr` command.
 
 fn main() -> std::process::ExitCode {
-    hetr::cli::main()
+    hetr::cli::main(std::env::args_os()).into()
 }

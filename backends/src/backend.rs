@@ -59,6 +59,29 @@ pub trait Peers {
     fn all_gather(&mut self, own: &[u8]) -> Result<Vec<Vec<u8>>, Error>;
 }
 
+/// Memory of the host that a device may use as a variable's own.
+#[derive(Clone, Copy, Debug)]
+pub struct Loan(*mut [u8]);
+
+#[allow(unsafe_code)]
+impl Loan {
+    /// # Safety
+    ///
+    /// `bytes` are aligned for the variable's dtype. They stay allocated until the loan has ended or
+    /// the device is closed, and nothing else writes them while the device works.
+    pub unsafe fn new(bytes: *mut [u8]) -> Self {
+        Self(bytes)
+    }
+
+    pub(crate) fn bytes(self) -> *mut [u8] {
+        self.0
+    }
+}
+
+// SAFETY: the promise of `new` holds on any thread.
+#[allow(unsafe_code)]
+unsafe impl Send for Loan {}
+
 /// One device's memory and kernels. No work is under way between calls of these methods.
 pub trait Backend: Send + 'static {
     /// Memory of the device, which only the back end looks into.
@@ -81,6 +104,12 @@ pub trait Backend: Send + 'static {
         access: Access,
         work: &mut dyn FnMut(&mut [u8]),
     ) -> Result<(), Error>;
+
+    /// Has `buffer` be the `loan` from now on, or without one its own memory again, with any contents.
+    /// Returns whether it has taken a loan.
+    fn lend(&mut self, _buffer: &Self::Buffer, _loan: Option<Loan>) -> bool {
+        false
+    }
 
     /// Prepares each kernel of a program that has passed [`crate::check`], and grows the arena to
     /// fit it. Also returns the steps that are left to the host.
@@ -160,6 +189,11 @@ pub trait Host {
 
     /// Whether the job has failed, so that a transfer of the back end's own may never finish.
     fn is_aborted(&mut self) -> bool;
+
+    /// Whether the call's results are no longer wanted, so that a kernel may be left out.
+    fn is_interrupted(&mut self) -> bool {
+        false
+    }
 
     /// Where to note when each kernel ran, if that is wanted.
     fn kernel_times(&mut self) -> Option<&mut Vec<Range<Instant>>>;

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use hetr_graph::program::{BadIndex, Capabilities, Program, VariableSlot};
 
 use crate::backend::{Backend, Buffers};
-use crate::{Access, Error, Host, HostStep, check};
+use crate::{Access, Error, Host, HostStep, Loan, check};
 
 /// An open device.
 pub trait Client: Send {
@@ -30,6 +30,9 @@ pub trait Client: Send {
         access: Access,
         work: &mut dyn FnMut(&mut [u8]),
     ) -> Result<(), Error>;
+
+    /// Starts or ends the loan of a variable's memory, and returns whether the device has taken one.
+    fn lend(&mut self, slot: &VariableSlot, loan: Option<Loan>) -> Result<bool, Error>;
 }
 
 /// Each buffer with its size.
@@ -123,5 +126,12 @@ impl<B: Backend> Client for Open<B> {
         self.backend.map(&buffer, access, work)?;
         self.variables.extend(new);
         Ok(())
+    }
+
+    fn lend(&mut self, slot: &VariableSlot, loan: Option<Loan>) -> Result<bool, Error> {
+        let mut new = HashMap::new();
+        let buffer = self.buffer(slot, &mut new)?;
+        self.variables.extend(new);
+        Ok(self.backend.lend(&buffer, loan))
     }
 }

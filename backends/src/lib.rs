@@ -16,7 +16,7 @@ mod problem;
 mod window;
 
 use backend::Driver;
-pub use backend::{Access, Host, HostStep, Peers, Settings};
+pub use backend::{Access, Host, HostStep, Loan, Peers, Settings};
 pub use client::Client;
 pub use cpu::peak::{Peak, measure as measure_peak};
 pub use error::Error;

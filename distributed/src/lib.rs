@@ -16,8 +16,12 @@ fn secret(given: Option<Result<Secret>>) -> Result<Secret> {
     given.unwrap_or_else(|| Secret::from_environment().map_err(setting))
 }
 
-/// What the `hetr` command needs, and users must not see.
+/// What the `hetr` command and the Python package need, and users must not see.
 #[doc(hidden)]
 pub mod internal {
+    pub use hetr_comm::engine::Kind;
+
+    pub use crate::collective::untyped as group;
     pub use crate::kvstore::server::owning_process;
+    pub use crate::kvstore::untyped as store;
 }

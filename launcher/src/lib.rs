@@ -20,8 +20,9 @@ pub mod world;
 
 use std::sync::Arc;
 
-pub use child::{CommStep, Refusal, Reply, Request, Timings};
+pub use child::{CommStep, Interrupt, Refusal, Reply, Request, Timings};
 pub use error::LaunchError;
+pub use hetr_backends::Loan;
 use hetr_graph::Device;
 pub use hostfile::Hostfile;
 pub use ranks::Ranks;
@@ -100,6 +101,11 @@ trait Children: Send {
 
     /// See [`Job::call`].
     fn call(&mut self, requests: Vec<(usize, Request)>) -> Result<Vec<Reply>, LaunchError>;
+
+    /// See [`Job::call_alone`].
+    fn call_alone(&mut self, rank: usize, request: Request) -> Result<Reply, LaunchError> {
+        Ok(self.call(vec![(rank, request)])?.remove(0))
+    }
 }
 
 /// One child per device, for as long as this lives.
@@ -144,6 +150,11 @@ impl Job {
     /// the same order. After an error the job is of no more use.
     pub fn call(&mut self, requests: Vec<(usize, Request)>) -> Result<Vec<Reply>, LaunchError> {
         self.children.as_mut().expect("only dropping takes the children").call(requests)
+    }
+
+    /// One request that involves no other child. A rank asks only its own, and tells no one.
+    pub fn call_alone(&mut self, rank: usize, request: Request) -> Result<Reply, LaunchError> {
+        self.children.as_mut().expect("only dropping takes the children").call_alone(rank, request)
     }
 }
 

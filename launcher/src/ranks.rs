@@ -98,25 +98,28 @@ impl Children for Rank {
     fn call(&mut self, requests: Vec<(usize, Request)>) -> Result<Vec<Reply>, LaunchError> {
         let (member, ranks) =
             (self.world.member(), Vec::from_iter(requests.iter().map(|request| request.0)));
-        let failed = |failure, op| LaunchError::of(failure, &self.devices, op);
         let own = requests.into_iter().find(|(rank, _)| *rank == member.rank());
-        let reply = match own.map(|(_, request)| self.child.handle(request)).transpose() {
-            Ok(reply) => reply,
-            Err(Fault { cause: Cause::Own(cause), op }) => {
-                return Err(failed(member.abort(member.rank(), cause), op));
-            }
-            Err(Fault { cause: Cause::Peer(error), op }) => {
-                return Err(failed(member.abort_on(&error), op));
-            }
-        };
+        let reply = own.map(|(rank, request)| self.call_alone(rank, request)).transpose()?;
+        let failed = |failure| LaunchError::of(failure, &self.devices, None);
         let said = reply.map(|reply| postcard::to_stdvec(&reply).expect("a reply is plain data"));
-        let all = all_gather(self.world, self.number, said.unwrap_or_default())
-            .map_err(|failure| failed(failure, None))?;
+        let all = all_gather(self.world, self.number, said.unwrap_or_default()).map_err(failed)?;
         let reply = |rank: usize| {
             let garbled = |error| member.abort(rank, format!("its reply is malformed: {error}"));
-            postcard::from_bytes(&all[rank]).map_err(|error| failed(garbled(error), None))
+            postcard::from_bytes(&all[rank]).map_err(|error| failed(garbled(error)))
         };
         ranks.into_iter().map(reply).collect()
+    }
+
+    fn call_alone(&mut self, rank: usize, request: Request) -> Result<Reply, LaunchError> {
+        let member = self.world.member();
+        assert_eq!(rank, member.rank());
+        self.child.handle(request).map_err(|Fault { cause, op }| {
+            let failure = match cause {
+                Cause::Own(cause) => member.abort(rank, cause),
+                Cause::Peer(error) => member.abort_on(&error),
+            };
+            LaunchError::of(failure, &self.devices, op)
+        })
     }
 }
 

@@ -10,7 +10,8 @@ use std::time::{Duration, Instant};
 
 use hetr_comm::lock;
 use hetr_io::AtomicFile;
-use signal_hook::consts::{SIGINT, SIGTERM};
+pub use signal_hook::consts::SIGINT;
+use signal_hook::consts::SIGTERM;
 use signal_hook::iterator::Signals;
 use signal_hook::{flag, low_level};
 

@@ -167,8 +167,18 @@ mod tests {
             .unwrap();
 
         // Rank 1 never loaded the program.
-        let run =
-            |rank| (rank, Request::Run { id: 1, inputs: vec![], is_timed: false, buffer: vec![] });
+        let run = |rank| {
+            (
+                rank,
+                Request::Run {
+                    id: 1,
+                    inputs: vec![],
+                    is_timed: false,
+                    buffer: vec![],
+                    interrupt: None,
+                },
+            )
+        };
         let Err(LaunchError::Failed { device, cause, .. }) = job.call(vec![run(0), run(1)]) else {
             panic!()
         };
@@ -188,8 +198,18 @@ mod tests {
         };
         let (sent, awaited) = (vec![(Device::cpu(7), 0..4)], vec![(Device::cpu(0), 0..8)]);
         job.call(vec![load(0, sent, vec![]), load(1, vec![], awaited)]).unwrap();
-        let run =
-            |rank| (rank, Request::Run { id: 1, inputs: vec![], is_timed: false, buffer: vec![] });
+        let run = |rank| {
+            (
+                rank,
+                Request::Run {
+                    id: 1,
+                    inputs: vec![],
+                    is_timed: false,
+                    buffer: vec![],
+                    interrupt: None,
+                },
+            )
+        };
         let error = job.call(vec![run(0), run(1)]).unwrap_err().to_string();
         assert!(error.contains("failed during the transfer of x: rank 0 sent 4 bytes"), "{error}");
     }

@@ -9,6 +9,7 @@ use indexmap::IndexSet;
 use crate::micro_batches::unroll;
 use crate::overlap::{Buckets, prefetch};
 use crate::recompute::recompute;
+use crate::schedule::commit_late;
 use crate::simplify::{absorb_casts, simplify};
 use crate::split::split_with;
 use crate::{Part, Placed, axes_update, communication, distributed, lower, schedule, verify};
@@ -65,7 +66,22 @@ impl Plan {
         targets: Vec<(Capabilities, Device)>,
         overlaps: bool,
     ) -> Result<Self, String> {
-        let placed = schedule(communication(assigned));
+        Self::of(schedule(communication(assigned)), targets, overlaps)
+    }
+
+    /// The same without overlap, for a call that may be given up until it starts to write variables.
+    pub fn interruptible(
+        assigned: &Placed,
+        targets: Vec<(Capabilities, Device)>,
+    ) -> Result<Self, String> {
+        Self::of(commit_late(schedule(communication(assigned))), targets, false)
+    }
+
+    fn of(
+        placed: Placed,
+        targets: Vec<(Capabilities, Device)>,
+        overlaps: bool,
+    ) -> Result<Self, String> {
         let placed = Arc::new(if overlaps { prefetch(placed) } else { placed });
         let parts = Part::all(&placed, targets, overlaps);
         if parts.len() == placed.devices().len() {

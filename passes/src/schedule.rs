@@ -57,6 +57,26 @@ pub fn schedule(mut placed: Placed) -> Placed {
     scheduled
 }
 
+/// Moves the commit of a scheduled graph that writes variables to the end of the backward pass, or
+/// adds one there, so that a call can be given up until then.
+pub fn commit_late(mut placed: Placed) -> Placed {
+    let nodes = &placed.module.nodes;
+    let Some(first_write) = nodes.iter().position(|node| matches!(node.op, Op::Assign(_))) else {
+        return placed;
+    };
+    let is_commit = |node: &Node| matches!(node.op, Op::Message(Message::Commit { .. }));
+    let comes_before = |node: &Node| node.origin.phase != Phase::Update && !node.inputs.is_empty();
+    let last = nodes[..first_write].iter().rposition(comes_before).unwrap_or(0);
+    if nodes[last..].iter().any(is_commit) {
+        return placed;
+    }
+    let kept = placed.module.iter().filter(|(_, node)| !is_commit(node));
+    let mut order = Vec::from_iter(kept.map(|(id, _)| id));
+    let position = order.partition_point(|id| id.index() <= last);
+    order.insert(position, push_commit(&mut placed, NodeId::new(last)));
+    placed.reordered(order)
+}
+
 fn push_commit(placed: &mut Placed, check: NodeId) -> NodeId {
     let mesh = Arc::new(Mesh::line(placed.devices().into_iter().collect()));
     let op = Message::Commit { group: mesh.devices.iter().cloned().collect() }.into();

@@ -26,6 +26,8 @@ pub struct Compiled {
     pub hash: Option<u64>,
     /// The variables that it uses.
     pub homes: Homes,
+    /// Whether a call can be given up, and then changes nothing.
+    pub is_interruptible: bool,
     /// Whether `plan` has only the parts that stand for all, because it may never run.
     is_sample: bool,
     all_parts: OnceLock<Vec<Part>>,
@@ -99,9 +101,20 @@ impl Config {
             targets.retain(|(_, device)| *device == own);
             hash = Some(assigned.fingerprint() ^ u64::from(overlaps));
         }
-        let plan = hetr_passes::Plan::new(assigned, targets, overlaps).map_err(Error::Internal)?;
+        // Only a CPU of this process hears of it, and a codec would remember what was sent after it.
+        let is_interruptible = self.interrupt.is_some()
+            && !overlaps
+            && !matches!(self.method, Method::Servers(_))
+            && !devices.iter().any(Device::is_accelerator)
+            && self.compress.is_none()
+            && self.placement.is_none();
+        let plan = match is_interruptible {
+            true => hetr_passes::Plan::interruptible(assigned, targets),
+            false => hetr_passes::Plan::new(assigned, targets, overlaps),
+        };
+        let (plan, all_parts) = (plan.map_err(Error::Internal)?, OnceLock::new());
         let (id, homes) = (NEXT_ID.fetch_add(1, Ordering::Relaxed), assigned.homes());
-        Ok(Compiled { id, plan, devices, hash, homes, is_sample, all_parts: OnceLock::new() })
+        Ok(Compiled { id, plan, devices, hash, homes, is_interruptible, is_sample, all_parts })
     }
 }
 

@@ -6,7 +6,7 @@ use std::str::FromStr;
 use std::sync::Arc;
 
 use hetr_io::read_text;
-use hetr_launcher::{Method, Options};
+use hetr_launcher::{Interrupt, Method, Options};
 use hetr_passes::auto::{Machine, Trial};
 use hetr_passes::{Division, PlacementFile};
 
@@ -290,6 +290,7 @@ impl Builder {
             may_search,
             has_hints: false,
             trials: Arc::default(),
+            interrupt: None,
         })
     }
 }
@@ -321,6 +322,8 @@ pub struct Config {
     /// As described, or once it has been measured.
     pub machine: Option<Arc<Machine>>,
     pub placement: Option<(PathBuf, PlacementFile)>,
+    /// How a front end stops a call.
+    pub interrupt: Option<Interrupt>,
 }
 
 /// Threads of this process, whatever the environment says.

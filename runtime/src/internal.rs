@@ -9,9 +9,9 @@ use crate::compile::Compiled;
 pub use crate::error::{at, constructors as errors};
 pub use crate::key::Batch;
 use crate::passes::Bound;
-pub use crate::results::{variable_source_op, variable_value};
+pub use crate::results::{Spare, variable_source_op, variable_value};
 use crate::session::Session;
-use crate::{Builder, Devices, Plan, Result, Tensor, Transformer};
+use crate::{Builder, Computation, Devices, Plan, Result, Tensor, Transformer};
 
 pub mod checkpoint {
     pub use crate::checkpoint::{
@@ -42,6 +42,8 @@ pub trait ResultsExt {
     fn number(&self, output: Tensor<'_>) -> Result<f64>;
     /// By [`Function::result_position`].
     fn arrays(&self) -> &[Array];
+    /// The same, with where to return their memory.
+    fn into_arrays(self) -> (Vec<Array>, Spare);
     fn array(&self, output: Tensor<'_>) -> Result<&Array>;
 }
 
@@ -69,6 +71,11 @@ pub fn builder(fill_job: bool, fallback: Option<Devices>) -> Builder {
     let mut builder = Builder::default();
     (builder.fills_job, builder.fallback) = (fill_job, fallback);
     builder
+}
+
+/// [`Transformer::computation`] for outputs that another thread has built.
+pub fn computation(transformer: &Transformer, function: Function) -> Result<Computation> {
+    Computation::new(transformer.shared.clone(), function)
 }
 
 /// [`Bound::new`] for a `binding` that may hold values too.

@@ -30,6 +30,15 @@ impl Spare {
         buffer.truncate(len);
         Some(buffer)
     }
+
+    /// Takes back one result that has outlived the others of its call.
+    pub fn give(&self, array: Array) {
+        const KEPT: usize = 4;
+        if let Ok(mut arrays) = self.0.try_lock() {
+            arrays.insert(0, array);
+            arrays.truncate(KEPT);
+        }
+    }
 }
 
 impl Drop for Results {
@@ -68,6 +77,10 @@ impl ResultsExt for Results {
             value if value.shape().is_empty() => Ok(f64::from_scalar(value.get(&[]))),
             _ => Err(misuse(output, &format!("is {output}, not a scalar"))),
         }
+    }
+
+    fn into_arrays(mut self) -> (Vec<Array>, Spare) {
+        (std::mem::take(&mut self.values), std::mem::take(&mut self.spare))
     }
 
     fn arrays(&self) -> &[Array] {

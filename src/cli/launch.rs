@@ -86,7 +86,7 @@ impl Launch {
         let command = match self.own_servers {
             true => launch.command.clone(),
             false => vec![
-                at(Path::new("hetr"), |_| std::env::current_exe())?.into(),
+                at(Path::new("hetr"), |_| hetr_launcher::launch::command())?.into(),
                 "parameter-server".into(),
             ],
         };

@@ -10,10 +10,10 @@ mod plan;
 mod run;
 mod train;
 
+use std::ffi::OsString;
 use std::fmt::Display;
 use std::io::{self, Write};
 use std::path::Path;
-use std::process::ExitCode;
 use std::time::Duration;
 
 use clap::{CommandFactory, Parser};
@@ -111,7 +111,7 @@ do_constant_folding=False in the older exporter.")]
 #[derive(clap::Args)]
 struct Generate {
     #[arg(hide = true, allow_hyphen_values = true)]
-    _arguments: Vec<std::ffi::OsString>,
+    _arguments: Vec<OsString>,
 }
 
 /// Refuses `what`, which this build has left out.
@@ -122,10 +122,10 @@ fn needs_feature<T>(what: &str, feature: &str) -> Result<T> {
     )))
 }
 
-/// Runs the command line of this process.
-pub fn main() -> ExitCode {
+/// Runs a command line, which starts with the program's name, and returns the exit status.
+pub fn main(arguments: impl IntoIterator<Item = OsString>) -> u8 {
     crate::init_logging();
-    let command = Command::parse();
+    let command = Command::parse_from(arguments);
     if matches!(command, Command::Run(_) | Command::Plan(_) | Command::Train(_)) {
         signal::clean_up_before_ending();
     }
@@ -158,17 +158,17 @@ pub fn main() -> ExitCode {
             Err(problem) => Err(Error::Setting(problem)),
         },
     };
-    let Err(error) = outcome else { return ExitCode::SUCCESS };
+    let Err(error) = outcome else { return 0 };
     let Error::Interrupted { signal, checkpoint, .. } = &error else {
         remark(format!("error: {error}"));
-        return ExitCode::FAILURE;
+        return 1;
     };
     let folder = checkpoint.as_deref().and_then(Path::parent).filter(|_| crate::rank() == 0);
     if let Some(folder) = folder {
         let flag = format!("--checkpoint {}", folder.display());
         remark(format!("{error}\nTo resume, run the same command with {flag}"));
     }
-    signal::exit_status(*signal).into()
+    signal::exit_status(*signal)
 }
 
 /// Writes a result. A reader that has had enough, such as `head`, is no failure. All ranks have

@@ -3,18 +3,20 @@
 
 use std::alloc::{self, Layout};
 use std::ptr::NonNull;
+use std::sync::atomic::{AtomicPtr, Ordering::Relaxed};
 
 use hetr_graph::program::ALIGNMENT;
 
-use crate::Error;
+use crate::{Error, Loan};
 
 const HUGE_PAGE: usize = 2 << 20;
 
-/// Owned bytes that start at a multiple of [`ALIGNMENT`] and never move.
+/// Owned bytes that start at a multiple of [`ALIGNMENT`], or a [`Loan`] in their place.
 pub struct Block {
     allocation: NonNull<u8>,
     layout: Layout,
-    start: *mut u8,
+    own: *mut u8,
+    start: AtomicPtr<u8>,
     len: usize,
 }
 
@@ -42,7 +44,7 @@ impl Block {
             // SAFETY: the range is ours and the advice changes no contents. It may be refused.
             unsafe { libc::madvise(start.cast(), len, libc::MADV_HUGEPAGE) };
         }
-        Ok(Self { allocation, layout, start, len })
+        Ok(Self { allocation, layout, own: start, start: start.into(), len })
     }
 
     /// A zeroed replacement, if this block has fewer than `len` bytes. A large one asks for huge
@@ -53,7 +55,14 @@ impl Block {
     }
 
     pub fn start(&self) -> *mut u8 {
-        self.start
+        self.start.load(Relaxed)
+    }
+
+    /// Kernels ask for the start each time they run, so loaded programs follow.
+    pub fn lend(&self, loan: Option<Loan>) -> bool {
+        let lent = loan.map(Loan::bytes).filter(|bytes| bytes.len() == self.len && self.len > 0);
+        self.start.store(lent.map_or(self.own, <*mut [u8]>::cast), Relaxed);
+        lent.is_some()
     }
 
     pub fn len(&self) -> usize {
@@ -62,7 +71,7 @@ impl Block {
 
     pub fn bytes_mut(&mut self) -> &mut [u8] {
         // SAFETY: these bytes are allocated, initialised and borrowed with `self`.
-        unsafe { std::slice::from_raw_parts_mut(self.start, self.len) }
+        unsafe { std::slice::from_raw_parts_mut(self.start(), self.len) }
     }
 }
 

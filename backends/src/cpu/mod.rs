@@ -35,7 +35,7 @@ use self::pool::Pool;
 use self::simd::InstructionSet;
 use crate::backend::{Backend, Buffers, Driver, INDICES, NUMBERS, claims, kernel_for};
 use crate::client::Open;
-use crate::{Access, Error, Host, HostStep};
+use crate::{Access, Error, Host, HostStep, Loan};
 
 pub const DRIVER: Driver = Driver {
     kind: DeviceKind::Cpu,
@@ -140,6 +140,10 @@ impl Backend for Cpu {
         Ok(())
     }
 
+    fn lend(&mut self, block: &Block, loan: Option<Loan>) -> bool {
+        block.lend(loan)
+    }
+
     fn load(
         &mut self,
         program: &Program,
@@ -189,8 +193,12 @@ impl Backend for Cpu {
             if segment.checked_sub(1).map(communicate).is_some_and(|flow| flow.is_break()) {
                 return Ok(bad_index);
             }
-            let (_mode, mut times) = (FlushDenormals::enter(), host.kernel_times());
+            let _mode = FlushDenormals::enter();
             for (kernel, layout) in kernels {
+                if host.is_interrupted() {
+                    break;
+                }
+                let mut times = host.kernel_times();
                 let context =
                     Context { pool, arena, buffers: &program.buffers, scratch, layout: *layout };
                 let since = times.is_some().then(Instant::now);

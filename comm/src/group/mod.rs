@@ -20,7 +20,7 @@ use crate::channel::{Credentials, Error, Secret};
 use crate::{Failure, net};
 
 /// What all processes of a job must agree on. The suffix counts changes within a release.
-const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), "+10");
+const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), "+11");
 
 /// How the coordinator introduces itself when it calls a member, in place of a transport and a rank.
 const FROM_COORDINATOR: (u64, usize) = (0, 0);

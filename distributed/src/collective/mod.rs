@@ -17,6 +17,8 @@
 mod arrays;
 mod builder;
 mod optimizer;
+#[doc(hidden)]
+pub mod untyped;
 
 use std::cell::RefCell;
 use std::collections::HashMap;

@@ -40,6 +40,8 @@ mod table;
 mod tensor_type;
 mod trainer;
 mod transfer;
+#[doc(hidden)]
+pub mod untyped;
 mod values;
 
 pub use builder::KvStoreBuilder;

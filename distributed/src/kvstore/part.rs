@@ -20,11 +20,12 @@ use super::tensor_type::TensorType;
 /// How many row-sparse updates a part remembers the rows of.
 const MAX_CHANGES: usize = 256;
 
-type Update = dyn FnMut(&Key, &Array, &mut Array) + Send;
+type Update = dyn FnMut(&Key, &Array, &mut Array) -> Result<(), String> + Send;
 
 /// A user's function of a key, a sum and the stored value.
 pub struct Updater {
-    dtype: DType,
+    /// The only one that it takes, if it does not take all.
+    dtype: Option<DType>,
     update: Box<Update>,
 }
 
@@ -36,8 +37,16 @@ impl Updater {
             let elements = bytemuck::cast_slice_mut(stored.bytes_mut());
             let stored = ArrayViewMutD::from_shape(sum.shape(), elements).expect("they are alike");
             update(key, sum.view().expect("a push of another dtype is refused"), stored);
+            Ok(())
         };
-        Self { dtype: T::DTYPE, update: Box::new(update) }
+        Self { dtype: Some(T::DTYPE), update: Box::new(update) }
+    }
+
+    /// For values of any dtype. After an error the key is of no more use.
+    pub fn untyped(
+        update: impl FnMut(&Key, &Array, &mut Array) -> Result<(), String> + Send + 'static,
+    ) -> Self {
+        Self { dtype: None, update: Box::new(update) }
     }
 }
 
@@ -120,7 +129,7 @@ impl Part {
             (Action::Optimize(_), _) if !is_float => {
                 Err(format!("is {ty}, and an optimizer needs floats"))
             }
-            (Action::Default, Some(Updater { dtype, .. })) if *dtype != ty.dtype => {
+            (Action::Default, Some(Updater { dtype: Some(dtype), .. })) if *dtype != ty.dtype => {
                 Err(format!("is {ty}, and the updater takes {dtype}"))
             }
             _ => Ok(()),
@@ -149,11 +158,10 @@ impl Part {
                     None => update(key, &sum, value),
                     Some(rows) => {
                         let mut stored = gather(value, rows);
-                        update(key, &sum, &mut stored);
-                        scatter(value, rows, &stored);
+                        update(key, &sum, &mut stored).map(|()| scatter(value, rows, &stored))
                     }
                 });
-                catch_unwind(run).map_err(|_| "the updater panicked".into())
+                catch_unwind(run).unwrap_or_else(|_| Err("the updater panicked".into()))
             }
             _ => whole(&ty, rows.take().as_deref(), cast(sum, ty.dtype))
                 .map(|value| self.value = Arc::new(value)),

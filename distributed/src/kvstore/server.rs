@@ -40,7 +40,7 @@ pub struct Server {
     address: SocketAddr,
     secret: Option<Result<Secret>>,
     snapshot: Option<(PathBuf, Duration)>,
-    updater: Option<Updater>,
+    pub(super) updater: Option<Updater>,
     supervision: Option<Supervision>,
     /// Whether it is all that its process does, and so may catch signals.
     owns_process: bool,

@@ -41,10 +41,14 @@ impl KvStore {
         &mut self,
         updater: impl FnMut(&Key, ArrayViewD<'_, T>, ArrayViewMutD<'_, T>) + Send + 'static,
     ) -> Result<()> {
+        self.install(Updater::new(updater))
+    }
+
+    pub(super) fn install(&mut self, updater: Updater) -> Result<()> {
         let Backing::Table(table) = &mut self.backing else {
             return Err(setting("a distributed store has its updater from `Server::updater`"));
         };
-        table.updaters.updater = Some(Updater::new(updater));
+        table.updaters.updater = Some(updater);
         (table.workers[0].state.rule, self.worker_state.rule) = (None, None);
         Ok(())
     }

@@ -200,6 +200,13 @@ impl<'a, T: Number, S: DataMut<Elem = T>, D: Dimension> Outputs<'a> for &'a mut 
     }
 }
 
+#[doc(hidden)]
+impl<'a> Outputs<'a> for &'a mut Array {
+    fn batch(self) -> Batch<Vec<Output<'a>>> {
+        one(Box::new(self))
+    }
+}
+
 impl<'a, O: Outputs<'a>> Outputs<'a> for Vec<O> {
     fn batch(self) -> Batch<Vec<Output<'a>>> {
         list(self.into_iter().map(O::batch))

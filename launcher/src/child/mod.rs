@@ -11,7 +11,7 @@ use std::collections::HashMap;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
-use hetr_backends::{Access, Client, Peers, Settings};
+use hetr_backends::{Access, Client, Loan, Peers, Settings};
 use hetr_comm::{Communicator, Transport};
 use hetr_graph::Device;
 use hetr_graph::program::{BadIndex, Program, VariableSlot};
@@ -41,6 +41,16 @@ pub struct Setup {
     pub shares_process: bool,
 }
 
+/// Says whether the caller wants a call to stop. Any device's thread may ask, before each kernel.
+#[derive(Clone)]
+pub struct Interrupt(pub Arc<dyn Fn() -> bool + Send + Sync>);
+
+impl std::fmt::Debug for Interrupt {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("Interrupt")
+    }
+}
+
 /// What the driver asks of a child.
 #[derive(Debug, Serialize, Deserialize)]
 #[allow(missing_docs)]
@@ -55,6 +65,9 @@ pub enum Request<'a> {
         is_timed: bool,
         #[serde(skip)]
         buffer: Vec<u8>,
+        /// It counts until the commit, so the plan must have one or write no variable.
+        #[serde(skip)]
+        interrupt: Option<Interrupt>,
     },
     /// The reply is this device's shard of a variable.
     Read(VariableSlot),
@@ -64,6 +77,9 @@ pub enum Request<'a> {
     Write(VariableSlot, ByteBuf),
     /// Moves its shards to or from a file. The reply is one [`files::Digest`] for each.
     File(files::Request),
+    /// Starts or ends a loan, to a child in this process. The reply is 1 if it has taken one.
+    #[serde(skip)]
+    Lend(VariableSlot, Option<Loan>),
 }
 
 /// Why a child did not do as asked. Nothing has changed, and the job goes on.
@@ -73,6 +89,8 @@ pub enum Refusal {
     BadIndex(BadIndex),
     /// Another device did.
     Stopped,
+    /// It was interrupted.
+    Interrupted,
     /// Its back end could not, as when memory ran out.
     Backend(String),
     /// A file could not be read or written.
@@ -183,8 +201,8 @@ impl<T: Transport + Send + 'static> Child<T> {
         self.fault.clone().map_or(Ok(()), Err)?;
         self.position = None;
         let outcome = guarded(|| match request {
-            Request::Run { id, inputs, is_timed, buffer } => {
-                self.run(id, &inputs, is_timed, buffer)
+            Request::Run { id, inputs, is_timed, buffer, interrupt } => {
+                self.run(id, &inputs, is_timed, buffer, interrupt)
             }
             Request::Load { id, program, stale } => Ok(self.load(id, &program, &stale)),
             Request::Read(slot) => Ok(self.read(&slot)),
@@ -194,6 +212,9 @@ impl<T: Transport + Send + 'static> Child<T> {
                 Vec::from_iter(bytes).into()
             })),
             Request::Write(slot, value) => Ok(self.write(&slot, &value)),
+            Request::Lend(slot, loan) => Ok(self
+                .backend()
+                .and_then(|client| Ok(vec![u8::from(client.lend(&slot, loan)?)].into()))),
             Request::File(request) => {
                 Ok(self.backend().and_then(|client| request.carry_out(client)))
             }
@@ -253,6 +274,7 @@ impl<T: Transport + Send + 'static> Child<T> {
         inputs: &[Cow<'_, [u8]>],
         is_timed: bool,
         mut reply: Vec<u8>,
+        interrupt: Option<Interrupt>,
     ) -> Outcome {
         let Self { backend, comm, programs, position, .. } = self;
         let (program, record) = (&programs[&id], is_timed.then(Record::new));
@@ -262,10 +284,21 @@ impl<T: Transport + Send + 'static> Child<T> {
             comm.begin(is_timed)?;
         }
         reply.clear();
-        let mut run = Run { program, comm, position, inputs, reply, record, goes_on: Ok(true) };
+        let mut run = Run {
+            program,
+            comm,
+            position,
+            inputs,
+            reply,
+            record,
+            goes_on: Ok(true),
+            interrupt,
+            was_interrupted: false,
+        };
         let bad_index = backend.run(id, &mut run);
-        let Run { mut reply, record, goes_on, .. } = run;
+        let Run { mut reply, record, goes_on, was_interrupted, .. } = run;
         match (goes_on?, bad_index?) {
+            _ if was_interrupted => return Ok(Err(Refusal::Interrupted)),
             (_, Some(bad_index)) => return Ok(Err(Refusal::BadIndex(bad_index))),
             (false, None) => return Ok(Err(Refusal::Stopped)),
             (true, None) => {}

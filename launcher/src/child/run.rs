@@ -11,7 +11,7 @@ use hetr_comm::Transport;
 use super::action::Kind;
 use super::comm_thread::CommThread;
 use super::timings::Record;
-use super::{Fault, Loaded, Position};
+use super::{Fault, Interrupt, Loaded, Position};
 
 pub(super) struct Run<'a, T> {
     pub program: &'a Loaded,
@@ -22,6 +22,8 @@ pub(super) struct Run<'a, T> {
     pub record: Option<Record>,
     /// False once the devices have agreed at a commit to stop.
     pub goes_on: Result<bool, Fault>,
+    pub interrupt: Option<Interrupt>,
+    pub was_interrupted: bool,
 }
 
 impl<T: Transport + Send + 'static> Host for Run<'_, T> {
@@ -33,7 +35,8 @@ impl<T: Transport + Send + 'static> Host for Run<'_, T> {
         self.reply.extend_from_slice(bytes);
     }
 
-    /// Kernels tolerate a bad index, so a child that meets one keeps in step until the commit.
+    /// Kernels tolerate a bad index, so a child that meets one keeps in step until the commit. So
+    /// does one that is interrupted.
     unsafe fn communicate(
         &mut self,
         step: usize,
@@ -44,11 +47,11 @@ impl<T: Transport + Send + 'static> Host for Run<'_, T> {
         let (action, since) = (&actions[step], self.record.is_some().then(Instant::now));
         self.position.computes = false;
         self.goes_on = match action.kind {
-            Kind::Commit => comm
-                .communicator()
-                .any(&action.ranks, has_bad_index)
-                .map(|any| !any)
-                .map_err(Fault::from),
+            Kind::Commit => {
+                self.interrupt = None;
+                let objects = has_bad_index || self.was_interrupted;
+                comm.communicator().any(&action.ranks, objects).map(|any| !any).map_err(Fault::from)
+            }
             Kind::Wait(count) => comm.wait(count).map(|()| true),
             _ if *overlaps => {
                 // SAFETY: the caller's promise. Every transfer is waited for before a commit and
@@ -80,6 +83,12 @@ impl<T: Transport + Send + 'static> Host for Run<'_, T> {
             self.goes_on = Err(hetr_comm::Error::Aborted.into());
         }
         self.goes_on.is_err()
+    }
+
+    fn is_interrupted(&mut self) -> bool {
+        self.was_interrupted =
+            self.was_interrupted || self.interrupt.as_ref().is_some_and(|interrupt| interrupt.0());
+        self.was_interrupted
     }
 
     fn kernel_times(&mut self) -> Option<&mut Vec<Range<Instant>>> {

@@ -56,7 +56,7 @@ impl Agent {
         command: &[OsString],
         variables: &[(&str, String)],
     ) -> io::Result<Self> {
-        let (hetr, is_remote) = (env::current_exe()?, !is_this_host(without_user(host)));
+        let (hetr, is_remote) = (super::command()?, !is_this_host(without_user(host)));
         let mut starter = match (is_remote, env::var_os(REMOTE_SHELL)) {
             (false, _) => Command::new(&hetr),
             (true, shell) => {

@@ -9,8 +9,10 @@ mod signals;
 mod supervise;
 
 use std::ffi::OsString;
+use std::path::PathBuf;
+use std::sync::OnceLock;
 use std::time::Duration;
-use std::{env, thread};
+use std::{env, io, thread};
 
 use agent::Agent;
 pub use agent::SIGNALLED;
@@ -27,6 +29,18 @@ use crate::rank_mapping::without_user;
 use crate::world::environment::{COORDINATOR, RANK, SIZE};
 use crate::{Hostfile, LaunchError};
 
+static COMMAND: OnceLock<PathBuf> = OnceLock::new();
+
+/// Says which file is the `hetr` command, where an interpreter runs it.
+pub fn set_command(path: PathBuf) {
+    _ = COMMAND.set(path);
+}
+
+/// The `hetr` command that this process is.
+pub fn command() -> io::Result<PathBuf> {
+    COMMAND.get().cloned().map_or_else(env::current_exe, Ok)
+}
+
 /// The variable that names a program to use in place of `ssh`.
 pub(crate) const REMOTE_SHELL: &str = "HETR_RSH";
 /// No question that no one would answer, and no long wait for a host that is down.
@@ -38,7 +52,7 @@ const POLL: Duration = Duration::from_millis(10);
 
 /// Says that this system cannot run an agent.
 #[cfg(not(unix))]
-pub fn agent() -> Result<std::process::ExitCode, String> {
+pub fn agent() -> Result<u8, String> {
     Err("`hetr launch` needs Linux or macOS".into())
 }
 

@@ -4,7 +4,7 @@
 use std::io;
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
-use std::process::{self, Command, ExitCode, Stdio};
+use std::process::{self, Command, Stdio};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
@@ -24,7 +24,7 @@ const BROADCAST: Duration = Duration::from_millis(100);
 const GRACE: Duration = Duration::from_secs(2);
 
 /// Runs the program that standard input names, and ends as that does.
-pub fn agent() -> Result<ExitCode, String> {
+pub fn agent() -> Result<u8, String> {
     let Program { folder, command, variables } =
         read_frame(io::stdin(), MAX_FRAME).map_err(|error| {
             format!("only `hetr launch` of the same version starts an agent: {error}")
@@ -61,7 +61,7 @@ pub fn agent() -> Result<ExitCode, String> {
         }
     }
     let _ = kill_process_group(group, Signal::KILL);
-    Ok(ExitCode::from(code.unwrap_or(1) as u8))
+    Ok(code.unwrap_or(1) as u8)
 }
 
 /// Carries out what the launcher says, and kills the program when the launcher has gone.

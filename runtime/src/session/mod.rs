@@ -6,6 +6,7 @@
 
 mod budget;
 mod files;
+mod host;
 mod ranks;
 mod replicas;
 mod restart;
@@ -19,6 +20,7 @@ use std::sync::{Arc, Weak};
 use std::time::SystemTime;
 
 use hetr_graph::{Array, Function, Type};
+use hetr_launcher::signal::SIGINT;
 use hetr_launcher::{Job, Method, Refusal, Reply, Request, Timings};
 use hetr_passes::Homes;
 
@@ -39,6 +41,8 @@ pub struct Session {
     working: BTreeMap<Device, usize>,
     /// The variables whose values are on the devices.
     resident: BTreeSet<String>,
+    /// Those of them that are in a front end's memory.
+    loans: BTreeSet<String>,
     /// Values that wait here until their variable has a home in a running job.
     waiting: HashMap<String, Array>,
     /// What has been loaded from files since training last started.
@@ -69,6 +73,7 @@ impl Session {
             homes,
             working,
             resident,
+            loans: BTreeSet::new(),
             waiting,
             loaded: Values::default(),
             job: None,
@@ -152,6 +157,11 @@ impl Session {
         {
             return Err(Error::Setting("servers that you started cannot take on another device; compile all computations before the first call".into()));
         }
+        if !self.loans.is_empty() {
+            return Err(Error::Setting(
+                "this call needs a device that the first did not; list it in `devices`".into(),
+            ));
+        }
         self.agree(|| format!("starting {}", Devices::new(mapping)))?;
         let names: Vec<_> = self.resident.iter().cloned().collect();
         let values = names.iter().map(|name| self.read(name)).collect::<Result<Vec<_>>>()?;
@@ -207,6 +217,7 @@ impl Session {
         if !self.is_loaded(compiled) {
             self.load(compiled)?;
         }
+        let interrupt = self.config.interrupt.clone().filter(|_| compiled.is_interruptible);
         let (is_spmd, mut checksums) = (self.is_spmd(), Vec::new());
         let requests = compiled.devices.iter().map(|device| {
             // The reply comes back in it, and may become a result.
@@ -223,7 +234,8 @@ impl Session {
                 }
                 inputs.push(bytes);
             }
-            Ok((device, Request::Run { id, inputs, is_timed, buffer: buffer.unwrap_or_default() }))
+            let (buffer, interrupt) = (buffer.unwrap_or_default(), interrupt.clone());
+            Ok((device, Request::Run { id, inputs, is_timed, buffer, interrupt }))
         });
         let requests = requests.collect::<Result<_>>()?;
         self.checksums = checksums;
@@ -314,23 +326,34 @@ impl Session {
     ) -> Result<Vec<Vec<u8>>> {
         let devices: Vec<_> = requests.iter().map(|(device, _)| *device).collect();
         let replies = self.replies(requests, running)?;
-        let mut answers = Vec::with_capacity(replies.len());
+        let (mut answers, mut refusals) = (Vec::with_capacity(replies.len()), Vec::new());
         for (device, reply) in devices.into_iter().zip(replies) {
             match reply {
                 Ok(bytes) => answers.push(bytes.into_vec()),
-                // The device that stopped it says why.
-                Err(Refusal::Stopped) => {}
-                Err(Refusal::Backend(problem) | Refusal::File(problem)) => {
-                    return Err(Error::Backend { device: device.clone(), problem });
-                }
-                Err(Refusal::BadIndex(bad)) => {
-                    let error = running.and_then(|compiled| compiled.plan.explain(bad));
-                    return Err(error
-                        .map_or(Error::Internal(format!("unknown check {bad:?}")), Error::from));
-                }
+                Err(refusal) => refusals.push((device, refusal)),
             }
         }
-        Ok(answers)
+        // One device's interruption gives others bad indices, and either stops the rest.
+        let cause = refusals.into_iter().min_by_key(|(_, refusal)| match refusal {
+            Refusal::Interrupted => 0,
+            Refusal::Stopped => 2,
+            _ => 1,
+        });
+        cause.map_or(Ok(answers), |(device, refusal)| Err(refused(device, refusal, running)))
+    }
+}
+
+fn refused(device: &Device, refusal: Refusal, running: Option<&Compiled>) -> Error {
+    match refusal {
+        Refusal::Backend(problem) | Refusal::File(problem) => {
+            Error::Backend { device: device.clone(), problem }
+        }
+        Refusal::BadIndex(bad) => {
+            let error = running.and_then(|compiled| compiled.plan.explain(bad));
+            error.map_or(Error::Internal(format!("unknown check {bad:?}")), Error::from)
+        }
+        Refusal::Interrupted => Error::Interrupted { signal: SIGINT, step: 0, checkpoint: None },
+        Refusal::Stopped => Error::Internal(format!("{device} has stopped for no reason")),
     }
 }
 
