@@ -1,0 +1,52 @@
+"""Runs ONNX files."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from . import _arrays
+from .errors import UsageError
+from .placement import Path, Placement, _transformer
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+__all__ = ["Model", "load"]
+
+
+class Model:
+    """An ONNX model on its devices, from `load`. Each new set of shapes compiles on first use."""
+
+    inputs: list[str]
+    """The names of its inputs."""
+    outputs: list[str]
+    """The names of its outputs."""
+
+    def __init__(self, path: Path, placement: Placement) -> None:
+        self._transformer = _transformer(placement)
+        self._program, self.outputs = self._transformer.import_onnx(path)
+        self.inputs = self._program.inputs
+
+    def __call__(self, inputs: Mapping[str, Any] | None = None, /, **named: Any) -> dict[str, Any]:
+        """The outputs by name: tensors if an input is one, and otherwise NumPy's arrays."""
+        given = {**(inputs or {}), **named}
+        if given.keys() != set(self.inputs):
+            raise UsageError(f"the model's inputs are {self.inputs}, not {list(given)}")
+        arrays = [_arrays.plain(given[name]) for name in self.inputs]
+        while (results := self._program.run(arrays)) is None:
+            pass
+        as_tensors = any(map(_arrays.is_tensor, arrays))
+        return {
+            name: _arrays.taken(result, as_tensors)
+            for name, result in zip(self.outputs, results, strict=True)
+        }
+
+    def close(self) -> None:
+        """Stops its devices."""
+        self._transformer.close()
+
+
+def load(path: Path, **placement: Unpack[Placement]) -> Model:
+    """Reads the model at `path`. Its files must not be rewritten while it is in use."""
+    return Model(path, placement)

@@ -1,0 +1,102 @@
+"""Where a model runs."""
+
+from __future__ import annotations
+
+import html
+import os
+from collections.abc import Sequence
+from typing import Literal, TypedDict
+
+from . import _hetr
+from .errors import UsageError
+
+Path = str | os.PathLike[str]
+
+
+class Placement(TypedDict, total=False):
+    """The command's placement flags, as keyword arguments. `None` stands for the default."""
+
+    devices: str | Sequence[str] | None
+    """The devices to divide the model among, such as `"gpu:0,cpu:0"`."""
+    split: str | None
+    """`auto`, `data`, `tensor`, `pipeline`, `hybrid`, `fsdp`, `zero1`, `zero2`, or a mix."""
+    precision: Literal["f32", "bf16"] | None
+    """What matmul, convolution and attention compute in."""
+    shares: str | Sequence[int] | None
+    """The relative speeds of unequal devices."""
+    micro_batches: int | None
+    """Works through each batch in this many parts."""
+    compress: str | None
+    """The codec for gradients, such as `"bf16"`."""
+    recompute: bool | None
+    """Frees most activations, and computes them again for the backward pass."""
+    offload: str | None
+    """The device that keeps the optimizer's state and computes its updates."""
+    tf32: bool | None
+    """Lets GPUs round the operands of f32 matmuls to TensorFloat-32."""
+    memory: int | str | None
+    """The most that each device may use: bytes, or a text such as `"4GiB"`."""
+    threads: int | None
+    """The threads of each CPU device."""
+    overlap: bool | None
+    """Whether transfers run beside kernels."""
+    launcher: Literal["threads", "mpi", "spmd"] | None
+    """How the devices run."""
+    hostfile: Path | None
+    """Starts MPI servers on the hosts in this file."""
+    interface: str | None
+    """The network interface between hosts."""
+    attach: str | None
+    """Waits at this `HOST:PORT` for servers that you start."""
+    mpirun_arg: Sequence[str] | None
+    """More arguments for mpirun."""
+    cluster: Path | None
+    """A file that describes the machines, which are otherwise measured."""
+    placement: Path | None
+    """A file that places ops and parameters by name."""
+    trace: Path | None
+    """Writes a Chrome trace of all devices to this file."""
+
+
+def _transformer(placement: Placement) -> _hetr.Transformer:
+    flags = []
+    for name, value in placement.items():
+        if name not in Placement.__annotations__:
+            known = ", ".join(Placement.__annotations__)
+            raise UsageError(f"there is no setting {name!r}; there are {known}")
+        flag = "--" + name.replace("_", "-")
+        items = value if isinstance(value, list | tuple) else [value]
+        if value is None:
+            continue
+        elif name in ("recompute", "tf32"):
+            flags += [flag] if value else []
+        elif name == "mpirun_arg":
+            flags += [f"{flag}={item}" for item in items]
+        else:
+            text = ",".join(map(str, items))
+            flags.append(f"{flag}={text.lower() if isinstance(value, bool) else text}")
+    return _hetr.Transformer(flags)
+
+
+class Plan:
+    """What a call does and costs. It prints as a table, and shows in a notebook as a picture."""
+
+    strategy: str
+    """How the model is divided, such as `data over cpu:0,cpu:1`."""
+
+    def __init__(self, program: _hetr.Program) -> None:
+        self._program = program
+        self.strategy, self._table = program.summary()
+
+    def to_html(self) -> str:
+        """A page with the graph, a timeline and memory. The devices are measured for it once."""
+        return self._program.page()
+
+    def __repr__(self) -> str:
+        return f"{self.strategy}\n{self._table}"
+
+    def _repr_html_(self) -> str:
+        return (
+            '<iframe sandbox="allow-scripts" style="width: 100%; height: 720px; border: 0" '
+            f'srcdoc="{html.escape(self.to_html())}"></iframe>'
+        )

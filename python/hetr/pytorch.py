@@ -1,0 +1,176 @@
+"""What `hetr.compile` and `hetr.train_step` return."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+import torch
+
+from ._torch.optimizer import Update
+from ._torch.runner import Runner
+from .errors import UsageError
+from .placement import Placement, Plan
+
+__all__ = ["Compiled", "TrainStep"]
+
+Self = TypeVar("Self", bound="_OnDevices")
+
+
+class _OnDevices:
+    module: torch.nn.Module
+    """The module that it runs."""
+    _runner: Runner
+
+    def __init__(self, module: torch.nn.Module) -> None:
+        if not isinstance(module, torch.nn.Module):
+            raise UsageError(f"expected a torch.nn.Module, not {type(module).__name__}")
+        self.module = module
+
+    def plan(self, /, *args: Any, **kwargs: Any) -> Plan:
+        """The placement of a call with these arguments, or without any that of the last call."""
+        return self._runner.plan(args, kwargs)
+
+    def fetch(self) -> None:
+        """Brings all weights to the host now, rather than each when it is read."""
+        with self._runner.weights.lock:
+            self._runner.weights.fetch()
+
+    def close(self) -> None:
+        """Fetches the weights, and stops the devices. Leaving a `with` block does so too."""
+        self._runner.close()
+
+    def __enter__(self: Self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+class Compiled(_OnDevices):
+    """A module's forward pass on hetr's devices."""
+
+    def __init__(self, module: torch.nn.Module, placement: Placement) -> None:
+        super().__init__(module)
+        self._runner = Runner(module, [("", module)], placement)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        """What the module returns, without gradients."""
+        return self._runner(args, kwargs)[0]
+
+    forward = __call__
+
+    def __getattr__(self, name: str) -> Any:
+        """Any other attribute is the module's. Its methods, such as `generate`, run in PyTorch."""
+        if name == "module" or name.startswith("__"):
+            raise AttributeError(name)
+        return getattr(self.module, name)
+
+    def train(self, mode: bool = True) -> Compiled:
+        """Sets the module's mode, which calls always follow."""
+        self.module.train(mode)
+        return self
+
+    def eval(self) -> Compiled:
+        """The same as `train(False)`."""
+        return self.train(False)
+
+
+class TrainStep(_OnDevices):
+    """Forward, backward and update as one plan on hetr's devices."""
+
+    grad_norm: torch.Tensor | None
+    """With `clip_norm`, the norm of the last update's gradients before they were clipped."""
+
+    def __init__(
+        self,
+        module: torch.nn.Module,
+        optimizer: torch.optim.Optimizer,
+        loss: Callable[..., torch.Tensor] | None,
+        accumulate: int,
+        clip_norm: float | None,
+        clip_value: float | None,
+        placement: Placement,
+    ) -> None:
+        super().__init__(module)
+        self.grad_norm = None
+        modules = [("", module), *([("loss", loss)] if isinstance(loss, torch.nn.Module) else [])]
+        self._update = update = Update(optimizer, accumulate, clip_norm, clip_value)
+        self._runner = Runner(_objective(module, loss), modules, placement, update)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> torch.Tensor:
+        """Takes a step, and returns the loss. A call that is refused changes nothing."""
+        loss, others = self._runner(args, kwargs)
+        if others:
+            self.grad_norm = others[0]
+        return loss
+
+    def zero_grad(self) -> None:
+        """Drops the gradients that have accumulated since the last update."""
+        with self._runner.weights.lock:
+            self._update.discard(self._runner)
+
+
+def _objective(module: torch.nn.Module, loss: Callable[..., Any] | None) -> Callable[..., Any]:
+    def objective(*args: Any, **kwargs: Any) -> torch.Tensor:
+        if loss is not None:
+            value = _apply(module, loss, args, kwargs)
+        else:
+            value = module(*args, **kwargs)
+            value = (
+                value.get("loss") if isinstance(value, Mapping) else getattr(value, "loss", value)
+            )
+        if (
+            not isinstance(value, torch.Tensor)
+            or value.numel() != 1
+            or not value.is_floating_point()
+        ):
+            found = (
+                f"{value.dtype}{list(value.shape)}"
+                if isinstance(value, torch.Tensor)
+                else type(value).__name__
+            )
+            hint = "" if loss else "; pass the model its labels, or `train_step` a `loss`"
+            raise UsageError(f"the loss must be one float, not {found}{hint}")
+        return value.reshape(())
+
+    return objective
+
+
+def _parameters(function: Callable[..., Any]) -> list[inspect.Parameter]:
+    target = function.forward if isinstance(function, torch.nn.Module) else function
+    try:
+        return list(inspect.signature(target).parameters.values())
+    except ValueError:
+        # A builtin such as `torch.mean` has none.
+        return []
+
+
+def _apply(
+    module: torch.nn.Module, loss: Callable[..., Any], args: Any, kwargs: dict[str, Any]
+) -> Any:
+    """Divides a batch between the module and the loss, by what their signatures ask for."""
+    own, theirs = _parameters(module), _parameters(loss)
+    is_open = [any(x.kind is x.VAR_KEYWORD for x in all) for all in (own, theirs)]
+    names = [{x.name for x in all} for all in (own, theirs[1:])]
+    for_module = {
+        key: x
+        for key, x in kwargs.items()
+        if key in names[0] or (is_open[0] and key not in names[1])
+    }
+    for_loss = {key: x for key, x in kwargs.items() if key in names[1] or is_open[1]}
+    positional = [x for key, x in kwargs.items() if key not in for_module and key not in for_loss]
+
+    kinds = inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD
+    needed = [
+        x for x in theirs[1:] if x.kind in kinds and x.default is x.empty and x.name not in for_loss
+    ]
+    cut = len(args) - (len(needed) - len(positional))
+    if not 0 <= cut <= len(args) or (args and cut == 0 and not for_module):
+        wanted = [x.name for x in needed] or "nothing"
+        raise UsageError(
+            f"after the output, the loss takes {wanted}; that does not fit a batch of "
+            f"{len(args)} positional arguments and the keys {list(kwargs)}"
+        )
+    return loss(module(*args[:cut], **for_module), *args[cut:], *positional, **for_loss)
