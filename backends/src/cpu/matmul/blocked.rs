@@ -3,15 +3,12 @@
 //! Each thread packs for itself, so nothing is read from another core's cache and no thread waits
 //! for another. The blocks of `k` follow from the size alone.
 
-use super::micro::{Micro, TILE_ROWS};
-use super::{Ahead, Gemm, Method, Size};
+use super::micro::{BAND_STRIDE, DEPTH, Micro, TILE_ROWS};
+use super::{Ahead, Gemm, Method, Size, part};
 use crate::cpu::element::Number;
 use crate::cpu::matrix::Matrix;
-use crate::cpu::simd::MAX_LANES;
 
-/// The most steps of `k` in a block.
-const DEPTH: usize = 256;
-/// The same for an operand that is read once: each of its rows is a stream to be prefetched.
+/// The most steps of `k` in a block of an operand that is read once: each of its rows is a stream to be prefetched.
 const STREAMS: usize = 16;
 /// The rows of the left operand that are packed at a time.
 const BAND: usize = 8 * TILE_ROWS;
@@ -29,11 +26,6 @@ pub struct Blocked<T> {
     pack_lhs: bool,
     pack_rhs: bool,
     is_brief: bool,
-}
-
-/// The length of even parts, a multiple of `unit`, when `length` is cut into about `parts`.
-fn part(length: usize, parts: usize, unit: usize) -> usize {
-    length.div_ceil(parts).next_multiple_of(unit)
 }
 
 impl<T: Number> Blocked<T> {
@@ -82,11 +74,6 @@ impl<T: Number> Blocked<T> {
         let pack_lhs = lhs[1] > 1 && n > width && !is_small(depth.saturating_mul(lhs[1]));
         Self { micro, block: Size { m: rows, n: columns, k: depth }, pack_lhs, pack_rhs, is_brief }
     }
-
-    /// The stride of packed rows of `lhs`: whole cache lines, and not a power of two of them.
-    fn band_stride(&self) -> usize {
-        self.block.k.next_multiple_of(2 * MAX_LANES) + MAX_LANES
-    }
 }
 
 impl<T: Number> Method<T> for Blocked<T> {
@@ -95,12 +82,12 @@ impl<T: Number> Method<T> for Blocked<T> {
     }
 
     fn scratch_len(&self) -> usize {
-        BAND * self.band_stride() + self.micro.packed_len(self.block.k, self.block.n)
+        BAND * BAND_STRIDE + self.micro.packed_len(self.block.k, self.block.n)
     }
 
     unsafe fn compute(&self, matmuls: &mut dyn Iterator<Item = Gemm<T>>, scratch: *mut T) {
         let micro = &self.micro;
-        let band = Matrix::row_major(scratch, self.band_stride());
+        let band = Matrix::row_major(scratch, BAND_STRIDE);
         let buffer = band.at(BAND, 0);
         let mut in_buffer = None;
 

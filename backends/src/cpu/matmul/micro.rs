@@ -3,14 +3,20 @@
 //! An element of a tile is one chain of multiply-adds in order of `k`, whichever tile it falls in,
 //! so cutting a result into tiles and tasks never changes its bits.
 
+use std::hint::black_box;
+
 use crate::cpu::element::Number;
 use crate::cpu::matrix::{self, Matrix};
-use crate::cpu::simd::{CACHE_LINE, Single, Specialised, Vector, inlined, prefetch};
+use crate::cpu::simd::{CACHE_LINE, MAX_LANES, Single, Specialised, Vector, inlined, prefetch};
 
 /// The most rows of a tile.
 pub const TILE_ROWS: usize = 6;
 /// The most vectors across a tile.
 pub const MAX_TILE_VECTORS: usize = 4;
+/// The most steps of `k` in a block.
+pub const DEPTH: usize = 256;
+/// The stride of packed rows of a left operand: whole cache lines, and not a power of two of them.
+pub const BAND_STRIDE: usize = DEPTH + MAX_LANES;
 /// The steps of `k` for which a tile prefetches a pair of lines.
 pub const STEPS_PER_PREFETCH: usize = 4;
 /// The dot products that are worked on together.
@@ -39,6 +45,8 @@ pub struct Micro<T> {
     pub tile_columns: usize,
     /// By the number of vectors across and then of rows, less one.
     pub tiles: [[TileRoutine<T>; TILE_ROWS]; MAX_TILE_VECTORS],
+    /// For a whole tile of packed operands. Its strides are constants, which saves instructions.
+    pub packed_tile: TileRoutine<T>,
     pub dots: unsafe fn(*const T, [*const T; DOTS], usize) -> [T; DOTS],
     pub copy: unsafe fn(Matrix<T>, Matrix<T>, usize, usize),
 }
@@ -59,13 +67,14 @@ impl<T: Number> Micro<T> {
     fn of<V: Vector<Element = T>>() -> Self {
         // Three quarters of the registers hold sums.
         let (one, two) = (tiles::<V, 1>(), tiles::<V, 2>());
-        let (vectors, tiles) = if const { V::REGISTERS >= 32 } {
-            (4, [one, two, tiles::<V, 3>(), tiles::<V, 4>()])
+        let (vectors, tiles, packed_tile): (_, _, TileRoutine<T>) = if const { V::REGISTERS >= 32 }
+        {
+            (4, [one, two, tiles::<V, 3>(), tiles::<V, 4>()], packed_tile::<V, 4>)
         } else {
-            (2, [one, two, two, two])
+            (2, [one, two, two, two], packed_tile::<V, 2>)
         };
         let (lanes, tile_columns) = (V::LANES, vectors * V::LANES);
-        Self { lanes, tile_columns, tiles, dots: dots::<V>, copy: matrix::copy::<V> }
+        Self { lanes, tile_columns, tiles, packed_tile, dots: dots::<V>, copy: matrix::copy::<V> }
     }
 }
 
@@ -82,61 +91,77 @@ fn tiles<V: Vector, const N: usize>() -> [TileRoutine<V::Element>; TILE_ROWS] {
 
 /// Computes a tile of `M` rows whose columns need `N` vectors. Its matrices must have that extent.
 unsafe fn tile<V: Vector, const M: usize, const N: usize>(tile: &Tile<V::Element>) {
-    // SAFETY: every position is within the extent that the caller vouches for.
-    V::enable(inlined!(move || unsafe {
-        let &Tile { out, mut lhs, mut rhs, columns, depth, accumulate, ahead } = tile;
-        for row in 0..M {
+    // If the compiler sees how the rows are related, it reaches each from the one before it, and
+    // that chain of additions is as slow as the multiply-adds.
+    let rows = black_box(std::array::from_fn(|row| tile.lhs.at(row, 0)));
+    // SAFETY: the demands are the same.
+    V::enable(inlined!(move || unsafe { compute::<V, M, N>(tile, rows) }));
+}
+
+/// [`tile`] for all rows and columns, with the strides that packing gives.
+unsafe fn packed_tile<V: Vector, const N: usize>(tile: &Tile<V::Element>) {
+    V::enable(inlined!(move || {
+        let lhs = Matrix::row_major(tile.lhs.start, BAND_STRIDE);
+        let (rhs, columns) = (Matrix::row_major(tile.rhs.start, N * V::LANES), N * V::LANES);
+        let rows = std::array::from_fn(|row| lhs.at(row, 0));
+        // SAFETY: the demands are the same.
+        unsafe { compute::<V, TILE_ROWS, N>(&Tile { lhs, rhs, columns, ..*tile }, rows) }
+    }));
+}
+
+/// [`tile`], given the start of each row of `lhs`.
+#[inline(always)]
+unsafe fn compute<V: Vector, const M: usize, const N: usize>(
+    &Tile { out, lhs, rhs, columns, depth, accumulate, ahead }: &Tile<V::Element>,
+    rows: [*mut V::Element; M],
+) {
+    for row in 0..M {
+        for vector in 0..N {
+            prefetch(out.at(row, 0).wrapping_add(vector * V::LANES));
+        }
+    }
+
+    let (mut sums, mut column, mut panel) = ([[V::zero(); N]; M], 0, rhs.start);
+    // Adds the outer product of the next column of `lhs` and the next row of `rhs`.
+    let mut step = inlined!(|| {
+        let mut right = [V::zero(); N];
+        for (vector, right) in right.iter_mut().enumerate() {
+            // SAFETY: the row is readable up to `N` whole vectors.
+            *right = unsafe { V::load(panel.add(vector * V::LANES), V::LANES) };
+        }
+        for (row, sums) in rows.iter().zip(&mut sums) {
+            // SAFETY: the row has `depth` elements.
+            let left = V::splat(unsafe { *row.add(column) });
             for vector in 0..N {
-                prefetch(out.at(row, 0).wrapping_add(vector * V::LANES));
+                sums[vector] = left.mul_add(right[vector], sums[vector]);
             }
         }
-
-        let mut sums = [[V::zero(); N]; M];
-        let (mut line, line_stride) = ahead;
-        for _ in 0..depth / STEPS_PER_PREFETCH {
-            prefetch(line);
-            prefetch(line.wrapping_byte_add(CACHE_LINE));
-            line = line.wrapping_add(line_stride);
-            for _ in 0..STEPS_PER_PREFETCH {
-                step(&mut sums, &mut lhs, &mut rhs);
-            }
+        (column, panel) = (column + lhs.column_stride, panel.wrapping_add(rhs.row_stride));
+    });
+    let (mut line, line_stride) = ahead;
+    for _ in 0..depth / STEPS_PER_PREFETCH {
+        prefetch(line);
+        prefetch(line.wrapping_byte_add(CACHE_LINE));
+        line = line.wrapping_add(line_stride);
+        for _ in 0..STEPS_PER_PREFETCH {
+            step();
         }
-        for _ in 0..depth % STEPS_PER_PREFETCH {
-            step(&mut sums, &mut lhs, &mut rhs);
-        }
+    }
+    for _ in 0..depth % STEPS_PER_PREFETCH {
+        step();
+    }
 
-        for (row, sums) in sums.iter().enumerate() {
-            for (vector, &sum) in sums.iter().enumerate() {
+    for (row, sums) in sums.iter().enumerate() {
+        for (vector, &sum) in sums.iter().enumerate() {
+            let lanes = if vector + 1 < N { V::LANES } else { columns - vector * V::LANES };
+            // SAFETY: the lanes are within the tile.
+            unsafe {
                 let to = out.at(row, 0).add(vector * V::LANES);
-                let lanes = if vector + 1 < N { V::LANES } else { columns - vector * V::LANES };
                 let sum = if accumulate { V::load(to, lanes).add(sum) } else { sum };
                 sum.store(to, lanes);
             }
         }
-    }));
-}
-
-/// Adds the outer product of the first column of `lhs` and the first row of `rhs`, and moves past
-/// them.
-#[inline(always)]
-unsafe fn step<V: Vector, const M: usize, const N: usize>(
-    sums: &mut [[V; N]; M],
-    lhs: &mut Matrix<V::Element>,
-    rhs: &mut Matrix<V::Element>,
-) {
-    let mut right = [V::zero(); N];
-    for (vector, right) in right.iter_mut().enumerate() {
-        // SAFETY: the row is readable up to `N` whole vectors.
-        *right = unsafe { V::load(rhs.start.add(vector * V::LANES), V::LANES) };
     }
-    for (row, sums) in sums.iter_mut().enumerate() {
-        // SAFETY: the column has `M` rows.
-        let left = V::splat(unsafe { *lhs.at(row, 0) });
-        for vector in 0..N {
-            sums[vector] = left.mul_add(right[vector], sums[vector]);
-        }
-    }
-    (*lhs, *rhs) = (lhs.skip(0, 1), rhs.skip(1, 0));
 }
 
 /// The dot products of `one` with each of `others`. All must have `depth` contiguous elements.

@@ -7,6 +7,7 @@
 mod blocked;
 mod direct;
 mod flipped;
+mod large;
 mod micro;
 mod panels;
 mod streams;
@@ -19,6 +20,7 @@ use hetr_graph::program::{BadIndex, Call, View};
 use self::blocked::Blocked;
 use self::direct::{Dots, Plain};
 use self::flipped::Flipped;
+use self::large::Large;
 pub use self::micro::{DOTS, MAX_TILE_VECTORS, Micro, TILE_ROWS};
 pub use self::panels::{Ahead, Panels, Size, row_tiles};
 use super::element::{Number, with_number};
@@ -96,6 +98,9 @@ where
     let (size, slices) = (Size { m, n, k: slice }, k.div_ceil(slice));
 
     let micro = target.instructions.specialise();
+    if Large::suits(&micro, &kernel) {
+        return Box::new(Large::new(micro, kernel));
+    }
     let (lhs, rhs) = (strides(&kernel.lhs), strides(&kernel.rhs));
     let method: Box<dyn Method<T>> = if Dots::suits(&micro, size, lhs, rhs) {
         Box::new(Dots::new(micro, size))
@@ -106,6 +111,11 @@ where
         Box::new(Blocked::new(micro, size, lhs, rhs, threads))
     };
     Box::new(Batched { kernel, method, slice, slices })
+}
+
+/// The length of even parts, a multiple of `unit`, when `length` is cut into about `parts`.
+fn part(length: usize, parts: usize, unit: usize) -> usize {
+    length.div_ceil(parts).next_multiple_of(unit)
 }
 
 /// The strides between the rows and between the columns of a view's matrices.

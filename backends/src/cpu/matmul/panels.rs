@@ -1,11 +1,11 @@
 //! The matmul of blocks that fit in cache, on one thread. Attention is built from it too.
 //!
-//! The right operand is cut into panels as wide as a tile. A few rows of the left operand stay in
-//! the first-level cache while all panels stream past them from the second.
+//! The right operand is cut into panels as wide as a tile. Either a few rows of the left operand or
+//! one panel stay in the first-level cache, while the other operand streams past from the second.
 
 use std::ops::Range;
 
-use super::micro::{MAX_TILE_VECTORS, Micro, STEPS_PER_PREFETCH, TILE_ROWS, Tile};
+use super::micro::{BAND_STRIDE, MAX_TILE_VECTORS, Micro, STEPS_PER_PREFETCH, TILE_ROWS, Tile};
 use crate::cpu::element::Number;
 use crate::cpu::matrix::{Matrix, copy_elements};
 use crate::cpu::simd::{CACHE_LINE, MAX_LANES};
@@ -150,15 +150,57 @@ impl<T: Number> Micro<T> {
                 let (out, lhs, rhs) = (out.skip(row, column), lhs.skip(row, 0), rhs.panel(panel));
                 let ahead = ahead.take(k / STEPS_PER_PREFETCH).unwrap_or((lhs.start, 0));
                 let tile = Tile { out, lhs, rhs, columns, depth: k, accumulate, ahead };
-                let routine = self.tiles[(columns - 1) >> self.lanes.ilog2()][rows - 1];
-                // SAFETY: the tile is cut to the size, and the routine is the one for its extent.
-                unsafe {
-                    if out.column_stride == 1 || columns == 1 {
-                        routine(&tile);
-                    } else {
-                        scattered(routine, tile, rows);
-                    }
-                }
+                // SAFETY: the tile is cut to the size.
+                unsafe { self.compute(tile, rows) };
+            }
+        }
+    }
+
+    /// [`multiply`](Self::multiply), one panel after another.
+    ///
+    /// # Safety
+    ///
+    /// The demands are the same.
+    pub unsafe fn multiply_by_panels(
+        &self,
+        out: Matrix<T>,
+        lhs: Matrix<T>,
+        rhs: Panels<T>,
+        Size { m, n, k }: Size,
+        accumulate: bool,
+        ahead: &mut Ahead<T>,
+    ) {
+        for (panel, column) in (0..n).step_by(self.tile_columns).enumerate() {
+            let (columns, mut next) = (self.tile_columns.min(n - column), Ahead::nothing());
+            next.push_along(rhs.panel(panel + 1), k, self.tile_columns);
+            for (row, rows) in row_tiles(m).map(|rows| (rows.start, rows.len())) {
+                let (out, lhs, rhs) = (out.skip(row, column), lhs.skip(row, 0), rhs.panel(panel));
+                let count = k / STEPS_PER_PREFETCH;
+                let ahead = next.take(count).or_else(|| ahead.take(count));
+                let ahead = ahead.unwrap_or((lhs.start, 0));
+                let tile = Tile { out, lhs, rhs, columns, depth: k, accumulate, ahead };
+                // SAFETY: the tile is cut to the size.
+                unsafe { self.compute(tile, rows) };
+            }
+        }
+    }
+
+    /// Runs the routine for a tile, whose matrices must have its extent.
+    #[inline(always)]
+    unsafe fn compute(&self, tile @ Tile { out, lhs, rhs, columns, .. }: Tile<T>, rows: usize) {
+        let (width, layout) = (self.tile_columns, (lhs.row_stride, lhs.column_stride));
+        let is_packed = layout == (BAND_STRIDE, 1) && rhs.row_stride == width;
+        let routine = if is_packed && (rows, columns) == (TILE_ROWS, width) {
+            self.packed_tile
+        } else {
+            self.tiles[(columns - 1) >> self.lanes.ilog2()][rows - 1]
+        };
+        // SAFETY: the routine is the one for this extent and these strides.
+        unsafe {
+            if out.column_stride == 1 || columns == 1 {
+                routine(&tile);
+            } else {
+                scattered(routine, tile, rows);
             }
         }
     }

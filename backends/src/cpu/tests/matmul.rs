@@ -63,6 +63,39 @@ fn sizes_beyond_one_block_in_every_orientation() {
 }
 
 #[test]
+fn large_sizes_in_every_orientation() {
+    let cases = (0..8).map(|transposed| (transposed, &[2][..], [199, 259, 205]));
+    for (transposed, batch, [m, k, n]) in cases.chain([(0, &[][..], [193, 128, 4110])]) {
+        let mut case = Case::new(transposed);
+        let dtype = if transposed % 3 == 2 { DType::F64 } else { DType::F32 };
+        let views @ [lhs, rhs, out] =
+            &[(0, m, k), (1, k, n), (2, m, n)].map(|(bit, rows, columns)| {
+                let strides = if transposed >> bit & 1 == 1 { [1, rows] } else { [columns, 1] };
+                let strides = batch.iter().map(|_| rows * columns).chain(strides).collect();
+                case.strided(dtype, &shape(batch, rows, columns), strides)
+            });
+        // Reading each factor anew for each product would take minutes.
+        let lines = |view, count: usize, [line, step]: [usize; 2]| -> Vec<Vec<f64>> {
+            let element = |number: usize, at: usize| {
+                let mut index = [number / count, 0, 0];
+                (index[line], index[step]) = (number % count, at);
+                case.memory.float(view, &index[1 - batch.len()..])
+            };
+            let all = 0..count * batch.iter().product::<usize>();
+            all.map(|number| (0..k).map(|at| element(number, at)).collect()).collect()
+        };
+        let (rows, columns) = (lines(lhs, m, [1, 2]), lines(rhs, n, [2, 1]));
+        case.expect(out, &shape(batch, m, n), |_, index| {
+            let (at, &[row, column]) = index.split_last_chunk().unwrap();
+            let at = at.first().unwrap_or(&0);
+            let factors = rows[at * m + row].iter().zip(&columns[at * n + column]);
+            dtype.cast(Scalar::Float(factors.map(|(a, b)| a * b).sum()))
+        });
+        case.check(&matmul(batch, [m, k, n], views.clone()), 1e-5);
+    }
+}
+
+#[test]
 fn either_operand_may_be_low_precision() {
     for seed in 0..300 {
         let mut case = Case::new(seed);
