@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -14,6 +15,8 @@ Container = dict[Any, Any] | list[Any]
 MAX_ITEMS = 256
 """A longer dict or list among a module's attributes is taken to be data that stays as it is."""
 OWN = ("_parameters", "_buffers", "_modules")
+IGNORED = re.compile(r"_(load_)?state_dict_\w*hooks|_forward_\w*hooks_(with_kwargs|always_called)")
+"""Half of a module's dicts either play no part in a call, or change only along with another."""
 
 
 def _describe(item: Any) -> Any:
@@ -55,6 +58,8 @@ class State:
     def _save(self, prefix: str, container: Container, above: set[int]) -> None:
         self.saved.append((prefix, container, _items(container)))
         for key, item in self.saved[-1][2]:
+            if isinstance(key, str) and IGNORED.fullmatch(key):
+                continue
             if (key in OWN or _is_watched(item)) and id(item) not in above:
                 self._save(prefix if key in OWN else f"{prefix}{key}.", item, above | {id(item)})
 

@@ -183,7 +183,10 @@ class Update:
             )
         names_reached = {own: name for own, (name, _) in chosen.items()}
         new_state = {own: state for own, state in new_state.items() if state}
-        return Step(native, tensors, applies, names_reached, new_state, reads), training
+        state_names = tensors.keys() - {name for name, _ in variables.values()}
+        return Step(
+            native, tensors, state_names, applies, names_reached, new_state, reads
+        ), training
 
     def rule(
         self, parameter: torch.Tensor, name: str, at: int

@@ -11,7 +11,7 @@ from __future__ import annotations
 import functools
 import threading
 import warnings
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -23,6 +23,8 @@ from .._arrays import plain
 from ..errors import Error, PerformanceWarning, UnsupportedError
 
 WORTH_A_WARNING = 16 << 20
+WORTH_A_LOAN = 64 << 10
+"""Each call must check what is lent. A smaller tensor that is rarely read costs less away."""
 METADATA = {
     *(
         getattr(torch.Tensor, name).__get__
@@ -118,6 +120,7 @@ class Slot:
     devices: Devices
     name: str
     tensor: torch.Tensor
+    may_lend: bool = True
     is_written: bool = False
     address: int | None = None
     """Of its memory, while that is lent."""
@@ -132,7 +135,7 @@ class Slot:
         checksum = None if self.checksum is None else _hetr.checksum(value)
         if checksum is None or checksum != self.checksum:
             is_own = value.data_ptr() == tensor.data_ptr()
-            is_lent = self.devices.transformer.put(self.name, value, is_own)
+            is_lent = self.devices.transformer.put(self.name, value, is_own and self.may_lend)
             self.address = tensor.data_ptr() if is_lent else None
             self.checksum = None if is_lent else _hetr.checksum(value)
 
@@ -229,7 +232,12 @@ class Weights:
             wanted += "'"
         return wanted
 
-    def use(self, tensors: dict[str, torch.Tensor], is_written: dict[str, bool]) -> None:
+    def use(
+        self,
+        tensors: dict[str, torch.Tensor],
+        is_written: dict[str, bool],
+        rarely_read: Container[str],
+    ) -> None:
         """Says which tensor each variable of the next calls stands for."""
         tensors = {name: tensor for name, tensor in tensors.items() if name in is_written}
         for name, tensor in tensors.items():
@@ -237,7 +245,8 @@ class Weights:
             if slot is None or slot.tensor is not tensor:
                 if slot:
                     slot.come_home()
-                slot = self.slots[name] = Slot(self.devices, name, tensor)
+                may_lend = name not in rarely_read or tensor.nbytes >= WORTH_A_LOAN
+                slot = self.slots[name] = Slot(self.devices, name, tensor, may_lend)
             slot.is_written |= is_written[name]
         self.active = [self.slots[name] for name in tensors]
         self.devices.is_settled = False
