@@ -155,6 +155,19 @@ mod tests {
 
     use crate::{Device, Job, LaunchError, Method, Request};
 
+    fn run(rank: usize) -> (usize, Request<'static>) {
+        (
+            rank,
+            Request::Run {
+                id: 1,
+                inputs: vec![],
+                is_timed: false,
+                buffer: vec![],
+                interrupt: None,
+            },
+        )
+    }
+
     #[test]
     fn a_child_that_panics_ends_the_call_of_a_peer_that_waits_for_it() {
         let mut job =
@@ -167,18 +180,6 @@ mod tests {
             .unwrap();
 
         // Rank 1 never loaded the program.
-        let run = |rank| {
-            (
-                rank,
-                Request::Run {
-                    id: 1,
-                    inputs: vec![],
-                    is_timed: false,
-                    buffer: vec![],
-                    interrupt: None,
-                },
-            )
-        };
         let Err(LaunchError::Failed { device, cause, .. }) = job.call(vec![run(0), run(1)]) else {
             panic!()
         };
@@ -198,18 +199,6 @@ mod tests {
         };
         let (sent, awaited) = (vec![(Device::cpu(7), 0..4)], vec![(Device::cpu(0), 0..8)]);
         job.call(vec![load(0, sent, vec![]), load(1, vec![], awaited)]).unwrap();
-        let run = |rank| {
-            (
-                rank,
-                Request::Run {
-                    id: 1,
-                    inputs: vec![],
-                    is_timed: false,
-                    buffer: vec![],
-                    interrupt: None,
-                },
-            )
-        };
         let error = job.call(vec![run(0), run(1)]).unwrap_err().to_string();
         assert!(error.contains("failed during the transfer of x: rank 0 sent 4 bytes"), "{error}");
     }

@@ -30,6 +30,16 @@ pub struct View {
     pub strides: Vec<usize>,
 }
 
+/// The strides of a dense tensor whose axes lie in memory in `order`, outermost first.
+pub fn dense_strides(shape: &[usize], order: impl DoubleEndedIterator<Item = usize>) -> Vec<usize> {
+    let (mut strides, mut stride) = (vec![0; shape.len()], 1);
+    for axis in order.rev() {
+        strides[axis] = stride;
+        stride *= shape[axis];
+    }
+    strides
+}
+
 /// One piece of work for a back end.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[allow(missing_docs)]

@@ -4,10 +4,11 @@
 
 use hetr_graph::program::{
     Call, Capabilities, Epilogue, Fused, FusionKind, Instr, Kernel, Operand, Step, View,
+    dense_strides,
 };
 use hetr_graph::{Binary, DType, Elementwise, Scalar};
 
-use super::layout::{dense_strides, is_dense};
+use super::layout::is_dense;
 use super::steps::ProgramBuilder;
 
 /// No buffer is written after it is read yet, so a call may wait until its only reader runs.

@@ -1,6 +1,6 @@
 //! Values that cost nothing to make: strided views, constants and indices.
 
-use hetr_graph::program::View;
+use hetr_graph::program::{View, dense_strides};
 use hetr_graph::{Node, Op, Scalar};
 
 /// How to get at a value.
@@ -48,16 +48,6 @@ pub fn spread(view: View, axes: &[usize], rank: usize) -> View {
 /// `view` from index `start` of `axis` on.
 pub fn advanced(view: View, axis: usize, start: usize) -> View {
     View { offset: view.offset + start * view.strides[axis] * view.dtype.size(), ..view }
-}
-
-/// The strides of a dense tensor whose axes lie in memory in `order`, outermost first.
-pub fn dense_strides(shape: &[usize], order: impl DoubleEndedIterator<Item = usize>) -> Vec<usize> {
-    let (mut strides, mut stride) = (vec![0; shape.len()], 1);
-    for axis in order.rev() {
-        strides[axis] = stride;
-        stride *= shape[axis];
-    }
-    strides
 }
 
 /// Whether the elements lie in row-major order without gaps.

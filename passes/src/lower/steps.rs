@@ -6,12 +6,12 @@ use std::ops::Range;
 use hetr_graph::op::Message;
 use hetr_graph::program::{
     ALIGNMENT, Capabilities, Collective, Fused, Instr, Kernel, Program, Step, Storage,
-    VariableSlot, View,
+    VariableSlot, View, dense_strides,
 };
 use hetr_graph::{Array, Module, Node, NodeId, Op, Phase, Region, Type};
 
 use super::fuse::{Fusion, is_view};
-use super::layout::{Source, advanced, dense_strides, is_dense};
+use super::layout::{Source, advanced, is_dense};
 
 /// A program before its memory is planned.
 #[derive(Default)]

@@ -2,11 +2,11 @@
 
 use hetr_graph::DType;
 use hetr_graph::op::{Role, WindowAxis};
-use hetr_graph::program::{Call, View};
+use hetr_graph::program::{Call, View, dense_strides};
 
 use super::function::{Function, emit};
 use super::scalar::cast;
-use super::scratch::{VECTOR_BYTES, advanced, dense_strides};
+use super::scratch::{VECTOR_BYTES, advanced};
 use super::tiled::{Axes, Product};
 use super::{Address, Problem, Renderer};
 use crate::window::{Convolution, SPACE_AXES, Space};

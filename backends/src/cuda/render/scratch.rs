@@ -1,7 +1,7 @@
 //! Tensors that last for one kernel, mostly copies in the form that a tuned path wants.
 
 use hetr_graph::DType;
-use hetr_graph::program::{Epilogue, Storage, View};
+use hetr_graph::program::{Epilogue, Storage, View, dense_strides};
 
 use super::{Renderer, SCRATCH_ALIGNMENT};
 
@@ -21,16 +21,6 @@ pub fn has_aligned_rows(view: &View, shape: &[usize]) -> bool {
 pub fn advanced(view: &View, axis: usize, start: usize) -> View {
     let bytes = if start == 0 { 0 } else { start * view.strides[axis] * view.dtype.size() };
     View { offset: view.offset + bytes, ..view.clone() }
-}
-
-/// Those of a dense tensor whose axes lie in memory in `order`, outermost first.
-pub fn dense_strides(shape: &[usize], order: impl DoubleEndedIterator<Item = usize>) -> Vec<usize> {
-    let (mut strides, mut stride) = (vec![0; shape.len()], 1);
-    for axis in order.rev() {
-        strides[axis] = stride;
-        stride *= shape[axis];
-    }
-    strides
 }
 
 impl Renderer<'_> {
