@@ -151,7 +151,7 @@ impl<T: Number> Micro<T> {
                 let ahead = ahead.take(k / STEPS_PER_PREFETCH).unwrap_or((lhs.start, 0));
                 let tile = Tile { out, lhs, rhs, columns, depth: k, accumulate, ahead };
                 // SAFETY: the tile is cut to the size.
-                unsafe { self.compute(tile, rows) };
+                unsafe { self.compute(&tile, rows) };
             }
         }
     }
@@ -180,14 +180,14 @@ impl<T: Number> Micro<T> {
                 let ahead = ahead.unwrap_or((lhs.start, 0));
                 let tile = Tile { out, lhs, rhs, columns, depth: k, accumulate, ahead };
                 // SAFETY: the tile is cut to the size.
-                unsafe { self.compute(tile, rows) };
+                unsafe { self.compute(&tile, rows) };
             }
         }
     }
 
     /// Runs the routine for a tile, whose matrices must have its extent.
     #[inline(always)]
-    unsafe fn compute(&self, tile @ Tile { out, lhs, rhs, columns, .. }: Tile<T>, rows: usize) {
+    unsafe fn compute(&self, tile @ &Tile { out, lhs, rhs, columns, .. }: &Tile<T>, rows: usize) {
         let (width, layout) = (self.tile_columns, (lhs.row_stride, lhs.column_stride));
         let is_packed = layout == (BAND_STRIDE, 1) && rhs.row_stride == width;
         let routine = if is_packed && (rows, columns) == (TILE_ROWS, width) {
@@ -198,7 +198,7 @@ impl<T: Number> Micro<T> {
         // SAFETY: the routine is the one for this extent and these strides.
         unsafe {
             if out.column_stride == 1 || columns == 1 {
-                routine(&tile);
+                routine(tile);
             } else {
                 scattered(routine, tile, rows);
             }
@@ -227,7 +227,7 @@ impl<T> Panels<T> {
 
 /// Runs a tile whose result lacks contiguous rows. The other demands of `routine` stand.
 #[inline(never)]
-unsafe fn scattered<T: Number>(routine: unsafe fn(&Tile<T>), tile: Tile<T>, rows: usize) {
+unsafe fn scattered<T: Number>(routine: unsafe fn(&Tile<T>), tile: &Tile<T>, rows: usize) {
     let mut buffer = [T::default(); TILE_ROWS * MAX_TILE_VECTORS * MAX_LANES];
     let (out, staged) = (tile.out, Matrix::row_major(buffer.as_mut_ptr(), tile.columns));
     // SAFETY: the buffer holds any tile, and the caller vouches for `out`.
@@ -235,7 +235,7 @@ unsafe fn scattered<T: Number>(routine: unsafe fn(&Tile<T>), tile: Tile<T>, rows
         if tile.accumulate {
             copy_elements(staged, out, rows, tile.columns);
         }
-        routine(&Tile { out: staged, ..tile });
+        routine(&Tile { out: staged, ..*tile });
         copy_elements(out, staged, rows, tile.columns);
     }
 }
