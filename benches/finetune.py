@@ -77,7 +77,7 @@ def compare(arguments: argparse.Namespace) -> None:
 
 
 def overhead() -> None:
-    """Whole calls of tiny models, beside the native call that is inside each."""
+    """What whole calls of tiny models take beyond the native call that is inside each."""
     x = torch.ones(1, 1)
     for count in (1, 100, 500):
         model = torch.nn.Sequential(*(torch.nn.Linear(1, 1) for _ in range(count)))
@@ -87,25 +87,15 @@ def overhead() -> None:
             program = call._runner.latest
             assert program
             settings = step._runner.update.settings(program) if call is step else []  # type: ignore[union-attr]
-            times: list[list[float]] = [[], []]
-            for _ in range(300):
+            added = []
+            for _ in range(1000):
                 start = time.perf_counter()
                 call(x)
                 middle = time.perf_counter()
                 program.native.run([x], settings)
-                times[0].append(middle - start)
-                times[1].append(time.perf_counter() - middle)
-            whole, native = (round(1e6 * statistics.median(own), 1) for own in times)
-            print(
-                json.dumps(
-                    {
-                        "workload": name,
-                        "parameters": 2 * count,
-                        "call_us": whole,
-                        "native_us": native,
-                    }
-                )
-            )
+                added.append((middle - start) - (time.perf_counter() - middle))
+            median = round(1e6 * statistics.median(added))
+            print(json.dumps({"workload": name, "parameters": 2 * count, "added_us": median}))
 
 
 def lora(steps: int, devices: str | None) -> None:
