@@ -29,6 +29,8 @@ LEFT_OUT = {
 UNCHECKED = {
     # The order of ties is open.
     ("topk", torch.int64, False),
+    ("sort", torch.bool, False),
+    ("argsort", torch.bool, False),
     # PyTorch gives a gradient to rows that others have overwritten.
     *((f"nn.functional.max_unpool{n}d", torch.float32, True) for n in (1, 2, 3)),
     # PyTorch's own gradient checks expect this one to be wrong.
@@ -111,6 +113,8 @@ def check_backward(info, sample):
 def samples(info, dtype, requires_grad):
     torch.manual_seed(0)
     found = list(info.sample_inputs_func(info, "cpu", dtype, requires_grad))
+    # hetr's draws are its own.
+    found = [sample for sample in found if not sample.kwargs.get("dropout_p")]
     return random.Random(0).sample(found, min(len(found), SAMPLES))
 
 
@@ -152,9 +156,13 @@ def test_op(info):
         lambda x: aten.empty_strided([2], [1]).fill_(x[3]),
         lambda x: aten.remainder.Scalar_Tensor(7, x),
         lambda x: aten.scatter.value_reduce(x, 0, x.abs() % 3, 2, reduce="multiply"),
+        lambda x: torch.linspace(4.3, -3, 4, dtype=torch.int64) + x,
+        lambda x: (x != 3).view(2, 2).prod(1, dtype=torch.bool),
+        lambda x: torch.cdist(*[x.float().view(2, 2)[:, :0]] * 2, p=float("inf")),
+        lambda x: (x < 0).sort(stable=True),
     ],
 )
-def test_overloads_that_no_sample_calls(op):
+def test_what_few_or_no_samples_call(op):
     info = types.SimpleNamespace(op=op)
     assert check_forward(info, SampleInput(torch.tensor([-5, -2, 3, 4])))
 

@@ -179,7 +179,8 @@ impl<'e> Val<'e> {
         while self.len(axis) != 1 {
             let half = self.len(axis).div_ceil(2).max(1);
             let even = self.pad(axis, [0, 2 * half - self.len(axis)], 1);
-            self = even.slice(axis, 0..half) * even.slice(axis, half..2 * half);
+            let (first, second) = (even.slice(axis, 0..half), even.slice(axis, half..2 * half));
+            self = if self.dtype() == DType::Bool { first & second } else { first * second };
         }
         self
     }

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 from torch._ops import OpOverload
+from torch.utils._python_dispatch import _disable_current_modes
 
 aten = torch.ops.aten
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -78,12 +79,22 @@ def arange(*bounds: Any, **options: Any) -> Tensor:
     return aten.arange.start_step(*(0, *bounds)[-2:], 1, **options)
 
 
-@decomposes(aten.linspace.Tensor_Tensor, aten.linspace.Tensor_Scalar, aten.linspace.Scalar_Tensor)
-def linspace(*bounds: Any, dtype: Any = None, **options: Any) -> Any:
-    """PyTorch's decomposition rounds differently from its kernel."""
-    if dtype and not dtype.is_floating_point:
-        raise NoKernel("of integers between tensors")
-    return NotImplemented
+def _spaced(op: Any) -> None:
+    """For integers, PyTorch's decompositions round differently from its kernels."""
+
+    @decomposes(op.default, op.Tensor_Tensor, op.Tensor_Scalar, op.Scalar_Tensor)
+    def spaced(*args: Any, dtype: Any = None, **options: Any) -> Any:
+        if not dtype or dtype.is_floating_point:
+            return NotImplemented
+        if any(isinstance(bound, Tensor) for bound in args):
+            raise NoKernel("of integers between tensors")
+        with _disable_current_modes():
+            values = op(*args, dtype=dtype).tolist()
+        return torch.tensor(values, dtype=dtype)
+
+
+_spaced(aten.linspace)
+_spaced(aten.logspace)
 
 
 @decomposes(aten.zero.default)
@@ -358,13 +369,18 @@ def cross_entropy(x: Tensor, target: Tensor, *args: Any, **kwargs: Any) -> Any:
     return NotImplemented
 
 
+def _distances(offsets: Tensor, p: float) -> Tensor:
+    """Points without coordinates are no distance apart, though they have no infinity norm."""
+    return torch.linalg.vector_norm(offsets, p if offsets.numel() else 1, -1)
+
+
 @decomposes(aten._cdist_forward.default)
 def cdist(a: Tensor, b: Tensor, p: float, compute_mode: int | None) -> Tensor:
-    return torch.linalg.vector_norm(a.unsqueeze(-2) - b.unsqueeze(-3), p, -1)
+    return _distances(a.unsqueeze(-2) - b.unsqueeze(-3), p)
 
 
 @decomposes(aten._pdist_forward.default)
 def pdist(x: Tensor, p: float = 2.0) -> Tensor:
     pairs = [(a, b) for a in range(len(x)) for b in range(a + 1, len(x))]
     first, second = torch.tensor(pairs, dtype=torch.int64).view(-1, 2).unbind(1)
-    return torch.linalg.vector_norm(x[first] - x[second], p, -1)
+    return _distances(x[first] - x[second], p)
