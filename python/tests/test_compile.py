@@ -65,6 +65,11 @@ def test_a_changed_attribute_or_hook_is_followed():
     assert fast(x).tolist() == [4, 4]
     model.register_forward_hook(lambda module, args, output: -output)
     assert fast(x).tolist() == [-4, -4]
+    with model.register_forward_pre_hook(lambda _, a, k: ((2 * a[0],), k), with_kwargs=True):
+        assert fast(x).tolist() == [-7, -7]
+    with nn.modules.module.register_module_forward_hook(lambda own, _, y: y + (own is model)):
+        assert fast(x).tolist() == [-5, -5]
+    assert fast(x).tolist() == [-4, -4]
 
 
 def test_nested_settings_and_values_read_as_lists_are_followed():

@@ -12,6 +12,7 @@ from torch import nn
 from torch.nn.functional import cross_entropy
 from torch.optim import SGD, Adam, AdamW, lr_scheduler
 from torch.utils.checkpoint import checkpoint
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 import hetr
 
@@ -317,6 +318,22 @@ class Reverse(torch.autograd.Function):
     @staticmethod
     def backward(ctx, gradient):
         return -gradient
+
+
+@pytest.mark.parametrize("placement", PLACEMENTS, ids=split_of)
+def test_hooks_that_come_after_the_first_step_are_refused(placement):
+    model = mlp()
+    step = hetr.train_step(model, SGD(model.parameters()), cross_entropy, **placement)
+    for words, register in [
+        ("hooks of 0.weight", model[0].weight.register_hook),
+        ("hooks of 2.bias", model[2].bias.register_post_accumulate_grad_hook),
+        ("hooks of all modules", nn.modules.module.register_module_full_backward_pre_hook),
+        ("step hooks", register_optimizer_step_pre_hook),
+    ]:
+        step(*batch())
+        with register(lambda *_: None), pytest.raises(hetr.UnsupportedError, match=words):
+            hetr.compile(model, devices=TWO, split="tensor")(batch()[0])
+            step(*batch())
 
 
 def test_what_cannot_be_honoured_is_refused_by_name():

@@ -72,6 +72,25 @@ def test_each_way_of_writing(placement):
         close(both.model.state_dict(), both.eager.state_dict())
 
 
+def test_a_weight_on_the_devices_cannot_become_another_tensors_data():
+    both, other = Both({"devices": TWO, "split": "data"}), torch.zeros(3)
+    both.train()
+    bias = both.model[2].bias
+    assert (bias.device.type, bias.is_cpu, bias.is_meta) == ("cpu", True, False)
+    with pytest.raises(RuntimeError, match="incompatible tensor type"):
+        other.data = bias
+    other.data = bias.data
+    close(other, both.eager[2].bias.data)
+
+
+@each_placement
+def test_a_held_storage_stays_live(placement):
+    both = Both(placement)
+    ours, theirs = (x[2].bias.untyped_storage() for x in (both.model, both.eager))
+    both.train()
+    close(torch.tensor([]).set_(ours), torch.tensor([]).set_(theirs))
+
+
 @each_placement
 def test_aliases_stay_live_as_in_pytorch(placement):
     both = Both(placement)

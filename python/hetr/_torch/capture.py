@@ -128,6 +128,9 @@ def capture(
         for name, x in state.modules
         if x._backward_hooks or x._backward_pre_hooks
     ]
+    shared = torch.nn.modules.module
+    if shared._global_backward_hooks or shared._global_backward_pre_hooks:
+        hooked = ["all modules"]
     if trains and hooked:
         raise UnsupportedError(f"hetr cannot run the backward hooks of {', '.join(hooked)}")
     tracer = Tracer({id(module): name for name, module in state.modules}, trains)

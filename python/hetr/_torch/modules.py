@@ -47,6 +47,8 @@ class State:
             self._save(prefix, vars(module), set())
             if any(map(torch.nn.parameter.is_lazy, module._parameters.values())):
                 raise UsageError(f"{name or 'the model'} is lazy; call it once before hetr does")
+        for kind in ("forward", "forward_pre", "backward", "backward_pre"):
+            self._save("", getattr(torch.nn.modules.module, f"_global_{kind}_hooks"), set())
         self.is_current = _hetr.Snapshot([container for _, container, _ in self.saved]).is_current
         self.names: dict[int, str] = {}
         """Of each tensor, by its id. A tied one has the first of its names."""

@@ -7,18 +7,19 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from .. import _hetr
 from ..errors import UnsupportedError, UsageError
 from .capture import Trace
 from .graph import Value
 from .runner import Program, Runner
-from .weights import original
 
 OPTIONS = ("nesterov", "maximize", "amsgrad", "decoupled_weight_decay")
 NUMBERS = ("lr", "weight_decay", "momentum", "dampening", "betas", "eps")
 WITHOUT_EFFECT = ("foreach", "fused", "capturable")
 requires_grad = operator.attrgetter("requires_grad")
+HOOKS = operator.attrgetter("_backward_hooks"), operator.attrgetter("_post_accumulate_grad_hooks")
 
 
 @dataclass
@@ -50,12 +51,17 @@ class Step(Program):
     """Where each setting is: its group, its key, and which of the betas."""
 
 
+def _step_hooks(optimizer: torch.optim.Optimizer) -> list[Any]:
+    own = optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks
+    return [*own, _global_optimizer_pre_hooks, _global_optimizer_post_hooks]
+
+
 def check(optimizer: torch.optim.Optimizer) -> None:
     kind = type(optimizer)
     if kind not in (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW):
         name = f"{kind.__module__}.{kind.__qualname__}"
         raise UnsupportedError(f"hetr runs torch.optim's SGD, Adam and AdamW, not {name}")
-    if optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks:
+    if any(_step_hooks(optimizer)):
         raise UnsupportedError("hetr cannot run the optimizer's step hooks")
     others = optimizer.defaults.keys() - {*OPTIONS, *NUMBERS, *WITHOUT_EFFECT}
     for key in sorted(others):
@@ -108,16 +114,15 @@ class Update:
         check(optimizer)
         self.parameters = [parameter for group in groups for parameter in group["params"]]
         structure[-1] = list(map(requires_grad, self.parameters))
-        hooks: list[Any] = [
-            optimizer._optimizer_step_pre_hooks,
-            optimizer._optimizer_step_post_hooks,
-        ]
         watched: list[Any] = [
             optimizer.state,
             *optimizer.state.values(),
             *(group["params"] for group in groups),
         ]
-        self.snapshot, self.structure = _hetr.Snapshot([*watched, *hooks]), structure
+        self.snapshot, self.structure = (
+            _hetr.Snapshot([*watched, *_step_hooks(optimizer)]),
+            structure,
+        )
         self.generation += 1
 
     def program(self, runner: Runner, trace: Trace, is_dry: bool) -> Program:
@@ -128,7 +133,9 @@ class Update:
             earlier, trace.programs = trace.programs, {}
             trace.programs = {own: x for own, x in earlier.items() if own[0] == self.generation}
             trace.programs[key] = self.compile(runner, trace, applies, [*earlier.values()])
-        return trace.programs[key][0]
+        step: Step = trace.programs[key][0]
+        _refuse_hooks(step.reached)
+        return step
 
     def compile(
         self, runner: Runner, trace: Trace, applies: bool, earlier: list[tuple[Step, Training]]
@@ -152,7 +159,6 @@ class Update:
         }
         if not chosen:
             raise UsageError("the loss depends on none of the optimizer's parameters")
-        _refuse_hooks({name: own for own, (name, _) in chosen.items()})
 
         training = Training([], self.accumulate, applies, *self.limits)
         tensors, new_state = {name: own for own, (name, _) in variables.items()}, {}
@@ -183,10 +189,7 @@ class Update:
             )
         names_reached = {own: name for own, (name, _) in chosen.items()}
         new_state = {own: state for own, state in new_state.items() if state}
-        state_names = tensors.keys() - {name for name, _ in variables.values()}
-        return Step(
-            native, tensors, state_names, applies, names_reached, new_state, reads
-        ), training
+        return Step(native, tensors, applies, names_reached, new_state, reads), training
 
     def rule(
         self, parameter: torch.Tensor, name: str, at: int
@@ -249,10 +252,8 @@ class Update:
         self.optimizer._opt_called = True  # type: ignore[attr-defined]
 
 
-def _refuse_hooks(parameters: dict[str, torch.Tensor]) -> None:
-    real = {name: original(own) for name, own in parameters.items()}
-    hooked = [
-        name for name, x in real.items() if x._backward_hooks or x._post_accumulate_grad_hooks
-    ]
-    if hooked:
-        raise UnsupportedError(f"hetr cannot run the backward hooks of {', '.join(hooked)}")
+def _refuse_hooks(names: dict[torch.Tensor, str]) -> None:
+    with torch._C.DisableTorchFunctionSubclass():
+        if any(any(map(hooks, names)) for hooks in HOOKS):
+            hooked = [name for x, name in names.items() if any(hooks(x) for hooks in HOOKS)]
+            raise UnsupportedError(f"hetr cannot run the backward hooks of {', '.join(hooked)}")

@@ -34,8 +34,6 @@ class Program:
     native: _hetr.Program
     tensors: dict[str, torch.Tensor]
     """What each of its variables stands for."""
-    rarely_read: set[str]
-    """The variables that are the optimizer's state."""
 
 
 class Update(Protocol):
@@ -92,7 +90,7 @@ class Runner:
         native, weights, update = program.native, self.weights, self.update
         if program is not self.latest:
             self.latest = None
-            weights.use(program.tensors, native.variables, program.rarely_read)
+            weights.use(program.tensors, native.variables)
             self.latest = program
         inputs = [_plain(tensor) for tensor in inputs]
         try:
@@ -120,7 +118,7 @@ class Runner:
             return trace, inputs, self.update.program(self, trace, is_dry)
         if not trace.programs:
             tensors_by_name = {name: trace.held[value] for name, value in trace.graph.variables}
-            trace.programs[None] = Program(self.compile(trace), tensors_by_name, set())
+            trace.programs[None] = Program(self.compile(trace), tensors_by_name)
         return trace, inputs, trace.programs[None]
 
     def trace(

@@ -9,9 +9,10 @@
 from __future__ import annotations
 
 import functools
+import sys
 import threading
 import warnings
-from collections.abc import Container, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -23,8 +24,6 @@ from .._arrays import plain
 from ..errors import Error, PerformanceWarning, UnsupportedError
 
 WORTH_A_WARNING = 16 << 20
-WORTH_A_LOAN = 64 << 10
-"""Each call must check what is lent. A smaller tensor that is rarely read costs less away."""
 METADATA = {
     *(
         getattr(torch.Tensor, name).__get__
@@ -71,6 +70,8 @@ class Away(torch.Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, *arguments: Any, **options: Any) -> Any:  # type: ignore[override]
+        if func is torch.ops.prim.device.default:
+            return torch.device("cpu")
         raise Error(
             f"{func} reads a tensor that is on hetr's devices in a way that hetr cannot follow; "
             "use its `detach()`, or call `fetch()` on the step or the compiled module first"
@@ -97,12 +98,6 @@ def bring_home(tensor: Any, is_overwritten: bool = False) -> Any:
     return tensor
 
 
-def original(tensor: torch.Tensor) -> torch.Tensor:
-    """What has the hooks of `tensor`, though perhaps not its value."""
-    kept = tensor._hetr_slot.kept if isinstance(tensor, Away) else None
-    return kept[0] if kept else tensor
-
-
 @dataclass(eq=False)
 class Devices:
     """What all slots share. It knows none of them, so it ends with the last that is away."""
@@ -120,7 +115,6 @@ class Slot:
     devices: Devices
     name: str
     tensor: torch.Tensor
-    may_lend: bool = True
     is_written: bool = False
     address: int | None = None
     """Of its memory, while that is lent."""
@@ -135,7 +129,7 @@ class Slot:
         checksum = None if self.checksum is None else _hetr.checksum(value)
         if checksum is None or checksum != self.checksum:
             is_own = value.data_ptr() == tensor.data_ptr()
-            is_lent = self.devices.transformer.put(self.name, value, is_own and self.may_lend)
+            is_lent = self.devices.transformer.put(self.name, value, is_own)
             self.address = tensor.data_ptr() if is_lent else None
             self.checksum = None if is_lent else _hetr.checksum(value)
 
@@ -158,6 +152,10 @@ class Slot:
         """Whether anything else can reach its memory. The tensor and `storage` are two users."""
         storage = self.tensor.untyped_storage()
         users = torch._C._storage_Use_Count(storage._cdata)
+        # All who ask get the same Python object, so its holders count as one user.
+        fresh = torch.empty(0, device="cpu")
+        unheld = fresh.untyped_storage()
+        users += sys.getrefcount(storage) - sys.getrefcount(unheld)
         return users > 2 or self.tensor._use_count() > 1 or storage.is_shared()
 
     def go_away(self) -> bool:
@@ -168,7 +166,9 @@ class Slot:
                 tensor.shape,
                 tensor.stride(),
                 dtype=tensor.dtype,
-                device=tensor.device,
+                # PyTorch would let `other.data = stand_in` take the missing memory of a CPU tensor.
+                device=torch.device("meta"),
+                dispatch_device=True,
                 requires_grad=tensor.requires_grad,
             )
         try:
@@ -232,12 +232,7 @@ class Weights:
             wanted += "'"
         return wanted
 
-    def use(
-        self,
-        tensors: dict[str, torch.Tensor],
-        is_written: dict[str, bool],
-        rarely_read: Container[str],
-    ) -> None:
+    def use(self, tensors: dict[str, torch.Tensor], is_written: dict[str, bool]) -> None:
         """Says which tensor each variable of the next calls stands for."""
         tensors = {name: tensor for name, tensor in tensors.items() if name in is_written}
         for name, tensor in tensors.items():
@@ -245,8 +240,7 @@ class Weights:
             if slot is None or slot.tensor is not tensor:
                 if slot:
                     slot.come_home()
-                may_lend = name not in rarely_read or tensor.nbytes >= WORTH_A_LOAN
-                slot = self.slots[name] = Slot(self.devices, name, tensor, may_lend)
+                slot = self.slots[name] = Slot(self.devices, name, tensor)
             slot.is_written |= is_written[name]
         self.active = [self.slots[name] for name in tensors]
         self.devices.is_settled = False

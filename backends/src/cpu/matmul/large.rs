@@ -15,7 +15,7 @@ use crate::problem::MatMul;
 
 /// Half of the smallest first-level cache.
 const PANEL_BYTES: usize = 16 << 10;
-/// The rows of a band, which takes a fifth of the smallest second-level cache.
+/// The rows of a band, which stays in the second-level cache.
 const BAND: usize = 16 * TILE_ROWS;
 /// The panels of a task, and of a block. A block takes 4 MiB of the last-level cache.
 const TASK_PANELS: usize = 12;
