@@ -107,8 +107,8 @@ pub trait Backend: Send + 'static {
 
     /// Has `buffer` be the `loan` from now on, or without one its own memory again, with any contents.
     /// Returns whether it has taken a loan.
-    fn lend(&mut self, _buffer: &Self::Buffer, _loan: Option<Loan>) -> bool {
-        false
+    fn lend(&mut self, _buffer: &Self::Buffer, _loan: Option<Loan>) -> Result<bool, Error> {
+        Ok(false)
     }
 
     /// Prepares each kernel of a program that has passed [`crate::check`], and grows the arena to

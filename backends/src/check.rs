@@ -71,6 +71,7 @@ impl Checker<'_> {
             self.written(view, view.dtype, shape)?;
         }
         call.check()?;
+        call.then.iter().try_for_each(|map| self.fused(map))?;
         let is_claimed = self.capabilities.claims.iter().any(|claim| call.fits(claim));
         ensure!(is_claimed, "no kernel takes these dtypes and ranks");
         Ok(())

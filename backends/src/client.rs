@@ -132,6 +132,6 @@ impl<B: Backend> Client for Open<B> {
         let mut new = HashMap::new();
         let buffer = self.buffer(slot, &mut new)?;
         self.variables.extend(new);
-        Ok(self.backend.lend(&buffer, loan))
+        self.backend.lend(&buffer, loan)
     }
 }

@@ -17,6 +17,9 @@ pub enum Error {
     /// The device is not there, or a library that drives it is missing or does not fit.
     #[error("{0}")]
     Unavailable(String),
+    /// An environment variable makes no sense.
+    #[error("{0}")]
+    Setting(String),
     /// An allocation was refused.
     #[error("out of memory: {0} bytes could not be allocated")]
     OutOfMemory(usize),

@@ -4,7 +4,7 @@
 //! any kernel can misread it.
 
 use hetr_graph::Op;
-use hetr_graph::op::{Attention, Dot, Extras, Real};
+use hetr_graph::op::{Attention, Band, Dot, Extras, Real};
 use hetr_graph::program::{Call, Operand, View};
 
 pub const CANONICAL: &str = "lowering makes calls canonical";
@@ -12,6 +12,12 @@ pub const CANONICAL: &str = "lowering makes calls canonical";
 /// Those of the first operands.
 pub fn views<const N: usize>(call: &Call) -> [View; N] {
     std::array::from_fn(|at| call.inputs[at].view.clone())
+}
+
+/// The scalars that a matmul or a convolution of integers takes from its operands, if any.
+pub fn zero_points(call: &Call) -> Option<[View; 2]> {
+    let operands: &[Operand; 2] = call.inputs[2..].try_into().ok()?;
+    Some(operands.each_ref().map(|operand| operand.view.clone()))
 }
 
 /// Those of the results that are wanted.
@@ -71,7 +77,10 @@ pub struct Heads {
     /// The factor on the scores.
     pub scale: f64,
     /// Whether query `i` sees only keys `0..=i`.
+    #[cfg_attr(not(feature = "cuda"), allow(dead_code))]
     pub causal: bool,
+    /// All that a query's position hides, with any causal mask.
+    pub band: Band,
     /// `[batch.., queries, head_dim]`
     pub q: View,
     /// `[batch.., keys, head_dim]`
@@ -116,6 +125,7 @@ impl Heads {
             value_dim,
             scale,
             causal,
+            band: attention.visible(),
             q,
             k,
             v,

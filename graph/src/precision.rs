@@ -55,7 +55,7 @@ impl Emitter {
 
 impl Val<'_> {
     /// A cast of this very node, which is neither checked nor folded.
-    fn converted(self, dtype: DType) -> Self {
+    pub(crate) fn converted(self, dtype: DType) -> Self {
         match self.dtype() == dtype {
             true => self,
             false => self.emitter.compute(Elementwise::Cast, &[self], self.ty().with_dtype(dtype)),

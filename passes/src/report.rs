@@ -51,11 +51,12 @@ pub struct TransferCost {
 }
 
 impl Part {
-    /// Its variables, constants and arena.
+    /// Its variables, constants and arena, and the rounded copies of its weights.
     pub fn peak_bytes(&self) -> usize {
         let variables = self.program.variables.iter().map(|slot| slot.bytes);
         variables.chain(self.program.constants.iter().map(|bytes| bytes.len())).sum::<usize>()
             + self.program.arena_bytes
+            + self.program.rounded_bytes()
     }
 
     /// What it costs.

@@ -149,8 +149,7 @@ fn layers_make_no_needless_pass_over_memory_in_either_layout() {
         let gradients = [filter, bias].map(|weights| loss.gradient(weights));
         assert_eq!(passes_over(size, &gradients), []);
         assert_eq!(passes_over(size, &pooled[1..2]), []);
-        // No epilogue has a tanh. Its pass keeps the channels last, so the pool needs no copy.
-        assert_eq!(passes_over(size, &pooled[2..]).len(), 1);
+        assert_eq!(passes_over(size, &pooled[2..]), []);
         for outputs in [&gradients[..], &pooled[1..2], &pooled[2..]] {
             assert_same_as_reference(&transformer(Launcher::Threads), outputs, &[], 1, Vec::new);
         }

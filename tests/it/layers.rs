@@ -195,7 +195,7 @@ fn attention_drops_the_same_weights_forward_and_backward_and_on_any_devices() {
         };
         let devices = split.map_or(Devices::cpu([0]), |axis| Devices::cpu(0..2).parallel(axis));
         let actual = with_gradients(g.on(devices, || {
-            q.masked_attention([k, v], [position, depth], false, Some(visible), rate)
+            q.masked_attention([k, v], [position, depth], Default::default(), Some(visible), rate)
         }));
 
         let key = position.renamed("key");
@@ -211,6 +211,30 @@ fn attention_drops_the_same_weights_forward_and_backward_and_on_any_devices() {
     let share = runs[0].iter().filter(|&&is_kept| is_kept).count() as f64 / (3 * len * 20) as f64;
     assert!((share - (1.0 - rate)).abs() < 0.04, "{share}");
     assert!(runs[0] == runs[1] && runs[0] == runs[2]);
+}
+
+#[test]
+fn a_window_is_what_each_query_would_see_if_all_else_were_padding() {
+    let (g, len) = (Graph::new(), 40);
+    let (position, width) = (g.axis("position", len), g.axis("width", 8));
+    let x = constant(&g, &[position, width], noise(&[len, 8], 1).mapv(|x| x as f32));
+    let devices = [Device::cpu(0)].into_iter().chain((0..gpus().min(1)).map(gpu));
+    for (device, is_causal) in devices.flat_map(|device| [(device.clone(), false), (device, true)])
+    {
+        let hetr = Transformer::builder().default_device(device).build().unwrap();
+        let layer = Attention::new(&format!("layer{}", u8::from(is_causal)), position, width, 2);
+        let layer = if is_causal { layer.causal() } else { layer };
+        let queries = [0, 7, 39];
+        let alone = queries.map(|query: usize| {
+            let near = constant(&g, &[position], (0..len).map(|key| key.abs_diff(query) < 5));
+            layer.attend(x, x, Some(near))
+        });
+        let [windowed, expected @ ..] =
+            evaluate(&hetr, [layer.window(5).apply(x), alone[0], alone[1], alone[2]]);
+        for (query, expected) in queries.iter().zip(&expected) {
+            assert_close(&windowed[8 * query..][..8], &expected[8 * query..][..8]);
+        }
+    }
 }
 
 #[test]

@@ -5,8 +5,11 @@
 
 use hetr_graph::program::{ALIGNMENT, BadIndex, View};
 
+use super::buffer::Buffer;
+use super::caches::Caches;
 use super::matrix::Matrix;
 use super::memory::Block;
+use super::packed::Packing;
 use super::pool::{Pool, Tasks};
 use super::simd::InstructionSet;
 use crate::backend::Buffers;
@@ -14,17 +17,32 @@ use crate::backend::Buffers;
 /// Work of fewer cycles than this is done sooner than it is shared out.
 const MIN_SHARED_CYCLES: usize = 16_000;
 
-/// The machine that a kernel is prepared for.
+/// What a kernel is prepared for.
 #[derive(Clone, Copy)]
 pub struct Target {
     pub instructions: InstructionSet,
+    pub caches: Caches,
     pub threads: usize,
+    /// Whether the kernel's second operand can stay packed from one run to the next.
+    pub has_weights: bool,
+}
+
+impl Target {
+    /// On this host, and without weights.
+    pub fn new(instructions: InstructionSet, threads: usize) -> Self {
+        Self { instructions, caches: Caches::of_host(), threads, has_weights: false }
+    }
 }
 
 /// A kernel that is ready to run.
 pub trait Prepared: Send {
     fn scratch(&self) -> Scratch {
         Scratch::default()
+    }
+
+    /// How it would have its weights packed ahead of time. See [`Context::packed`].
+    fn packing(&self) -> Option<&Packing> {
+        None
     }
 
     /// # Safety
@@ -40,6 +58,54 @@ pub struct Nothing;
 impl Prepared for Nothing {
     unsafe fn run(&self, _: &Context) -> Result<(), BadIndex> {
         Ok(())
+    }
+}
+
+/// Kernels that run one after another. Only the first may ask for a packing.
+pub struct Sequence(pub Vec<Box<dyn Prepared>>);
+
+impl Prepared for Sequence {
+    fn scratch(&self) -> Scratch {
+        self.0.iter().map(|kernel| kernel.scratch()).fold(Scratch::default(), |a, b| Scratch {
+            shared: a.shared.max(b.shared),
+            per_thread: a.per_thread.max(b.per_thread),
+        })
+    }
+
+    fn packing(&self) -> Option<&Packing> {
+        self.0.first()?.packing()
+    }
+
+    unsafe fn run(&self, context: &Context) -> Result<(), BadIndex> {
+        // SAFETY: the contract is the same.
+        self.0.iter().try_for_each(|kernel| unsafe { kernel.run(context) })
+    }
+}
+
+/// Hands out the parts of a thread's scratch.
+#[derive(Default)]
+pub struct Space {
+    pub bytes: usize,
+}
+
+/// One of those parts, which starts aligned.
+#[derive(Clone, Copy, Default)]
+pub struct Part(usize);
+
+impl Space {
+    /// Room for `len` elements of `T`.
+    pub fn take<T>(&mut self, len: usize) -> Part {
+        let start = self.bytes;
+        let bytes = len.saturating_mul(size_of::<T>()).min(isize::MAX as usize);
+        self.bytes =
+            start.saturating_add(bytes.next_multiple_of(ALIGNMENT)).min(isize::MAX as usize);
+        Part(start)
+    }
+}
+
+impl Part {
+    pub fn within<T>(self, scratch: *mut u8) -> *mut T {
+        scratch.wrapping_add(self.0).cast()
     }
 }
 
@@ -62,16 +128,19 @@ impl Scratch {
 pub struct Context<'a> {
     pub pool: &'a Pool,
     pub arena: &'a Block,
-    pub buffers: &'a Buffers<Block>,
+    pub buffers: &'a Buffers<Buffer>,
     pub scratch: &'a Block,
     pub layout: Scratch,
+    /// The kernel's weights in its [packing](Prepared::packing), if the device keeps them so. Their
+    /// view may then have no memory.
+    pub packed: Option<&'a Block>,
 }
 
 impl Context<'_> {
     /// The address of the first element, which means nothing if the view has none.
     pub fn address<T>(&self, view: &View) -> *mut T {
-        let block = self.buffers.get(view.storage).unwrap_or(self.arena);
-        block.start().wrapping_add(view.offset).cast()
+        let start = self.buffers.get(view.storage).map_or(self.arena.start(), Buffer::start);
+        start.wrapping_add(view.offset).cast()
     }
 
     /// The first element of `view` at the row-major position `index` of its leading axes `batch`.
@@ -88,6 +157,16 @@ impl Context<'_> {
     pub fn matrix<T>(&self, view: &View, batch: &[usize], index: usize) -> Matrix<T> {
         let start = self.start(view, batch, index);
         Matrix::new(start, view.strides[batch.len()], view.strides[batch.len() + 1])
+    }
+
+    /// The same for any dtype, with strides that count bytes.
+    pub fn bytes(&self, view: &View, batch: &[usize], index: usize) -> Matrix<u8> {
+        let (Matrix { start, row_stride, column_stride }, first) =
+            (self.matrix::<u8>(view, batch, index), self.address::<u8>(view));
+        let [offset, row_stride, column_stride] =
+            [start.addr().wrapping_sub(first.addr()), row_stride, column_stride]
+                .map(|it| it.wrapping_mul(view.dtype.size()));
+        Matrix::new(first.wrapping_add(offset), row_stride, column_stride)
     }
 
     /// The address `offset` elements into the scratch that threads share.

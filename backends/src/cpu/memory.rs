@@ -3,20 +3,18 @@
 
 use std::alloc::{self, Layout};
 use std::ptr::NonNull;
-use std::sync::atomic::{AtomicPtr, Ordering::Relaxed};
 
 use hetr_graph::program::ALIGNMENT;
 
-use crate::{Error, Loan};
+use crate::Error;
 
 const HUGE_PAGE: usize = 2 << 20;
 
-/// Owned bytes that start at a multiple of [`ALIGNMENT`], or a [`Loan`] in their place.
+/// Owned bytes that start at a multiple of [`ALIGNMENT`].
 pub struct Block {
     allocation: NonNull<u8>,
     layout: Layout,
-    own: *mut u8,
-    start: AtomicPtr<u8>,
+    start: *mut u8,
     len: usize,
 }
 
@@ -44,7 +42,7 @@ impl Block {
             // SAFETY: the range is ours and the advice changes no contents. It may be refused.
             unsafe { libc::madvise(start.cast(), len, libc::MADV_HUGEPAGE) };
         }
-        Ok(Self { allocation, layout, own: start, start: start.into(), len })
+        Ok(Self { allocation, layout, start, len })
     }
 
     /// A zeroed replacement, if this block has fewer than `len` bytes. A large one asks for huge
@@ -55,14 +53,7 @@ impl Block {
     }
 
     pub fn start(&self) -> *mut u8 {
-        self.start.load(Relaxed)
-    }
-
-    /// Kernels ask for the start each time they run, so loaded programs follow.
-    pub fn lend(&self, loan: Option<Loan>) -> bool {
-        let lent = loan.map(Loan::bytes).filter(|bytes| bytes.len() == self.len && self.len > 0);
-        self.start.store(lent.map_or(self.own, <*mut [u8]>::cast), Relaxed);
-        lent.is_some()
+        self.start
     }
 
     pub fn len(&self) -> usize {

@@ -4,15 +4,21 @@
 //! depends on the kernel and the instruction set, never on the number of threads or their timing.
 
 mod attention;
+mod buffer;
+mod caches;
+mod convert;
 mod convolution;
 mod element;
+mod epilogue;
 mod float_mode;
 mod fused;
+mod grid;
 mod indexed;
 mod kernel;
 mod matmul;
 mod matrix;
 mod memory;
+mod packed;
 pub mod peak;
 mod pool;
 mod pooling;
@@ -20,7 +26,9 @@ mod simd;
 mod sort;
 #[cfg(test)]
 pub mod tests;
+mod weights;
 
+use std::cell::RefCell;
 use std::ops::Range;
 use std::time::Instant;
 
@@ -28,11 +36,13 @@ use hetr_graph::op::OpKind;
 use hetr_graph::program::{BadIndex, Call, Capabilities, Claim, Kernel, Layout, Program, Step};
 use hetr_graph::{DType, DeviceKind};
 
+use self::buffer::Buffer;
 use self::float_mode::FlushDenormals;
 use self::kernel::{Context, Prepared, Scratch, Target};
 use self::memory::Block;
 use self::pool::Pool;
 use self::simd::InstructionSet;
+use self::weights::{Uses, Weights};
 use crate::backend::{Backend, Buffers, Driver, INDICES, NUMBERS, claims, kernel_for};
 use crate::client::Open;
 use crate::{Access, Error, Host, HostStep, Loan};
@@ -40,34 +50,46 @@ use crate::{Access, Error, Host, HostStep, Loan};
 pub const DRIVER: Driver = Driver {
     kind: DeviceKind::Cpu,
     capabilities,
-    probe: || Ok(vec![format!("{} cores with {}", cores(), InstructionSet::best().name())]),
+    probe: || Ok(vec![format!("{} cores with {}", cores(), InstructionSet::chosen()?.describe())]),
     libraries: Vec::new,
-    open: |_, settings, _| Ok(Box::new(Cpu::open(InstructionSet::best(), settings.threads)?)),
+    open: |_, settings, _| Ok(Box::new(Cpu::open(InstructionSet::chosen()?, settings.threads)?)),
 };
 
 type Prepare = fn(&Call, Target) -> Box<dyn Prepared>;
 
 /// The ops that have a kernel of their own.
 const KERNELS: &[(Claim, Prepare)] = {
-    use DType::{BF16, F16, F32, I8};
+    use DType::{BF16, F16, F32, I8, I32, U8};
     use Layout::*;
     use OpKind::*;
     let weights: &[&[DType]] =
         &[&[F32, F16], &[F32, BF16], &[F32, I8], &[F16, F32], &[BF16, F32], &[I8, F32]];
+    let bytes: &[&[DType]] = &[&[U8, I8], &[U8, U8], &[I8, I8], &[I8, U8]];
+    let pairs: &[&[DType]] = &[&[BF16; 2]];
+    let attention = Claim::new(Attention, &[F32]).layout(LikeOperands).bands().rounds();
+    let convolution = Claim::new(Convolution, &[F32]).layout(Strided).max_rank(6).maps();
+    let narrow_convolution = convolution.min_group(convolution::MIN_GROUP);
     &[
-        (Claim::new(Dot, &[F32]).low_precision(weights), matmul::prepare),
+        (Claim::new(Dot, &[F32]).low_precision(weights).maps(), matmul::prepare),
+        (
+            Claim::new(Dot, &[F32]).low_precision(pairs).rounds().rounds_weights().maps(),
+            matmul::prepare,
+        ),
+        (Claim::new(Dot, &[I32]).bytes(bytes).maps(), matmul::prepare),
         (Claim::new(Dot, NUMBERS), matmul::prepare),
         (Claim::new(Gather, DType::ALL), indexed::gather),
         (Claim::new(Scatter, DType::ALL).layout(InPlace), indexed::scatter),
         (Claim::new(ScatterAdd, NUMBERS), indexed::scatter_add),
         (Claim::new(CheckIndex, INDICES), indexed::check),
-        (Claim::new(Attention, &[F32]).layout(LikeOperands), attention::forward),
-        (Claim::new(AttentionAt, &[F32]).layout(LikeOperands), attention::forward),
-        (Claim::new(AttentionGrad, &[F32]).layout(LikeOperands), attention::backward),
+        (Claim { op: Attention, low_precision: &[&[BF16; 3]], ..attention }, attention::forward),
+        (Claim::new(AttentionAt, &[F32]).layout(LikeOperands), attention::positioned),
         (
-            Claim::new(Convolution, &[F32]).layout(Strided).max_rank(6).epilogue(&[]),
-            convolution::prepare,
+            Claim { op: AttentionGrad, low_precision: &[&[BF16; 5]], ..attention },
+            attention::backward,
         ),
+        (convolution, convolution::prepare),
+        (narrow_convolution.low_precision(pairs).rounds().rounds_weights(), convolution::prepare),
+        (Claim { dtypes: &[I32], ..narrow_convolution.bytes(bytes) }, convolution::prepare),
         (Claim::new(Pool, &[F32]).layout(ContiguousRows).max_rank(5), pooling::prepare),
         (Claim::new(PoolGrad, &[F32]).layout(ContiguousRows).max_rank(5), pooling::prepare),
         (Claim::new(TopK, NUMBERS), sort::prepare),
@@ -104,7 +126,8 @@ struct Cpu {
 struct Executable {
     /// The kernels before each host step, and those after the last.
     segments: Vec<Vec<(Box<dyn Prepared>, Scratch)>>,
-    buffers: Buffers<Block>,
+    buffers: Buffers<Buffer>,
+    weights: RefCell<Weights>,
     inputs: Vec<Range<usize>>,
     results: Vec<Range<usize>>,
 }
@@ -113,8 +136,8 @@ impl Cpu {
     /// Starts a device whose `threads` include the calling one.
     fn open(instructions: InstructionSet, threads: usize) -> Result<Open<Self>, Error> {
         let threads = threads.max(1);
-        let (target, pool) =
-            (Target { instructions, threads }, Pool::new(threads).map_err(Error::Thread)?);
+        let target = Target::new(instructions, threads);
+        let pool = Pool::new(threads).map_err(Error::Thread)?;
         let cpu = Self { target, pool, arena: Block::zeroed(0)?, scratch: Block::zeroed(0)? };
         Ok(Open::new(cpu, capabilities()))
     }
@@ -122,38 +145,43 @@ impl Cpu {
 
 #[allow(unsafe_code)]
 impl Backend for Cpu {
-    type Buffer = Block;
+    type Buffer = Buffer;
     type Executable = Executable;
 
-    fn allocate(&mut self, bytes: usize) -> Result<Block, Error> {
-        Block::zeroed(bytes)
+    fn allocate(&mut self, bytes: usize) -> Result<Buffer, Error> {
+        Buffer::zeroed(bytes)
     }
 
     fn map(
         &mut self,
-        block: &Block,
-        _: Access,
+        buffer: &Buffer,
+        access: Access,
         work: &mut dyn FnMut(&mut [u8]),
     ) -> Result<(), Error> {
-        // SAFETY: the block's other owners are programs of this device, which is borrowed.
-        work(unsafe { std::slice::from_raw_parts_mut(block.start(), block.len()) });
+        // SAFETY: the buffer's other owners are programs of this device, which is borrowed.
+        work(unsafe { &mut *buffer.bytes(&self.pool, access)? });
         Ok(())
     }
 
-    fn lend(&mut self, block: &Block, loan: Option<Loan>) -> bool {
-        block.lend(loan)
+    fn lend(&mut self, buffer: &Buffer, loan: Option<Loan>) -> Result<bool, Error> {
+        buffer.lend(&self.pool, loan)
     }
 
     fn load(
         &mut self,
         program: &Program,
-        buffers: Buffers<Block>,
+        buffers: Buffers<Buffer>,
     ) -> Result<(Executable, Vec<HostStep>), Error> {
         let (mut segments, mut host_steps) = (vec![Vec::new()], Vec::new());
+        let uses = Uses::of(program);
         for (origin, step) in program.steps.iter().enumerate() {
             let kernel = match step {
                 Step::Kernel(Kernel::Fused(fused)) => fused::prepare(fused, self.target),
-                Step::Kernel(Kernel::Call(call)) => kernel_for(KERNELS, call)(call, self.target),
+                Step::Kernel(Kernel::Call(call)) => {
+                    let target =
+                        Target { has_weights: uses.has_weights(call, &buffers), ..self.target };
+                    kernel_for(KERNELS, call)(call, target)
+                }
                 _ => {
                     host_steps.push(HostStep { step: step.clone(), origin });
                     segments.push(Vec::new());
@@ -173,7 +201,9 @@ impl Backend for Cpu {
             }
         }
         let (inputs, results) = (program.inputs.clone(), program.results.clone());
-        Ok((Executable { segments, buffers, inputs, results }, host_steps))
+        let packings = segments.iter().flatten().map(|(kernel, _)| kernel.packing().cloned());
+        let weights = RefCell::new(Weights::new(uses, packings.collect()));
+        Ok((Executable { segments, buffers, weights, inputs, results }, host_steps))
     }
 
     fn run(
@@ -181,6 +211,10 @@ impl Backend for Cpu {
         program: &Executable,
         host: &mut dyn Host,
     ) -> Result<Option<BadIndex>, Error> {
+        let mut weights = program.weights.borrow_mut();
+        // SAFETY: the program was checked against its buffers.
+        let packed = unsafe { weights.provide(&self.pool, &program.buffers) }?;
+        let mut packed = packed.iter();
         for (index, input) in program.inputs.iter().enumerate() {
             self.arena.bytes_mut()[input.clone()].copy_from_slice(host.input(index));
         }
@@ -194,13 +228,20 @@ impl Backend for Cpu {
                 return Ok(bad_index);
             }
             let _mode = FlushDenormals::enter();
-            for (kernel, layout) in kernels {
+            for ((kernel, layout), packed) in kernels.iter().zip(&mut packed) {
                 if host.is_interrupted() {
-                    break;
+                    continue;
                 }
                 let mut times = host.kernel_times();
-                let context =
-                    Context { pool, arena, buffers: &program.buffers, scratch, layout: *layout };
+                let (buffers, packed) = (&program.buffers, packed.upgrade());
+                let context = Context {
+                    pool,
+                    arena,
+                    buffers,
+                    scratch,
+                    layout: *layout,
+                    packed: packed.as_deref(),
+                };
                 let since = times.is_some().then(Instant::now);
                 // SAFETY: the kernel was checked against these blocks, and the scratch sized for
                 // it. Blocks never shrink, and `&mut self` keeps other kernels away.

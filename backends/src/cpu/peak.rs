@@ -6,8 +6,14 @@ use std::hint::black_box;
 use std::thread;
 use std::time::{Duration, Instant};
 
+use hetr_graph::DType;
+
+use super::kernel::Target;
+use super::matmul::Tile;
+use super::matrix::Matrix;
 use super::memory::Block;
-use super::simd::{InstructionSet, Single, Specialised, Vector, inlined};
+use super::packed::Multiplier;
+use super::simd::{InstructionSet, Single, Specialised, Vector, Word, inlined};
 use crate::Error;
 
 /// Independent sums, enough to hide the latency of a multiply-add on any processor.
@@ -25,6 +31,8 @@ const TIME_BUDGET: Duration = Duration::from_millis(400);
 pub struct Peak {
     /// f32 operations per second.
     pub flops: f64,
+    /// Those of a tile of bf16 and of one of bytes, whose operands stay in the first-level cache.
+    pub low_precision: [f64; 2],
     /// Bytes read from main memory per second.
     pub bandwidth: f64,
 }
@@ -87,10 +95,42 @@ fn best_rate(threads: usize, work: impl Fn(usize) -> f32 + Sync) -> f64 {
     })
 }
 
-/// Measures `threads` threads, in about a second.
+/// The operations per second of tiles of `dtype`.
+fn tile_rate(dtype: DType, target: Target) -> f64 {
+    const DEPTH: usize = 128;
+    const TILES: usize = 1 << 10;
+    let multiplier = Multiplier::new(dtype, target);
+    let Multiplier { rows, width, dtypes: [left, _], .. } = multiplier;
+    let rate = best_rate(target.threads, |_| {
+        #[repr(align(64))]
+        struct Words([Word; DEPTH * 64]);
+        let (operands, mut sums) = (Words([0.0; _]), Words([0.0; _]));
+        let words = |row_stride| Matrix::row_major(operands.0.as_ptr().cast_mut(), row_stride);
+        let (out, lhs, rhs) =
+            (Matrix::row_major(sums.0.as_mut_ptr(), width), words(DEPTH + 16), words(width));
+        let tile = Tile {
+            out,
+            lhs,
+            rhs,
+            columns: width,
+            depth: DEPTH,
+            addend: None,
+            ahead: (lhs.start, 0),
+        };
+        let started = multiplier.start();
+        // SAFETY: the arrays hold any tile of this depth.
+        (0..TILES).for_each(|_| unsafe { started.compute(&tile, rows) });
+        sums.0[0]
+    });
+    rate * (2 * TILES * rows * width * DEPTH * size_of::<Word>() / left.size()) as f64
+}
+
+/// Measures all cores, in about two seconds.
 pub fn measure() -> Result<Peak, Error> {
     let threads = super::cores();
-    let Loops { lanes, multiply_add, read } = InstructionSet::best().specialise();
+    let target = Target::new(InstructionSet::chosen()?, threads);
+    let Loops { lanes, multiply_add, read } = target.instructions.specialise();
+    let low_precision = [DType::BF16, DType::I8].map(|dtype| tile_rate(dtype, target));
     let flops = best_rate(threads, |_| multiply_add()) * (2 * lanes * CHAINS * ROUNDS) as f64;
 
     let mut block = Block::zeroed(STREAM_BYTES)?;
@@ -99,5 +139,5 @@ pub fn measure() -> Result<Peak, Error> {
     numbers.fill(1.0);
     let share = numbers.len() / threads;
     let rate = best_rate(threads, |number| read(&numbers[number * share..][..share]));
-    Ok(Peak { flops, bandwidth: rate * (share * size_of::<f32>()) as f64 })
+    Ok(Peak { flops, low_precision, bandwidth: rate * (share * size_of::<f32>()) as f64 })
 }

@@ -4,13 +4,14 @@ use super::axis::without;
 use super::{Axes, Axis, Built, OpBuilder, Tensor};
 use crate::length::Length;
 use crate::op::{
-    Attention, AttentionAt, CrossEntropy, CumulativeSum, Dot, LayerNorm, Real, Reduce, Softmax,
+    Attention, AttentionAt, Band, CrossEntropy, CumulativeSum, Dot, LayerNorm, Real, Reduce,
+    Softmax,
 };
 use crate::{Binary, DType, Reduction, Scalar};
 
 /// The keys that a query sees.
 enum Sight<'g> {
-    Masked { causal: bool, visible: Option<Tensor<'g>>, dropout: f64 },
+    Masked { band: Band, visible: Option<Tensor<'g>>, dropout: f64 },
     UpTo(Tensor<'g>),
 }
 
@@ -61,7 +62,7 @@ impl<'g> OpBuilder<'g> {
         ];
         let queries = [&batch[..], &[own(q, along)?]].concat();
         let op: crate::Op = match sight {
-            Sight::Masked { causal, visible, dropout } => {
+            Sight::Masked { band, visible, dropout } => {
                 let keys = own(k, along)?;
                 if let Some(visible) = visible {
                     operands.push(self.bias(visible, q.dtype().widened(), &queries, keys)?);
@@ -71,7 +72,7 @@ impl<'g> OpBuilder<'g> {
                         self.binary(Binary::Mul, self.position(&queries)?, self.length(keys)?)?;
                     operands.extend([self.expand(self.key_of_call()?, &queries)?, first]);
                 }
-                Attention { dropout: Real(dropout), ..Attention::new(scale.0, causal) }.into()
+                Attention { dropout: Real(dropout), ..Attention::within(scale.0, band) }.into()
             }
             Sight::UpTo(positions) => {
                 operands.push(self.expand(positions, &queries)?);
@@ -244,7 +245,7 @@ impl<'g> Tensor<'g> {
     /// itself, which takes the place of `head_dim` in the result.
     #[track_caller]
     pub fn attention(self, keys: Self, values: Self, along: Axis<'g>, head_dim: Axis<'g>) -> Self {
-        self.masked_attention([keys, values], [along, head_dim], false, None, 0.0)
+        self.masked_attention([keys, values], [along, head_dim], Band::default(), None, 0.0)
     }
 
     /// [`attention`](Self::attention) in which query `i` sees only keys `0..=i`.
@@ -256,21 +257,21 @@ impl<'g> Tensor<'g> {
         along: Axis<'g>,
         head_dim: Axis<'g>,
     ) -> Self {
-        self.masked_attention([keys, values], [along, head_dim], true, None, 0.0)
+        self.masked_attention([keys, values], [along, head_dim], Band::CAUSAL, None, 0.0)
     }
 
-    /// Attention on the keys that are `visible`, with a `dropout` below one in either mode.
+    /// Attention on the keys in the `band` that are `visible`, with a `dropout` below one in either mode.
     #[doc(hidden)]
     #[track_caller]
     pub fn masked_attention(
         self,
         [keys, values]: [Self; 2],
         [along, head_dim]: [Axis<'g>; 2],
-        causal: bool,
+        band: Band,
         visible: Option<Self>,
         dropout: f64,
     ) -> Self {
-        let sight = Sight::Masked { causal, visible, dropout };
+        let sight = Sight::Masked { band, visible, dropout };
         self.graph
             .build("attention", |op| op.attention([self, keys, values], along, head_dim, sight))
     }

@@ -1,56 +1,34 @@
-//! Attention with an additive mask, which may turn out to be causal or to hide nothing.
+//! Attention with an additive mask, which is kept as a description where it has one.
 
 use super::Val;
-use crate::op::{Attention, Real};
-use crate::{Dim, Element, Reduction, for_each_index};
+use crate::op::{Attention, Band, Real};
+use crate::simplify::mask::{Description, SWALLOWS, describe};
+use crate::{DType, Dim, Reduction};
 
-/// The most work that goes into finding out whether a mask is causal.
-const MASK_WORK: u64 = 1 << 21;
-/// Added to a score, this much or less leaves it no weight beside one that is not masked.
-const MASKED: f64 = -1e4;
-
-/// What an additive mask `[.., query, key]` amounts to.
-#[derive(PartialEq)]
-enum Mask {
-    Nothing,
-    Causal,
-    Other,
-}
-
-fn classify(mask: Val<'_>) -> Mask {
-    let (axes, rank) = (mask.base().1, mask.rank());
-    let known = mask.known_base(MASK_WORK);
-    let Some(known) = known.filter(|known| known.elements() as u64 <= MASK_WORK) else {
-        return Mask::Other;
-    };
-    let mut elements = known.scalars().map(f64::from_scalar);
-    if known.scalars().all(|element| f64::from_scalar(element) == 0.0) {
-        return Mask::Nothing;
-    }
-    let [Some(query), Some(key)] =
-        [2, 1].map(|back| axes.iter().position(|&axis| axis + back == rank))
-    else {
-        return Mask::Other;
-    };
-    let mut is_causal = true;
-    for_each_index(known.shape(), |at| {
-        is_causal &= elements
-            .next()
-            .is_some_and(|bias| if at[key] <= at[query] { bias == 0.0 } else { bias <= MASKED });
+/// Whether each of the `queries` has a key in its band that is `visible`: `[.., query, 1]`.
+fn sees_any<'e>(visible: Val<'e>, band: Band, queries: Dim) -> Val<'e> {
+    let (emitter, key) = (visible.emitter, visible.rank() - 1);
+    let visible = visible.slice(key - 1, 0..1).squeeze(&[key - 1]);
+    let counts = visible.cast(DType::I32).cumulative_sum(key - 1, false).pad(key - 1, [1, 0], 0);
+    let [before, through] = [0, 1].map(|end| {
+        let keys = |at: &[usize]| band.keys(at[0], visible.len(key - 1));
+        let ends =
+            emitter.table(DType::I64, &[queries.len], |at| [keys(at).start, keys(at).end][end]);
+        counts.take(key - 1, ends)
     });
-    if is_causal { Mask::Causal } else { Mask::Other }
+    through.gt(before).unsqueeze(key)
 }
 
 impl Val<'_> {
     /// Attention of these queries `[.., query, head_dim]` on `k[.., key, head_dim]` and
     /// `v[.., key, value]` as one op, if the shapes allow it. A query that sees no key gets
-    /// `if_all_masked`. A `dropout` is a rate below one, and the key of its draws.
+    /// `if_all_masked`, which is zero or NaN. A `dropout` is a rate below one, and the key of its draws.
     pub fn fused_attention(
         self,
         [k, v]: [Self; 2],
         mask: Option<Self>,
         scale: f64,
-        mut causal: bool,
+        causal: bool,
         if_all_masked: f64,
         dropout: Option<(f64, Self)>,
     ) -> Option<Self> {
@@ -61,7 +39,8 @@ impl Val<'_> {
         if ![q, k, v].into_iter().all(fits) || !scale.is_finite() {
             return None;
         }
-        let (mut operands, mut sees) = (vec![k, v], None);
+        let (mut operands, mut unseeing) = (vec![k, v], None);
+        let mut band = if causal { Band::CAUSAL } else { Band::default() };
         if let Some(mask) = mask {
             let scores = [&q.dims()[..=batch], &[k.dims()[batch]]].concat();
             let grows = |(own, dim): (&usize, &Dim)| ![1, dim.len].contains(own);
@@ -70,29 +49,39 @@ impl Val<'_> {
             {
                 return None;
             }
-            match classify(mask.expand(&scores)) {
-                Mask::Nothing => {}
-                Mask::Causal => causal = true,
-                Mask::Other => {
-                    let bias = mask.cast(q.dtype().widened());
-                    let most = bias
-                        .rank()
-                        .checked_sub(1)
-                        .map_or(bias, |key| bias.reduce_keepdims(Reduction::Max, &[key]));
-                    sees = (if_all_masked != 0.0).then(|| most.ne(f64::NEG_INFINITY));
-                    operands.push(bias.expand(&scores));
+            let mask = mask.expand(&scores);
+            // A soft band would reach beyond a causal mask that is given apart.
+            let described = describe(mask).filter(|described| !(causal && described.is_soft));
+            let Description { band: own, bias, is_soft } = described.unwrap_or(Description {
+                band: Band::default(),
+                bias: Some(mask),
+                is_soft: false,
+            });
+            band = band.and(own);
+            if let Some(bias) = bias {
+                let mut bias = bias.cast(q.dtype().widened()).expand(&scores);
+                let sees = |lowest: f64| sees_any(!bias.le(lowest), band, scores[batch]);
+                if is_soft {
+                    unseeing = Some((sees(SWALLOWS), v.mean(&[batch])));
+                } else if if_all_masked != 0.0 && !own.is_full() {
+                    unseeing = Some((sees(f64::NEG_INFINITY), q.like(if_all_masked)));
+                } else if if_all_masked != 0.0 {
+                    // In the bias, it reaches the result without a pass over that.
+                    let most = bias.reduce_keepdims(Reduction::Max, &[batch + 1]);
+                    bias = most.ne(f64::NEG_INFINITY).select(bias, if_all_masked);
                 }
+                operands.push(bias.expand(&scores));
             }
         }
         let mut dims = q.dims();
         dims[batch + 1] = v.dims()[batch + 1];
-        let mut op = Attention::new(scale, causal);
+        let mut op = Attention::within(scale, band);
         if let Some((rate, key)) = dropout {
             let keys = key.expand(&dims[..=batch]);
             operands.extend([keys, keys.flat_positions() * k.len(batch)]);
             op.dropout = Real(rate);
         }
         let y = q.apply(op, &operands, q.ty_with(&dims));
-        Some(sees.map_or(y, |sees| sees.select(y, if_all_masked)))
+        Some(unseeing.map_or(y, |(sees, otherwise)| sees.select(y, otherwise)))
     }
 }

@@ -4,7 +4,7 @@ use std::ops::{Add, BitAnd, BitOr, Div, Mul, Neg, Not, Sub};
 
 use super::{Val, other_axes};
 use crate::op::{CumulativeSum, Dot, Identity, LayerNorm, Real, Reduce, Softmax};
-use crate::{Binary, Compare, DType, Elementwise, Op, Reduction, Scalar, Type, Unary};
+use crate::{Binary, Compare, DType, Dim, Elementwise, Op, Reduction, Scalar, Type, Unary};
 
 /// A number that can be an element of any dtype.
 pub trait Number: Copy {
@@ -203,6 +203,28 @@ impl<'e> Val<'e> {
 
     /// NumPy's `matmul`, for operands that have at least one axis.
     pub fn matmul(self, other: Self) -> Self {
+        self.centred_matmul(other, None)
+    }
+
+    /// A matmul or a convolution. With [zero points](Op::zero_points), the operands may be any
+    /// integers that are widened to their dtype, and stay narrow until a kernel reads them.
+    pub(super) fn product(
+        self,
+        op: impl Into<Op>,
+        other: Self,
+        zero_points: Option<[Self; 2]>,
+        dims: Vec<Dim>,
+    ) -> Self {
+        let Some([own_zero, other_zero]) = zero_points else {
+            return self.apply(op, &[other], self.ty_with(&dims));
+        };
+        let ty = own_zero.ty_with(&dims);
+        let [a, b] = [self, other].map(|x| x.converted(ty.dtype));
+        a.apply(op, &[b, own_zero, other_zero], ty)
+    }
+
+    /// [`matmul`](Self::matmul), with any [zero points](crate::Op::zero_points).
+    pub fn centred_matmul(self, other: Self, zero_points: Option<[Self; 2]>) -> Self {
         let batch = self.rank().max(other.rank()).saturating_sub(2);
         let [row, inner, column] = [batch, batch + 1, batch + 2];
         let letters = |x: Self, last: [usize; 2]| match x.rank() {
@@ -219,13 +241,22 @@ impl<'e> Val<'e> {
         }
         let is_kept =
             |letter: &usize| *letter != inner && (a.contains(letter) || b.contains(letter));
-        contract([(self, &a), (other, &b)], &(0..=column).filter(is_kept).collect::<Vec<_>>())
+        let result: Vec<_> = (0..=column).filter(is_kept).collect();
+        centred_contraction([(self, &a), (other, &b)], &result, zero_points)
     }
 }
 
 /// An einsum of two tensors, in which an axis of length one broadcasts. No tensor has a letter
 /// twice, and each letter is on two of the three.
 pub fn contract<'e, L: Copy + PartialEq>(operands: [(Val<'e>, &[L]); 2], result: &[L]) -> Val<'e> {
+    centred_contraction(operands, result, None)
+}
+
+fn centred_contraction<'e, L: Copy + PartialEq>(
+    operands: [(Val<'e>, &[L]); 2],
+    result: &[L],
+    zero_points: Option<[Val<'e>; 2]>,
+) -> Val<'e> {
     let emitter = operands[0].0.emitter;
     let dim = |letter: &L| {
         let on = |(x, letters): &(Val<'e>, &[L])| {
@@ -242,9 +273,9 @@ pub fn contract<'e, L: Copy + PartialEq>(operands: [(Val<'e>, &[L]); 2], result:
     });
     let dims: Vec<_> = result.iter().map(dim).collect();
     if a.elements() == 0 || b.elements() == 0 {
-        return a.like(0).broadcast(&[], &dims);
+        return zero_points.map_or(a, |[zero, _]| zero).like(0).broadcast(&[], &dims);
     }
-    a.apply(Dot::new(&lhs, &rhs, result), &[b], a.ty_with(&dims))
+    a.product(Dot::new(&lhs, &rhs, result), b, zero_points, dims)
 }
 
 macro_rules! operators {

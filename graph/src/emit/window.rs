@@ -100,12 +100,24 @@ fn filter(weights: Val<'_>, groups: usize) -> Val<'_> {
 impl Val<'_> {
     /// With `weights[out, in, space..]`.
     pub fn conv(self, weights: Self, bias: Option<Self>, groups: usize, all: &[Windows]) -> Self {
+        self.centred_conv(weights, bias, groups, all, None)
+    }
+
+    /// [`conv`](Self::conv), with any [zero points](crate::Op::zero_points).
+    pub fn centred_conv(
+        self,
+        weights: Self,
+        bias: Option<Self>,
+        groups: usize,
+        all: &[Windows],
+        zero_points: Option<[Self; 2]>,
+    ) -> Self {
         let (x, filter, space) = (grouped(self, groups), filter(weights, groups), all.len());
         let mut dims = [&x.dims()[..space + 2], &filter.dims()[space + 2..]].concat();
         count_windows(&mut dims, all);
         let window_axes = all.iter().map(|windows| windows.window_axis).collect();
         let op = Convolution { result: Role::Output, window_axes };
-        ungrouped(x.apply(op, &[filter], x.ty_with(&dims)), bias)
+        ungrouped(x.product(op, filter, zero_points, dims), bias)
     }
 
     /// With `weights[in, out, space..]`. The padding is cut off each axis of the result, and then

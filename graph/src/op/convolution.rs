@@ -10,9 +10,9 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 use super::{Applied, Canonical, Composite, Dot, Factors, Rules, Signature, WindowAxis};
-use super::{ensure, with_one_batch_axis};
+use super::{centred, ensure, with_one_batch_axis};
 use crate::types::MAX_RANK;
-use crate::{Dim, Kind, Type, Val};
+use crate::{Dim, Kind, Op, Type, Val};
 
 /// One of the three tensors of a [`Convolution`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -38,7 +38,7 @@ enum Letter {
 }
 
 /// Each output is the sum, over a window of the input and over its group's channels, of input times
-/// filter. The filter is not flipped.
+/// filter. The filter is not flipped. It may have [zero points](crate::Op::zero_points).
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Convolution {
@@ -95,7 +95,7 @@ impl Convolution {
 
 impl Rules for Convolution {
     fn check(&self, types: &Signature<'_>) -> Result<(), String> {
-        types.same_dtype(&types.exactly::<2>()?)?;
+        types.same_dtype(&types.multiplicands()?)?;
         let ([input, filter, output], space) = (self.types(types), self.window_axes.len());
         let fits = filter.rank() == space + 3
             && input.rank() == output.rank()
@@ -128,7 +128,7 @@ impl Rules for Convolution {
             Role::Filter => [vec![None; space], vec![channel_in, group, channel_out]].concat(),
             Role::Output => image(channel_out),
         };
-        Factors::new(self.operand_roles().map(of).into(), of(self.result))
+        Factors::of_product(types, self.operand_roles().map(of), of(self.result))
     }
 
     fn gradient<'e>(&self, applied: &Applied<'_, 'e>, operand: usize) -> Option<Val<'e>> {
@@ -158,8 +158,14 @@ impl Rules for Convolution {
             filter if role == Role::Filter => filter.shape(),
             image => with_one_batch_axis(image, image.rank() - space - 2),
         };
-        let shapes = self.operand_roles().into_iter().chain([self.result]).map(shape).collect();
+        let mut shapes = Vec::from(self.operand_roles().map(shape));
+        shapes.resize(types.operands.len(), Vec::new());
+        shapes.push(shape(self.result));
         Some(Canonical { op: self.clone().into(), shapes })
+    }
+
+    fn plainer<'e>(&self, operands: &[Val<'e>]) -> Option<(Op, Vec<Val<'e>>)> {
+        (operands.len() > 2).then(|| (self.clone().into(), centred(operands).into()))
     }
 
     fn bias_axes(&self) -> Option<usize> {
@@ -170,7 +176,7 @@ impl Rules for Convolution {
 impl Composite for Convolution {
     /// One matmul on the input's windows.
     fn decompose<'e>(&self, operands: &[Val<'e>], result: &Type) -> Val<'e> {
-        let operands = [operands[0], operands[1]];
+        let operands = centred(operands);
         let [input, filter, output] = self.by_role(operands.map(Val::ty), result.clone());
         let (space, batch) = (self.window_axes.len(), input.rank() - self.window_axes.len() - 2);
         let parts = |axis: usize| [output.dims[batch + axis], filter.dims[axis]];

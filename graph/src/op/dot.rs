@@ -5,11 +5,12 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 use super::factors::carrying;
-use super::{Applied, Factors, Primitive, Rules, Signature, are_distinct, ensure};
-use crate::{Array, Binary, Kind, Reduction, Type, Val, for_each_index};
+use super::{Applied, Factors, Primitive, Rules, Signature, are_distinct, centred, ensure};
+use crate::{Array, Binary, Kind, Op, Reduction, Type, Val, for_each_index};
 
 /// An einsum of two tensors. Axis `i` of the result is factor `i`, and later factors are summed.
-/// Each factor is on at least two of the three tensors.
+/// Each factor is on at least two of the three tensors. It may have
+/// [zero points](crate::Op::zero_points).
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Dot {
@@ -49,7 +50,7 @@ impl Dot {
 
 impl Rules for Dot {
     fn check(&self, types: &Signature<'_>) -> Result<(), String> {
-        let [lhs, rhs] = types.exactly()?;
+        let [lhs, rhs] = types.multiplicands()?;
         let (count, rank) = (self.factor_count(), types.result.rank());
         let fits = |factors: &[usize], ty: &Type| {
             factors.len() == ty.rank() && are_distinct(factors, count)
@@ -68,7 +69,7 @@ impl Rules for Dot {
 
     fn factors(&self, types: &Signature<'_>) -> Factors {
         let operands = [&self.lhs, &self.rhs].map(|factors| carrying(factors.iter().copied()));
-        Factors::new(operands.into(), carrying(0..types.result.rank()))
+        Factors::of_product(types, operands, carrying(0..types.result.rank()))
     }
 
     fn gradient<'e>(&self, applied: &Applied<'_, 'e>, operand: usize) -> Option<Val<'e>> {
@@ -89,6 +90,10 @@ impl Rules for Dot {
         2
     }
 
+    fn plainer<'e>(&self, operands: &[Val<'e>]) -> Option<(Op, Vec<Val<'e>>)> {
+        (operands.len() > 2).then(|| (self.clone().into(), centred(operands).into()))
+    }
+
     fn bias_axes(&self) -> Option<usize> {
         Some(1)
     }
@@ -98,13 +103,16 @@ impl Primitive for Dot {
     fn evaluate(&self, operands: &[&Array], result: &Type) -> Array {
         let lengths = self.lengths(operands[0].shape(), operands[1].shape());
         let [(lhs, lhs_terms), (rhs, rhs_terms)] =
-            [(operands[0], &self.lhs), (operands[1], &self.rhs)].map(|(operand, factors)| {
+            [(0, &self.lhs), (1, &self.rhs)].map(|(side, factors)| {
+                let (operand, zero) = (operands[side], operands.get(2 + side));
+                let zero = zero.and_then(|zero| zero.scalars().next());
+                let centred = |x| zero.map_or(x, |zero| Binary::Sub.eval(x, zero));
                 // Where each term of a sum lies, counted from the first.
                 let (mut terms, outer) = (Vec::new(), vec![0; result.rank()]);
                 for_each_index(&lengths[outer.len()..], |inner| {
                     terms.push(position(operand, factors, &[&outer, inner].concat()))
                 });
-                (Vec::from_iter(operand.scalars()), terms)
+                (Vec::from_iter(operand.scalars().map(centred)), terms)
             });
         Array::from_fn(result.dtype, result.shape(), |outer| {
             let lhs_first = position(operands[0], &self.lhs, outer);

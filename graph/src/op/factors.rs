@@ -23,6 +23,17 @@ impl Factors {
         Self { operands, result, reduction: Reduction::Sum }
     }
 
+    /// Those of an op whose operands after the first two are scalars.
+    pub(super) fn of_product(
+        types: &Signature<'_>,
+        operands: [Vec<Option<usize>>; 2],
+        result: Vec<Option<usize>>,
+    ) -> Self {
+        let mut operands = Vec::from(operands);
+        operands.resize(types.operands.len(), Vec::new());
+        Self::new(operands, result)
+    }
+
     /// Axis `i` of every tensor is factor `i`, except that axis `whole` has none.
     pub(super) fn aligned(types: &Signature<'_>, whole: Option<usize>) -> Self {
         let axes =

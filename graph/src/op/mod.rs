@@ -28,7 +28,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-pub use attention::{Attention, AttentionAt, AttentionGrad, Extras};
+pub use attention::{Attention, AttentionAt, AttentionGrad, Band, Extras};
 pub use convolution::{Convolution, Role};
 pub use dot::Dot;
 pub use effect::{Assign, CheckIndex, Message};
@@ -111,6 +111,12 @@ pub trait Rules: fmt::Display {
 
     /// The op as kernels get it, if they need not handle every rank.
     fn canonical(&self, _types: &Signature<'_>) -> Option<Canonical> {
+        None
+    }
+
+    /// If it has something that few kernels take, an op without that and its operands. They give the
+    /// same value.
+    fn plainer<'e>(&self, _operands: &[Val<'e>]) -> Option<(Op, Vec<Val<'e>>)> {
         None
     }
 
@@ -289,6 +295,18 @@ impl Op {
         operand.is_low_precision() && !result.is_low_precision() && self.rules().multiplicands() > 0
     }
 
+    /// A matmul or a convolution of integers may have two more operands: scalars that it takes from
+    /// the first two before it multiplies or pads them. Each is a value that its operand can hold.
+    pub fn zero_points<'a, T>(&self, operands: &'a [T]) -> Option<&'a [T; 2]> {
+        let may_have = matches!(self, Self::Dot(_) | Self::Convolution(_));
+        operands.get(2..).filter(|_| may_have)?.try_into().ok()
+    }
+
+    /// Whether it is attention, or the gradient of attention, with a [`Band`].
+    pub fn has_band(&self) -> bool {
+        matches!(self, Self::Attention(op) | Self::AttentionGrad(AttentionGrad { forward: op, .. }) if !op.band.is_full())
+    }
+
     /// Calls `rule` with the types that the op computes on, once it has read its operands.
     pub(crate) fn as_read<R>(
         &self,
@@ -379,6 +397,14 @@ impl<'a> Signature<'a> {
         self.operands[..].try_into().map_err(|_| format!("it takes {N} operands, not {count}"))
     }
 
+    /// The two operands of a product, which may be followed by [zero points](Op::zero_points).
+    fn multiplicands(&self) -> Result<[&'a Type; 2], String> {
+        let &[a, b, a_zero, b_zero] = &self.operands[..] else { return self.exactly() };
+        ensure!(a_zero.rank() + b_zero.rank() == 0, "zero points are scalars");
+        self.same_dtype(&[a_zero, b_zero])?;
+        self.of_kind(&[Kind::Int]).map(|()| [a, b])
+    }
+
     /// Checks that all of `operands` have the result's dtype.
     fn same_dtype(&self, operands: &[&Type]) -> Result<(), String> {
         match operands.iter().find(|ty| ty.dtype != self.result.dtype) {
@@ -422,4 +448,12 @@ pub(crate) fn pick<T: Copy>(index: &[T], positions: &[usize]) -> Vec<T> {
 fn with_one_batch_axis(ty: &Type, count: usize) -> Vec<usize> {
     let shape = ty.shape();
     [&[shape[..count].iter().product()], &shape[count..]].concat()
+}
+
+/// The two operands of a product, less any [zero points](Op::zero_points).
+fn centred<'e>(operands: &[Val<'e>]) -> [Val<'e>; 2] {
+    [0, 1].map(|at| match (operands[at], operands.get(2 + at)) {
+        (x, Some(zero)) => x.cast(zero.dtype()) - zero.broadcast(&[], &x.dims()),
+        (x, None) => x,
+    })
 }

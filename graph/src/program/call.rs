@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Claim, View};
+use super::{Claim, Fused, FusionKind, Instr, View, dense_strides};
 use crate::op::Signature;
 use crate::{DType, Dim, Op, Type, UNNAMED, Unary, ensure};
 
@@ -18,6 +18,12 @@ pub struct Call {
     pub outputs: Vec<Option<Operand>>,
     /// What is done to the result before it is stored.
     pub epilogue: Epilogue,
+    /// A map that follows, and is all that reads the result. The kernel may apply it to each part of
+    /// its sums, and never store those. Its shape is `[rows, channels]`, and each of its
+    /// views is dense like the result, or repeats along the rows or along both axes.
+    pub then: Option<Fused>,
+    /// Whether the second operand, an f32, is rounded to the dtype of the first as it is read.
+    pub rounds_weights: bool,
     /// The index of the op that the user wrote, for errors.
     pub source: usize,
 }
@@ -57,7 +63,8 @@ impl Operand {
 impl Call {
     /// A call with no epilogue.
     pub fn new(op: impl Into<Op>, inputs: Vec<Operand>, outputs: Vec<Option<Operand>>) -> Self {
-        Self { op: op.into(), inputs, outputs, epilogue: Epilogue::default(), source: 0 }
+        let (op, epilogue) = (op.into(), Epilogue::default());
+        Self { op, inputs, outputs, epilogue, then: None, rounds_weights: false, source: 0 }
     }
 
     /// The result of an op that has one.
@@ -67,7 +74,10 @@ impl Call {
 
     /// What `rule` says of each result that is written, given the op and the types of that result.
     pub fn for_results<R>(&self, mut rule: impl FnMut(&Op, &Signature<'_>) -> R) -> Vec<R> {
-        let inputs: Vec<_> = self.inputs.iter().map(Operand::ty).collect();
+        let mut inputs: Vec<_> = self.inputs.iter().map(Operand::ty).collect();
+        if let (true, [first, second, ..]) = (self.rounds_weights, &mut inputs[..]) {
+            second.dtype = first.dtype;
+        }
         let mut apply = |op: &Op, result| {
             rule(op, &Signature { operands: inputs.iter().collect(), result: &result })
         };
@@ -85,6 +95,8 @@ impl Call {
     pub fn fits(&self, claim: &Claim) -> bool {
         claim.op == self.op.kind()
             && (claim.epilogue || self.epilogue == Epilogue::default())
+            && (claim.maps || self.then.is_none())
+            && (claim.rounds_weights || !self.rounds_weights)
             && self.epilogue.activation.is_none_or(|own| claim.activations.contains(&own))
             && !self.for_results(|op, types| claim.covers(op, types)).contains(&false)
     }
@@ -102,6 +114,10 @@ impl Call {
             Ok(())
         };
         self.for_results(check).into_iter().collect::<Result<(), String>>()?;
+        let dtypes = || self.inputs.iter().map(|input| input.view.dtype).take(2);
+        let can_round = dtypes().eq([DType::BF16, DType::F32]) && rules.bias_axes().is_some();
+        ensure!(can_round || !self.rounds_weights, "it has no weights to round");
+        self.then.iter().try_for_each(|map| self.check_map(map))?;
         if self.epilogue != Epilogue::default() {
             let axes = rules.bias_axes().ok_or("it cannot have an epilogue")?;
             let (Epilogue { bias, residual, .. }, Operand { shape, view }) =
@@ -118,6 +134,32 @@ impl Call {
             };
             ensure!(residual.iter().all(is_alike), "the residual is unlike the output");
         }
+        Ok(())
+    }
+
+    /// The shape of a map that [follows](Self::then), if one can.
+    pub fn map_shape(&self) -> Option<[usize; 2]> {
+        let (axes, Operand { shape, view }) = (self.op.rules().bias_axes()?, self.output());
+        let dense = dense_strides(shape, 0..shape.len());
+        let is_dense =
+            (0..shape.len()).all(|axis| shape[axis] == 1 || view.strides[axis] == dense[axis]);
+        let (rows, channels) = shape.split_at(shape.len() - axes);
+        is_dense.then(|| [rows, channels].map(|lengths| lengths.iter().product()))
+    }
+
+    fn check_map(&self, map: &Fused) -> Result<(), String> {
+        let shape @ [_, channels] = self.map_shape().ok_or("no map can follow it")?;
+        let result = &self.output().view;
+        let fits = |view: &View, may_repeat: bool| {
+            let is_result = (view.storage, view.offset) == (result.storage, result.offset);
+            let repeats = may_repeat && !is_result && matches!(view.strides[..], [0, 0 | 1]);
+            (repeats || view.strides == [channels, 1]) && (!is_result || view.dtype == result.dtype)
+        };
+        let is_readable = |instr: &Instr| !matches!(instr, Instr::Load(view) if !fits(view, true));
+        let is_alike = (&map.kind, &map.shape[..]) == (&FusionKind::Map, &shape[..])
+            && map.values.iter().all(|value| is_readable(&value.instr))
+            && map.stores.iter().all(|store| fits(&store.view, false));
+        ensure!(is_alike, "the map is unlike the output");
         Ok(())
     }
 }

@@ -1,7 +1,7 @@
 //! What a back end can do, as plain data, so that a plan can be made for an absent device.
 
 use super::{Collective, CollectiveKind};
-use crate::op::{OpKind, Signature};
+use crate::op::{OpKind, Role, Signature};
 use crate::{DType, Op, Unary};
 
 /// All that lowering knows of a back end.
@@ -54,6 +54,15 @@ pub struct Claim {
     pub low_precision: &'static [&'static [DType]],
     /// Whether it can round a result to the 16-bit float that all multiplicands have.
     pub rounds: bool,
+    /// Whether it can [round its weights](super::Call::rounds_weights).
+    pub rounds_weights: bool,
+    /// Whether it takes integers only in a low precision, and then their zero points too.
+    pub bytes: bool,
+    /// Whether it takes attention with a [band](crate::op::Band).
+    pub bands: bool,
+    /// The fewest products of channels in a group of a convolution. The output of several groups, or
+    /// of bytes, has no such limit.
+    pub min_group: usize,
     /// The most axes of an operand.
     pub max_rank: usize,
     /// How its tensors lie in memory.
@@ -62,6 +71,8 @@ pub struct Claim {
     pub epilogue: bool,
     /// The activations that such an epilogue may have.
     pub activations: &'static [Unary],
+    /// Whether it runs [any map that follows](super::Call::then).
+    pub maps: bool,
 }
 
 /// How the tensors of a call lie in memory. Unless it says otherwise, operands have any strides
@@ -83,10 +94,21 @@ pub enum Layout {
 impl Claim {
     /// `op` in `dtypes`, at any rank.
     pub const fn new(op: OpKind, dtypes: &'static [DType]) -> Self {
-        let (max_rank, layout) = (usize::MAX, Layout::RowMajor);
-        let (low_precision, activations) = (&[], &[]);
-        let (rounds, epilogue) = (false, false);
-        Self { op, dtypes, low_precision, rounds, max_rank, layout, epilogue, activations }
+        Self {
+            op,
+            dtypes,
+            low_precision: &[],
+            rounds: false,
+            rounds_weights: false,
+            bytes: false,
+            bands: false,
+            min_group: 0,
+            max_rank: usize::MAX,
+            layout: Layout::RowMajor,
+            epilogue: false,
+            activations: &[],
+            maps: false,
+        }
     }
 
     /// With these cases of low-precision operands.
@@ -97,6 +119,31 @@ impl Claim {
     /// With results that may be rounded.
     pub const fn rounds(self) -> Self {
         Self { rounds: true, ..self }
+    }
+
+    /// With weights that may be rounded.
+    pub const fn rounds_weights(self) -> Self {
+        Self { rounds_weights: true, ..self }
+    }
+
+    /// For these cases of bytes alone, with or without zero points.
+    pub const fn bytes(self, low_precision: &'static [&'static [DType]]) -> Self {
+        Self { low_precision, bytes: true, ..self }
+    }
+
+    /// With any band.
+    pub const fn bands(self) -> Self {
+        Self { bands: true, ..self }
+    }
+
+    /// With this limit on the groups of a convolution.
+    pub const fn min_group(self, min_group: usize) -> Self {
+        Self { min_group, ..self }
+    }
+
+    /// With any map that follows.
+    pub const fn maps(self) -> Self {
+        Self { maps: true, ..self }
     }
 
     /// For operands of no more axes than this.
@@ -116,7 +163,10 @@ impl Claim {
 
     /// Whether the kernel can run `op` on these types.
     pub fn covers(&self, op: &Op, &Signature { ref operands, result }: &Signature<'_>) -> bool {
-        if op.kind() != self.op || operands.iter().any(|ty| ty.rank() > self.max_rank) {
+        if op.kind() != self.op
+            || op.has_band() && !self.bands
+            || operands.iter().any(|ty| ty.rank() > self.max_rank)
+        {
             return false;
         }
         let count = op.rules().multiplicands();
@@ -124,9 +174,18 @@ impl Claim {
         if count == 0 {
             return operands.first().is_some_and(|ty| self.dtypes.contains(&ty.dtype));
         }
+        if let Op::Convolution(op) = op
+            && let [_, filter, _] = op.by_role([operands[0], operands[1]], result)
+            && let Some(&[inputs, groups, outputs]) = filter.shape().last_chunk()
+            && (op.result != Role::Output || groups == 1 && !self.bytes)
+            && inputs * outputs < self.min_group
+        {
+            return false;
+        }
         let is_case = |case: &&[DType]| multiplicands.clone().eq(case.iter().copied());
-        let are_read = !multiplicands.clone().any(DType::is_low_precision)
-            || self.low_precision.iter().any(is_case);
+        let is_wide = !multiplicands.clone().any(DType::is_low_precision);
+        let are_read = (is_wide && !self.bytes || self.low_precision.iter().any(is_case))
+            && (self.bytes || op.zero_points(operands).is_none());
         let is_written = !result.dtype.is_low_precision()
             || self.rounds && multiplicands.all(|dtype| dtype == result.dtype);
         are_read && is_written && self.dtypes.contains(&result.dtype.widened())

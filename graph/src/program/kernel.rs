@@ -58,23 +58,35 @@ impl Kernel {
     /// Calls `visit` with each view, its shape and whether it is written; first those that are not.
     pub fn visit(&mut self, visit: &mut dyn FnMut(&mut View, &[usize], bool)) {
         match self {
-            Self::Fused(Fused { shape, values, stores, .. }) => {
-                for value in values {
-                    if let Instr::Load(view) = &mut value.instr {
-                        visit(view, shape, false);
-                    }
-                }
-                stores.iter_mut().for_each(|store| visit(&mut store.view, shape, true));
+            Self::Fused(fused) => {
+                fused.visit_loads(visit);
+                fused.visit_stores(visit);
             }
             Self::Call(call) => {
-                let Call { inputs, outputs, epilogue, .. } = &mut **call;
+                let Call { inputs, outputs, epilogue, then, .. } = &mut **call;
                 let read =
                     inputs.iter_mut().chain(&mut epilogue.bias).chain(&mut epilogue.residual);
                 read.for_each(|input| visit(&mut input.view, &input.shape, false));
+                then.iter_mut().for_each(|map| map.visit_loads(visit));
                 let written = outputs.iter_mut().flatten();
                 written.for_each(|output| visit(&mut output.view, &output.shape, true));
+                then.iter_mut().for_each(|map| map.visit_stores(visit));
             }
         }
+    }
+}
+
+impl Fused {
+    fn visit_loads(&mut self, visit: &mut dyn FnMut(&mut View, &[usize], bool)) {
+        for value in &mut self.values {
+            if let Instr::Load(view) = &mut value.instr {
+                visit(view, &self.shape, false);
+            }
+        }
+    }
+
+    fn visit_stores(&mut self, visit: &mut dyn FnMut(&mut View, &[usize], bool)) {
+        self.stores.iter_mut().for_each(|store| visit(&mut store.view, &self.shape, true));
     }
 }
 

@@ -17,7 +17,7 @@ mod fused;
 mod kernel;
 mod summary;
 
-use std::collections::VecDeque;
+use std::collections::{HashSet, VecDeque};
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -169,6 +169,17 @@ impl Program {
             }
             _ => Vec::new(),
         })
+    }
+
+    /// Those of the weights that its calls [round](Call::rounds_weights), which a device may keep.
+    pub fn rounded_bytes(&self) -> usize {
+        let weights = self.steps.iter().filter_map(|step| match step {
+            Step::Kernel(Kernel::Call(call)) if call.rounds_weights => Some(&call.inputs[1]),
+            _ => None,
+        });
+        let distinct: HashSet<_> = weights.map(|Operand { shape, view }| (shape, view)).collect();
+        let bytes = |(shape, view): (&Vec<usize>, &View)| summary::bytes(view, shape) as usize / 2;
+        distinct.into_iter().map(bytes).sum()
     }
 
     /// Whether its transfers run beside its kernels.

@@ -18,7 +18,7 @@ fn product(lengths: &[usize]) -> u64 {
     lengths.iter().fold(1, |all: u64, &len| all.saturating_mul(len as u64))
 }
 
-fn bytes(view: &View, shape: &[usize]) -> u64 {
+pub fn bytes(view: &View, shape: &[usize]) -> u64 {
     let moving = shape.iter().zip(&view.strides).filter(|(_, stride)| **stride != 0);
     moving.fold(view.dtype.size() as u64, |all, (&len, _)| all.saturating_mul(len as u64))
 }
@@ -61,10 +61,20 @@ impl Operand {
 
 impl Call {
     fn summary(&self) -> (String, u64, u64) {
-        let (inputs, outputs) = (self.inputs.iter(), self.outputs.iter().flatten());
+        let zero_points = self.op.zero_points(&self.inputs).map_or(0, |both| both.len());
+        let inputs = self.inputs[..self.inputs.len() - zero_points].iter();
+        let outputs = self.outputs.iter().flatten();
         let [read, written] = [Vec::from_iter(inputs.clone()), outputs.clone().collect()]
             .map(|all| Vec::from_iter(all.into_iter().map(Operand::describe)).join(", "));
-        let what = format!("{} {read} → {written}", self.op.name());
+        let mut what = format!("{} {read} → {written}", self.op.name());
+        if let Some(narrow) = self.inputs.first().filter(|_| self.op.rules().multiplicands() > 0)
+            && narrow.view.dtype.is_low_precision()
+        {
+            what += &format!(" in {}", narrow.view.dtype);
+        }
+        if let Some(map) = &self.then {
+            what += &format!(", {}", map.functions());
+        }
         let size = |operand: &Operand| bytes(&operand.view, &operand.shape);
         // Of a table, only the rows that are picked count.
         let moved = match self.op {
@@ -82,21 +92,25 @@ impl Call {
 }
 
 impl Fused {
+    /// The name of each that it applies, once.
+    fn functions(&self) -> String {
+        let names = self.values.iter().filter_map(|value| match &value.instr {
+            Instr::Apply(function, _) => Some(function.to_string()),
+            Instr::Reduce(reduction, _) => Some(format!("reduce_{reduction}")),
+            _ => None,
+        });
+        Vec::from_iter(indexmap::IndexSet::<_>::from_iter(names)).join(" ")
+    }
+
     fn summary(&self) -> (String, u64, u64) {
-        let (mut functions, mut ops) = (indexmap::IndexSet::new(), 0);
         let mut total: u64 = self.stores.iter().map(|store| bytes(&store.view, &self.shape)).sum();
+        let mut ops = 0;
         for value in &self.values {
-            let function = match &value.instr {
-                Instr::Apply(function, _) => function.to_string(),
-                Instr::Reduce(reduction, _) => format!("reduce_{reduction}"),
-                Instr::Load(view) => {
-                    total += bytes(view, &self.shape);
-                    continue;
-                }
-                Instr::Constant(_) | Instr::Index { .. } => continue,
-            };
-            functions.insert(function);
-            ops += 1;
+            match &value.instr {
+                Instr::Apply(..) | Instr::Reduce(..) => ops += 1,
+                Instr::Load(view) => total += bytes(view, &self.shape),
+                Instr::Constant(_) | Instr::Index { .. } => {}
+            }
         }
         let kind = match self.kind {
             FusionKind::Map if ops == 0 => "copy",
@@ -104,8 +118,7 @@ impl Fused {
             FusionKind::Rows { .. } => "rows",
             FusionKind::Reduce { .. } => "reduce",
         };
-        let what =
-            format!("{kind} {} {}", sizes(self.shape.clone()), Vec::from_iter(functions).join(" "));
+        let what = format!("{kind} {} {}", sizes(self.shape.clone()), self.functions());
         (what.trim_end().into(), ops * product(&self.shape), total)
     }
 }

@@ -6,6 +6,7 @@
 //! is sharded has an `Identity` node, which no pattern looks through.
 
 mod indexed;
+pub(crate) mod mask;
 
 use std::sync::LazyLock;
 

@@ -3,12 +3,13 @@
 use hetr_graph::op::WindowAxis;
 use hetr_graph::{Reduction, Val, Windows};
 
+use super::integer::Product;
 use super::{Operator, Values, many, one};
 use crate::call::{self, Call};
 use crate::{Result, ensure};
 
 pub const TABLE: &[Operator] = &[
-    one("Conv", |c| conv(c, c.input(0)?, c.input(1)?, c.optional(2))).formula().weights(&[1, 2]),
+    one("Conv", conv).formula().weights(&[1, 2]),
     one("ConvTranspose", conv_transpose).formula().weights(&[1, 2]),
     many("CausalConvWithState", causal_conv).formula().weights(&[1, 2]),
     many("MaxPool", max_pool),
@@ -62,15 +63,18 @@ fn check_ranks(x: Val<'_>, weights: Val<'_>) -> Result<()> {
     Ok(())
 }
 
-pub fn conv<'a>(
-    c: &Call<'a>,
-    x: Val<'a>,
-    weights: Val<'a>,
-    bias: Option<Val<'a>>,
-) -> Result<Val<'a>> {
+pub fn conv_windows(c: &Call<'_>, x: Val<'_>, weights: Val<'_>) -> Result<Vec<Windows>> {
     check_ranks(x, weights)?;
-    let windows = windows(c, &x.shape()[2..], &weights.shape()[2..])?;
-    Ok(x.conv(weights, bias, c.count("group")?, &windows))
+    windows(c, &x.shape()[2..], &weights.shape()[2..])
+}
+
+fn conv<'a>(c: &Call<'a>) -> Result<Val<'a>> {
+    let ([x, weights], bias) = (c.inputs()?, c.optional(2));
+    let (windows, groups) = (conv_windows(c, x, weights)?, c.count("group")?);
+    Ok(match Product::Convolution(groups, &windows).of_floats(x, weights) {
+        Some(y) => bias.map_or(y, |bias| y + bias.along(1, y.rank())),
+        None => x.conv(weights, bias, groups, &windows),
+    })
 }
 
 fn causal_conv<'a>(c: &Call<'a>) -> Result<Values<'a>> {

@@ -4,18 +4,23 @@ use std::f64::consts::TAU;
 
 use hetr_graph::{DType, Val, contract};
 
+use super::integer::Product;
 use super::{Operator, one};
 use crate::call::{self, Call};
 use crate::{Result, ensure};
 
 pub const TABLE: &[Operator] = &[
-    one("MatMul", |c| Ok(c.ranked(0, 1..)?.matmul(c.ranked(1, 1..)?))).weights(&[0, 1]),
+    one("MatMul", |c| Ok(matmul(c.ranked(0, 1..)?, c.ranked(1, 1..)?))).weights(&[0, 1]),
     one("Gemm", gemm).formula().weights(&[0, 1, 2]),
     one("GroupedMatMul", grouped).formula().weights(&[1, 3]),
     one("Einsum", einsum).formula().weights(&[0, 1, 2]),
     one("DFT", dft).formula().known(&[1, 2]),
     one("STFT", stft).formula().known(&[1, 3]).settings(&[2]),
 ];
+
+fn matmul<'a>(a: Val<'a>, b: Val<'a>) -> Val<'a> {
+    Product::Matmul.of_floats(a, b).unwrap_or_else(|| a.matmul(b))
+}
 
 fn transposed(x: Val<'_>, is_asked: bool) -> Val<'_> {
     if is_asked && x.rank() > 1 { x.move_axis(x.rank() - 1, x.rank() - 2) } else { x }
@@ -45,7 +50,7 @@ fn gemm<'a>(c: &Call<'a>) -> Result<Val<'a>> {
     let b = transposed(c.ranked(1, 2..=2)?, c.flag("transB", false));
     let bias = c.optional(2).filter(|_| c.float("beta", 1.0) != 0.0);
     let may_part = a.rank() == 2 && bias.is_none_or(|bias| bias.rank() < 2);
-    let y = scaled(if may_part { with_rows_apart(a) } else { a }.matmul(b), c.float("alpha", 1.0));
+    let y = scaled(matmul(if may_part { with_rows_apart(a) } else { a }, b), c.float("alpha", 1.0));
     let y = bias.map_or(y, |bias| y + scaled(bias, c.float("beta", 1.0)).expand(&y.dims()));
     Ok(y.reshape(&[&a.shape()[..a.rank() - 1], &[b.len(1)]].concat()))
 }

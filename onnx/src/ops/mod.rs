@@ -5,6 +5,7 @@ mod control;
 mod convolution;
 mod elementwise;
 mod indexed;
+mod integer;
 mod linear;
 mod normalise;
 mod quantize;

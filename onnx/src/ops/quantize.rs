@@ -1,8 +1,9 @@
-//! Ops on quantized tensors. They are computed in i32 and f32, so they save memory and no time.
+//! Ops on quantized tensors.
 
 use hetr_graph::{DType, Reduction, Val};
 
-use super::convolution::conv;
+use super::convolution::conv_windows;
+use super::integer::{Levels, Product, requantized};
 use super::{Operator, Values, many, one};
 use crate::call::Call;
 use crate::{Result, ensure};
@@ -13,7 +14,7 @@ pub const TABLE: &[Operator] = &[
     one("DequantizeLinear", dequantize).settings(&[1]),
     many("DynamicQuantizeLinear", quantize_dynamically),
     one("MatMulInteger", |c| matmul(c, [0, 2], [1, 3])),
-    one("ConvInteger", |c| convolution(c, [0, 2], [1, 3], None)),
+    one("ConvInteger", |c| convolution(c, [0, 2], [1, 3])),
     one("QLinearMatMul", |c| {
         rescaled(c, matmul(c, [0, 2], [3, 5])?, per_row(c.input(1)?), c.input(4)?)
     })
@@ -57,7 +58,8 @@ fn levels<'a>(c: &Call<'a>) -> Result<(Val<'a>, DType)> {
     let [x, scale] = c.inputs()?;
     let dtype = c.dtype("output_dtype", c.optional(2).map_or(DType::U8, Val::dtype))?;
     let precision = c.dtype("precision", scale.dtype())?;
-    let quotient = x.rounded_to(precision) / spread(c, scale, x)?.rounded_to(precision);
+    let [x, scale] = [x, spread(c, scale, x)?].map(|operand| operand.rounded_to(precision));
+    let quotient = requantized(x, scale).unwrap_or_else(|| x / scale);
     let steps = quotient.widened().rounded_to(precision).widened().round();
     let zero = c.optional(2).map_or(Ok(steps.like(0)), |zero| spread(c, zero, x))?;
     Ok((steps + zero.cast(steps.dtype()), dtype))
@@ -67,7 +69,12 @@ fn levels<'a>(c: &Call<'a>) -> Result<(Val<'a>, DType)> {
 fn restored<'a>(c: &Call<'a>, x: Val<'a>) -> Result<Val<'a>> {
     let scale = c.input(1)?;
     let zero = c.optional(2).map_or(Ok(x.like(0)), |zero| spread(c, zero, x))?;
-    let steps = (x.widened() - zero.widened()).cast(scale.dtype().widened());
+    let float = scale.dtype().widened();
+    let steps = match x.dtype().size() {
+        // Their difference is exact.
+        1 => x.cast(float) - zero.cast(float),
+        _ => (x.widened() - zero.widened()).cast(float),
+    };
     Ok(steps * spread(c, scale, x)?.widened())
 }
 
@@ -77,10 +84,15 @@ fn dequantize<'a>(c: &Call<'a>) -> Result<Val<'a>> {
 
 fn quantize_dynamically<'a>(c: &Call<'a>) -> Result<Values<'a>> {
     let x = c.input(0)?;
-    let all: Vec<_> = (0..x.rank()).collect();
-    let extreme =
-        |which: Reduction| x.reduce_keepdims(which, &all).squeeze(&all).binary(which.binary(), 0);
-    let (low, high) = (extreme(Reduction::Min), extreme(Reduction::Max));
+    let (x_base, _) = x.base();
+    let axes: Vec<_> = (0..x_base.rank()).collect();
+    let (others, last) = axes.split_at(axes.len().saturating_sub(1));
+    // Both extremes of each row come first, since one kernel can find them as it computes the row.
+    let by_row =
+        [Reduction::Min, Reduction::Max].map(|which| (which, x_base.reduce_keepdims(which, last)));
+    let [low, high] = by_row.map(|(which, rows)| {
+        rows.reduce_keepdims(which, others).squeeze(&axes).binary(which.binary(), 0)
+    });
     let scale = high.gt(low).select((high - low) / 255.0, 1);
     let zero = (-low / scale).clamp(0, 255).round();
     Ok(vec![saturated((x / scale).round() + zero, DType::U8), scale, zero.cast(DType::U8)])
@@ -91,38 +103,32 @@ fn per_row(parameter: Val<'_>) -> Val<'_> {
     if parameter.rank() == 1 { parameter.along(0, 2) } else { parameter }
 }
 
-/// The input at the first position, less the zero point at the second, which `place` arranges.
-fn centred<'a>(
+/// The input at the first position, with the zero point at the second, which `place` arranges.
+fn operand<'a>(
     c: &Call<'a>,
     [position, zero]: [usize; 2],
     place: impl Fn(Val<'a>) -> Val<'a>,
-) -> Result<Val<'a>> {
-    let x = c.ranked(position, 1..)?.widened();
+) -> Result<Levels<'a>> {
+    let values = c.ranked(position, 1..)?;
     let placed = |zero: Val<'a>| if zero.elements() == 1 { zero.reshape(&[]) } else { place(zero) };
-    Ok(c.optional(zero).map_or(x, |zero| x - placed(zero).widened()))
+    Ok(Levels { values, zero: c.optional(zero).map_or(values.like(0), placed) })
 }
 
 fn matmul<'a>(c: &Call<'a>, a: [usize; 2], b: [usize; 2]) -> Result<Val<'a>> {
-    Ok(centred(c, a, per_row)?.matmul(centred(c, b, |zero| zero)?))
+    Ok(Product::Matmul.of_levels(operand(c, a, per_row)?, operand(c, b, |zero| zero)?))
 }
 
-fn convolution<'a>(
-    c: &Call<'a>,
-    x: [usize; 2],
-    weights: [usize; 2],
-    bias: Option<Val<'a>>,
-) -> Result<Val<'a>> {
+fn convolution<'a>(c: &Call<'a>, x: [usize; 2], weights: [usize; 2]) -> Result<Val<'a>> {
     let rank = c.ranked(0, 3..)?.rank();
-    conv(
-        c,
-        centred(c, x, |zero| zero.along(1, rank))?,
-        centred(c, weights, |zero| zero.along(0, rank))?,
-        bias,
-    )
+    let x = operand(c, x, |zero| zero.along(1, rank))?;
+    let weights = operand(c, weights, |zero| zero.along(0, rank))?;
+    let windows = conv_windows(c, x.values, weights.values)?;
+    Ok(Product::Convolution(c.count("group")?, &windows).of_levels(x, weights))
 }
 
 fn quantized_convolution<'a>(c: &Call<'a>) -> Result<Val<'a>> {
-    let sums = convolution(c, [0, 2], [3, 5], c.optional(8))?;
+    let sums = convolution(c, [0, 2], [3, 5])?;
+    let sums = c.optional(8).map_or(sums, |bias| sums + bias.along(1, sums.rank()));
     rescaled(c, sums, c.input(1)?, c.input(4)?.along(1, sums.rank()))
 }
 

@@ -1,7 +1,7 @@
 //! Rewrites each op into what the back end has kernels for.
 
 use hetr_graph::op::{Canonical, Gather, Meaning, Scatter, ScatterAdd, Signature};
-use hetr_graph::program::Capabilities;
+use hetr_graph::program::{Capabilities, Claim};
 use hetr_graph::{
     DType, Dim, Elementwise, Emitter, Module, Node, NodeId, Op, Origin, Scalar, Type, Val,
 };
@@ -110,6 +110,13 @@ impl<'e> Rewriter<'e> {
         origin: Origin,
         rounded: Option<DType>,
     ) -> Val<'e> {
+        let takes_band = |claim: &Claim| claim.op == op.kind() && claim.bands;
+        let is_taken = op.has_band() && self.capabilities.claims.iter().any(takes_band)
+            || op.zero_points(&operands).is_some()
+                && self.is_claimed(&op, operands.iter().map(|x| x.ty()), ty);
+        if !is_taken && let Some((op, operands)) = op.rules().plainer(&operands) {
+            return self.op(op, operands, ty, origin, rounded);
+        }
         if let Some(dtype) = rounded.filter(|&dtype| op.widens(dtype, ty.dtype))
             && self.is_claimed(&op, operands.iter().map(|x| x.ty()), &ty.with_dtype(dtype))
         {

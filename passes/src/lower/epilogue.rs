@@ -1,6 +1,8 @@
-//! Moves the bias, residual, activation and clamp that follow a call into it. That saves a pass
-//! over its output, which is often too large for the cache. A call that rounds its result then
-//! does so only once, at the end.
+//! Moves the elementwise work that follows a call into it: any map, or else a bias, a residual, an
+//! activation and a clamp. That saves a pass over its output, which is often too large for the
+//! cache. With the latter, a call that rounds its result does so only once, at the end.
+
+use std::collections::{HashSet, VecDeque};
 
 use hetr_graph::program::{
     Call, Capabilities, Epilogue, Fused, FusionKind, Instr, Kernel, Operand, Step, View,
@@ -8,8 +10,11 @@ use hetr_graph::program::{
 };
 use hetr_graph::{Binary, DType, Elementwise, Scalar};
 
-use super::layout::is_dense;
+use super::layout::{is_dense, memory_order, restride};
 use super::steps::ProgramBuilder;
+
+/// A call that waits keeps its operands alive. This is enough for queries, keys and values.
+const MAX_WAITING: usize = 3;
 
 /// No buffer is written after it is read yet, so a call may wait until its only reader runs.
 pub fn absorb(builder: &mut ProgramBuilder, capabilities: &Capabilities) {
@@ -20,40 +25,92 @@ pub fn absorb(builder: &mut ProgramBuilder, capabilities: &Capabilities) {
                 .claims
                 .iter()
                 .find(|claim| call.fits(claim))
-                .is_some_and(|claim| claim.epilogue)
+                .is_some_and(|claim| claim.epilogue || claim.maps)
     };
     if !builder.program.steps.iter().any(takes_epilogue) {
         return;
     }
-    let mut steps = std::mem::take(&mut builder.program.steps);
-    let mut uses = vec![0; builder.buffers.len()];
-    let mut count = |address: usize| uses[builder.buffer_at(address)] += 1;
-    builder.program.results.iter().for_each(|result| count(result.start));
-    builder.writes.iter().for_each(|(_, value)| count(value.offset));
-    for step in &mut steps {
-        step.visit(&mut |place, _| place.address().into_iter().for_each(&mut count));
-    }
-
-    let (mut kept, mut latest) = (Vec::with_capacity(steps.len()), None);
-    for step in steps {
-        if let (Step::Kernel(Kernel::Fused(fused)), Some(at)) = (&step, latest)
-            && let Step::Kernel(Kernel::Call(call)) = &kept[at]
-            && let Some(extended) = extended(call, fused)
-            && capabilities.claims.iter().any(|claim| extended.fits(claim))
+    let (uses, steps) = (builder.uses(), std::mem::take(&mut builder.program.steps));
+    // A new value of a variable is computed in place only by a kernel of its own.
+    let updates: HashSet<_> = builder.writes.iter().map(|(_, value)| value.offset).collect();
+    let is_claimed = |call: &Call| capabilities.claims.iter().any(|claim| call.fits(claim));
+    // The positions of the latest calls that could still take an epilogue.
+    let (mut kept, mut waiting) = (Vec::<Option<Step>>::new(), VecDeque::new());
+    for mut step in steps {
+        let joined = |&at: &usize| {
+            let (Some(Step::Kernel(Kernel::Call(call))), Step::Kernel(Kernel::Fused(fused))) =
+                (&kept[at], &step)
+            else {
+                return None;
+            };
+            let is_update = fused.stores.iter().any(|store| updates.contains(&store.view.offset));
+            let mapped = followed(call, fused).filter(|call| !is_update && is_claimed(call));
+            Some((at, mapped.or_else(|| extended(call, fused).filter(is_claimed))?))
+        };
+        if let Some((at, call)) = waiting.iter().rev().find_map(joined) {
+            (kept[at], step) = (None, Step::Kernel(call.into()));
+        } else if let Step::Kernel(Kernel::Call(call)) = &step
+            && takes_epilogue(&step)
             && uses[builder.buffer_at(call.output().view.offset)] == 2
         {
-            kept.remove(at);
-            kept.push(Step::Kernel(extended.into()));
-            latest = None;
-        } else {
-            latest = if takes_epilogue(&step) { Some(kept.len()) } else { latest };
-            kept.push(step);
+            waiting.push_back(kept.len());
+            waiting.drain(..waiting.len().saturating_sub(MAX_WAITING));
+        } else if !matches!(step, Step::Kernel(_)) {
+            // What overlaps a transfer stays ahead of it.
+            waiting.drain(..waiting.len().saturating_sub(1));
         }
+        kept.push(Some(step));
     }
-    builder.program.steps = kept;
+    builder.program.steps = kept.into_iter().flatten().collect();
 }
 
-/// The call that does the work of both, if there is one.
+/// `call` with `fused` as the map that follows it, if that reads its result whole and in order.
+fn followed(call: &Call, fused: &Fused) -> Option<Call> {
+    let ([rows, channels], result) = (call.map_shape()?, &call.output().view);
+    let is_result = |view: &View| (view.storage, view.offset) == (result.storage, result.offset);
+    let own = fused.values.iter().find_map(|value| match &value.instr {
+        Instr::Load(view) if is_result(view) => Some(view),
+        _ => None,
+    })?;
+    let long = (0..fused.shape.len()).filter(|&axis| fused.shape[axis] > 1);
+    let order = memory_order(own, long);
+    let lengths: Vec<_> = order.iter().map(|&axis| fused.shape[axis]).collect();
+    let flat = |view: &View| {
+        let strides: Vec<_> = order.iter().map(|&axis| view.strides[axis]).collect();
+        let strides = match restride(&lengths, &strides, &[rows, channels])?[..] {
+            _ if is_dense(&lengths, &strides) => [channels, 1],
+            [0, stride @ (0 | 1)] => [0, stride],
+            _ => return None,
+        };
+        Some(View { strides: strides.into(), ..view.clone() })
+    };
+    if fused.kind != FusionKind::Map || lengths.iter().product::<usize>() != rows * channels {
+        return None;
+    }
+
+    let mut map = Fused { shape: vec![rows, channels], ..fused.clone() };
+    for store in &mut map.stores {
+        store.view = flat(&store.view)?;
+    }
+    // The result may lie where the last value goes, which saves its memory.
+    let last = map.stores.iter().find(|store| store.value + 1 == map.values.len());
+    let last = last.map(|store| &store.view).filter(|view| view.dtype == result.dtype);
+    let offset = last.map_or(result.offset, |view| view.offset);
+    for value in &mut map.values {
+        match &mut value.instr {
+            Instr::Load(view) if is_result(view) => *view = View { offset, ..flat(view)? },
+            Instr::Load(view) => *view = flat(view)?,
+            Instr::Index { .. } => return None,
+            _ => {}
+        }
+    }
+    let output =
+        Operand { shape: call.output().shape.clone(), view: View { offset, ..result.clone() } };
+    let call = Call { outputs: vec![Some(output)], then: Some(map), ..call.clone() };
+    call.check().is_ok().then_some(call)
+}
+
+/// The call whose [`Epilogue`] does the work of both, if there is one.
 fn extended(call: &Call, fused: &Fused) -> Option<Call> {
     let (FusionKind::Map, [store]) = (&fused.kind, &fused.stores[..]) else { return None };
     let Operand { shape, view: output } = call.output();

@@ -71,6 +71,8 @@ pub fn fuse(module: &Module, capabilities: &Capabilities) -> Fusion {
     for result in &module.results {
         all_reads[result.index()].push(Read { at: count, access: Access::Memory });
     }
+    // For an operand, the earliest kernel so far that ends with a reduction of its rows.
+    let mut row_kernels = HashMap::new();
     for (id, node) in module.iter().rev() {
         let mut reads = by_kernel(std::mem::take(&mut all_reads[id.index()]));
         let direct = |at| vec![Read { at, access: Access::Direct }];
@@ -82,11 +84,24 @@ pub fn fuse(module: &Module, capabilities: &Capabilities) -> Fusion {
             Op::Elementwise(_) if is_cheap[id.index()] && fusion.join_all(id, &reads) => reads,
             Op::Elementwise(_) | Op::Reduce(_) => {
                 let joined = reads.first().filter(|&&read| fusion.join(module, id, read, max_row));
-                if joined.is_none() {
+                let mut at = joined.map(|read| read.at);
+                fusion.escapes[id.index()] = joined.is_none() || reads.len() > 1;
+                // Reductions of the same rows share one pass over them.
+                if let (None, Some(first)) = (at, row_start(module, node, max_row)) {
+                    let other = row_kernels.get(&(node.inputs[0], first));
+                    let other = other.map(|&at| Read { at, access: Access::Direct });
+                    let is_in_time = |other: &Read| reads.iter().all(|read| read.at > other.at);
+                    at = other
+                        .filter(|&other| {
+                            is_in_time(&other) && fusion.join(module, id, other, max_row)
+                        })
+                        .map(|read| read.at);
+                    row_kernels.insert((node.inputs[0], first), at.unwrap_or(id.index()));
+                }
+                if at.is_none() {
                     fusion.groups[id.index()] = Some(Group::of(module, id, max_row));
                 }
-                fusion.escapes[id.index()] = joined.is_none() || reads.len() > 1;
-                direct(joined.map_or(id.index(), |read| read.at))
+                direct(at.unwrap_or(id.index()))
             }
             _ => vec![Read { at: first[id.index()].index(), access: Access::Memory }],
         };

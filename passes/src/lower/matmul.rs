@@ -67,7 +67,9 @@ impl Lowering<'_> {
             let batch_shape = batch.iter().map(|&factor| shape[factor]);
             Operand { shape: batch_shape.chain(own[batch.len()..].iter().copied()).collect(), view }
         };
-        let inputs = vec![operand(0, [&rows, &summed]), operand(1, [&summed, &columns])];
+        let mut inputs = vec![operand(0, [&rows, &summed]), operand(1, [&summed, &columns])];
+        let zero_points = node.inputs[2..].iter();
+        inputs.extend(zero_points.map(|&id| Operand { shape: Vec::new(), view: self.view(id) }));
         let view = self.allocate(&node.ty);
         self.define(id, &view);
         let output = merged(&view, &shape, &groups([&rows, &columns]));

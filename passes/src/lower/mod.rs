@@ -11,6 +11,7 @@ mod fused;
 mod layout;
 mod matmul;
 mod memory;
+mod rounding;
 mod steps;
 mod unpool;
 mod waits;
@@ -47,6 +48,7 @@ pub fn lower(local: Local, capabilities: &Capabilities, overlaps: bool) -> Part 
     let module = decompose::decompose(unpool::hoist(module), capabilities);
     let (mut builder, inputs) =
         steps::build(&module, &fuse::fuse(&module, capabilities), capabilities);
+    rounding::absorb(&mut builder, capabilities);
     epilogue::absorb(&mut builder, capabilities);
     let (program, live_bytes) =
         memory::plan(builder, overlaps && capabilities.overlaps, capabilities.batches);

@@ -28,6 +28,20 @@ impl ProgramBuilder {
     pub fn buffer_at(&self, address: usize) -> usize {
         self.buffers.partition_point(|buffer| buffer.start <= address) - 1
     }
+
+    /// How often each buffer is read or written.
+    pub fn uses(&mut self) -> Vec<usize> {
+        let mut steps = std::mem::take(&mut self.program.steps);
+        let mut uses = vec![0; self.buffers.len()];
+        let mut count = |address: usize| uses[self.buffer_at(address)] += 1;
+        self.program.results.iter().for_each(|result| count(result.start));
+        self.writes.iter().for_each(|(_, value)| count(value.offset));
+        for step in &mut steps {
+            step.visit(&mut |place, _| place.address().into_iter().for_each(&mut count));
+        }
+        self.program.steps = steps;
+        uses
+    }
 }
 
 pub(super) struct Lowering<'a> {

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use hetr_comm::group::RankInfo;
 use hetr_graph::{Binding, Function};
 use hetr_launcher::{Method, Timings};
 use hetr_passes::auto::{Host, Link, Machine, Speed};
@@ -118,11 +119,49 @@ pub fn measure(session: &mut Session, devices: &[Device], hosts: &[String]) -> R
         ..Config::default()
     };
     let mut probe = Session::new(config);
-    probe.devices.extend(devices.iter().cloned());
-    let machine = measure_on(&mut probe, devices, hosts)?;
+    // Two threads that share the cores stand for any number, each of which would need its own memory.
+    let mut cpus = 0;
+    let is_measured = |(device, _): &(&Device, &String)| {
+        cpus += usize::from(!device.is_accelerator());
+        device.is_accelerator() || cpus <= 2 || !matches!(method, Method::Threads)
+    };
+    let (measured, own_hosts): (Vec<_>, Vec<_>) = devices
+        .iter()
+        .zip(hosts)
+        .filter(is_measured)
+        .map(|(device, host)| (device.clone(), host.clone()))
+        .unzip();
+    probe.devices.extend(measured.iter().cloned());
+    let mut machine = measure_on(&mut probe, &measured, &own_hosts)?;
+    if measured.len() < devices.len() {
+        machine.speeds = among_all(&machine.speeds, devices, options.threads);
+    }
     session.inherit_servers(&mut probe);
     // Each rank has seen the calls by its own clock.
     session.on_first_rank("sharing a calibration", || Ok(machine))
+}
+
+/// The speeds of all `devices` of this host, from those of its accelerators and of two CPU devices.
+fn among_all(
+    measured: &IndexMap<Device, Speed>,
+    devices: &[Device],
+    threads: Option<usize>,
+) -> IndexMap<Device, Speed> {
+    let cpus = || devices.iter().filter(|device| !device.is_accelerator());
+    let cores = RankInfo::here().cores as f64;
+    let cores_of_each =
+        |count: usize| (cores / count as f64).min(threads.map_or(cores, |threads| threads as f64));
+    let (share, twin) = (cores_of_each(cpus().count()) / cores_of_each(2), cpus().next());
+    let speed = |device: &Device| match twin
+        .filter(|_| !device.is_accelerator())
+        .map(|twin| measured[twin])
+    {
+        Some(speed) => {
+            Speed { flops: speed.flops * share, bandwidth: speed.bandwidth * share, ..speed }
+        }
+        None => measured[device],
+    };
+    devices.iter().map(|device| (device.clone(), speed(device))).collect()
 }
 
 fn measure_on(probe: &mut Session, devices: &[Device], hosts: &[String]) -> Result<Machine> {

@@ -176,7 +176,8 @@ impl Session {
         let (hosts, key) =
             (self.config.method.hosts(&devices)?, format!("{devices:?} {:?}", self.config.options));
         let (method, gpus) = (self.config.method.name(), std::env::var_os("CUDA_VISIBLE_DEVICES"));
-        let key = format!("{key} {hosts:?} {method} {} {gpus:?}", self.config.precision);
+        let cpus = hetr_backends::probe(Device::default().kind()).ok();
+        let key = format!("{key} {hosts:?} {method} {} {gpus:?} {cpus:?}", self.config.precision);
         let machine =
             match self.on_first_rank("looking for a calibration", || Ok(cache::read(&key)))? {
                 Some(machine) => machine,

@@ -3,6 +3,7 @@
 
 use std::cell::RefCell;
 
+use hetr_graph::op::Band;
 use hetr_graph::random::uniform_f32;
 use hetr_graph::{Array, Scalar};
 
@@ -72,6 +73,7 @@ pub const CASES: &[Case] = &[
     Case::new("matmul of unaligned lengths", unaligned).bf16(),
     Case::new("matmul in f16", |x| vec![halves(x)]).rounded(),
     Case::new("matmul on narrow weights", |x| narrow_weights(x, 40)),
+    Case::new("matmul of bytes", bytes),
     Case::new("matrix-vector", |x| narrow_weights(x, 1)).both(),
     Case::new("matrix-vector, 7 rows", |x| narrow_weights(x, 7)),
     Case::new("convolution 3x3 and gradients", |x| convolution(x, [32, 40, 1], |axes| Window::new(axes, 3).padding(1))).both(),
@@ -80,6 +82,7 @@ pub const CASES: &[Case] = &[
     Case::new("convolution, depthwise and uneven", |x| convolution(x, [32, 32, 32], |axes| Window::new(axes, 3).stride(2).uneven_padding(0, 1))).both(),
     Case::new("pooling and gradients", pooling),
     Case::new("attention, causal", |x| attention(x, [300, 300, 64], Mask::Causal)).both(),
+    Case::new("attention in a window", |x| attention(x, [130, 130, 32], Mask::Window)).both(),
     Case::new("attention, padded, heads of 128", |x| attention(x, [90, 150, 128], Mask::Padding)).both(),
     Case::new("attention with dropout", |x| attention(x, [70, 70, 40], Mask::Dropout)).both().varying(Variation::Stateful),
     Case::new("attention over a cache", |x| cached(x, 1, DType::F32)).varying(Variation::Stateful),
@@ -245,6 +248,14 @@ fn narrow_weights<'g>(x: &Inputs<'g>, rows: usize) -> Vec<Tensor<'g>> {
     [DType::F32, DType::BF16, DType::F16, DType::I8].into_iter().flat_map(each).collect()
 }
 
+fn bytes<'g>(x: &Inputs<'g>) -> Vec<Tensor<'g>> {
+    let [m, k, n] = x.axes([("m", 70), ("k", 200), ("n", 90)]);
+    let levels = |axes: [Axis<'g>; 2], dtype| x.indices(&axes, 256).cast(dtype).cast(DType::I32);
+    Vec::from(
+        [DType::U8, DType::I8].map(|dtype| levels([m, k], dtype).dot(levels([k, n], DType::I8))),
+    )
+}
+
 fn images<'g>(x: &Inputs<'g>, channels: usize) -> (Tensor<'g>, [Axis<'g>; 4]) {
     let axes = x.axes([("batch", 2), ("y", 18), ("x", 20), ("in", channels)]);
     (x.random(&axes), axes)
@@ -271,6 +282,7 @@ fn pooling<'g>(x: &Inputs<'g>) -> Vec<Tensor<'g>> {
 #[derive(PartialEq)]
 enum Mask {
     Causal,
+    Window,
     Padding,
     Dropout,
 }
@@ -287,7 +299,12 @@ fn attention<'g>(
         [&[query, head, width][..], &[key, width], &[key, width]].map(|axes| x.random(axes));
     let visible = (mask == Mask::Padding).then(|| x.random(&[key]).gt(-0.5));
     let rate = if mask == Mask::Dropout { 0.25 } else { 0.0 };
-    let y = (q * 6.0).masked_attention([k, v], [query, width], mask == Mask::Causal, visible, rate);
+    let band = match mask {
+        Mask::Causal => Band::CAUSAL,
+        Mask::Window => Band { before: Some(50), after: Some(3) },
+        _ => Band::default(),
+    };
+    let y = (q * 6.0).masked_attention([k, v], [query, width], band, visible, rate);
     x.with_gradients(y, &[q, k, v])
 }
 

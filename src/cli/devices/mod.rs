@@ -48,11 +48,13 @@ fn found() -> Vec<Device> {
 }
 
 fn measure() -> Result<()> {
-    let Peak { flops, bandwidth } = hetr_backends::measure_peak()
+    let Peak { flops, low_precision: [bf16, int8], bandwidth } = hetr_backends::measure_peak()
         .map_err(|error| errors::backend(Device::default(), error.to_string()))?;
     print(format!(
-        "peak   {:.1} GFLOP/s in f32, {:.1} GB/s from memory",
+        "peak   {:.1} GFLOP/s in f32, {:.1} in bf16, {:.1} in int8, {:.1} GB/s from memory",
         flops / 1e9,
+        bf16 / 1e9,
+        int8 / 1e9,
         bandwidth / 1e9
     ))
 }
@@ -64,7 +66,7 @@ fn report() -> String {
             match hetr_backends::probe(kind) {
                 Ok(found) if kind == Device::default().kind() => {
                     vec![format!(
-                        "{name:<6} {}, which {name}:0, {name}:1 and so on share",
+                        "{name:<6} {}; {name}:0, {name}:1 and so on share them",
                         found.concat()
                     )]
                 }

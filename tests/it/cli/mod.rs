@@ -268,3 +268,28 @@ fn bench_devices_and_completions_print_what_scripts_read() {
     assert!(folder.hetr("devices").unwrap().starts_with("cpu"));
     assert!(folder.hetr("completions bash").unwrap().contains("--micro-batches"));
 }
+
+#[test]
+fn planning_for_many_devices_takes_no_more_memory_than_for_two() {
+    let folder = Folder::new();
+    let peak_kib = |count: u32| {
+        let devices = Vec::from_iter((0..count).map(|id| format!("cpu:{id}"))).join(",");
+        let mut plan = folder
+            .command(&format!("plan model.json --axis batch=128 --split data --devices {devices}"));
+        #[allow(clippy::zombie_processes)]
+        let child = plan
+            .env("HETR_CACHE", folder.path("cache"))
+            .stdout(std::process::Stdio::null())
+            .spawn()
+            .unwrap();
+        // SAFETY: any bytes make a record of usage, and the process is this test's own.
+        #[allow(unsafe_code)]
+        unsafe {
+            let (mut status, mut usage) = (0, std::mem::zeroed::<libc::rusage>());
+            assert!(libc::wait4(child.id() as i32, &mut status, 0, &mut usage) > 0 && status == 0);
+            usage.ru_maxrss
+        }
+    };
+    let (few, many) = (peak_kib(2), peak_kib(64));
+    assert!(many < few + (40 << 10), "{many} KiB, against {few}");
+}

@@ -3,7 +3,9 @@
 
 pub mod files;
 mod fuzz;
+mod masks;
 mod placement;
+mod quantized;
 mod recognition;
 mod training;
 pub mod writer;

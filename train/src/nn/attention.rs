@@ -1,5 +1,7 @@
 //! Multi-head attention.
 
+use hetr_graph::MAX_ELEMENTS;
+use hetr_graph::op::Band;
 use hetr_runtime::{Axis, Tensor};
 
 use super::linear::{Projection, project};
@@ -17,6 +19,7 @@ pub struct Attention<'g> {
     width: Axis<'g>,
     heads: usize,
     causal: bool,
+    window: Option<usize>,
     biased: bool,
     dropout: f64,
 }
@@ -30,6 +33,7 @@ impl<'g> Attention<'g> {
             width,
             heads,
             causal: false,
+            window: None,
             biased: true,
             dropout: 0.0,
         }
@@ -38,6 +42,12 @@ impl<'g> Attention<'g> {
     /// Lets each position see only itself and earlier ones.
     pub fn causal(self) -> Self {
         Self { causal: true, ..self }
+    }
+
+    /// Lets each position see only those that are fewer than `window` away. If it is causal too, that
+    /// is the sliding window of Mistral.
+    pub fn window(self, window: usize) -> Self {
+        Self { window: Some(window), ..self }
     }
 
     /// Leaves out the biases of the projections.
@@ -84,9 +94,11 @@ impl<'g> Attention<'g> {
             };
             let [q, k, v] = [("q", x), ("k", source), ("v", source)]
                 .map(|(name, x)| linear(name, x, [&[width.as_in(x)], &split]));
-            let attend = |dropout| {
-                q.masked_attention([k, v], [along, head_dim], self.causal, visible, dropout)
-            };
+            let reach = self.window.map(|window| window.min(MAX_ELEMENTS) as i64 - 1);
+            let band = Band { before: reach, after: reach };
+            let band = if self.causal { band.and(Band::CAUSAL) } else { band };
+            let attend =
+                |dropout| q.masked_attention([k, v], [along, head_dim], band, visible, dropout);
             let mixed = match self.dropout {
                 0.0 => attend(0.0),
                 rate @ 0.0..1.0 => g.by_mode(|| attend(rate), || attend(0.0)),

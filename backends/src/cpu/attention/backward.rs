@@ -3,127 +3,178 @@
 
 use std::slice::from_raw_parts_mut;
 
+use hetr_graph::DType;
 use hetr_graph::program::{BadIndex, Call, View};
 
 use super::masks::Masks;
-use super::{BLOCK, Buffer, Shared, Space};
-use crate::cpu::kernel::{Context, Prepared, Scratch, Target};
-use crate::cpu::matmul::Size;
-use crate::cpu::matrix::{Matrix, clear};
+use super::{Block, Shared, Tiles, cycles};
+use crate::cpu::convert::Converter;
+use crate::cpu::kernel::{Context, Part, Prepared, Scratch, Space, Target};
+use crate::cpu::matrix::Matrix;
+use crate::cpu::simd::Word;
 use crate::problem::{Heads, results};
 
 pub fn backward(call: &Call, target: Target) -> Box<dyn Prepared> {
-    let (heads, mut space) = (Heads::of(call), Space::default());
-    let shared = Shared::new(&heads, target, &mut space);
-    let (micro, keys) = (&shared.micro, shared.keys);
-    let Heads { head_dim, value_dim, .. } = heads;
+    let mut space = Space::default();
+    let shared = Shared::new(Heads::of(call), target, &mut space);
+    let Shared { ref products, ref heads, keys, block, .. } = shared;
+    let (&Heads { head_dim, value_dim, .. }, scores) = (heads, block * shared.score_stride());
+    let stored = |view: View| (Converter::new(target.instructions, DType::F32, view.dtype), view);
+    let sums = [(block, head_dim), (heads.keys, head_dim), (heads.keys, value_dim)];
     Box::new(Backward {
         out_grad: call.inputs[3].view.clone(),
-        grads: results(call),
-        keys: space.take(micro.packed_len(keys, head_dim)),
-        values_transposed: space.take(micro.packed_len(value_dim, keys)),
-        score_grads: space.take(BLOCK * shared.score_stride()),
-        dropped: space.take(if heads.dropout.is_some() {
-            BLOCK * shared.score_stride()
-        } else {
-            0
-        }),
-        block: space.take(micro.packed_len(BLOCK, head_dim.max(value_dim))),
-        key_sums: space.take(keys * head_dim),
-        value_sums: space.take(keys * value_dim),
+        grads: results(call).map(|view| view.map(stored)),
+        keys: space.take::<Word>(products.right_len(keys, head_dim)),
+        values_transposed: space.take::<Word>(products.right_len(value_dim, keys)),
+        score_grads: space.take::<f32>(scores),
+        dropped: space.take::<f32>(if heads.dropout.is_some() { scores } else { 0 }),
+        block: space.take::<Word>(products.right_len(block, head_dim.max(value_dim))),
+        sums: sums.map(|(m, n)| space.take::<f32>(products.padded(m) * products.padded(n))),
+        per_thread: space.bytes,
         shared,
-        space,
     })
 }
 
 struct Backward {
     shared: Shared,
     out_grad: View,
-    grads: [Option<View>; 3],
-    keys: Buffer,
-    values_transposed: Buffer,
-    score_grads: Buffer,
+    grads: [Option<(Converter, View)>; 3],
+    keys: Part,
+    values_transposed: Part,
+    score_grads: Part,
     /// The weights after dropout.
-    dropped: Buffer,
+    dropped: Part,
     /// A block's rows of `q` or of `out_grad`, packed.
-    block: Buffer,
-    key_sums: Buffer,
-    value_sums: Buffer,
-    space: Space,
+    block: Part,
+    /// The gradients of a block's queries, of all keys and of all values.
+    sums: [Part; 3],
+    per_thread: usize,
 }
 
 impl Backward {
+    /// Adds the transpose of a block's `factors` times its `rows`, of `n` columns, to those of `sums`
+    /// that belong to its keys.
+    unsafe fn add(
+        &self,
+        (tiles, scratch): (&mut Tiles, *mut u8),
+        Block { queries, keys }: &Block,
+        [sums, factors]: [Matrix<f32>; 2],
+        (rows, n): (Matrix<u8>, usize),
+    ) {
+        let (Shared { products, left, .. }, [m, k]) = (&self.shared, [keys.len(), queries.len()]);
+        // SAFETY: the views were checked, and the buffers were sized for these operands.
+        unsafe {
+            let rows =
+                products.right(self.block.within(scratch), rows.skip(queries.start, 0), [k, n]);
+            let factors = products.left(
+                &products.floats,
+                left.within(scratch),
+                factors.transposed().bytes(),
+                [m, k],
+            );
+            products.multiply(
+                tiles,
+                (sums.skip(keys.start, 0), true),
+                (factors, m),
+                (rows, 0..k, 0..n),
+            );
+        }
+    }
+
     unsafe fn head(&self, context: &Context, head: usize, scratch: *mut u8) {
-        let shared @ Shared { heads, micro, .. } = &self.shared;
+        let shared @ Shared { heads, products, .. } = &self.shared;
         let Heads { head_dim, value_dim, .. } = *heads;
         let matrix = |view| shared.matrix(context, view, head);
         let [q, k, v, out_grad] = [&heads.q, &heads.k, &heads.v, &self.out_grad].map(matrix);
-        let [q_grad, k_grad, v_grad] = self.grads.each_ref().map(|view| view.as_ref().map(matrix));
-        let key_sums = Matrix::row_major(self.key_sums.within(scratch), head_dim);
-        let value_sums = Matrix::row_major(self.value_sums.within(scratch), value_dim);
-        let grads = Matrix::row_major(self.score_grads.within(scratch), shared.score_stride());
-        let dropped = Matrix::row_major(self.dropped.within(scratch), shared.score_stride());
-        let masks = Masks::of(context, heads, head);
-        let ahead = &mut shared.ahead(context, head + 1);
+        let [wants_q, wants_k, wants_v] = self.grads.each_ref().map(Option::is_some);
+        let widths = [head_dim, head_dim, value_dim];
+        let sums @ [query_sums, key_sums, value_sums] = [0, 1, 2].map(|at| {
+            Matrix::row_major(self.sums[at].within::<f32>(scratch), products.padded(widths[at]))
+        });
+        let [grads, dropped] = [self.score_grads, self.dropped]
+            .map(|part| Matrix::row_major(part.within::<f32>(scratch), shared.score_stride()));
+        let (masks, left) = (Masks::of(context, heads, head), shared.left.within(scratch));
+        let tiles = &mut (products.multiplier.start(), shared.ahead(context, head + 1));
 
         // SAFETY: the views were checked, the buffers were sized for these operands, and only this
         // task writes the head's results.
         unsafe {
-            let keys_transposed = shared.pack_keys(k, scratch);
-            let keys = micro.pack(self.keys.within(scratch), k, shared.keys, head_dim);
+            let store = |which: usize, first: usize, rows: usize| {
+                if let Some((converter, view)) = &self.grads[which] {
+                    (converter.copy)(
+                        matrix(view).skip(first, 0),
+                        sums[which].bytes(),
+                        rows,
+                        widths[which],
+                    );
+                }
+            };
+            let (keys_transposed, unpadded) =
+                (shared.pack_keys(k, scratch), masks.unpadded(shared.keys));
+            let all_keys = products.right(self.keys.within(scratch), k, [shared.keys, head_dim]);
             let buffer = self.values_transposed.within(scratch);
-            let values_transposed = micro.pack(buffer, v.transposed(), value_dim, shared.keys);
+            let values_transposed =
+                products.right(buffer, v.transposed(), [value_dim, shared.keys]);
+            sums[1..].iter().for_each(|all| all.start.write_bytes(0, shared.keys * all.row_stride));
 
-            // The last block sees every key, so it comes first and starts the sums.
-            for (done, number) in (0..shared.block_count()).rev().enumerate() {
-                let block = shared.block(number);
-                let (q, out_grad) = (q.skip(block.first, 0), out_grad.skip(block.first, 0));
-                let sum = |sums, factors: Matrix<f32>, rows, n, ahead: &mut _| {
-                    let rows = micro.pack(self.block.within(scratch), rows, block.queries, n);
-                    let size = Size { m: block.keys, n, k: block.queries };
-                    micro.multiply(sums, factors.transposed(), rows, size, done > 0, ahead);
-                };
-
+            for block in (0..shared.block_count()).map(|number| shared.block(number, &unpadded)) {
+                let (Block { queries, keys }, m) = (&block, block.queries.len());
                 let (weights, _) =
-                    shared.weights(block, (q, keys_transposed), masks, scratch, ahead);
-                let wants_scores = q_grad.is_some() || k_grad.is_some();
-                if wants_scores || masks.drops() {
-                    let size = Size { m: block.queries, n: block.keys, k: value_dim };
-                    micro.multiply(grads, out_grad, values_transposed, size, false, ahead);
+                    shared.weights((tiles, scratch), &block, (q, keys_transposed), &masks, true);
+                if wants_q || wants_k || masks.drops() {
+                    let own = products.left(
+                        &products.operands,
+                        left,
+                        out_grad.skip(queries.start, 0),
+                        [m, value_dim],
+                    );
+                    products.multiply(
+                        tiles,
+                        (grads, false),
+                        (own, m),
+                        (values_transposed, 0..value_dim, keys.clone()),
+                    );
                 }
-                for query in (0..block.queries).filter(|_| masks.drops()) {
-                    dropped.at(query, 0).copy_from(weights.at(query, 0), block.keys);
-                    let rows = [dropped, grads]
-                        .map(|all| from_raw_parts_mut(all.at(query, 0), block.keys));
-                    masks.drop(rows, block.first + query, shared.draws);
+                for (row, query) in queries.clone().enumerate().take_while(|_| masks.drops()) {
+                    dropped.at(row, 0).copy_from(weights.at(row, 0), keys.len());
+                    let rows =
+                        [dropped, grads].map(|all| from_raw_parts_mut(all.at(row, 0), keys.len()));
+                    masks.drop(rows, [query, keys.start], shared.draws);
                 }
-                if v_grad.is_some() {
+                if wants_v {
                     let weights = if masks.drops() { dropped } else { weights };
-                    sum(value_sums, weights, out_grad, value_dim, ahead);
+                    self.add(
+                        (tiles, scratch),
+                        &block,
+                        [value_sums, weights],
+                        (out_grad, value_dim),
+                    );
                 }
-                if !wants_scores {
-                    continue;
+                for (row, query) in queries.clone().enumerate().take_while(|_| wants_q || wants_k) {
+                    let seen = shared.seen(&block, query);
+                    let [grad, weight] = [grads, weights].map(|all| all.at(row, seen.start));
+                    (shared.softmax.gradient)(grad, weight, seen.len(), heads.scale as f32);
+                    shared.hide(grads.at(row, 0), seen, keys.len());
                 }
-                for query in 0..block.queries {
-                    let (row, seen) =
-                        (grads.at(query, 0), shared.keys_seen_by(block.first + query));
-                    (shared.softmax.gradient)(row, weights.at(query, 0), seen, heads.scale as f32);
-                    shared.mask(row, seen, block);
+                if wants_q {
+                    let own = products.left(&products.floats, left, grads.bytes(), [m, keys.len()]);
+                    products.multiply(
+                        tiles,
+                        (query_sums, false),
+                        (own, m),
+                        (all_keys, keys.clone(), 0..head_dim),
+                    );
+                    store(0, queries.start, m);
                 }
-                if let Some(q_grad) = q_grad {
-                    let size = Size { m: block.queries, n: head_dim, k: block.keys };
-                    micro.multiply(q_grad.skip(block.first, 0), grads, keys, size, false, ahead);
-                }
-                if k_grad.is_some() {
-                    sum(key_sums, grads, q, head_dim, ahead);
+                if wants_k {
+                    self.add((tiles, scratch), &block, [key_sums, grads], (q, head_dim));
                 }
             }
-
-            let seen = if heads.queries == 0 { 0 } else { shared.keys };
-            for (grad, sums, n) in [(k_grad, key_sums, head_dim), (v_grad, value_sums, value_dim)] {
-                let Some(grad) = grad else { continue };
-                (micro.copy)(grad, sums, seen, n);
-                clear(grad.skip(seen, 0), heads.keys - seen, n);
+            for which in [1, 2] {
+                // The padding of tiles may have reached keys that no query sees.
+                let unseen = sums[which].skip(shared.keys, 0);
+                unseen.start.write_bytes(0, (heads.keys - shared.keys) * unseen.row_stride);
+                store(which, 0, heads.keys);
             }
         }
     }
@@ -131,11 +182,11 @@ impl Backward {
 
 impl Prepared for Backward {
     fn scratch(&self) -> Scratch {
-        self.space.scratch()
+        Scratch { shared: 0, per_thread: self.per_thread }
     }
 
     unsafe fn run(&self, context: &Context) -> Result<(), BadIndex> {
-        let cycles = self.shared.cycles().saturating_mul(2);
+        let cycles = cycles(&self.shared.heads, self.shared.keys).saturating_mul(2);
         context.share(self.shared.head_count(), cycles, |scratch, heads| {
             // SAFETY: the contract is the same, and each head goes to one thread.
             heads.for_each(|head| unsafe { self.head(context, head, scratch) });

@@ -1,5 +1,7 @@
 //! The bias and the dropout of one head's scores, a row at a time.
 
+use std::ops::Range;
+
 use hetr_graph::program::View;
 use hetr_graph::random::{DRAWS, uniform_f32s};
 
@@ -7,6 +9,9 @@ use crate::cpu::kernel::Context;
 use crate::cpu::matrix::Matrix;
 use crate::cpu::simd::{Single, Specialised, Vector, inlined};
 use crate::problem::{Dropout, Heads};
+
+/// A bias this low marks padding.
+const PADDING: f32 = -1e30;
 
 /// The next uniform draws from a key and a counter, for one instruction set.
 #[derive(Clone, Copy)]
@@ -50,26 +55,45 @@ impl Masks {
         self.dropout.is_some()
     }
 
-    /// Adds any bias to the scaled scores, and returns the factor that is still to be applied.
-    pub unsafe fn add_bias(&self, row: &mut [f32], query: usize, scale: f32) -> f32 {
-        let Some(bias) = self.bias.filter(|_| !row.is_empty()) else { return scale };
+    /// Of so many `keys`, those from the first to the last that the bias leaves any weight beside
+    /// others. That is all if it varies with the query.
+    pub unsafe fn unpadded(&self, keys: usize) -> Range<usize> {
+        let Some(bias) = self.bias.filter(|bias| bias.row_stride == 0) else { return 0..keys };
         // SAFETY: the bias was checked to have an element for each score.
-        unsafe {
-            if bias.column_stride == 1 {
-                let terms = std::slice::from_raw_parts(bias.at(query, 0), row.len());
-                row.iter_mut().zip(terms).for_each(|(x, term)| *x = *x * scale + term);
-            } else {
-                (0..).zip(row).for_each(|(key, x)| *x = *x * scale + *bias.at(query, key));
-            }
-        }
-        1.0
+        let term = |key: usize| unsafe { *bias.at(0, key) };
+        let shows = |key: &usize| term(*key) > PADDING || term(*key).is_nan();
+        let ends = (0..keys).find(shows).zip((0..keys).rfind(shows));
+        let is_far_above =
+            |(first, last): &(usize, usize)| term(*first).min(term(*last)) > PADDING / 2.0;
+        ends.filter(is_far_above).map_or(0..keys, |(first, last)| first..last + 1)
     }
 
-    /// Applies any dropout to each of `rows` alike.
+    /// The scale and the bias that the products of a query with some `keys` still lack. It applies
+    /// both itself if the bias is not contiguous.
+    #[inline]
+    pub unsafe fn bias(
+        &self,
+        row: *mut f32,
+        query: usize,
+        keys: Range<usize>,
+        scale: f32,
+    ) -> (f32, Option<*const f32>) {
+        let Some(bias) = self.bias else { return (scale, None) };
+        if bias.column_stride == 1 {
+            return (scale, Some(bias.at(query, keys.start)));
+        }
+        // SAFETY: the bias was checked to have an element for each score.
+        keys.enumerate().for_each(|(at, key)| unsafe {
+            *row.add(at) = *row.add(at) * scale + *bias.at(query, key)
+        });
+        (1.0, None)
+    }
+
+    /// Applies any dropout to each of `rows` alike, which start at some key.
     pub unsafe fn drop<const N: usize>(
         &self,
         mut rows: [&mut [f32]; N],
-        query: usize,
+        [query, first_key]: [usize; 2],
         next: Draws,
     ) {
         let Some((rate, draws)) = self.dropout else { return };
@@ -77,7 +101,7 @@ impl Masks {
         let [key, first] = draws.map(|column| unsafe { *column.at(query, 0) });
         let kept = (1.0 / (1.0 - rate)) as f32;
         for start in (0..rows[0].len()).step_by(DRAWS) {
-            let draws = next.0(key, first.wrapping_add(start as i64));
+            let draws = next.0(key, first.wrapping_add((first_key + start) as i64));
             for row in &mut rows {
                 for (x, &draw) in row[start..].iter_mut().zip(&draws) {
                     *x = if draw >= rate as f32 { *x * kept } else { 0.0 };

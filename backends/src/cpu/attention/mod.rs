@@ -1,109 +1,96 @@
 //! Attention and its gradient, a block of queries at a time.
 //!
-//! Only one block's scores exist at once, and under a causal mask only up to the last key that the
-//! block sees.
+//! Only one block's scores exist at once, and only for the keys that the block sees: those of its
+//! band, less any padding at either end.
 #![allow(unsafe_code)]
 
 mod backward;
+mod forward;
 mod masks;
 mod positioned;
+mod products;
 mod softmax;
 
-use std::slice::from_raw_parts_mut;
+use std::ops::Range;
 
-use hetr_graph::program::{BadIndex, Call, View};
+use hetr_graph::program::View;
 
 pub use self::backward::backward;
-use self::masks::{Draws, Masks, per_query};
-use self::positioned::Positioned;
-use self::softmax::Softmax;
-use super::kernel::{Context, Prepared, Scratch, Target};
-use super::matmul::{Ahead, Micro, Panels, Size};
+pub use self::forward::forward;
+use self::masks::{Draws, Masks};
+pub use self::positioned::positioned;
+use self::products::{Panels, Products};
+use self::softmax::{Row, Softmax};
+use super::kernel::{Context, Part, Space, Target};
+use super::matmul::Ahead;
 use super::matrix::Matrix;
-use super::simd::MAX_LANES;
-use crate::problem::{Heads, results};
+use super::packed::{Started, band_stride};
+use super::simd::{MAX_LANES, Word};
+use crate::problem::Heads;
 
-/// The queries of a block. More would compute more masked scores.
-const BLOCK: usize = 32;
-
-pub fn forward(call: &Call, target: Target) -> Box<dyn Prepared> {
-    let (heads, mut space) = (Heads::of(call), Space::default());
-    let shared = Shared::new(&heads, target, &mut space);
-    let values = space.take(shared.micro.packed_len(shared.keys, heads.value_dim));
-    let [out, log_sum_exp] = results(call);
-    let forward = Forward { shared, out, log_sum_exp, values, space };
-    if heads.last.is_some() { Box::new(Positioned(forward)) } else { Box::new(forward) }
-}
-
-/// The layout of a thread's scratch, in elements.
-#[derive(Default)]
-struct Space {
-    len: usize,
-}
-
-/// A part of a [`Space`].
-#[derive(Clone, Copy)]
-struct Buffer(usize);
-
-impl Space {
-    fn take(&mut self, len: usize) -> Buffer {
-        let start = self.len;
-        self.len += len.next_multiple_of(MAX_LANES);
-        Buffer(start)
-    }
-
-    fn scratch(&self) -> Scratch {
-        Scratch { shared: 0, per_thread: self.len * size_of::<f32>() }
-    }
-}
-
-impl Buffer {
-    fn within(self, scratch: *mut u8) -> *mut f32 {
-        scratch.cast::<f32>().wrapping_add(self.0)
-    }
-}
+/// The most queries of a block.
+const MAX_BLOCK: usize = 64;
 
 /// A block of one head's queries.
-#[derive(Clone, Copy)]
 struct Block {
-    first: usize,
-    queries: usize,
-    /// The keys that its last query sees.
-    keys: usize,
+    queries: Range<usize>,
+    /// Those that any of them sees, widened to whole vectors. Rows of scores start with the first.
+    keys: Range<usize>,
 }
+
+/// A thread's tiles, and what they are to prefetch.
+type Tiles<'a> = (Started<'a>, Ahead<Word>);
 
 /// What both directions need to compute the weights.
 ///
-/// Its unsafe methods, and those of both kernels, have the contract of [`Prepared::run`], and take
+/// Its unsafe methods, and those of both kernels, have the contract of `Prepared::run`, and take
 /// the calling thread's scratch.
 struct Shared {
     heads: Heads,
-    micro: Micro<f32>,
+    products: Products,
     softmax: Softmax,
     draws: Draws,
-    /// The keys that any query sees.
+    /// The queries of a block.
+    block: usize,
+    /// No query sees a later key.
     keys: usize,
-    keys_transposed: Buffer,
-    weights: Buffer,
+    keys_transposed: Part,
+    /// For the left operand of any one product.
+    left: Part,
+    weights: Part,
 }
 
 impl Shared {
-    fn new(heads: &Heads, target: Target, space: &mut Space) -> Self {
-        let micro: Micro<f32> = target.instructions.specialise();
-        let keys = if heads.causal { heads.keys.min(heads.queries) } else { heads.keys };
+    fn new(heads: Heads, target: Target, space: &mut Space) -> Self {
+        let products = Products::new(heads.q.dtype, target);
+        let keys =
+            heads.queries.checked_sub(1).map_or(0, |last| heads.band.keys(last, heads.keys).end);
+        // Under a band, more queries would compute more hidden scores.
+        let most = if heads.band.is_full() || keys > 8 * MAX_BLOCK { 48 } else { 32 };
+        let block = heads.queries.div_ceil(heads.queries.div_ceil(most).max(1)).max(1);
+        let block = block.next_multiple_of(if products.multiplier.needs_padding() {
+            products.multiplier.rows
+        } else {
+            2
+        });
+        let longest = keys.max(heads.head_dim).max(heads.value_dim);
         Self {
-            keys_transposed: space.take(micro.packed_len(heads.head_dim, keys)),
-            weights: space.take(BLOCK * score_stride(keys)),
-            heads: heads.clone(),
+            keys_transposed: space.take::<Word>(products.right_len(heads.head_dim, keys)),
+            left: space.take::<Word>(
+                products.left_len(block, longest).max(products.left_len(keys, block)),
+            ),
+            weights: space.take::<f32>(block * score_stride(products.padded(keys))),
             softmax: target.instructions.specialise(),
             draws: target.instructions.specialise(),
-            micro,
+            heads,
+            products,
+            block,
             keys,
         }
     }
 
     fn score_stride(&self) -> usize {
-        score_stride(self.keys)
+        score_stride(self.products.padded(self.keys))
     }
 
     fn head_count(&self) -> usize {
@@ -111,139 +98,119 @@ impl Shared {
     }
 
     fn block_count(&self) -> usize {
-        self.heads.queries.div_ceil(BLOCK)
+        self.heads.queries.div_ceil(self.block)
     }
 
-    fn cycles(&self) -> usize {
-        let Heads { queries, head_dim, value_dim, .. } = self.heads;
-        let scores = (self.head_count() * (queries + 8)).saturating_mul(self.keys);
-        scores.saturating_mul(head_dim + value_dim + 32) / 32
+    fn matrix(&self, context: &Context, view: &View, head: usize) -> Matrix<u8> {
+        context.bytes(view, &self.heads.batch, head)
     }
 
-    fn matrix(&self, context: &Context, view: &View, head: usize) -> Matrix<f32> {
-        context.matrix(view, &self.heads.batch, head)
+    /// `unpadded` are the keys from the first that the bias leaves any weight to the last.
+    fn block(&self, number: usize, unpadded: &Range<usize>) -> Block {
+        let queries = number * self.block..self.heads.queries.min((number + 1) * self.block);
+        let [first, last] =
+            [queries.start, queries.end - 1].map(|query| self.heads.band.keys(query, self.keys));
+        // A query that sees nothing but padding gives that its weight.
+        let trims = first.end > unpadded.start && last.start < unpadded.end;
+        let (start, end) = match trims {
+            true => (first.start.max(unpadded.start), last.end.min(unpadded.end)),
+            false => (first.start, last.end),
+        };
+        let start = start - start % self.products.multiplier.lanes;
+        Block { queries, keys: start..self.products.padded(end).min(self.keys).max(start) }
     }
 
-    fn keys_seen_by(&self, query: usize) -> usize {
-        if self.heads.causal { self.keys.min(query + 1) } else { self.keys }
-    }
-
-    fn block(&self, number: usize) -> Block {
-        let first = number * BLOCK;
-        let queries = BLOCK.min(self.heads.queries - first);
-        Block { first, queries, keys: self.keys_seen_by(first + queries - 1) }
+    /// The part of a row of scores that `query` sees.
+    fn seen(&self, Block { keys, .. }: &Block, query: usize) -> Range<usize> {
+        let Range { start, end } = self.heads.band.keys(query, self.keys);
+        let within = |key: usize| key.clamp(keys.start, keys.end) - keys.start;
+        within(start)..within(end)
     }
 
     /// The keys and values of `head`, to be prefetched while the head before it is worked on.
-    fn ahead(&self, context: &Context, head: usize) -> Ahead<f32> {
-        let mut ahead = Ahead::nothing();
-        ahead.push(self.matrix(context, &self.heads.k, head), self.keys, self.heads.head_dim);
-        ahead.push(self.matrix(context, &self.heads.v, head), self.keys, self.heads.value_dim);
+    fn ahead(&self, context: &Context, head: usize) -> Ahead<Word> {
+        let (Heads { k, v, head_dim, value_dim, .. }, mut ahead) = (&self.heads, Ahead::nothing());
+        ahead.push_bytes(self.matrix(context, k, head), [self.keys, *head_dim], k.dtype.size());
+        ahead.push_bytes(self.matrix(context, v, head), [self.keys, *value_dim], v.dtype.size());
         ahead
     }
 
-    unsafe fn pack_keys(&self, k: Matrix<f32>, scratch: *mut u8) -> Panels<f32> {
+    unsafe fn pack_keys(&self, k: Matrix<u8>, scratch: *mut u8) -> Panels {
         let buffer = self.keys_transposed.within(scratch);
         // SAFETY: `k` was checked, and the buffer was sized for this.
-        unsafe { self.micro.pack(buffer, k.transposed(), self.heads.head_dim, self.keys) }
+        unsafe { self.products.right(buffer, k.transposed(), [self.heads.head_dim, self.keys]) }
     }
 
-    /// The weights before dropout that the queries of `block`, which start at `q`, give to its keys,
-    /// and the log-sum-exp of each query.
+    /// The weights before dropout that the queries of `block` give to its keys, and what each row is
+    /// like. Unless it `normalises`, they are still to be divided by their sum.
     unsafe fn weights(
         &self,
-        block: Block,
-        (q, keys_transposed): (Matrix<f32>, Panels<f32>),
-        masks: Masks,
-        scratch: *mut u8,
-        ahead: &mut Ahead<f32>,
-    ) -> (Matrix<f32>, [f32; BLOCK]) {
+        (tiles, scratch): (&mut Tiles, *mut u8),
+        block @ Block { queries, keys }: &Block,
+        (q, keys_transposed): (Matrix<u8>, Panels),
+        masks: &Masks,
+        normalises: bool,
+    ) -> (Matrix<f32>, [Row; MAX_BLOCK]) {
+        let (Self { products, heads, softmax, .. }, m) = (self, queries.len());
         let weights = Matrix::row_major(self.weights.within(scratch), self.score_stride());
-        let size = Size { m: block.queries, n: block.keys, k: self.heads.head_dim };
-        let mut log_sums = [0.0; BLOCK];
+        let mut rows = [Row::default(); MAX_BLOCK];
         // SAFETY: `q` was checked, and the buffer has a padded row for each query.
         unsafe {
-            self.micro.multiply(weights, q, keys_transposed, size, false, ahead);
-            for (query, log_sum) in log_sums[..block.queries].iter_mut().enumerate() {
-                let (row, seen) = (weights.at(query, 0), self.keys_seen_by(block.first + query));
-                let scores = from_raw_parts_mut(row, seen);
-                let scale = masks.add_bias(scores, block.first + query, self.heads.scale as f32);
-                *log_sum = (self.softmax.weights)(row, seen, scale);
-                self.mask(row, seen, block);
+            let q = products.left(
+                &products.operands,
+                self.left.within(scratch),
+                q.skip(queries.start, 0),
+                [m, heads.head_dim],
+            );
+            products.multiply(
+                tiles,
+                (weights, false),
+                (q, m),
+                (keys_transposed, 0..heads.head_dim, keys.clone()),
+            );
+            // One pass after another, so that the rows of each overlap.
+            for (row, query) in queries.clone().enumerate() {
+                let seen = self.seen(block, query);
+                let scores = weights.at(row, seen.start);
+                let (scale, bias) = masks.bias(
+                    scores,
+                    query,
+                    keys.start + seen.start..keys.start + seen.end,
+                    heads.scale as f32,
+                );
+                rows[row].most = (softmax.scores)(scores, seen.len(), scale, bias);
+            }
+            for (row, query) in queries.clone().enumerate() {
+                let seen = self.seen(block, query);
+                rows[row].sum =
+                    (softmax.powers)(weights.at(row, seen.start), seen.len(), rows[row].most);
+                self.hide(weights.at(row, 0), seen, keys.len());
+            }
+            if normalises {
+                (softmax.normalise)(weights, &rows[..m], keys.len());
             }
         }
-        (weights, log_sums)
+        (weights, rows)
     }
 
-    /// Zeroes the rest of a row of `block` in which the softmax has handled `seen` keys.
-    unsafe fn mask(&self, row: *mut f32, seen: usize, block: Block) {
-        let padded = seen.next_multiple_of(self.micro.lanes);
-        if padded < block.keys {
-            // SAFETY: the row holds all keys of the block.
-            unsafe { row.add(padded).write_bytes(0, block.keys - padded) };
+    /// Zeroes the rest of a row of `len` in which the softmax has handled the keys that are `seen`.
+    #[inline]
+    unsafe fn hide(&self, row: *mut f32, seen: Range<usize>, len: usize) {
+        let handled = seen.start + seen.len().next_multiple_of(self.softmax.lanes);
+        for hidden in [0..seen.start, handled..len].into_iter().filter(|range| !range.is_empty()) {
+            // SAFETY: the range is within the row.
+            unsafe { row.add(hidden.start).write_bytes(0, hidden.len()) };
         }
     }
 }
 
-/// An odd number of cache lines, so that the elements of a column do not evict each other.
+/// With room for a last vector that starts anywhere.
 fn score_stride(keys: usize) -> usize {
-    (keys.div_ceil(MAX_LANES) | 1) * MAX_LANES
+    band_stride(keys + MAX_LANES)
 }
 
-pub struct Forward {
-    shared: Shared,
-    out: Option<View>,
-    log_sum_exp: Option<View>,
-    values: Buffer,
-    space: Space,
-}
-
-impl Prepared for Forward {
-    fn scratch(&self) -> Scratch {
-        self.space.scratch()
-    }
-
-    unsafe fn run(&self, context: &Context) -> Result<(), BadIndex> {
-        let shared @ Shared { heads, micro, .. } = &self.shared;
-        let blocks = shared.block_count();
-        context.share(shared.head_count() * blocks, shared.cycles(), |scratch, tasks| {
-            let (mut packed, mut ahead) = (None, Ahead::nothing());
-            for task in tasks {
-                let (head, block) = (task / blocks, shared.block(task % blocks));
-                let matrix = |view| shared.matrix(context, view, head);
-                let [q, k, v] = [&heads.q, &heads.k, &heads.v].map(matrix);
-                let masks = Masks::of(context, heads, head);
-                // SAFETY: the views were checked, the buffers were sized for these operands, and
-                // only this task writes the block's results.
-                unsafe {
-                    let (keys, values) = match packed {
-                        Some((packed_head, panels)) if packed_head == head => panels,
-                        _ => {
-                            ahead = shared.ahead(context, head + 1);
-                            let buffer = self.values.within(scratch);
-                            let values = micro.pack(buffer, v, shared.keys, heads.value_dim);
-                            packed.insert((head, (shared.pack_keys(k, scratch), values))).1
-                        }
-                    };
-                    let operands = (q.skip(block.first, 0), keys);
-                    let (weights, log_sums) =
-                        shared.weights(block, operands, masks, scratch, &mut ahead);
-                    if let Some(view) = &self.log_sum_exp {
-                        let column = per_query(context, view, &heads.batch, head);
-                        let own = (block.first..).zip(&log_sums[..block.queries]);
-                        own.for_each(|(query, log_sum)| *column.at(query, 0) = *log_sum);
-                    }
-                    let Some(out) = &self.out else { continue };
-                    for query in (0..block.queries).filter(|_| masks.drops()) {
-                        let row = from_raw_parts_mut(weights.at(query, 0), block.keys);
-                        masks.drop([row], block.first + query, shared.draws);
-                    }
-                    let out = matrix(out).skip(block.first, 0);
-                    let size = Size { m: block.queries, n: heads.value_dim, k: block.keys };
-                    micro.multiply(out, weights, values, size, false, &mut ahead);
-                }
-            }
-        });
-        Ok(())
-    }
+/// Roughly those of the forward pass, if queries see so many `keys`.
+fn cycles(Heads { batch, queries, head_dim, value_dim, .. }: &Heads, keys: usize) -> usize {
+    let scores = (batch.iter().product::<usize>() * (queries + 8)).saturating_mul(keys);
+    scores.saturating_mul(head_dim + value_dim + 32) / 32
 }

@@ -1,16 +1,44 @@
 //! Attention in which each query has a position, as over a cache. Only the keys that a block sees
 //! are read, so a call costs what the cache holds and not what it could hold.
 
-use hetr_graph::program::BadIndex;
+use hetr_graph::program::{BadIndex, Call, View};
 
 use super::masks::per_query;
-use super::{BLOCK, Block, Forward};
-use crate::cpu::kernel::{Context, Prepared, Scratch};
-use crate::cpu::matmul::{Ahead, DOTS, Size};
+use super::softmax::{Row, Softmax};
+use super::{cycles, score_stride};
+use crate::cpu::kernel::{Context, Part, Prepared, Scratch, Space, Target};
+use crate::cpu::matmul::{Ahead, DOTS, Micro, Size};
 use crate::cpu::matrix::Matrix;
 use crate::problem::Heads;
 
-pub struct Positioned(pub Forward);
+/// The queries of a block. More would compute more hidden scores.
+const BLOCK: usize = 32;
+
+pub fn positioned(call: &Call, target: Target) -> Box<dyn Prepared> {
+    let (heads, mut space) = (Heads::of(call), Space::default());
+    let micro: Micro<f32> = target.instructions.specialise();
+    Box::new(Positioned {
+        out: call.output().view.clone(),
+        softmax: target.instructions.specialise(),
+        keys: space.take::<f32>(micro.packed_len(heads.head_dim, heads.keys)),
+        values: space.take::<f32>(micro.packed_len(heads.keys, heads.value_dim)),
+        weights: space.take::<f32>(BLOCK * score_stride(heads.keys)),
+        per_thread: space.bytes,
+        heads,
+        micro,
+    })
+}
+
+struct Positioned {
+    heads: Heads,
+    out: View,
+    micro: Micro<f32>,
+    softmax: Softmax,
+    keys: Part,
+    values: Part,
+    weights: Part,
+    per_thread: usize,
+}
 
 impl Positioned {
     /// Writes the scores of a block, whose queries start at `q`, under the contract of
@@ -19,16 +47,15 @@ impl Positioned {
         &self,
         scores: Matrix<f32>,
         [q, k]: [Matrix<f32>; 2],
-        block: Block,
+        [queries, keys]: [usize; 2],
         scratch: *mut u8,
     ) {
-        let (shared, Block { queries, keys, .. }) = (&self.0.shared, block);
-        let (micro, head_dim) = (&shared.micro, shared.heads.head_dim);
+        let (micro, head_dim) = (&self.micro, self.heads.head_dim);
         // SAFETY: the views were checked, the buffers were sized for all keys, and rows of scores
         // are padded to whole groups of dots.
         unsafe {
             if queries > DOTS || q.column_stride != 1 || k.column_stride != 1 {
-                let buffer = shared.keys_transposed.within(scratch);
+                let buffer = self.keys.within(scratch);
                 let (packed, size) = (
                     micro.pack(buffer, k.transposed(), head_dim, keys),
                     Size { m: queries, n: keys, k: head_dim },
@@ -47,53 +74,58 @@ impl Positioned {
         }
     }
 
-    /// Computes one block of one head, under the contract of [`Prepared::run`].
-    unsafe fn attend(&self, context: &Context, head: usize, block: Block, scratch: *mut u8) {
-        let Forward { shared, out, values, .. } = &self.0;
-        let (Heads { batch, q, k, v, value_dim, scale, last, .. }, micro) =
-            (&shared.heads, &shared.micro);
-        let (Some(out), Some(last)) = (out, last) else { unreachable!("the call was checked") };
-        let [q, k, v, out] = [q, k, v, out].map(|view| shared.matrix(context, view, head));
-        let positions = per_query::<i64>(context, last, batch, head).skip(block.first, 0);
-        let weights = Matrix::row_major(shared.weights.within(scratch), shared.score_stride());
+    /// Computes the block of one head that starts at the query `first`, under the contract of
+    /// [`Prepared::run`].
+    unsafe fn attend(&self, context: &Context, head: usize, first: usize, scratch: *mut u8) {
+        let Self {
+            heads: heads @ Heads { batch, q, k, v, value_dim, scale, .. },
+            micro,
+            softmax,
+            ..
+        } = self;
+        let last = heads.last.as_ref().expect("the call was checked");
+        let [q, k, v, out] = [q, k, v, &self.out].map(|view| context.matrix(view, batch, head));
+        let positions = per_query::<i64>(context, last, batch, head).skip(first, 0);
+        let weights = Matrix::row_major(self.weights.within(scratch), score_stride(heads.keys));
+        let (mut seen, mut rows, queries) =
+            ([0; BLOCK], [Row::default(); BLOCK], BLOCK.min(heads.queries - first));
         // SAFETY: the views were checked, no position counts beyond the keys, the buffers were
         // sized for all of those, and only this task writes the block's results.
         unsafe {
-            let mut seen = [0; BLOCK];
-            for (query, seen) in seen[..block.queries].iter_mut().enumerate() {
+            for (query, seen) in seen[..queries].iter_mut().enumerate() {
                 let count = (*positions.at(query, 0)).saturating_add(1);
-                *seen = usize::try_from(count).unwrap_or(0).min(shared.keys);
+                *seen = usize::try_from(count).unwrap_or(0).min(heads.keys);
             }
-            let block = Block { keys: seen.into_iter().fold(0, usize::max), ..block };
-            self.score(weights, [q.skip(block.first, 0), k], block, scratch);
-            for (query, &seen) in seen[..block.queries].iter().enumerate() {
-                (shared.softmax.weights)(weights.at(query, 0), seen, *scale as f32);
-                shared.mask(weights.at(query, 0), seen, block);
+            let keys = seen.into_iter().fold(0, usize::max);
+            self.score(weights, [q.skip(first, 0), k], [queries, keys], scratch);
+            for (query, &seen) in seen[..queries].iter().enumerate() {
+                let row = weights.at(query, 0);
+                let most = (softmax.scores)(row, seen, *scale as f32, None);
+                rows[query] = Row { most, sum: (softmax.powers)(row, seen, most) };
+                row.add(seen).write_bytes(0, keys - seen);
             }
-            let packed = || micro.pack(values.within(scratch), v, block.keys, *value_dim);
+            (softmax.normalise)(weights, &rows[..queries], keys);
+            let packed = || micro.pack(self.values.within(scratch), v, keys, *value_dim);
             let values = micro.in_place(v, *value_dim).unwrap_or_else(packed);
-            let (out, size) =
-                (out.skip(block.first, 0), Size { m: block.queries, n: *value_dim, k: block.keys });
-            micro.multiply(out, weights, values, size, false, &mut Ahead::nothing());
+            let size = Size { m: queries, n: *value_dim, k: keys };
+            micro.multiply(out.skip(first, 0), weights, values, size, false, &mut Ahead::nothing());
         }
     }
 }
 
 impl Prepared for Positioned {
     fn scratch(&self) -> Scratch {
-        self.0.scratch()
+        Scratch { shared: 0, per_thread: self.per_thread }
     }
 
     unsafe fn run(&self, context: &Context) -> Result<(), BadIndex> {
-        let shared = &self.0.shared;
-        let blocks = shared.block_count();
-        context.share(shared.head_count() * blocks, shared.cycles(), |scratch, tasks| {
-            for task in tasks {
-                // SAFETY: the contract is the same, and each block goes to one thread.
-                unsafe {
-                    self.attend(context, task / blocks, shared.block(task % blocks), scratch)
-                };
-            }
+        let (heads, blocks) = (&self.heads, self.heads.queries.div_ceil(BLOCK));
+        let tasks = heads.batch.iter().product::<usize>() * blocks;
+        // SAFETY: the contract is the same, and each block goes to one thread.
+        context.share(tasks, cycles(heads, heads.keys), |scratch, tasks| unsafe {
+            tasks.for_each(|task| {
+                self.attend(context, task / blocks, task % blocks * BLOCK, scratch)
+            });
         });
         Ok(())
     }

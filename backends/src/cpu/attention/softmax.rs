@@ -2,47 +2,99 @@
 //!
 //! Rows are in scratch and padded to whole vectors; the padding may be read and written.
 
+use crate::cpu::matrix::Matrix;
 use crate::cpu::simd::{Single, Specialised, Vector, inlined, math};
 
+/// The greatest score of a row, and the sum of its powers.
+#[derive(Clone, Copy, Default)]
+pub struct Row {
+    pub most: f32,
+    pub sum: f32,
+}
+
+impl Row {
+    pub fn log_sum_exp(self) -> f32 {
+        self.most + self.sum.ln()
+    }
+}
+
 pub struct Softmax {
-    pub weights: unsafe fn(*mut f32, usize, f32) -> f32,
+    pub lanes: usize,
+    pub scores: unsafe fn(*mut f32, usize, f32, Option<*const f32>) -> f32,
+    pub powers: unsafe fn(*mut f32, usize, f32) -> f32,
+    pub normalise: unsafe fn(Matrix<f32>, &[Row], usize),
     pub gradient: unsafe fn(*mut f32, *const f32, usize, f32),
 }
 
 impl Specialised for Softmax {
     fn new<S: Single, D: Vector<Element = f64>>() -> Self {
-        Self { weights: weights::<S>, gradient: gradient::<S> }
+        Self {
+            lanes: S::LANES,
+            scores: scores::<S>,
+            powers: powers::<S>,
+            normalise: normalise::<S>,
+            gradient: gradient::<S>,
+        }
     }
 }
 
-/// Replaces the `keys` scores of `row` with `softmax(scale * row)`, and their padding with zeros.
-/// Returns their log-sum-exp. If all are minus infinity, the weights are zeros.
-unsafe fn weights<S: Single>(row: *mut f32, keys: usize, scale: f32) -> f32 {
-    // SAFETY: the sweeps stay within the padded row.
+/// Scales the `keys` products of `row` and adds any bias, which has that many elements. Returns the
+/// greatest score, or the least finite number.
+unsafe fn scores<S: Single>(
+    row: *mut f32,
+    keys: usize,
+    scale: f32,
+    bias: Option<*const f32>,
+) -> f32 {
+    // SAFETY: the sweep stays within the padded row and the bias.
     S::enable(inlined!(move || unsafe {
-        let load = inlined!(|at: usize| S::load(row.add(at), S::LANES));
-        let (scale, lowest) = (S::splat(scale), S::splat(f32::MIN));
+        let (scale, hidden) = (S::splat(scale), S::splat(f32::NEG_INFINITY));
         // A NaN need not win here, since it reaches every weight through the sum.
         let greater = inlined!(|a: S, b: S| a.if_less(b, b, a));
-        let mut top = lowest;
-        S::sweep(keys, inlined!(|at, n| top = greater(top, load(at).mul(scale).first(n, lowest))));
-        let most = top.fold(greater);
-        let top = S::splat(most);
-
-        let mut sum = S::zero();
+        let mut top = S::splat(f32::MIN);
         S::sweep(
             keys,
             inlined!(|at, lanes| {
-                let weight = math::exp(load(at).mul(scale).sub(top)).first(lanes, S::zero());
-                weight.store(row.add(at), S::LANES);
-                sum = sum.add(weight);
+                let product = S::load(row.add(at), S::LANES);
+                let score = match bias {
+                    Some(bias) => product.mul_add(scale, S::load(bias.add(at), lanes)),
+                    None => product.mul(scale),
+                };
+                let score = score.first(lanes, hidden);
+                score.store(row.add(at), S::LANES);
+                top = greater(top, score);
             }),
         );
-        let sum = sum.fold(S::add);
-        let share = S::splat(if sum == 0.0 { 0.0 } else { sum.recip() });
-        S::sweep(keys, inlined!(|at, _| load(at).mul(share).store(row.add(at), S::LANES)));
-        most + sum.ln()
+        top.fold(greater)
     }))
+}
+
+/// Replaces those scores with `exp(score - most)`, and their padding with zeros. Returns their sum.
+unsafe fn powers<S: Single>(row: *mut f32, keys: usize, most: f32) -> f32 {
+    // SAFETY: the loop stays within the padded row.
+    S::enable(inlined!(move || unsafe {
+        let (most, mut sum) = (S::splat(most), S::zero());
+        for at in (0..keys).step_by(S::LANES) {
+            let power = math::exp_of_negative(S::load(row.add(at), S::LANES).sub(most));
+            power.store(row.add(at), S::LANES);
+            sum = sum.add(power);
+        }
+        sum.fold(S::add)
+    }))
+}
+
+/// Divides the `columns` of each row of `matrix` by the sum of one of `rows`, unless that is zero.
+unsafe fn normalise<S: Single>(matrix: Matrix<f32>, rows: &[Row], columns: usize) {
+    // SAFETY: the loop stays within the padded rows.
+    S::enable(inlined!(move || unsafe {
+        for (row, &Row { sum, .. }) in rows.iter().enumerate() {
+            let (row, share) =
+                (matrix.at(row, 0), S::splat(if sum == 0.0 { 0.0 } else { sum.recip() }));
+            for at in (0..columns).step_by(S::LANES) {
+                S::load(row.add(at), S::LANES).mul(share).store(row.add(at), S::LANES);
+            }
+        }
+    }));
 }
 
 /// Replaces the gradient of the `keys` `weights` with that of the scores that they came from.

@@ -6,11 +6,12 @@
 //! *phase*: the positions that leave one remainder when divided by the stride.
 
 use std::array::from_fn;
+use std::ops::Range;
 
 use hetr_graph::op::Role;
-use hetr_graph::program::{Operand, View};
+use hetr_graph::program::View;
 
-use super::grid::{AXES, Grid, Scattered, dot};
+use crate::cpu::grid::{AXES, Grid, Scattered, dot};
 use crate::cpu::kernel::Context;
 use crate::window::{Convolution, Space};
 
@@ -30,7 +31,29 @@ pub struct Sweep {
     pub tap_start: usize,
 }
 
+impl Sweep {
+    /// Where a tap of a window lies. That may be outside the source.
+    pub fn position(&self, window: usize, tap: usize) -> usize {
+        (window * self.stride + tap * self.dilation).wrapping_add_signed(self.first)
+    }
+
+    /// Those of `windows` for which all `taps` are inside.
+    pub fn inside(&self, windows: &Range<usize>, taps: Range<usize>) -> Range<usize> {
+        let before = |end: usize, tap: usize| {
+            let distance = end as isize - self.position(0, tap) as isize;
+            let count = match self.stride {
+                1 => distance.max(0) as usize,
+                stride => (distance.max(0) as usize).div_ceil(stride),
+            };
+            count.clamp(windows.start, windows.end)
+        };
+        let start = before(0, taps.start);
+        start..before(self.len, taps.end - 1).max(start)
+    }
+}
+
 /// One of the tensors, with a stride for each thing that it may vary with.
+#[derive(Clone)]
 pub struct Tensor {
     pub view: View,
     /// Along the batch and space.
@@ -42,9 +65,22 @@ pub struct Tensor {
 
 impl Tensor {
     /// The first element of a set, from this column on.
-    pub fn start(&self, context: &Context, set: usize, column: usize) -> *mut f32 {
+    pub fn bytes(&self, context: &Context, set: usize, column: usize) -> *mut u8 {
         let offset = set.wrapping_mul(self.set).wrapping_add(column.wrapping_mul(self.column));
-        context.address::<f32>(&self.view).wrapping_add(offset)
+        context.address::<u8>(&self.view).wrapping_add(offset.wrapping_mul(self.view.dtype.size()))
+    }
+
+    /// The same, in a tensor of f32.
+    pub fn start(&self, context: &Context, set: usize, column: usize) -> *mut f32 {
+        self.bytes(context, set, column).cast()
+    }
+
+    fn scattered(&self, start: *mut f32, (corner, rows): (usize, Grid)) -> Scattered {
+        Scattered {
+            start: start.wrapping_byte_add(corner.wrapping_mul(self.view.dtype.size())),
+            rows,
+            column_stride: self.column,
+        }
     }
 
     fn strides(&self, steps: &[usize; AXES]) -> [usize; AXES] {
@@ -68,15 +104,17 @@ pub struct Correlation {
     /// Whether the sum takes all taps of one channel before the next channel, because the filter
     /// lies in memory that way, as those of PyTorch and ONNX do.
     pub is_channel_major: bool,
+    /// Whether it makes the input's gradient, so that its source is the convolution's output.
+    pub is_backward: bool,
     pub source: Tensor,
     pub filter: Tensor,
     pub output: Tensor,
-    pub bias: Option<Tensor>,
 }
 
 impl Correlation {
-    /// The kernel's output is not empty. Its input may be, if the output is the result.
-    pub fn new(kernel: &Convolution, lanes: usize) -> Self {
+    /// The kernel's output is not empty. Its input may be, if the output is the result. It is
+    /// lanewise only for vectors of some `lanes`.
+    pub fn new(kernel: &Convolution, lanes: Option<usize>) -> Self {
         let &Convolution { batch, groups, inputs, outputs, .. } = kernel;
         let batch = Space { len: batch, windows: batch, ..Space::POINT };
         let space: [Space; AXES] =
@@ -104,16 +142,12 @@ impl Correlation {
             tensor(filter, taps, [set, channel, column].map(|axis| filter.strides[axis])),
             tensor(output, image(output), [output.strides[set], 0, output.strides[set + 1]]),
         ];
-        let mut bias = (kernel.epilogue.bias.as_ref()).map(|Operand { view, .. }| {
-            tensor(view, [0; AXES], [view.strides[0], 0, view.strides[1]])
-        });
-        let is_small = columns == 1 || 8 * columns <= lanes;
+        let is_small = lanes.is_some_and(|lanes| columns == 1 || 8 * columns <= lanes);
         let (mut sets, is_lanewise) = (groups, is_small && groups >= 2 * columns);
         if is_lanewise {
             (sets, columns) = (columns, sets);
             tensors
                 .iter_mut()
-                .chain(&mut bias)
                 .for_each(|tensor| (tensor.set, tensor.column) = (tensor.column, tensor.set));
         }
 
@@ -136,7 +170,7 @@ impl Correlation {
             source,
             filter,
             output,
-            bias,
+            is_backward,
         }
     }
 
@@ -150,6 +184,20 @@ impl Correlation {
         Grid::new(axes[0], axes[1])
     }
 
+    /// Where the first tap of a phase lies in the filter, and from there each tap and channel.
+    pub fn tap_rows(&self, sweeps: &[Sweep; AXES]) -> (usize, Grid) {
+        let Self { filter, tap_steps, .. } = self;
+        let corner = dot(sweeps.map(|sweep| sweep.tap_start), filter.axes);
+        (corner, self.summed(sweeps, filter.strides(tap_steps), filter.channel))
+    }
+
+    /// The same for these windows in the output.
+    pub fn window_rows(&self, sweeps: &[Sweep; AXES]) -> (usize, Grid) {
+        let Self { output, window_steps, .. } = self;
+        let corner = dot(sweeps.map(|sweep| sweep.window_start), output.axes);
+        (corner, Grid::new(sweeps.map(|sweep| sweep.windows), output.strides(window_steps)))
+    }
+
     /// The filter of a phase, with a row for each tap and channel, from this column on.
     pub fn taps(
         &self,
@@ -158,14 +206,7 @@ impl Correlation {
         set: usize,
         column: usize,
     ) -> Scattered {
-        let Self { filter, tap_steps, .. } = self;
-        let corner = dot(sweeps.map(|sweep| sweep.tap_start), filter.axes);
-
-        Scattered {
-            start: filter.start(context, set, column).wrapping_add(corner),
-            rows: self.summed(sweeps, filter.strides(tap_steps), filter.channel),
-            column_stride: filter.column,
-        }
+        self.filter.scattered(self.filter.start(context, set, column), self.tap_rows(sweeps))
     }
 
     /// The output, with a row for each of these windows, from this column on.
@@ -176,13 +217,7 @@ impl Correlation {
         set: usize,
         column: usize,
     ) -> Scattered {
-        let Self { output, window_steps, .. } = self;
-        let corner = dot(sweeps.map(|sweep| sweep.window_start), output.axes);
-        Scattered {
-            start: output.start(context, set, column).wrapping_add(corner),
-            rows: Grid::new(sweeps.map(|sweep| sweep.windows), output.strides(window_steps)),
-            column_stride: output.column,
-        }
+        self.output.scattered(self.output.start(context, set, column), self.window_rows(sweeps))
     }
 
     /// Along each axis, a sweep with as many windows and taps as any phase has.

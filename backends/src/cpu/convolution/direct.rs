@@ -4,10 +4,10 @@
 use std::array::from_fn;
 
 use super::correlation::{Correlation, Sweep};
-use super::grid::{AXES, Grid, Scattered, unravel};
 use super::matmul::{Gemm, MAX_ROWS, Workspace};
 use super::slab::{self, Slab, Windows};
 use super::{Method, Plan};
+use crate::cpu::grid::{AXES, Grid, Scattered, unravel};
 use crate::cpu::kernel::Context;
 use crate::cpu::matmul::Ahead;
 
@@ -41,7 +41,7 @@ impl Part {
             let slab = Slab::new(&plan.correlation, self.sweeps, plan.width);
             let start = scratch.wrapping_add(size_of::<Workspace>()).cast();
             // SAFETY: the part lies in a checked view, and the scratch holds the largest slab.
-            unsafe { slab.fill(&plan.tiles, start, self.source, self.columns) }
+            unsafe { slab.fill((&plan.copier, 0.0), start, self.source.cast(), self.columns) }
         })
     }
 
@@ -116,8 +116,9 @@ impl Method for Direct {
         // SAFETY: parts have disjoint outputs in checked views, and the scratch is the thread's.
         context.share(counts.iter().product(), plan.cycles, |scratch, tasks| unsafe {
             let mut held: Option<(usize, Windows)> = None;
+            let mut finish = plan.finish(context, scratch);
             for task in tasks {
-                let index @ [_, _, set, panel] = unravel(task, counts);
+                let index @ [.., panel] = unravel(task, counts);
                 let Some(part) = self.part(plan, context, index) else { continue };
                 // Neighbouring tasks read the same windows, unless those are lanewise.
                 let key = if is_lanewise { task } else { task / plan.panels };
@@ -133,7 +134,7 @@ impl Method for Direct {
                     columns: part.columns,
                     is_lanewise,
                     accumulate: false,
-                    finish: plan.finish(context, [set, panel], part.output.start),
+                    finish: finish.as_mut(),
                     next_rhs: next.as_ref().unwrap_or(&part).filter.start,
                     next_lhs: ahead(plan, next.as_ref().filter(|_| panel + 1 == plan.panels)),
                 };

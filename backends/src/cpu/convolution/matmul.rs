@@ -2,8 +2,9 @@
 //!
 //! The sum is cut into blocks by its length and the panel's width alone.
 
-use super::grid::{Grid, Scattered, parts};
-use super::tiles::{Finish, MAX_WIDTH, Routine, Rows, STEPS_PER_PREFETCH, Tile, Tiles};
+use super::Finish;
+use super::tiles::{MAX_WIDTH, Routine, Rows, STEPS_PER_PREFETCH, Tile, Tiles};
+use crate::cpu::grid::{Grid, Scattered, parts};
 use crate::cpu::matmul::{Ahead, TILE_ROWS, row_tiles};
 use crate::cpu::matrix::{Matrix, copy_elements};
 
@@ -16,7 +17,7 @@ const PANEL: usize = 8192;
 const LEAD_STEPS: usize = 100;
 
 /// `out = lhs * rhs`, or `out += lhs * rhs`.
-pub struct Gemm {
+pub struct Gemm<'a, 'b> {
     pub out: Scattered,
     /// The first element, and the offsets from it of the rows and of the columns.
     pub lhs: (*mut f32, Grid, Grid),
@@ -25,7 +26,7 @@ pub struct Gemm {
     pub columns: usize,
     pub is_lanewise: bool,
     pub accumulate: bool,
-    pub finish: Option<Finish>,
+    pub finish: Option<&'a mut Finish<'b>>,
     /// Where `rhs` is likely to start in the thread's next matmul.
     pub next_rhs: *mut f32,
     /// What else that matmul will read.
@@ -41,7 +42,7 @@ pub struct Workspace {
     out_rows: [usize; MAX_ROWS],
 }
 
-impl Gemm {
+impl Gemm<'_, '_> {
     /// # Safety
     ///
     /// The operands have the extents that their grids and `columns` give, and no other thread uses
@@ -78,17 +79,20 @@ impl Gemm {
                 ahead.push(next, block.len(), columns);
 
                 let accumulate = self.accumulate || block.start > 0;
-                let finish = self.finish.filter(|_| block.end == depth);
+                let mut finish = self.finish.as_mut().filter(|_| block.end == depth);
                 // A short tile ends before memory has answered, so an earlier one has to ask.
                 let lead = (LEAD_STEPS / block.len().max(1)).min(8) * TILE_ROWS;
                 let lead = lead.wrapping_mul(out.rows.step());
                 let steps = lhs_steps.offsets(block, &mut workspace.steps);
-                for rows in row_tiles(rows.len()) {
+                for rows in row_tiles(rows.len(), TILE_ROWS) {
                     let lines = steps.len() / STEPS_PER_PREFETCH;
                     let ahead = ahead.take(lines).or_else(|| self.next_lhs.take(lines));
                     let out_rows = Rows { start: out.start, offsets: &out_rows[rows.clone()] };
-                    if let Some(start) = finish.and_then(|finish| finish.residual) {
-                        Rows { start: start.wrapping_add(lead), ..out_rows }.prefetch(columns);
+                    if let Some(finish) = &finish {
+                        finish.prefetch(
+                            Rows { start: out.start.wrapping_add(lead), ..out_rows },
+                            columns,
+                        );
                     }
                     let tile = Tile {
                         out: out_rows,
@@ -107,8 +111,8 @@ impl Gemm {
                         } else {
                             staged(routines[rows.len() - 1], tile, out.column_stride);
                         }
-                        if let Some(finish) = &finish {
-                            (tiles.finish)(finish, out_rows, columns, out.column_stride);
+                        if let Some(finish) = &mut finish {
+                            finish.apply(out_rows, columns);
                         }
                     }
                 }

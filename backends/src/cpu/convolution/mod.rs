@@ -1,33 +1,44 @@
-//! Convolution in all three roles, as matmuls that never unfold the windows.
+//! Convolution in all three roles, as matmuls.
 //!
-//! The windows are cut into blocks and the columns into panels. For the output and the input's
+//! Low precisions and filters that stay packed go to [`unfolded`], and single channels to
+//! [`depthwise`]. The other methods compute in f32, and never unfold the windows.
+//!
+//! In those, the windows are cut into blocks and the columns into panels. For the output and the input's
 //! gradient a task is one of each, and sums over the taps. For the filter's gradient a task sums
 //! over a slice of the blocks, and the slices are added in order. The method and every cut that
 //! changes a sum follow from lengths and strides alone.
 #![allow(unsafe_code)]
 
 mod correlation;
+mod depthwise;
+mod depthwise_tile;
 mod direct;
-mod grid;
 mod matmul;
 mod slab;
 mod tiles;
 mod transforms;
+mod unfolded;
 mod winograd;
 
+use hetr_graph::DType;
 use hetr_graph::op::Role;
-use hetr_graph::program::{BadIndex, Call, Epilogue};
+use hetr_graph::program::{BadIndex, Call};
 
 use self::correlation::{Correlation, with_channels};
 use self::direct::Direct;
-use self::grid::{AXES, Grid, Scattered, unravel};
-use self::tiles::{Finish, MAX_WIDTH, Tiles};
+use self::tiles::{MAX_WIDTH, Rows, Tiles};
 use self::winograd::Winograd;
+use super::convert::Converter;
+use super::epilogue::{self, Bound, Epilogue};
 use super::fused;
-use super::kernel::{Context, Prepared, Scratch, Target};
+use super::grid::{AXES, Grid, Scattered, unravel};
+use super::kernel::{Context, Part, Prepared, Scratch, Space, Target};
 use super::matrix::Matrix;
+use super::packed::{self, Multiplier};
 use crate::window::Convolution;
 
+/// With fewer products of channels in a group, widening the operands is faster than unfolding.
+pub const MIN_GROUP: usize = 64;
 /// The tasks that slicing the filter's gradient aims at.
 const FILTER_TASKS: usize = 32;
 /// The rows of the filter's gradient whose slices one task adds.
@@ -51,8 +62,11 @@ trait Method: Send + Sync {
 /// What the methods share.
 struct Plan {
     correlation: Correlation,
-    epilogue: Option<Epilogue>,
+    /// With its part of a thread's scratch, which follows that of the method.
+    epilogue: Option<(Epilogue, Part)>,
+    per_thread: usize,
     tiles: Tiles,
+    copier: Converter,
     /// The columns of a panel, a whole number of vectors. The last has what is left.
     width: usize,
     panels: usize,
@@ -70,15 +84,27 @@ struct Planned {
 pub fn prepare(call: &Call, target: Target) -> Box<dyn Prepared> {
     let kernel = &Convolution::of(call);
     let (shapes, result) = (kernel.shapes(), kernel.result);
-    let epilogue =
-        Some(kernel.epilogue.clone()).filter(|epilogue| *epilogue != Epilogue::default());
     let shape = &shapes[result as usize];
-    if shape.contains(&0) || shapes.as_flattened().contains(&0) && epilogue.is_none() {
-        return fused::zeros(&kernel.views[result as usize], shape, target);
+    if shapes.as_flattened().contains(&0) {
+        let zeros = fused::zeros(&kernel.views[result as usize], shape, target);
+        return epilogue::finished(zeros, false, call, target);
     }
     let tiles: Tiles = target.instructions.specialise();
-    let correlation = Correlation::new(kernel, tiles.lanes);
-    let winograd = Winograd::new(&correlation, target);
+    let correlation = Correlation::new(kernel, Some(tiles.lanes));
+    let (is_narrow, dtype) = (packed::is_low_precision(call), kernel.views[result as usize].dtype);
+    // Instructions for bf16 make up for Winograd's saving, unless the operands need more packing.
+    let multiplier = Multiplier::new(DType::BF16, target);
+    let widens =
+        multiplier.widen.is_some() || result != Role::Output && !multiplier.needs_padding();
+    let may_widen = widens && (result != Role::Filter || dtype == DType::F32);
+    let winograd = Winograd::new(&correlation, call.rounds_weights, target)
+        .filter(|_| !is_narrow || may_widen);
+    let keeps = target.has_weights && correlation.channels >= tiles.lanes;
+    if result == Role::Output && depthwise::suits(&correlation) {
+        return depthwise::prepare(correlation, call, target);
+    } else if winograd.is_none() && (keeps || is_narrow) {
+        return unfolded::prepare(Correlation::new(kernel, None), result, call, target);
+    }
     let &Correlation { sets, columns, is_lanewise, .. } = &correlation;
     let widest = if is_lanewise || winograd.is_some() { MAX_WIDTH } else { tiles.width };
     let panels = columns.div_ceil(widest);
@@ -86,7 +112,10 @@ pub fn prepare(call: &Call, target: Target) -> Box<dyn Prepared> {
 
     let sums = shapes[Role::Output as usize].iter().product::<usize>().div_ceil(tiles.lanes);
     let cycles = sums.saturating_mul(shapes[Role::Filter as usize][..AXES].iter().product());
-    let mut plan = Plan { correlation, epilogue, tiles, width, panels, slices: 1, cycles };
+    let copier = Converter::new(target.instructions, DType::F32, DType::F32);
+    let (epilogue, per_thread, slices) = (None, 0, 1);
+    let mut plan =
+        Plan { correlation, epilogue, per_thread, tiles, copier, width, panels, slices, cycles };
     let threads = if result == Role::Filter { 1 } else { target.threads };
     let method: Box<dyn Method> = match winograd {
         Some(winograd) => Box::new(winograd),
@@ -95,7 +124,39 @@ pub fn prepare(call: &Call, target: Target) -> Box<dyn Prepared> {
     if result == Role::Filter {
         plan.slices = FILTER_TASKS.div_ceil(sets * panels).min(method.most_slices());
     }
-    Box::new(Planned { plan, method, result })
+    let mut space = Space::default();
+    space.take::<u8>(method.scratch_bytes(&plan));
+    let epilogue =
+        Epilogue::of(call, DType::F32, target).filter(|_| plan.correlation.output.column == 1);
+    let has_applied = epilogue.is_some();
+    let epilogue = epilogue
+        .or_else(|| (dtype != DType::F32).then(|| Epilogue::store(call, DType::F32, target)));
+    plan.epilogue = epilogue.map(|epilogue| {
+        let part = space.take::<u8>(epilogue.bytes());
+        (epilogue, part)
+    });
+    plan.per_thread = space.bytes;
+    epilogue::finished(Box::new(Planned { plan, method, result }), has_applied, call, target)
+}
+
+/// A thread's epilogue, for sums that lie in the output.
+struct Finish<'a>(Bound<'a>);
+
+impl Finish<'_> {
+    fn rows<'r>(&self, Rows { start, offsets }: Rows<'r>, columns: usize) -> epilogue::Rows<'r> {
+        let first = start.addr().wrapping_sub(self.0.result.addr()) / size_of::<f32>();
+        epilogue::Rows { first, offsets, columns }
+    }
+
+    fn prefetch(&self, rows: Rows, columns: usize) {
+        self.0.prefetch(self.rows(rows, columns));
+    }
+
+    /// The rows are within the output, and no other thread uses them.
+    unsafe fn apply(&mut self, rows: Rows, columns: usize) {
+        // SAFETY: the contract is the same.
+        unsafe { self.0.apply(self.rows(rows, columns), None) }
+    }
 }
 
 impl Plan {
@@ -108,25 +169,11 @@ impl Plan {
         self.correlation.taps(context, &self.correlation.largest(), set, panel * self.width)
     }
 
-    /// The epilogue of one panel, for rows of the output that are counted from `start`.
-    fn finish(
-        &self,
-        context: &Context,
-        [set, panel]: [usize; 2],
-        start: *mut f32,
-    ) -> Option<Finish> {
-        let Epilogue { residual, floor, ceiling, .. } = self.epilogue.as_ref()?;
-        let Correlation { bias, output, .. } = &self.correlation;
-        let bytes = start.addr() - context.address::<f32>(&output.view).addr();
-        let residual = residual.as_ref().map(|term| context.address::<f32>(&term.view));
-        Some(Finish {
-            bias: bias
-                .as_ref()
-                .map(|bias| (bias.start(context, set, panel * self.width), bias.column)),
-            residual: residual.map(|start| start.wrapping_byte_add(bytes)),
-            floor: floor.map(|floor| floor as f32),
-            ceiling: ceiling.map(|ceiling| ceiling as f32),
-        })
+    /// The epilogue of the thread that has `scratch`, under the contract of [`Prepared::run`].
+    unsafe fn finish(&self, context: &Context, scratch: *mut u8) -> Option<Finish<'_>> {
+        let (epilogue, part) = self.epilogue.as_ref()?;
+        // SAFETY: the contract is the same.
+        Some(Finish(unsafe { epilogue.bind(context, part.within(scratch)) }))
     }
 
     /// The rows of the filter in one set.
@@ -183,10 +230,7 @@ impl Prepared for Planned {
         let Plan { correlation, width, panels, slices, .. } = &self.plan;
         let slices = if *slices > 1 { *slices } else { 0 };
         let sums = slices * correlation.sets * panels * self.plan.filter_rows() * width;
-        Scratch {
-            shared: sums * size_of::<f32>(),
-            per_thread: self.method.scratch_bytes(&self.plan),
-        }
+        Scratch { shared: sums * size_of::<f32>(), per_thread: self.plan.per_thread }
     }
 
     unsafe fn run(&self, context: &Context) -> Result<(), BadIndex> {

@@ -3,10 +3,11 @@
 //! A slab is about as large as that part, and stays in the cache of the thread that makes it.
 
 use std::array::from_fn;
+use std::slice::from_raw_parts_mut;
 
-use super::correlation::{Correlation, Sweep};
-use super::grid::{AXES, dot, unravel};
-use super::tiles::Tiles;
+use super::correlation::{Correlation, Sweep, Tensor};
+use crate::cpu::convert::Converter;
+use crate::cpu::grid::{AXES, dot, unravel};
 use crate::cpu::matmul::Ahead;
 use crate::cpu::matrix::Matrix;
 use crate::cpu::simd::{CACHE_LINE, MAX_LANES};
@@ -35,12 +36,17 @@ impl Windows {
         let is_inside =
             |sweep: &Sweep| sweep.first >= 0 && sweep.first as usize + span(sweep) <= sweep.len;
         let suits = !is_lanewise && (*channels <= 1 || tensor.channel <= 1);
-        (suits && sweeps.iter().all(is_inside)).then(|| Self {
+        (suits && sweeps.iter().all(is_inside)).then(|| Self::in_source(tensor, source, sweeps))
+    }
+
+    /// The same, even if some taps are outside.
+    pub fn in_source(tensor: &Tensor, source: *mut f32, sweeps: &[Sweep; AXES]) -> Self {
+        Self {
             start: source.wrapping_add(dot(sweeps.map(|sweep| sweep.first as usize), tensor.axes)),
             window_strides: from_fn(|axis| sweeps[axis].stride.wrapping_mul(tensor.axes[axis])),
             tap_strides: from_fn(|axis| sweeps[axis].dilation.wrapping_mul(tensor.axes[axis])),
             channel_stride: tensor.channel,
-        })
+        }
     }
 }
 
@@ -122,16 +128,16 @@ impl<'a> Slab<'a> {
         self.lens().into_iter().fold(self.pixel, usize::saturating_mul)
     }
 
-    /// Copies the windows to `start`. If the source is lanewise, that is `columns` of it.
+    /// Widens the windows to `start`, and pads them with a value. If the source is lanewise, that is `columns` of it.
     ///
     /// # Safety
     ///
     /// `source` is the first element of a set and a panel, and `start` has room for the slab.
     pub unsafe fn fill(
         &self,
-        tiles: &Tiles,
+        how @ (converter, padding): (&Converter, f32),
         start: *mut f32,
-        source: *mut f32,
+        source: *mut u8,
         columns: usize,
     ) -> Windows {
         let ([lens @ .., line], axes) = (self.lens(), self.correlation.source.axes);
@@ -148,11 +154,18 @@ impl<'a> Slab<'a> {
             unsafe {
                 let to = start.add(number * line * self.pixel);
                 match offset {
-                    Some(offset) => self.fill_line(tiles, to, source.add(offset), columns),
-                    None => to.write_bytes(0, line * self.pixel),
+                    Some(offset) => {
+                        self.fill_line(how, to, source.add(offset * converter.sizes[0]), columns)
+                    }
+                    None => from_raw_parts_mut(to, line * self.pixel).fill(padding),
                 }
             }
         }
+        self.windows(start)
+    }
+
+    /// Those of a slab at `start`.
+    pub fn windows(&self, start: *mut f32) -> Windows {
         let lens = self.lens();
         let stride = |axis: usize| self.pixel * lens[axis + 1..].iter().product::<usize>();
         Windows {
@@ -166,10 +179,22 @@ impl<'a> Slab<'a> {
     }
 
     /// [`fill`](Self::fill) along the last axis.
-    unsafe fn fill_line(&self, tiles: &Tiles, to: *mut f32, from: *mut f32, columns: usize) {
+    unsafe fn fill_line(
+        &self,
+        (converter, padding): (&Converter, f32),
+        to: *mut f32,
+        from: *mut u8,
+        columns: usize,
+    ) {
         let Correlation { source, channels, is_lanewise, .. } = self.correlation;
         let (side, sweep) = (self.sides[AXES - 1], &self.sweeps[AXES - 1]);
-        let (pixel, stride) = (self.pixel, source.axes[AXES - 1]);
+        let (pixel, size) = (self.pixel, converter.sizes[0]);
+        let [stride, channel_stride, column_stride] =
+            [source.axes[AXES - 1], source.channel, source.column].map(|it| it.wrapping_mul(size));
+        // SAFETY: its callers vouch for the extent.
+        let copy = |to: Matrix<f32>, from, rows, columns| unsafe {
+            (converter.copy)(to.bytes(), from, rows, columns)
+        };
         for piece in 0..side.pieces {
             let first = sweep.first + (piece * sweep.dilation) as isize;
             let before = |end: isize| ((end - first).max(0) as usize).div_ceil(side.step);
@@ -179,29 +204,26 @@ impl<'a> Slab<'a> {
             let from = Matrix::row_major(from.wrapping_add(offset), stride.wrapping_mul(side.step));
             // SAFETY: the piece is within the slab, and its part `low..high` within the source.
             unsafe {
-                for padding in
+                for margin in
                     [0..low, high..side.len].into_iter().filter(|margin| !margin.is_empty())
                 {
-                    to.at(padding.start, 0).write_bytes(0, padding.len() * pixel);
+                    from_raw_parts_mut(to.at(margin.start, 0), margin.len() * pixel).fill(padding);
                 }
                 let (to, rows) = (to.skip(low, 0), high - low);
-                let from = Matrix { column_stride: source.channel, ..from };
+                let from = Matrix { column_stride: channel_stride, ..from };
                 if rows == 0 {
                     continue;
                 } else if *is_lanewise {
                     for channel in 0..*channels {
-                        let from = Matrix { column_stride: source.column, ..from.skip(0, channel) };
-                        (tiles.copy)(
-                            to.skip(0, channel * self.channel_stride),
-                            from,
-                            rows,
-                            columns,
-                        );
+                        let from = Matrix { column_stride, ..from.skip(0, channel) };
+                        copy(to.skip(0, channel * self.channel_stride), from, rows, columns);
                     }
-                } else if (from.row_stride, from.column_stride, *channels) == (pixel, 1, pixel) {
-                    (tiles.copy)(to, from, 1, rows * pixel);
+                } else if (from.row_stride, from.column_stride, *channels)
+                    == (pixel * size, size, pixel)
+                {
+                    copy(to, from, 1, rows * pixel);
                 } else {
-                    (tiles.copy)(to, from, rows, *channels);
+                    copy(to, from, rows, *channels);
                 }
             }
         }

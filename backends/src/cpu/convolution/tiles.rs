@@ -26,14 +26,6 @@ impl Rows<'_> {
     pub fn at(self, row: usize) -> *mut f32 {
         self.start.wrapping_add(self.offsets[row])
     }
-
-    #[inline]
-    pub fn prefetch(self, columns: usize) {
-        for row in 0..self.offsets.len() {
-            let lines = (columns * size_of::<f32>()).div_ceil(CACHE_LINE);
-            (0..lines).for_each(|line| prefetch(self.at(row).wrapping_byte_add(line * CACHE_LINE)));
-        }
-    }
 }
 
 /// `out = lhs * rhs`, or `out += lhs * rhs`, for a few rows.
@@ -53,17 +45,6 @@ pub struct Tile<'a> {
     pub lead: usize,
 }
 
-/// An epilogue, for one panel.
-#[derive(Clone, Copy)]
-pub struct Finish {
-    /// The first element, and the stride.
-    pub bias: Option<(*mut f32, usize)>,
-    /// Where it starts. It is laid out like the result.
-    pub residual: Option<*mut f32>,
-    pub floor: Option<f32>,
-    pub ceiling: Option<f32>,
-}
-
 /// Its operands must have the extent that it was looked up for.
 pub type Routine = unsafe fn(&Tile);
 /// By the number of rows, less one.
@@ -78,8 +59,6 @@ pub struct Tiles {
     pub broadcast: [Routines; MAX_TILE_VECTORS],
     /// For an `lhs` that has an element for each column, readable like a row of `rhs`.
     pub lanewise: Routines,
-    /// Takes the rows, the columns and their stride.
-    pub finish: unsafe fn(&Finish, Rows, usize, usize),
     pub copy: unsafe fn(Matrix<f32>, Matrix<f32>, usize, usize),
 }
 
@@ -106,14 +85,7 @@ impl Specialised for Tiles {
             (2, [one, two, two, two])
         };
         let (lanes, lanewise) = (S::LANES, by_rows!(lanewise));
-        Self {
-            lanes,
-            width: vectors * lanes,
-            broadcast,
-            lanewise,
-            finish: finish::<S>,
-            copy: matrix::copy::<S>,
-        }
+        Self { lanes, width: vectors * lanes, broadcast, lanewise, copy: matrix::copy::<S> }
     }
 }
 
@@ -176,37 +148,6 @@ unsafe fn lanewise<S: Single, const M: usize>(tile: &Tile) {
             for (row, &sum) in sums.iter().enumerate() {
                 write(sum, out.at(row).add(column), S::LANES.min(columns - column), accumulate);
             }
-        }
-    }));
-}
-
-/// Applies an epilogue to rows that a tile has just written. Its operands must have their extent.
-unsafe fn finish<S: Single>(&finish: &Finish, out: Rows, columns: usize, stride: usize) {
-    // SAFETY: every position is within the extent that the caller vouches for.
-    S::enable(inlined!(move || unsafe {
-        let vector = inlined!(|column: usize, lanes: usize| {
-            let bias = match finish.bias {
-                Some((bias, stride)) => S::load(bias.add(column * stride), lanes),
-                None => S::splat(-0.0),
-            };
-            for at in out.offsets.iter().map(|offset| offset + column * stride) {
-                let mut x = S::load(out.start.add(at), lanes).add(bias);
-                if let Some(residual) = finish.residual {
-                    x = x.add(S::load(residual.add(at), lanes));
-                }
-                if let Some(floor) = finish.floor {
-                    x = x.greater(S::splat(floor));
-                }
-                if let Some(ceiling) = finish.ceiling {
-                    x = x.lesser(S::splat(ceiling));
-                }
-                x.store(out.start.add(at), lanes);
-            }
-        });
-        if stride == 1 && finish.bias.is_none_or(|(_, stride)| stride == 1) {
-            S::sweep(columns, vector);
-        } else {
-            (0..columns).for_each(inlined!(|column| vector(column, 1)));
         }
     }));
 }

@@ -2,16 +2,21 @@
 //!
 //! Such windows form a *patch*. Blocks of the patches, the channels and the columns are transformed
 //! to sixteen matrices for each tensor, those are multiplied, and the results transformed back.
-//! The transforms subtract, so a sum with an infinite term may come out as NaN.
+//! The transforms subtract, so a sum with an infinite term may come out as NaN. They
+//! also widen bf16, so that it is no slower than f32 where no instruction multiplies it.
 
 use std::array::from_fn;
 use std::ops::Range;
 
+use hetr_graph::{DType, Kind};
+
 use super::correlation::{Correlation, Sweep, Tensor};
-use super::grid::{Scattered, parts, unravel};
 use super::tiles::{MAX_WIDTH, Rows, STEPS_PER_PREFETCH, Tile, Tiles};
 use super::transforms::{POINT_STRIDE, POINTS, Transform, Transforms};
-use super::{Method, Plan};
+use super::{Finish, Method, Plan};
+use crate::cpu::convert::Converter;
+use crate::cpu::epilogue::{self, ROWS_AT_ONCE};
+use crate::cpu::grid::{Scattered, parts, unravel};
 use crate::cpu::kernel::{Context, Target};
 use crate::cpu::matmul::{Ahead, TILE_ROWS, row_tiles};
 use crate::cpu::matrix::Matrix;
@@ -70,6 +75,8 @@ impl Points {
 #[derive(Clone, Copy)]
 struct Image {
     start: *mut f32,
+    /// The bytes of an element.
+    size: usize,
     /// Between images, lines and pixels.
     strides: [usize; 3],
     /// Down and across: the first pixel of the first patch, and how many pixels there are.
@@ -78,6 +85,10 @@ struct Image {
 }
 
 impl Image {
+    fn at(&self, offset: usize) -> *mut f32 {
+        self.start.wrapping_byte_add(offset.wrapping_mul(self.size))
+    }
+
     /// The offsets of the square of `N` pixels that starts at a patch. `None` is outside the image.
     #[inline(always)]
     fn square<const N: usize>(&self, [image, y, x]: [usize; 3]) -> [Option<usize>; N] {
@@ -98,6 +109,9 @@ impl Image {
 
 pub struct Winograd {
     transforms: Transforms,
+    /// Those that read the source, the filter and the output's gradient.
+    to_points: [Transform; 3],
+    widen_filter: Converter,
     /// Down and across.
     sweeps: [Sweep; 2],
     /// The images, and the patches down and across each.
@@ -108,8 +122,9 @@ pub struct Winograd {
 
 impl Winograd {
     /// `None` unless it suits the convolution, and is faster.
-    pub fn new(correlation: &Correlation, target: Target) -> Option<Self> {
-        let Correlation { source, output, channels, columns, window_steps, .. } = correlation;
+    pub fn new(correlation: &Correlation, rounds_weights: bool, target: Target) -> Option<Self> {
+        let Correlation { source, filter, output, channels, columns, window_steps, .. } =
+            correlation;
         let [batch, z, y, x] = correlation.largest();
         let is_flat = (z.len, z.windows, z.taps, z.first) == (1, 1, 1, 0);
         let is_dense =
@@ -118,6 +133,7 @@ impl Winograd {
         let count: usize = patches.iter().product();
         let suits = is_flat
             && [y, x].into_iter().all(is_dense)
+            && source.view.dtype.kind() == Kind::Float
             && window_steps.iter().all(|&step| step == 1)
             && (source.channel, output.column, correlation.is_lanewise) == (1, 1, false);
         // Patches at an odd edge are partly wasted.
@@ -126,7 +142,15 @@ impl Winograd {
             && 8 * count <= 3 * batch.windows * y.windows * x.windows;
         (suits && pays).then(|| {
             let block = count.div_ceil(count.div_ceil(SIDE)).next_multiple_of(TILE_ROWS).min(SIDE);
-            Self { transforms: target.instructions.specialise(), sweeps: [y, x], patches, block }
+            let transforms: Transforms = target.instructions.specialise();
+            let [source, output] = [source, output].map(|tensor| tensor.view.dtype);
+            let to_points = [
+                (transforms.source)(source),
+                (transforms.filter)(rounds_weights),
+                (transforms.output_grad)(output),
+            ];
+            let widen_filter = Converter::new(target.instructions, filter.view.dtype, DType::F32);
+            Self { transforms, to_points, widen_filter, sweeps: [y, x], patches, block }
         })
     }
 
@@ -150,12 +174,19 @@ impl Winograd {
     }
 
     fn image(tensor: &Tensor, start: *mut f32, first: [isize; 2], lens: [usize; 2]) -> Image {
-        Image { start, strides: [0, 2, 3].map(|axis| tensor.axes[axis]), first, lens }
+        Image {
+            start,
+            size: tensor.view.dtype.size(),
+            strides: [0, 2, 3].map(|axis| tensor.axes[axis]),
+            first,
+            lens,
+        }
     }
 
     fn source(&self, plan: &Plan, context: &Context, set: usize, channel: usize) -> Image {
         let tensor = &plan.correlation.source;
-        let start = tensor.start(context, set, 0).wrapping_add(channel);
+        let start =
+            tensor.start(context, set, 0).wrapping_byte_add(channel * tensor.view.dtype.size());
         Self::image(
             tensor,
             start,
@@ -177,10 +208,11 @@ impl Winograd {
             .wrapping_mul(image.strides[0])
             .wrapping_add(image.strides[1].wrapping_mul(2 * y));
         let pixels = 4 * self.block + 2 * image.lens[1].min(self.block);
-        ahead.push(
-            Matrix::row_major(image.start.wrapping_add(offset), image.strides[2]),
-            pixels,
-            len,
+        let pixel = image.strides[2].wrapping_mul(image.size);
+        ahead.push_bytes(
+            Matrix::new(image.at(offset).cast(), pixel, image.size),
+            [pixels, len],
+            image.size,
         );
     }
 
@@ -193,11 +225,44 @@ impl Winograd {
     ) {
         for (row, patch) in self.patches(block).enumerate() {
             let square = image.square::<N>(patch).map(|offset| match offset {
-                Some(offset) => image.start.wrapping_add(offset),
+                Some(offset) => image.at(offset),
                 None => ZEROS.as_ptr().cast_mut(),
             });
             // SAFETY: each pixel is in the image or is zeros, and is only read.
             unsafe { transform(&square, points.at(row, 0), len) };
+        }
+    }
+
+    /// Transforms the output's points back to a block of `image`, which must have `len` channels. An
+    /// epilogue gets them where the source's points were.
+    unsafe fn scatter(
+        &self,
+        (image, block, len): (Image, usize, usize),
+        points: Points,
+        mut finish: Option<&mut Finish>,
+    ) {
+        let (mut offsets, mut count, patches) = ([0; ROWS_AT_ONCE], 0, self.patches(block));
+        let (last, staged) = (patches.len() - 1, points.source);
+        for (row, patch) in patches.enumerate() {
+            let square = image.square::<4>(patch).map(|offset| match (offset, &finish) {
+                (None, _) => staged.at(ROWS_AT_ONCE, 0),
+                (Some(offset), None) => image.at(offset),
+                (Some(offset), Some(_)) => {
+                    (offsets[count], count) = (offset, count + 1);
+                    staged.at(count - 1, 0)
+                }
+            });
+            // SAFETY: each pixel is in the image or in the scratch.
+            unsafe {
+                (self.transforms.output)(&square, points.output.at(row, 0), len);
+                if let Some(Finish(epilogue)) =
+                    finish.as_mut().filter(|_| count + 4 > ROWS_AT_ONCE || row == last)
+                {
+                    let first = (image.start.addr() - epilogue.result.addr()) / image.size;
+                    let offsets = &offsets[..std::mem::take(&mut count)];
+                    epilogue.apply(epilogue::Rows { first, offsets, columns: len }, Some(staged));
+                }
+            }
         }
     }
 
@@ -212,7 +277,12 @@ impl Winograd {
         // SAFETY: the caller vouches for the filter, and the source's points hold any block.
         unsafe {
             let together = all_taps(plan, filter, channels.start).map(|from| {
-                (plan.tiles.copy)(points.source, from, TAPS * channels.len(), columns);
+                (self.widen_filter.copy)(
+                    points.source.bytes(),
+                    from,
+                    TAPS * channels.len(),
+                    columns,
+                );
                 Matrix::row_major(points.source.start, TAPS * SIDE)
             });
             let taps: [_; TAPS] = from_fn(|number| {
@@ -220,14 +290,14 @@ impl Winograd {
                     return together.skip(0, number * SIDE);
                 }
                 let from = tap(plan, filter, number, channels.start);
-                if filter.column_stride == 1 {
-                    return from;
+                if filter.column_stride == 1 && self.widen_filter.keeps_bits {
+                    return from.words();
                 }
-                (plan.tiles.copy)(points.tap(number), from, channels.len(), columns);
+                (self.widen_filter.copy)(points.tap(number).bytes(), from, channels.len(), columns);
                 points.tap(number)
             });
             for row in 0..channels.len() {
-                (self.transforms.filter)(
+                self.to_points[1](
                     &taps.map(|tap| tap.at(row, 0)),
                     points.filter.at(row, 0),
                     columns,
@@ -238,21 +308,23 @@ impl Winograd {
 }
 
 /// One tap of a panel of the filter, by channel from `channel` on and by column.
-fn tap(plan: &Plan, filter: Scattered, tap: usize, channel: usize) -> Matrix<f32> {
+fn tap(plan: &Plan, filter: Scattered, tap: usize, channel: usize) -> Matrix<u8> {
     let Correlation { channels, is_channel_major, filter: ref tensor, .. } = plan.correlation;
+    let run = |row: usize| filter.run_of_bytes(filter.rows.offset(row), tensor.view.dtype.size());
     match is_channel_major {
         true => Matrix {
-            row_stride: tensor.channel,
-            ..filter.run(filter.rows.offset(channel * TAPS + tap))
+            row_stride: tensor.channel.wrapping_mul(tensor.view.dtype.size()),
+            ..run(channel * TAPS + tap)
         },
-        false => filter.run(filter.rows.offset(tap * channels + channel)),
+        false => run(tap * channels + channel),
     }
 }
 
 /// All taps from this channel on as one matrix, if each channel's follow each other.
-fn all_taps(plan: &Plan, filter: Scattered, channel: usize) -> Option<Matrix<f32>> {
+fn all_taps(plan: &Plan, filter: Scattered, channel: usize) -> Option<Matrix<u8>> {
     let is_one_run = plan.correlation.is_channel_major && filter.rows.is_one_run();
-    is_one_run.then(|| filter.run(filter.rows.offset(channel * TAPS)))
+    let size = plan.correlation.filter.view.dtype.size();
+    is_one_run.then(|| filter.run_of_bytes(filter.rows.offset(channel * TAPS), size))
 }
 
 /// `out = lhs * rhs`, or `out += lhs * rhs`, at every point.
@@ -275,7 +347,7 @@ impl Gemms<'_> {
             for column in (0..self.columns).step_by(tiles.width) {
                 let columns = tiles.width.min(self.columns - column);
                 let routines = &tiles.broadcast[columns.div_ceil(tiles.lanes) - 1];
-                for rows in row_tiles(lhs_rows.len()) {
+                for rows in row_tiles(lhs_rows.len(), TILE_ROWS) {
                     let lines = current.take(count).or_else(|| {
                         current = ahead.next()?;
                         current.take(count)
@@ -318,7 +390,8 @@ impl Method for Winograd {
         let counts = [sets, plan.panels, self.blocks()];
         // SAFETY: tasks have disjoint outputs in checked views, and the scratch is the thread's.
         context.share(counts.iter().product(), plan.cycles, |scratch, tasks| unsafe {
-            let (points, mut held, mut unused) = (Points::new(scratch), None, [0.0; SIDE]);
+            let (points, mut held) = (Points::new(scratch), None);
+            let mut finish = plan.finish(context, scratch);
             for task in tasks {
                 let [set, panel, block] = unravel(task, counts);
                 let (filter, columns) = (plan.filter(context, set, panel), plan.columns(panel));
@@ -330,7 +403,7 @@ impl Method for Winograd {
                     }
                     let source = self.source(plan, context, set, channels.start);
                     self.gather::<16>(
-                        self.transforms.source,
+                        self.to_points[0],
                         (source, block, channels.len()),
                         points.source,
                     );
@@ -349,7 +422,11 @@ impl Method for Winograd {
                     let taps = (0..parts).filter(|_| key != [set, panel, channel]).map(|number| {
                         let mut ahead = Ahead::nothing();
                         let part = together.unwrap_or_else(|| tap(plan, filter, number, channel));
-                        ahead.push(part, channels.len() * TAPS / parts, columns);
+                        ahead.push_bytes(
+                            part,
+                            [channels.len() * TAPS / parts, columns],
+                            self.widen_filter.sizes[0],
+                        );
                         ahead
                     });
                     let rows = &ROWS[..self.patches(block).len()];
@@ -359,20 +436,7 @@ impl Method for Winograd {
                         .compute(&plan.tiles, std::iter::once(pixels).chain(taps));
                 }
 
-                let finish = plan.finish(context, [set, panel], output.start);
-                for (row, patch) in self.patches(block).enumerate() {
-                    let (mut offsets, mut count) = ([0; 4], 0);
-                    let square = output.square::<4>(patch).map(|offset| {
-                        let Some(offset) = offset else { return (&raw mut unused).cast() };
-                        (offsets[count], count) = (offset, count + 1);
-                        output.start.add(offset)
-                    });
-                    (self.transforms.output)(&square, points.output.at(row, 0), columns);
-                    if let Some(finish) = &finish {
-                        let rows = Rows { start: output.start, offsets: &offsets[..count] };
-                        (plan.tiles.finish)(finish, rows, columns, 1);
-                    }
-                }
+                self.scatter((output, block, columns), points, finish.as_mut());
             }
         });
     }
@@ -391,13 +455,9 @@ impl Method for Winograd {
                     let (source, len) =
                         (self.source(plan, context, set, channels.start), channels.len());
                     for block in blocks.clone() {
-                        self.gather::<16>(
-                            self.transforms.source,
-                            (source, block, len),
-                            points.source,
-                        );
+                        self.gather::<16>(self.to_points[0], (source, block, len), points.source);
                         self.gather::<4>(
-                            self.transforms.output_grad,
+                            self.to_points[2],
                             (output, block, columns),
                             points.output,
                         );
@@ -419,7 +479,7 @@ impl Method for Winograd {
                     let sums = plan.slice_sums(context, index);
                     for number in 0..TAPS {
                         let to = tap(plan, sums, number, channels.start);
-                        (plan.tiles.copy)(to, points.tap(number), len, columns);
+                        (plan.tiles.copy)(to.words(), points.tap(number), len, columns);
                     }
                 }
             }

@@ -19,7 +19,7 @@ use hetr_graph::program::{ALIGNMENT, BadIndex, Fused, FusionKind, Instr, Store, 
 
 use self::lower::{Accumulator, Lowered, lower};
 use self::machine::Machine;
-use self::routine::Call;
+pub use self::routine::{Call, Function, Library, Routine};
 use super::kernel::{Context, Nothing, Prepared, Scratch, Target};
 use super::matrix::Matrix;
 

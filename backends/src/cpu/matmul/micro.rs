@@ -3,11 +3,11 @@
 //! An element of a tile is one chain of multiply-adds in order of `k`, whichever tile it falls in,
 //! so cutting a result into tiles and tasks never changes its bits.
 
-use std::hint::black_box;
-
 use crate::cpu::element::Number;
 use crate::cpu::matrix::{self, Matrix};
-use crate::cpu::simd::{CACHE_LINE, MAX_LANES, Single, Specialised, Vector, inlined, prefetch};
+use crate::cpu::simd::{
+    CACHE_LINE, MAX_LANES, OverWords, Single, Specialised, Vector, Word, inlined, opaque, prefetch,
+};
 
 /// The most rows of a tile.
 pub const TILE_ROWS: usize = 6;
@@ -22,7 +22,7 @@ pub const STEPS_PER_PREFETCH: usize = 4;
 /// The dot products that are worked on together.
 pub const DOTS: usize = 4;
 
-/// `out = lhs * rhs`, or `out += lhs * rhs`, for a result that fits in registers.
+/// `out = lhs * rhs + addend`, for a result that fits in registers.
 pub struct Tile<T> {
     /// Has contiguous rows.
     pub out: Matrix<T>,
@@ -31,7 +31,8 @@ pub struct Tile<T> {
     pub rhs: Matrix<T>,
     pub columns: usize,
     pub depth: usize,
-    pub accumulate: bool,
+    /// Has contiguous rows, unless it is `out` itself.
+    pub addend: Option<Matrix<T>>,
     /// Memory to prefetch meanwhile: the first line, and the elements from one to the next.
     pub ahead: (*const T, usize),
 }
@@ -45,8 +46,6 @@ pub struct Micro<T> {
     pub tile_columns: usize,
     /// By the number of vectors across and then of rows, less one.
     pub tiles: [[TileRoutine<T>; TILE_ROWS]; MAX_TILE_VECTORS],
-    /// For a whole tile of packed operands. Its strides are constants, which saves instructions.
-    pub packed_tile: TileRoutine<T>,
     pub dots: unsafe fn(*const T, [*const T; DOTS], usize) -> [T; DOTS],
     pub copy: unsafe fn(Matrix<T>, Matrix<T>, usize, usize),
 }
@@ -63,18 +62,23 @@ impl Specialised for Micro<f64> {
     }
 }
 
+impl OverWords for Micro<Word> {
+    fn new<V: Vector<Element = Word>>() -> Self {
+        Self::of::<V>()
+    }
+}
+
 impl<T: Number> Micro<T> {
     fn of<V: Vector<Element = T>>() -> Self {
         // Three quarters of the registers hold sums.
         let (one, two) = (tiles::<V, 1>(), tiles::<V, 2>());
-        let (vectors, tiles, packed_tile): (_, _, TileRoutine<T>) = if const { V::REGISTERS >= 32 }
-        {
-            (4, [one, two, tiles::<V, 3>(), tiles::<V, 4>()], packed_tile::<V, 4>)
+        let (vectors, tiles) = if const { V::REGISTERS >= 32 } {
+            (4, [one, two, tiles::<V, 3>(), tiles::<V, 4>()])
         } else {
-            (2, [one, two, two, two], packed_tile::<V, 2>)
+            (2, [one, two, two, two])
         };
         let (lanes, tile_columns) = (V::LANES, vectors * V::LANES);
-        Self { lanes, tile_columns, tiles, packed_tile, dots: dots::<V>, copy: matrix::copy::<V> }
+        Self { lanes, tile_columns, tiles, dots: dots::<V>, copy: matrix::copy::<V> }
     }
 }
 
@@ -91,31 +95,23 @@ fn tiles<V: Vector, const N: usize>() -> [TileRoutine<V::Element>; TILE_ROWS] {
 
 /// Computes a tile of `M` rows whose columns need `N` vectors. Its matrices must have that extent.
 unsafe fn tile<V: Vector, const M: usize, const N: usize>(tile: &Tile<V::Element>) {
-    // If the compiler sees how the rows are related, it reaches each from the one before it, and
-    // that chain of additions is as slow as the multiply-adds.
-    let rows = black_box(std::array::from_fn(|row| tile.lhs.at(row, 0)));
     // SAFETY: the demands are the same.
-    V::enable(inlined!(move || unsafe { compute::<V, M, N>(tile, rows) }));
-}
-
-/// [`tile`] for all rows and columns, with the strides that packing gives.
-unsafe fn packed_tile<V: Vector, const N: usize>(tile: &Tile<V::Element>) {
-    V::enable(inlined!(move || {
-        let lhs = Matrix::row_major(tile.lhs.start, BAND_STRIDE);
-        let (rhs, columns) = (Matrix::row_major(tile.rhs.start, N * V::LANES), N * V::LANES);
-        let rows = std::array::from_fn(|row| lhs.at(row, 0));
-        // SAFETY: the demands are the same.
-        unsafe { compute::<V, TILE_ROWS, N>(&Tile { lhs, rhs, columns, ..*tile }, rows) }
+    V::enable(inlined!(move || unsafe {
+        // If the compiler sees how the rows are related, it reaches each from the one before it, and
+        // that chain of additions is as slow as the multiply-adds.
+        let hidden = |start: *mut V::Element| start.with_addr(opaque(start.addr()));
+        compute::<V, M, N>(tile, std::array::from_fn(|row| hidden(tile.lhs.at(row, 0))))
     }));
 }
 
 /// [`tile`], given the start of each row of `lhs`.
 #[inline(always)]
 unsafe fn compute<V: Vector, const M: usize, const N: usize>(
-    &Tile { out, lhs, rhs, columns, depth, accumulate, ahead }: &Tile<V::Element>,
+    &Tile { out, lhs, rhs, columns, depth, addend, ahead }: &Tile<V::Element>,
     rows: [*mut V::Element; M],
 ) {
-    for row in 0..M {
+    // Dense rows are in scratch.
+    for row in (0..M).take_while(|_| out.row_stride > N * V::LANES) {
         for vector in 0..N {
             prefetch(out.at(row, 0).wrapping_add(vector * V::LANES));
         }
@@ -137,6 +133,8 @@ unsafe fn compute<V: Vector, const M: usize, const N: usize>(
             }
         }
         (column, panel) = (column + lhs.column_stride, panel.wrapping_add(rhs.row_stride));
+        // Otherwise the loads and the addresses of all unrolled steps come first, and spill.
+        (column, panel) = (opaque(column), panel.with_addr(opaque(panel.addr())));
     });
     let (mut line, line_stride) = ahead;
     for _ in 0..depth / STEPS_PER_PREFETCH {
@@ -156,9 +154,11 @@ unsafe fn compute<V: Vector, const M: usize, const N: usize>(
             let lanes = if vector + 1 < N { V::LANES } else { columns - vector * V::LANES };
             // SAFETY: the lanes are within the tile.
             unsafe {
-                let to = out.at(row, 0).add(vector * V::LANES);
-                let sum = if accumulate { V::load(to, lanes).add(sum) } else { sum };
-                sum.store(to, lanes);
+                let sum = match addend {
+                    Some(terms) => V::load(terms.at(row, 0).add(vector * V::LANES), lanes).add(sum),
+                    None => sum,
+                };
+                sum.store(out.at(row, 0).add(vector * V::LANES), lanes);
             }
         }
     }

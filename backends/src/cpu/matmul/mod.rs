@@ -7,7 +7,6 @@
 mod blocked;
 mod direct;
 mod flipped;
-mod large;
 mod micro;
 mod panels;
 mod streams;
@@ -20,19 +19,22 @@ use hetr_graph::program::{BadIndex, Call, View};
 use self::blocked::Blocked;
 use self::direct::{Dots, Plain};
 use self::flipped::Flipped;
-use self::large::Large;
-pub use self::micro::{DOTS, MAX_TILE_VECTORS, Micro, TILE_ROWS};
-pub use self::panels::{Ahead, Panels, Size, row_tiles};
+pub use self::micro::{DOTS, MAX_TILE_VECTORS, Micro, STEPS_PER_PREFETCH, TILE_ROWS, Tile};
+pub use self::panels::{Ahead, Size, row_tiles};
 use super::element::{Number, with_number};
+use super::epilogue;
 use super::kernel::{Context, Nothing, Prepared, Scratch, Target};
 use super::matrix::{Matrix, copy_elements};
+use super::packed::{self, Matrices, Multiplier, Operands};
 use super::simd::Specialised;
-use crate::problem::MatMul;
+use crate::problem::{MatMul, zero_points};
 
 /// With at most this many results, a long `k` is cut into slices that are summed afterwards.
 const FEW_RESULTS: usize = 4096;
 const MIN_SLICE: usize = 4096;
 const MAX_SLICES: usize = 256;
+/// With more rows and columns, packing both operands pays.
+const LARGE: usize = 192;
 
 /// The operands of one matmul, or of a part of it.
 #[derive(Clone, Copy)]
@@ -67,7 +69,41 @@ pub fn prepare(call: &Call, target: Target) -> Box<dyn Prepared> {
     if kernel.batch.iter().product::<usize>() * kernel.m * kernel.n == 0 {
         return Box::new(Nothing);
     }
-    let mut kernel = fold_batch(kernel);
+    let kernel = fold_batch(kernel);
+    let is_plain = [&kernel.lhs, &kernel.rhs].iter().all(|view| view.dtype == DType::F32);
+    let packs = is_plain && kernel.k > 0 && weights::are_worth_packing(&kernel);
+    if packed::is_low_precision(call)
+        || packs && (target.has_weights || needs_panels(&kernel, target))
+    {
+        return on_words(kernel, call, target);
+    }
+    epilogue::finished(in_place(kernel, target), false, call, target)
+}
+
+/// Whether it is large, and its tiles are so narrow that the second-level cache cannot feed them.
+fn needs_panels(&MatMul { m, n, k, .. }: &MatMul, target: Target) -> bool {
+    m.min(n).min(2 * k) > LARGE && !Multiplier::new(DType::F32, target).is_wide()
+}
+
+fn on_words(mut kernel: MatMul, call: &Call, target: Target) -> Box<dyn Prepared> {
+    let mut zero_points = zero_points(call);
+    if !target.has_weights && !call.rounds_weights && is_by_columns(&kernel) {
+        kernel = transposed(kernel);
+        zero_points.iter_mut().for_each(|views| views.reverse());
+    }
+    let MatMul { batch, m, n, k, lhs, rhs, out } = &kernel;
+    let operands = Operands {
+        left: Box::new(Matrices::of(lhs, batch, [*m, *k])),
+        right: Matrices::of(rhs, batch, [*k, *n]),
+        result: Matrices::of(out, batch, [*m, *n]),
+        zero_points,
+        has_weights: target.has_weights,
+    };
+    packed::prepare(operands, call, target)
+}
+
+/// The methods that need no operand to be packed whole.
+fn in_place(mut kernel: MatMul, target: Target) -> Box<dyn Prepared> {
     if kernel.lhs.dtype != kernel.out.dtype {
         kernel = fold_batch(transposed(kernel));
     } else if kernel.rhs.dtype == kernel.out.dtype {
@@ -98,9 +134,6 @@ where
     let (size, slices) = (Size { m, n, k: slice }, k.div_ceil(slice));
 
     let micro = target.instructions.specialise();
-    if Large::suits(&micro, &kernel) {
-        return Box::new(Large::new(micro, kernel));
-    }
     let (lhs, rhs) = (strides(&kernel.lhs), strides(&kernel.rhs));
     let method: Box<dyn Method<T>> = if Dots::suits(&micro, size, lhs, rhs) {
         Box::new(Dots::new(micro, size))
@@ -146,9 +179,12 @@ fn fold_batch(mut kernel: MatMul) -> MatMul {
 
 /// Transposes the whole matmul if that lets vectors run along the rows of the result.
 fn oriented(kernel: MatMul) -> MatMul {
+    if is_by_columns(&kernel) { transposed(kernel) } else { kernel }
+}
+
+fn is_by_columns(kernel: &MatMul) -> bool {
     let [row_stride, column_stride] = strides(&kernel.out);
-    let is_by_columns = kernel.m > 1 && row_stride == 1 && column_stride != 1;
-    if kernel.n == 1 || is_by_columns { transposed(kernel) } else { kernel }
+    kernel.n == 1 || kernel.m > 1 && row_stride == 1 && column_stride != 1
 }
 
 fn transposed(mut kernel: MatMul) -> MatMul {

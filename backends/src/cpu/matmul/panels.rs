@@ -1,14 +1,15 @@
-//! The matmul of blocks that fit in cache, on one thread. Attention is built from it too.
+//! The matmul of blocks that fit in cache, on one thread.
 //!
-//! The right operand is cut into panels as wide as a tile. Either a few rows of the left operand or
-//! one panel stay in the first-level cache, while the other operand streams past from the second.
+//! The right operand is cut into panels as wide as a tile. A few rows of the left operand stay in
+//! the first-level cache, while the panels stream past from the second.
 
 use std::ops::Range;
 
-use super::micro::{BAND_STRIDE, MAX_TILE_VECTORS, Micro, STEPS_PER_PREFETCH, TILE_ROWS, Tile};
+use super::micro::{MAX_TILE_VECTORS, Micro, STEPS_PER_PREFETCH, TILE_ROWS, Tile};
+use crate::cpu::caches::Caches;
 use crate::cpu::element::Number;
 use crate::cpu::matrix::{Matrix, copy_elements};
-use crate::cpu::simd::{CACHE_LINE, MAX_LANES};
+use crate::cpu::simd::{CACHE_LINE, MAX_LANES, Word};
 
 /// The lengths of a matmul: `[m, k]` times `[k, n]`.
 #[derive(Clone, Copy)]
@@ -81,10 +82,26 @@ impl<T: Copy> Ahead<T> {
     }
 }
 
+impl Ahead<Word> {
+    /// [`push`](Self::push) for elements of any `size`, with strides that count bytes.
+    pub fn push_bytes(&mut self, block: Matrix<u8>, [rows, columns]: [usize; 2], size: usize) {
+        let (block, rows, columns) = if block.column_stride == size {
+            (block, rows, columns)
+        } else {
+            (block.transposed(), columns, rows)
+        };
+        if block.column_stride == size {
+            let words = (columns * size).div_ceil(size_of::<Word>());
+            self.push(Matrix { column_stride: 1, ..block.words() }, rows, words);
+        }
+    }
+}
+
 impl<T: Number> Micro<T> {
-    /// How much of the second-level cache panels may fill. Machines with wider vectors have more.
+    /// How much of the second-level cache panels may fill.
     pub fn cache_bytes(&self) -> usize {
-        if self.lanes * size_of::<T>() >= 64 { 512 << 10 } else { 192 << 10 }
+        // The rest is for the other operand and the result.
+        Caches::of_host().l2 / 2 - (64 << 10)
     }
 
     /// The width of the panels that `n` columns are packed into.
@@ -144,41 +161,13 @@ impl<T: Number> Micro<T> {
         accumulate: bool,
         ahead: &mut Ahead<T>,
     ) {
-        for (row, rows) in row_tiles(m).map(|rows| (rows.start, rows.len())) {
+        for (row, rows) in row_tiles(m, TILE_ROWS).map(|rows| (rows.start, rows.len())) {
             for (panel, column) in (0..n).step_by(self.tile_columns).enumerate() {
                 let columns = self.tile_columns.min(n - column);
                 let (out, lhs, rhs) = (out.skip(row, column), lhs.skip(row, 0), rhs.panel(panel));
                 let ahead = ahead.take(k / STEPS_PER_PREFETCH).unwrap_or((lhs.start, 0));
-                let tile = Tile { out, lhs, rhs, columns, depth: k, accumulate, ahead };
-                // SAFETY: the tile is cut to the size.
-                unsafe { self.compute(&tile, rows) };
-            }
-        }
-    }
-
-    /// [`multiply`](Self::multiply), one panel after another.
-    ///
-    /// # Safety
-    ///
-    /// The demands are the same.
-    pub unsafe fn multiply_by_panels(
-        &self,
-        out: Matrix<T>,
-        lhs: Matrix<T>,
-        rhs: Panels<T>,
-        Size { m, n, k }: Size,
-        accumulate: bool,
-        ahead: &mut Ahead<T>,
-    ) {
-        for (panel, column) in (0..n).step_by(self.tile_columns).enumerate() {
-            let (columns, mut next) = (self.tile_columns.min(n - column), Ahead::nothing());
-            next.push_along(rhs.panel(panel + 1), k, self.tile_columns);
-            for (row, rows) in row_tiles(m).map(|rows| (rows.start, rows.len())) {
-                let (out, lhs, rhs) = (out.skip(row, column), lhs.skip(row, 0), rhs.panel(panel));
-                let count = k / STEPS_PER_PREFETCH;
-                let ahead = next.take(count).or_else(|| ahead.take(count));
-                let ahead = ahead.unwrap_or((lhs.start, 0));
-                let tile = Tile { out, lhs, rhs, columns, depth: k, accumulate, ahead };
+                let addend = accumulate.then_some(out);
+                let tile = Tile { out, lhs, rhs, columns, depth: k, addend, ahead };
                 // SAFETY: the tile is cut to the size.
                 unsafe { self.compute(&tile, rows) };
             }
@@ -187,15 +176,9 @@ impl<T: Number> Micro<T> {
 
     /// Runs the routine for a tile, whose matrices must have its extent.
     #[inline(always)]
-    unsafe fn compute(&self, tile @ &Tile { out, lhs, rhs, columns, .. }: &Tile<T>, rows: usize) {
-        let (width, layout) = (self.tile_columns, (lhs.row_stride, lhs.column_stride));
-        let is_packed = layout == (BAND_STRIDE, 1) && rhs.row_stride == width;
-        let routine = if is_packed && (rows, columns) == (TILE_ROWS, width) {
-            self.packed_tile
-        } else {
-            self.tiles[(columns - 1) >> self.lanes.ilog2()][rows - 1]
-        };
-        // SAFETY: the routine is the one for this extent and these strides.
+    pub unsafe fn compute(&self, tile @ &Tile { out, columns, .. }: &Tile<T>, rows: usize) {
+        let routine = self.tiles[(columns - 1) >> self.lanes.ilog2()][rows - 1];
+        // SAFETY: the routine is the one for this extent.
         unsafe {
             if out.column_stride == 1 || columns == 1 {
                 routine(tile);
@@ -206,14 +189,14 @@ impl<T: Number> Micro<T> {
     }
 }
 
-/// The rows of each tile. Two middling tiles are faster than a full one and a sliver.
-pub fn row_tiles(m: usize) -> impl Iterator<Item = Range<usize>> {
+/// The rows of each tile. Two middling tiles of registers are faster than a full one and a sliver.
+pub fn row_tiles(m: usize, most: usize) -> impl Iterator<Item = Range<usize>> {
     let mut end = 0;
     std::iter::from_fn(move || {
         let start = end;
         end += match m - start {
-            left @ ..=TILE_ROWS => left,
-            left => left.div_ceil(2).min(TILE_ROWS),
+            left if left <= most || most > TILE_ROWS => left.min(most),
+            left => left.div_ceil(2).min(most),
         };
         (start < m).then_some(start..end)
     })
@@ -232,10 +215,10 @@ unsafe fn scattered<T: Number>(routine: unsafe fn(&Tile<T>), tile: &Tile<T>, row
     let (out, staged) = (tile.out, Matrix::row_major(buffer.as_mut_ptr(), tile.columns));
     // SAFETY: the buffer holds any tile, and the caller vouches for `out`.
     unsafe {
-        if tile.accumulate {
-            copy_elements(staged, out, rows, tile.columns);
+        if let Some(addend) = tile.addend {
+            copy_elements(staged, addend, rows, tile.columns);
         }
-        routine(&Tile { out: staged, ..*tile });
+        routine(&Tile { out: staged, addend: tile.addend.and(Some(staged)), ..*tile });
         copy_elements(out, staged, rows, tile.columns);
     }
 }

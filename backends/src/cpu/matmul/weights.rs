@@ -2,7 +2,7 @@
 //! copy of them is ever made: a few rows stream past them, and many rows have a block widened at a
 //! time.
 
-use super::micro::Micro;
+use super::micro::{DOTS, Micro};
 use super::streams::{Routine, SHARERS, STREAMS, Streams, Weight};
 use super::{Ahead, Batched, Gemm, Method, Size, strides};
 use crate::cpu::kernel::{Prepared, Target};
@@ -29,6 +29,11 @@ pub fn suits_f32(kernel @ &MatMul { m, n, k, .. }: &MatMul) -> bool {
         && n >= WIDTH
         && n * k >= MIN_STREAMED_WEIGHTS
         && (lies_along_k(kernel) || lies_along_n(kernel))
+}
+
+/// Whether f32 weights would be read faster from panels. A few rows stream past them as they are.
+pub fn are_worth_packing(kernel @ &MatMul { m, n, .. }: &MatMul) -> bool {
+    m > SHARERS && n > DOTS && strides(&kernel.out)[1] == 1
 }
 
 fn lies_along_k(kernel: &MatMul) -> bool {

@@ -2,6 +2,7 @@
 
 use std::arch::x86_64::*;
 
+use super::words::product;
 use super::{Single, Vector, intrinsics};
 
 pub fn detected() -> bool {
@@ -10,8 +11,12 @@ pub fn detected() -> bool {
         && is_x86_feature_detected!("f16c")
 }
 
+pub fn has_vnni() -> bool {
+    detected() && is_x86_feature_detected!("avxvnni")
+}
+
 #[target_feature(enable = "avx2,fma,f16c")]
-fn enabled<R>(body: impl FnOnce() -> R) -> R {
+fn enabled<R>(mut body: impl FnMut() -> R) -> R {
     body()
 }
 
@@ -55,7 +60,7 @@ impl Vector for F32 {
     }
 
     #[inline(always)]
-    fn enable<R>(body: impl FnOnce() -> R) -> R {
+    fn enable<R>(body: impl FnMut() -> R) -> R {
         // SAFETY: the type is handed out only if the host has its instructions.
         unsafe { enabled(body) }
     }
@@ -110,7 +115,7 @@ impl Vector for F64 {
     }
 
     #[inline(always)]
-    fn enable<R>(body: impl FnOnce() -> R) -> R {
+    fn enable<R>(body: impl FnMut() -> R) -> R {
         // SAFETY: the type is handed out only if the host has its instructions.
         unsafe { enabled(body) }
     }
@@ -155,7 +160,45 @@ impl Single for F32 {
         Self(unsafe { _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64(from.cast()))) })
     }
 
+    #[inline(always)]
+    unsafe fn load_u8(from: *const u8) -> Self {
+        // SAFETY: the caller vouches for a whole vector.
+        Self(unsafe { _mm256_cvtepi32_ps(_mm256_cvtepu8_epi32(_mm_loadl_epi64(from.cast()))) })
+    }
+
+    #[inline(always)]
+    unsafe fn store_bf16(self, to: *mut u16) {
+        // SAFETY: the caller vouches for a whole vector.
+        unsafe {
+            let high = _mm256_srli_epi32::<16>(self.high_half_rounded());
+            let halves = [_mm256_castsi256_si128(high), _mm256_extracti128_si256::<1>(high)];
+            _mm_storeu_si128(to.cast(), _mm_packus_epi32(halves[0], halves[1]));
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn store_bytes(self, to: *mut u8) {
+        // SAFETY: the caller vouches for a whole vector.
+        unsafe {
+            let low = _mm256_shuffle_epi8(self.bits(), _mm256_set1_epi32(0x0c08_0400));
+            let halves = [_mm256_castsi256_si128(low), _mm256_extracti128_si256::<1>(low)];
+            _mm_storel_epi64(to.cast(), _mm_unpacklo_epi32(halves[0], halves[1]));
+        }
+    }
+
     intrinsics! {
+        fn round_to_bf16(self) -> Self {
+            Self::from_bits(_mm256_and_si256(self.high_half_rounded(), _mm256_set1_epi32(!0xffff)))
+        }
+        fn round(self) -> Self { Self(_mm256_round_ps::<_MM_FROUND_NO_EXC>(self.0)) }
+        fn int_to_float(self) -> Self { Self(_mm256_cvtepi32_ps(self.bits())) }
+        fn float_to_int(self) -> Self { Self::from_bits(_mm256_cvttps_epi32(self.0)) }
+        fn add_int(self, other: Self) -> Self {
+            Self::from_bits(_mm256_add_epi32(self.bits(), other.bits()))
+        }
+        fn sub_int(self, other: Self) -> Self {
+            Self::from_bits(_mm256_sub_epi32(self.bits(), other.bits()))
+        }
         fn sub(self, other: Self) -> Self { Self(_mm256_sub_ps(self.0, other.0)) }
         fn mul(self, other: Self) -> Self { Self(_mm256_mul_ps(self.0, other.0)) }
         fn div(self, other: Self) -> Self { Self(_mm256_div_ps(self.0, other.0)) }
@@ -183,4 +226,30 @@ impl Single for F32 {
             (Self(mantissa), Self(biased).sub(Self::splat(127.0)))
         }
     }
+}
+
+impl F32 {
+    intrinsics! {
+        fn bits(self) -> __m256i { _mm256_castps_si256(self.0) }
+        fn high_half_rounded(self) -> __m256i {
+            let bits = self.bits();
+            let odd = _mm256_and_si256(_mm256_srli_epi32::<16>(bits), _mm256_set1_epi32(1));
+            let rounded = _mm256_add_epi32(_mm256_add_epi32(bits, _mm256_set1_epi32(0x7fff)), odd);
+            let quiet = _mm256_or_si256(bits, _mm256_set1_epi32(1 << 22));
+            self.if_nan(Self::from_bits(quiet), Self::from_bits(rounded)).bits()
+        }
+        fn from_bits(bits: __m256i) -> Self { Self(_mm256_castsi256_ps(bits)) }
+    }
+}
+
+product! {
+    /// Four u8 times four i8.
+    Bytes, "avx2,fma,f16c,avxvnni", true,
+    |left, right, sums| _mm256_dpbusd_avx_epi32(sums, left, right)
+}
+
+product! {
+    /// Pairs of i16. The instruction for bytes would saturate.
+    Shorts, "avx2,fma,f16c", true,
+    |left, right, sums| _mm256_add_epi32(sums, _mm256_madd_epi16(left, right))
 }

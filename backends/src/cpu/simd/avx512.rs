@@ -2,6 +2,7 @@
 
 use std::arch::x86_64::*;
 
+use super::words::product;
 use super::{Single, Vector, intrinsics};
 
 pub fn detected() -> bool {
@@ -11,8 +12,16 @@ pub fn detected() -> bool {
         && is_x86_feature_detected!("avx512vl")
 }
 
+pub fn has_vnni() -> bool {
+    detected() && is_x86_feature_detected!("avx512vnni")
+}
+
+pub fn has_bf16() -> bool {
+    has_vnni() && is_x86_feature_detected!("avx512bf16")
+}
+
 #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl")]
-fn enabled<R>(body: impl FnOnce() -> R) -> R {
+fn enabled<R>(mut body: impl FnMut() -> R) -> R {
     body()
 }
 
@@ -42,7 +51,7 @@ impl Vector for F32 {
     }
 
     #[inline(always)]
-    fn enable<R>(body: impl FnOnce() -> R) -> R {
+    fn enable<R>(body: impl FnMut() -> R) -> R {
         // SAFETY: the type is handed out only if the host has its instructions.
         unsafe { enabled(body) }
     }
@@ -85,7 +94,7 @@ impl Vector for F64 {
     }
 
     #[inline(always)]
-    fn enable<R>(body: impl FnOnce() -> R) -> R {
+    fn enable<R>(body: impl FnMut() -> R) -> R {
         // SAFETY: the type is handed out only if the host has its instructions.
         unsafe { enabled(body) }
     }
@@ -130,7 +139,40 @@ impl Single for F32 {
         Self(unsafe { _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(_mm_loadu_si128(from.cast()))) })
     }
 
+    #[inline(always)]
+    unsafe fn load_u8(from: *const u8) -> Self {
+        // SAFETY: the caller vouches for a whole vector.
+        Self(unsafe { _mm512_cvtepi32_ps(_mm512_cvtepu8_epi32(_mm_loadu_si128(from.cast()))) })
+    }
+
+    #[inline(always)]
+    unsafe fn store_bf16(self, to: *mut u16) {
+        // SAFETY: the caller vouches for a whole vector.
+        unsafe {
+            let high = _mm512_srli_epi32::<16>(self.high_half_rounded());
+            _mm256_storeu_si256(to.cast(), _mm512_cvtepi32_epi16(high));
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn store_bytes(self, to: *mut u8) {
+        // SAFETY: the caller vouches for a whole vector.
+        unsafe { _mm_storeu_si128(to.cast(), _mm512_cvtepi32_epi8(self.bits())) }
+    }
+
     intrinsics! {
+        fn round_to_bf16(self) -> Self {
+            Self::from_bits(_mm512_and_si512(self.high_half_rounded(), _mm512_set1_epi32(!0xffff)))
+        }
+        fn round(self) -> Self { Self(_mm512_roundscale_ps::<_MM_FROUND_NO_EXC>(self.0)) }
+        fn int_to_float(self) -> Self { Self(_mm512_cvtepi32_ps(self.bits())) }
+        fn float_to_int(self) -> Self { Self::from_bits(_mm512_cvttps_epi32(self.0)) }
+        fn add_int(self, other: Self) -> Self {
+            Self::from_bits(_mm512_add_epi32(self.bits(), other.bits()))
+        }
+        fn sub_int(self, other: Self) -> Self {
+            Self::from_bits(_mm512_sub_epi32(self.bits(), other.bits()))
+        }
         fn sub(self, other: Self) -> Self { Self(_mm512_sub_ps(self.0, other.0)) }
         fn mul(self, other: Self) -> Self { Self(_mm512_mul_ps(self.0, other.0)) }
         fn div(self, other: Self) -> Self { Self(_mm512_div_ps(self.0, other.0)) }
@@ -146,9 +188,41 @@ impl Single for F32 {
             Self(_mm512_mask_blend_ps(equal, no.0, yes.0))
         }
         fn scale(self, exponent: Self) -> Self { Self(_mm512_scalef_ps(self.0, exponent.0)) }
+        fn scale_down(self, exponent: Self) -> Self { Self(_mm512_scalef_ps(self.0, exponent.0)) }
         fn split(self) -> (Self, Self) {
             let mantissa = _mm512_getmant_ps::<_MM_MANT_NORM_1_2, _MM_MANT_SIGN_ZERO>(self.0);
             (Self(mantissa), Self(_mm512_getexp_ps(self.0)))
         }
     }
+}
+
+impl F32 {
+    intrinsics! {
+        fn bits(self) -> __m512i { _mm512_castps_si512(self.0) }
+        fn high_half_rounded(self) -> __m512i {
+            let (bits, is_nan) = (self.bits(), _mm512_cmp_ps_mask::<_CMP_UNORD_Q>(self.0, self.0));
+            let odd = _mm512_and_si512(_mm512_srli_epi32::<16>(bits), _mm512_set1_epi32(1));
+            let rounded = _mm512_add_epi32(_mm512_add_epi32(bits, _mm512_set1_epi32(0x7fff)), odd);
+            _mm512_mask_or_epi32(rounded, is_nan, bits, _mm512_set1_epi32(1 << 22))
+        }
+        fn from_bits(bits: __m512i) -> Self { Self(_mm512_castsi512_ps(bits)) }
+    }
+}
+
+product! {
+    /// Pairs of bf16.
+    Bf16, "avx512f,avx512bw,avx512dq,avx512vl,avx512bf16", false,
+    |left, right, sums| _mm512_dpbf16_ps(sums, left, right)
+}
+
+product! {
+    /// Four u8 times four i8.
+    Bytes, "avx512f,avx512bw,avx512dq,avx512vl,avx512vnni", true,
+    |left, right, sums| _mm512_dpbusd_epi32(sums, left, right)
+}
+
+product! {
+    /// Pairs of i16.
+    Shorts, "avx512f,avx512bw,avx512dq,avx512vl", true,
+    |left, right, sums| _mm512_add_epi32(sums, _mm512_madd_epi16(left, right))
 }

@@ -3,7 +3,7 @@
 //! The polynomials of `exp`, `log` and `tanh` are those of the Cephes library. All functions
 //! propagate NaN.
 
-use std::f32::consts::{FRAC_2_PI, FRAC_2_SQRT_PI, LOG2_E, SQRT_2};
+use std::f32::consts::{FRAC_2_PI, FRAC_2_SQRT_PI, LN_2, LOG2_E, SQRT_2};
 
 use hetr_graph::{GELU_CUBIC, GELU_LINEAR};
 
@@ -41,6 +41,17 @@ pub fn exp<S: Single>(x: S) -> S {
     let series =
         [1.987_569_1e-4, 1.398_199_9e-3, 8.333_452e-3, 4.166_579_6e-2, 0.166_666_66, 0.5, 1.0, 1.0];
     polynomial(r, series).scale(n)
+}
+
+/// [`exp`] in fewer steps, for no positive number. A small result is less precise.
+#[inline(always)]
+pub fn exp_of_negative<S: Single>(x: S) -> S {
+    let (power, low) = (x.mul(S::splat(LOG2_E)), S::splat(-127.0));
+    let power = power.if_less(low, low, power);
+    let n = power.round();
+    let series =
+        [1.535_336_2e-4, 1.339_887_4e-3, 9.618_437e-3, 5.550_332_5e-2, 0.240_226_48, LN_2, 1.0];
+    polynomial(power.sub(n), series).scale_down(n)
 }
 
 #[inline(always)]
@@ -108,7 +119,7 @@ pub fn erf<S: Single>(x: S) -> S {
     // A fit of `log(1 - erf(x))` to `x - 1`, from 1 to 4. Beyond that it keeps falling.
     let series =
         [-1.150_440_7e-3, 9.026_053e-3, -4.102_594_8e-2, -0.843_226_97, -2.638_958_5, -1.849_605_6];
-    let far = one.sub(exp(polynomial(size.sub(one), series)));
+    let far = one.sub(exp_of_negative(polynomial(size.sub(one), series)));
     size.if_less(one, near, x.if_less(S::zero(), far.neg(), far))
 }
 

@@ -5,14 +5,25 @@
 #![allow(unsafe_code)]
 
 #[cfg(target_arch = "x86_64")]
+mod amx;
+#[cfg(target_arch = "x86_64")]
 mod avx2;
 #[cfg(target_arch = "x86_64")]
 mod avx512;
+#[cfg(test)]
+mod emulated;
+mod instruction_set;
 pub mod math;
+mod matrix_unit;
 #[cfg(target_arch = "aarch64")]
 mod neon;
+pub mod partial;
 mod portable;
+mod words;
 
+pub use self::instruction_set::{Arithmetic, InstructionSet};
+pub use self::matrix_unit::{MatrixUnit, UNIT_SIDE, UNIT_STEP};
+pub use self::words::{OverWords, Word};
 use super::element::Number;
 use super::fused::low_precision;
 
@@ -21,68 +32,6 @@ pub const MAX_LANES: usize = 16;
 
 /// The bytes that one [`prefetch`] can be relied on to cover.
 pub const CACHE_LINE: usize = 64;
-
-/// An instruction set that the host has.
-#[derive(Clone, Copy, Debug)]
-pub struct InstructionSet(Name);
-
-#[derive(Clone, Copy, Debug)]
-enum Name {
-    #[cfg(target_arch = "x86_64")]
-    Avx512,
-    #[cfg(target_arch = "x86_64")]
-    Avx2,
-    #[cfg(target_arch = "aarch64")]
-    Neon,
-    Portable,
-}
-
-impl InstructionSet {
-    /// All that the host has, the fastest first.
-    pub fn available() -> impl Iterator<Item = Self> {
-        let names = [
-            #[cfg(target_arch = "x86_64")]
-            avx512::detected().then_some(Name::Avx512),
-            #[cfg(target_arch = "x86_64")]
-            avx2::detected().then_some(Name::Avx2),
-            #[cfg(target_arch = "aarch64")]
-            Some(Name::Neon),
-            Some(Name::Portable),
-        ];
-        names.into_iter().flatten().map(Self)
-    }
-
-    /// The fastest that the host has.
-    pub fn best() -> Self {
-        Self::available().next().unwrap_or(Self(Name::Portable))
-    }
-
-    /// What its makers call it.
-    pub fn name(self) -> &'static str {
-        match self.0 {
-            #[cfg(target_arch = "x86_64")]
-            Name::Avx512 => "AVX-512",
-            #[cfg(target_arch = "x86_64")]
-            Name::Avx2 => "AVX2",
-            #[cfg(target_arch = "aarch64")]
-            Name::Neon => "NEON",
-            Name::Portable => "none",
-        }
-    }
-
-    /// The routines of `T`, compiled for this instruction set.
-    pub fn specialise<T: Specialised>(self) -> T {
-        match self.0 {
-            #[cfg(target_arch = "x86_64")]
-            Name::Avx512 => T::new::<avx512::F32, avx512::F64>(),
-            #[cfg(target_arch = "x86_64")]
-            Name::Avx2 => T::new::<avx2::F32, avx2::F64>(),
-            #[cfg(target_arch = "aarch64")]
-            Name::Neon => T::new::<neon::F32, neon::F64>(),
-            Name::Portable => T::new::<portable::F32, portable::F64>(),
-        }
-    }
-}
 
 /// A table of function pointers. Only the loops behind them are compiled for each instruction set;
 /// the planning and scheduling around them are compiled once.
@@ -109,8 +58,9 @@ pub trait Vector: Copy + 'static {
     /// The number of vector registers.
     const REGISTERS: usize;
 
-    /// Calls `body`, compiled for this instruction set as far as it is inlined.
-    fn enable<R>(body: impl FnOnce() -> R) -> R;
+    /// Calls `body`, compiled for this instruction set as far as it is inlined. A `FnOnce` would be
+    /// called through a shim, which is not inlined if it is large.
+    fn enable<R>(body: impl FnMut() -> R) -> R;
 
     fn splat(value: Self::Element) -> Self;
 
@@ -196,6 +146,17 @@ pub trait Single: Vector<Element = f32> {
     /// `self * 2^exponent`, for a whole `exponent` within ±250.
     fn scale(self, exponent: Self) -> Self;
 
+    /// The same for an `exponent` from -127 to 0. A result that is not normal may be zero.
+    #[inline(always)]
+    fn scale_down(self, exponent: Self) -> Self {
+        // As an integer, this is the biased exponent in its place.
+        self.mul(
+            exponent
+                .mul_add(Self::splat((1 << 23) as f32), Self::splat((127 << 23) as f32))
+                .float_to_int(),
+        )
+    }
+
     /// The mantissa in `[1, 2)` and the exponent of a positive normal number.
     fn split(self) -> (Self, Self);
 
@@ -219,6 +180,57 @@ pub trait Single: Vector<Element = f32> {
         // SAFETY: the contract is the same.
         unsafe { load_converted(from, f32::from) }
     }
+
+    /// The same for u8.
+    #[inline(always)]
+    unsafe fn load_u8(from: *const u8) -> Self {
+        // SAFETY: the contract is the same.
+        unsafe { load_converted(from, f32::from) }
+    }
+
+    /// Rounds to bf16 and writes a whole vector, which the caller vouches for.
+    #[inline(always)]
+    unsafe fn store_bf16(self, to: *mut u16) {
+        // SAFETY: the contract is the same.
+        unsafe { store_converted(self, to, low_precision::to_bf16) }
+    }
+
+    /// The same for the low byte of each lane's bits.
+    #[inline(always)]
+    unsafe fn store_bytes(self, to: *mut u8) {
+        // SAFETY: the contract is the same.
+        unsafe { store_converted(self, to, |x| x.to_bits() as u8) }
+    }
+
+    /// The nearest bf16s.
+    #[inline(always)]
+    fn round_to_bf16(self) -> Self {
+        self.map(|x| low_precision::from_bf16(low_precision::to_bf16(x)))
+    }
+
+    /// The nearest whole numbers. A tie goes to the even one.
+    #[inline(always)]
+    fn round(self) -> Self {
+        self.map(f32::round_ties_even)
+    }
+
+    /// The values of lanes that hold the bits of an i32.
+    #[inline(always)]
+    fn int_to_float(self) -> Self {
+        self.map(|x| x.to_bits() as i32 as f32)
+    }
+
+    /// The reverse, towards zero, for numbers that an i32 holds.
+    #[inline(always)]
+    fn float_to_int(self) -> Self {
+        self.map(|x| f32::from_bits(x as i32 as u32))
+    }
+
+    /// The wrapping sum of lanes that hold the bits of an i32.
+    fn add_int(self, other: Self) -> Self;
+
+    /// Their difference.
+    fn sub_int(self, other: Self) -> Self;
 
     /// `yes` in the lanes where `self` is NaN, and `no` elsewhere.
     #[inline(always)]
@@ -271,6 +283,19 @@ unsafe fn load_converted<S: Single, T: Copy>(from: *const T, convert: impl Fn(T)
     }
 }
 
+/// Writes as many elements as a vector has lanes, which the caller vouches for.
+#[inline(always)]
+unsafe fn store_converted<S: Single, T>(vector: S, to: *mut T, convert: impl Fn(f32) -> T) {
+    let mut lanes = [0.0; MAX_LANES];
+    // SAFETY: the caller vouches for the elements, and the array holds any vector.
+    unsafe {
+        vector.store(lanes.as_mut_ptr(), S::LANES);
+        for (at, &lane) in lanes[..S::LANES].iter().enumerate() {
+            to.add(at).write(convert(lane));
+        }
+    }
+}
+
 /// Asks for the cache line of `address`, which need not be valid, to be brought near the core.
 #[inline(always)]
 pub fn prefetch<T>(address: *const T) {
@@ -286,6 +311,17 @@ pub fn prefetch<T>(address: *const T) {
     }
     #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
     let _ = address;
+}
+
+/// `value`, of which the compiler knows nothing afterwards. Nor does it move a load past this.
+#[inline(always)]
+pub fn opaque(mut value: usize) -> usize {
+    #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+    // SAFETY: there is no instruction.
+    unsafe {
+        std::arch::asm!("/* {} */", inout(reg) value, options(nostack, preserves_flags));
+    }
+    value
 }
 
 /// Defines methods whose bodies are intrinsics that touch no memory.

@@ -4,7 +4,12 @@ use std::arch::aarch64::*;
 use std::mem::transmute;
 
 use super::portable::{read_lanes, write_lanes};
+use super::words::product;
 use super::{Single, Vector, intrinsics};
+
+pub fn has_dot_product() -> bool {
+    std::arch::is_aarch64_feature_detected!("dotprod")
+}
 
 #[derive(Clone, Copy)]
 pub struct F32(float32x4_t);
@@ -27,7 +32,7 @@ impl Vector for F32 {
     }
 
     #[inline(always)]
-    fn enable<R>(body: impl FnOnce() -> R) -> R {
+    fn enable<R>(mut body: impl FnMut() -> R) -> R {
         body()
     }
 
@@ -64,7 +69,7 @@ impl Vector for F64 {
     }
 
     #[inline(always)]
-    fn enable<R>(body: impl FnOnce() -> R) -> R {
+    fn enable<R>(mut body: impl FnMut() -> R) -> R {
         body()
     }
 
@@ -82,6 +87,11 @@ impl Vector for F64 {
 
 impl Single for F32 {
     intrinsics! {
+        fn round(self) -> Self { Self(vrndnq_f32(self.0)) }
+        fn int_to_float(self) -> Self { Self(vcvtq_f32_s32(self.bits())) }
+        fn float_to_int(self) -> Self { Self::from_bits(vcvtq_s32_f32(self.0)) }
+        fn add_int(self, other: Self) -> Self { Self::from_bits(vaddq_s32(self.bits(), other.bits())) }
+        fn sub_int(self, other: Self) -> Self { Self::from_bits(vsubq_s32(self.bits(), other.bits())) }
         fn sub(self, other: Self) -> Self { Self(vsubq_f32(self.0, other.0)) }
         fn mul(self, other: Self) -> Self { Self(vmulq_f32(self.0, other.0)) }
         fn div(self, other: Self) -> Self { Self(vdivq_f32(self.0, other.0)) }
@@ -107,5 +117,40 @@ impl Single for F32 {
             let biased = vcvtq_f32_u32(vshrq_n_u32::<23>(vreinterpretq_u32_f32(self.0)));
             (Self(mantissa), Self(biased).sub(Self::splat(127.0)))
         }
+    }
+}
+
+impl F32 {
+    intrinsics! {
+        fn bits(self) -> int32x4_t { vreinterpretq_s32_f32(self.0) }
+        fn from_bits(bits: int32x4_t) -> Self { Self(vreinterpretq_f32_s32(bits)) }
+    }
+}
+
+/// Its intrinsic is not stable yet.
+#[inline]
+#[target_feature(enable = "neon,dotprod")]
+fn sdot(mut sums: int32x4_t, left: int8x16_t, right: int8x16_t) -> int32x4_t {
+    // SAFETY: the instruction only computes, and the function asks for its feature.
+    unsafe {
+        std::arch::asm!(
+            "sdot {0:v}.4s, {1:v}.16b, {2:v}.16b",
+            inout(vreg) sums, in(vreg) left, in(vreg) right,
+            options(pure, nomem, nostack),
+        );
+    }
+    sums
+}
+
+product! {
+    /// Four i8 times four i8.
+    Bytes, "neon,dotprod", true, |left, right, sums| sdot(sums, left, right)
+}
+
+product! {
+    /// Pairs of i16.
+    Shorts, "neon", true, |left, right, sums| {
+        let low = vmull_s16(vget_low_s16(left), vget_low_s16(right));
+        vaddq_s32(sums, vpaddq_s32(low, vmull_high_s16(left, right)))
     }
 }

@@ -2,11 +2,12 @@
 
 use std::array::from_fn;
 
+use super::words::Product;
 use super::{Single, Vector};
 use crate::cpu::element::Number;
 
 #[derive(Clone, Copy)]
-pub struct Lanes<T, const N: usize>([T; N]);
+pub struct Lanes<T, const N: usize>(pub [T; N]);
 
 pub type F32 = Lanes<f32, 4>;
 pub type F64 = Lanes<f64, 2>;
@@ -37,10 +38,10 @@ pub unsafe fn write_lanes<T: Number, const N: usize>(values: [T; N], to: *mut T,
 impl<T: Number, const N: usize> Vector for Lanes<T, N> {
     type Element = T;
     const LANES: usize = N;
-    const REGISTERS: usize = 16;
+    const REGISTERS: usize = if size_of::<Self>() < 64 { 16 } else { 32 };
 
     #[inline(always)]
-    fn enable<R>(body: impl FnOnce() -> R) -> R {
+    fn enable<R>(mut body: impl FnMut() -> R) -> R {
         body()
     }
 
@@ -88,7 +89,7 @@ macro_rules! lanewise {
     )*};
 }
 
-impl Single for F32 {
+impl<const N: usize> Single for Lanes<f32, N> {
     lanewise! {
         fn sub(self, other: Self) = |i| self.0[i] - other.0[i];
         fn mul(self, other: Self) = |i| self.0[i] * other.0[i];
@@ -100,6 +101,10 @@ impl Single for F32 {
             |i| if self.0[i] < other.0[i] { yes.0[i] } else { no.0[i] };
         fn if_equal(self, other: Self, yes: Self, no: Self) =
             |i| if self.0[i] == other.0[i] { yes.0[i] } else { no.0[i] };
+        fn add_int(self, other: Self) =
+            |i| f32::from_bits(self.0[i].to_bits().wrapping_add(other.0[i].to_bits()));
+        fn sub_int(self, other: Self) =
+            |i| f32::from_bits(self.0[i].to_bits().wrapping_sub(other.0[i].to_bits()));
         fn scale(self, exponent: Self) = |i| {
             // Two factors, since one could leave the range of f32.
             let biased = (exponent.0[i] as i32 + 254) as u32;
@@ -113,5 +118,35 @@ impl Single for F32 {
         let bits = self.0.map(f32::to_bits);
         let mantissa = bits.map(|bits| f32::from_bits(bits & 0x007f_ffff | 1f32.to_bits()));
         (Self(mantissa), Self(bits.map(|bits| (bits >> 23) as f32 - 127.0)))
+    }
+}
+
+/// Applies `function` to the bits in each lane of the registers.
+#[inline(always)]
+pub fn lane_by_lane<const N: usize>(
+    registers: [Lanes<f32, N>; 3],
+    function: impl Fn([u32; 3]) -> u32,
+) -> Lanes<f32, N> {
+    Lanes(from_fn(|i| f32::from_bits(function(registers.map(|lanes| lanes.0[i].to_bits())))))
+}
+
+/// Adds the products of two pairs of i16.
+#[inline(always)]
+pub fn shorts([left, right, sum]: [u32; 3]) -> u32 {
+    let product =
+        |shift: u32| i32::from((left >> shift) as i16) * i32::from((right >> shift) as i16);
+    sum.wrapping_add_signed(product(0)).wrapping_add_signed(product(16))
+}
+
+#[derive(Clone, Copy)]
+pub struct Shorts;
+
+impl Product for Shorts {
+    type Register = F32;
+    const IS_INTEGER: bool = true;
+
+    #[inline(always)]
+    fn dot(left: F32, right: F32, sums: F32) -> F32 {
+        lane_by_lane([left, right, sums], shorts)
     }
 }

@@ -1,6 +1,6 @@
-use hetr_graph::op::{Attention, AttentionAt, AttentionGrad, Real};
+use hetr_graph::op::{Attention, AttentionAt, AttentionGrad, Band, Real};
 use hetr_graph::program::{Call, Operand, View};
-use hetr_graph::{DType, Scalar, random};
+use hetr_graph::{DType, Element, Scalar, random};
 
 use super::{Case, Memory, call, operand, positions};
 use crate::problem::{Dropout, Heads};
@@ -33,7 +33,15 @@ fn oracle(memory: &Memory, heads: &Heads, out_grad: &View, head: &[usize]) -> [R
         let last = last.or(heads.causal.then_some(i as f64));
         let seen =
             (0..heads.keys).filter(|&key| last.is_none_or(|last| key as f64 <= last)).count();
-        let bias = |j| heads.bias.as_ref().map_or(0.0, |view| at(view, &[i, j]));
+        let is_in_band = |j: usize| {
+            let behind = i as i64 - j as i64;
+            heads.band.before.is_none_or(|most| behind <= most)
+                && heads.band.after.is_none_or(|most| -behind <= most)
+        };
+        let bias = |j| match &heads.bias {
+            _ if !is_in_band(j) => f64::NEG_INFINITY,
+            bias => bias.as_ref().map_or(0.0, |view| at(view, &[i, j])),
+        };
         let scores = Vec::from_iter((0..seen).map(|j| heads.scale * dot(&q[i], &k[j]) + bias(j)));
         let most = scores.iter().copied().fold(f64::MIN, f64::max);
         let total: f64 = scores.iter().map(|score| (score - most).exp()).sum();
@@ -45,7 +53,9 @@ fn oracle(memory: &Memory, heads: &Heads, out_grad: &View, head: &[usize]) -> [R
             f64::from(f64::from(random::uniform_f32(key, first + j as i64)) >= *rate) / (1.0 - rate)
         };
         (0..seen).for_each(|j| add(&mut out[i], weight(j) * kept(j), &v[j]));
-        let mean = dot(&out_grad[i], &out[i]);
+        // The gradient's kernel is given the result as it was stored.
+        let stored = |&x: &f64| f64::from_scalar(heads.q.dtype.cast(Scalar::Float(x)));
+        let mean = dot(&out_grad[i], &Vec::from_iter(out[i].iter().map(stored)));
         for j in 0..seen {
             let score_grad = heads.scale * weight(j) * (kept(j) * dot(&out_grad[i], &v[j]) - mean);
             add(&mut q_grad[i], score_grad, &k[j]);
@@ -58,9 +68,17 @@ fn oracle(memory: &Memory, heads: &Heads, out_grad: &View, head: &[usize]) -> [R
 
 /// Some keys are hidden, and some queries see none or have all their scores swallowed.
 fn bias(case: &mut Case, shape: &[usize]) -> View {
-    let view = case.operand(DType::F32, shape);
+    let is_padding = case.is_for_cpus && case.rng.below(2) == 0;
+    let view = if is_padding {
+        case.tensor(DType::F32, shape, &[shape.len() - 2])
+    } else {
+        case.operand(DType::F32, shape)
+    };
+    let [first, end] = [0, 1].map(|end| end * shape[shape.len() - 1] / 3 + case.rng.below(40));
+    let padding = case.rng.pick(&[f32::MIN.into(), f64::NEG_INFINITY]);
     for index in positions(shape) {
         let value = match index.last_chunk() {
+            Some([_, key]) if is_padding && !(first..end).contains(key) => padding,
             Some([2, _]) if view.strides[shape.len() - 2] > 0 => f32::MIN.into(),
             Some([4, _]) if view.strides[shape.len() - 2] > 0 => f64::NEG_INFINITY,
             _ if case.memory.float(&view, &index) < -1.0 => f64::NEG_INFINITY,
@@ -93,9 +111,13 @@ fn check(case: &mut Case, dtype: DType, batch: &[usize], sizes: [usize; 4], tole
         draws: [(); 2].map(|()| case.operand(DType::I64, &shapes[4])),
     });
     let (rate, batch) = (dropout.as_ref().map_or(0.0, |dropout| dropout.rate), batch.to_vec());
+    let mut reach = || case.rng.pick(&[None, Some(0), Some(5), Some(40), Some(-3)]);
+    let [before, after] = [(); 2].map(|()| reach());
+    let band =
+        if case.is_for_cpus && last.is_none() { Band { before, after } } else { Band::default() };
     #[rustfmt::skip]
     let heads = Heads {
-        batch, queries, keys, head_dim, value_dim, scale, causal, q, k, v, last, bias, dropout,
+        batch, queries, keys, head_dim, value_dim, scale, causal, band, q, k, v, last, bias, dropout,
     };
 
     let answers: Vec<_> = positions(&heads.batch)
@@ -122,7 +144,7 @@ fn check(case: &mut Case, dtype: DType, batch: &[usize], sizes: [usize; 4], tole
     let draws = heads.dropout.iter().flat_map(|dropout| &dropout.draws);
     let extras = heads.bias.iter().map(|view| operand(view, &shapes[5]));
     let extras: Vec<Operand> = extras.chain(draws.map(|view| operand(view, &shapes[4]))).collect();
-    let forward = Attention { dropout: Real(rate), ..Attention::new(scale, causal) };
+    let forward = Attention { dropout: Real(rate), band, ..Attention::new(scale, causal) };
     let wanted = case.rng.pick(&[[true, false], [true, true], [true, true], [false, true]]);
     let outputs = [0, 1].map(|at| wanted[at].then(|| result(case, 4 * at)));
     let kernel = Call::new(forward, [&inputs[..], &extras].concat(), outputs.into());
@@ -153,6 +175,20 @@ fn results_and_gradients_at_random_sizes_and_strides() {
         let [queries, keys] = [(); 2].map(|()| case.rng.pick(&[0, 1, 3, 5, 16, 32, 33, 47, 70]));
         let [head_dim, value_dim] = [(); 2].map(|()| case.rng.pick(&[0, 1, 3, 8, 16, 21, 70]));
         check(&mut case, DType::F32, batch, [queries, keys, head_dim, value_dim], 2e-5);
+    }
+}
+
+#[test]
+fn bands_and_padding_in_f32_and_bf16() {
+    for seed in 0..90 {
+        let mut case = Case::on_cpus(seed);
+        let batch = case.rng.pick::<&[usize]>(&[&[], &[], &[2]]);
+        let [queries, keys] = [(); 2].map(|()| case.rng.pick(&[0, 1, 5, 33, 70, 110]));
+        let [head_dim, value_dim] = [(); 2].map(|()| case.rng.pick(&[0, 3, 16, 21, 36]));
+        // Attention over a cache is for f32 alone.
+        let is_f32 = seed % 3 == 1 || seed % 2 == 0;
+        let (dtype, tolerance) = if is_f32 { (DType::F32, 2e-5) } else { (DType::BF16, 1e-2) };
+        check(&mut case, dtype, batch, [queries, keys, head_dim, value_dim], tolerance);
     }
 }
 

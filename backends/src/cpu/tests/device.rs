@@ -17,7 +17,7 @@ use crate::cpu::pool::Pool;
 use crate::{Access, Client, Error};
 
 fn cpu() -> Open<Cpu> {
-    Cpu::open(InstructionSet::best(), 3).unwrap()
+    Cpu::open(InstructionSet::chosen().unwrap(), 3).unwrap()
 }
 
 fn slot(name: &str, bytes: usize) -> VariableSlot {

@@ -101,7 +101,7 @@ fn the_first_bad_index_is_reported() {
         }
         for (count, bound, bad) in [(0, 0, None), (2, 5, None), (4, 4, Some(4)), (4, 5, Some(-1))] {
             let kernel = check_index(&indices, count, bound, 7);
-            let mut cpu = Cpu::open(InstructionSet::best(), 1).unwrap();
+            let mut cpu = Cpu::open(InstructionSet::chosen().unwrap(), 1).unwrap();
             cpu.load(0, &case.program(kernel)).unwrap();
             cpu.backend.arena.bytes_mut().copy_from_slice(&case.memory.0);
             assert_eq!(run(&mut cpu, 0, &[]).1, bad.map(|index| BadIndex { check: 7, index }));

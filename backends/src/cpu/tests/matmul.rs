@@ -1,7 +1,7 @@
 use hetr_graph::program::{Epilogue, Kernel, View};
 use hetr_graph::{Binary, DType, Element, Scalar, Unary};
 
-use super::{Case, matmul, operand};
+use super::{Case, matmul, operand, positions};
 
 fn shape(batch: &[usize], rows: usize, columns: usize) -> Vec<usize> {
     [batch, &[rows, columns]].concat()
@@ -108,6 +108,51 @@ fn either_operand_may_be_low_precision() {
         let rhs = case.operand(dtypes[1], &shape(batch, k, n));
         let out = case.tensor(DType::F32, &shape(batch, m, n), &[]);
         check(case, batch, [m, k, n], [lhs, rhs, out]);
+    }
+}
+
+#[test]
+fn both_operands_may_be_bf16_or_bytes() {
+    for seed in 0..150 {
+        let mut case = Case::on_cpus(seed);
+        let dtypes @ [left, right, result] = case.narrow_dtypes();
+        let batch = case.rng.pick::<&[usize]>(&[&[], &[], &[], &[2]]);
+        let mut sizes = [[1, 5, 6, 13, 34], [0, 3, 32, 67, 130], [1, 7, 32, 49, 70]]
+            .map(|all| case.rng.pick(&all));
+        sizes[0] *= if seed % 25 == 0 { 31 } else { 1 };
+        let [m, k, n] = sizes;
+        let (lhs, rhs) =
+            (case.operand(left, &shape(batch, m, k)), case.operand(right, &shape(batch, k, n)));
+        let (out, (scalars, zeros)) =
+            (case.tensor(result, &shape(batch, m, n), &[]), case.zero_points([left, right]));
+        case.expect(&out, &shape(batch, m, n), |memory, index| {
+            let (mut own, mut other) = (index.to_vec(), index.to_vec());
+            let products = (0..k).map(|step| {
+                (own[batch.len() + 1], other[batch.len()]) = (step, step);
+                (memory.float(&lhs, &own) - zeros[0]) * (memory.float(&rhs, &other) - zeros[1])
+            });
+            result.cast(Scalar::Float(products.sum()))
+        });
+        let Kernel::Call(mut call) = matmul(batch, sizes, [lhs, rhs, out]) else { unreachable!() };
+        call.inputs.extend(scalars);
+        call.rounds_weights = dtypes[1] == DType::F32;
+        // All sums are exact.
+        case.check(&Kernel::Call(call), 0.0);
+    }
+}
+
+/// AVX2's own instruction for bytes would cut these sums off.
+#[test]
+fn the_largest_bytes_do_not_saturate() {
+    for weight in [-128, 127] {
+        let mut case = Case::on_cpus(2);
+        let views = [(DType::U8, [7, 64]), (DType::I8, [64, 33]), (DType::I32, [7, 33])]
+            .map(|(dtype, shape)| case.dense(dtype, &shape));
+        for (view, shape, value) in [(&views[0], [7, 64], 255), (&views[1], [64, 33], weight)] {
+            positions(&shape).for_each(|index| case.memory.set(view, &index, Scalar::Int(value)));
+        }
+        case.expect(&views[2], &[7, 33], |_, _| Scalar::Int(64 * 255 * weight));
+        case.check(&matmul(&[], [7, 64, 33], views), 0.0);
     }
 }
 

@@ -1,12 +1,14 @@
-//! Every kernel against a naive oracle, on each instruction set of the host and with 1 and 3
-//! threads.
+//! Every kernel against a naive oracle, on each instruction set of the host and each emulated one,
+//! with 1 and 3 threads.
 
 mod attention;
 mod device;
+mod epilogue;
 mod fused;
 mod indexed;
 mod matmul;
 mod sort;
+mod weights;
 mod windows;
 
 use std::ops::{ControlFlow, Range};
@@ -16,6 +18,7 @@ use hetr_graph::op::{CheckIndex, Dot};
 use hetr_graph::program::{BadIndex, Call, Kernel, Operand, Program, Step, Storage, View};
 use hetr_graph::{DType, Dim, Element, Kind, Op, Scalar, random, with_element};
 
+use super::caches::Caches;
 use super::{Cpu, InstructionSet};
 use crate::{Client, Host};
 
@@ -128,8 +131,14 @@ struct Case {
     rng: Rng,
     memory: Memory,
     expected: Vec<(View, Vec<usize>, Vec<Scalar>)>,
+    /// What the kernel may write or not.
+    unspecified: Vec<(View, Vec<usize>)>,
     /// Whether only GPUs claim the kernel.
     is_for_gpus: bool,
+    #[cfg_attr(not(feature = "cuda"), allow(dead_code))]
+    is_for_cpus: bool,
+    /// Small ones cut small matmuls as real ones cut large ones.
+    caches: Caches,
     /// Whether tensors are dense and aligned, as a GPU's tuned kernels want them.
     is_tidy: bool,
 }
@@ -140,9 +149,41 @@ impl Case {
             rng: Rng { seed, draws: 0 },
             memory: Memory::default(),
             expected: Vec::new(),
+            unspecified: Vec::new(),
             is_for_gpus: false,
+            is_for_cpus: false,
+            caches: Caches { l1: 32 << 10, l2: 512 << 10 },
             is_tidy: false,
         }
+    }
+
+    /// For a kernel that only CPUs claim, on caches of any size.
+    fn on_cpus(seed: u64) -> Self {
+        let bytes = [1 << 10, 4 << 10, 32 << 10][seed as usize % 3];
+        Self { is_for_cpus: true, caches: Caches { l1: bytes, l2: 16 * bytes }, ..Self::new(seed) }
+    }
+
+    /// The dtypes of two multiplicands and of their result, in a low precision.
+    fn narrow_dtypes(&mut self) -> [DType; 3] {
+        use DType::{BF16, F32, I8, I32, U8};
+        let floats = [[BF16, BF16, F32], [BF16; 3], [BF16, F32, F32], [BF16, F32, BF16]];
+        let bytes = [[U8, I8, I32], [U8, U8, I32], [I8, I8, I32], [I8, U8, I32]];
+        self.rng.pick([floats, bytes].as_flattened())
+    }
+
+    /// Often, for bytes, a zero point for each, and in any case their values.
+    fn zero_points(&mut self, dtypes: [DType; 2]) -> (Vec<Operand>, [f64; 2]) {
+        if dtypes[0].kind() == Kind::Float || self.rng.below(4) == 0 {
+            return (Vec::new(), [0.0; 2]);
+        }
+        let zeros =
+            dtypes.map(|dtype| dtype.cast(Scalar::Int(self.rng.pick(&[0, 0, 3, 127, 128, 255]))));
+        let scalars = zeros.map(|zero| {
+            let view = self.dense(DType::I32, &[]);
+            self.memory.set(&view, &[], zero);
+            operand(&view, &[])
+        });
+        (scalars.into(), zeros.map(f64::from_scalar))
     }
 
     /// A new tensor of random numbers. Floats are multiples of 1/64 within ±2, so that short sums
@@ -213,11 +254,12 @@ impl Case {
 
     /// The arena after `kernel` on each instruction set, and on a GPU if tests are to use one. Its
     /// bits must not depend on the threads.
-    fn outcomes(&self, kernel: &Kernel) -> Vec<(&'static str, Memory)> {
+    fn outcomes(&self, kernel: &Kernel) -> Vec<(String, Memory)> {
         let program = self.program(kernel.clone());
         let outcome = |instructions: InstructionSet| {
             let [one, three] = [1, 3].map(|threads| {
                 let mut cpu = Cpu::open(instructions, threads).unwrap();
+                cpu.backend.target.caches = self.caches;
                 cpu.load(0, &program).unwrap();
                 // NaNs, which spread to any result that relies on what scratch holds.
                 cpu.backend.scratch.bytes_mut().fill(0xff);
@@ -226,7 +268,7 @@ impl Case {
                 cpu.backend.arena.bytes_mut().to_vec()
             });
             assert!(one == three, "threads change the bits on {instructions:?}: {kernel:?}");
-            (instructions.name(), Memory(one))
+            (format!("{instructions:?}"), Memory(one))
         };
         #[cfg(not(feature = "cuda"))]
         let gpu = None;
@@ -234,12 +276,18 @@ impl Case {
         #[cfg(feature = "cuda")]
         let seed = if self.is_for_gpus { 0 } else { self.rng.seed };
         #[cfg(feature = "cuda")]
-        let gpu = crate::cuda::tests::outcome(seed, &program, &self.memory.0);
+        let gpu = (!self.is_for_cpus)
+            .then(|| crate::cuda::tests::outcome(seed, &program, &self.memory.0))
+            .flatten();
         assert!(gpu.is_some() || !self.is_for_gpus, "no GPU ran {kernel:?}");
-        InstructionSet::available()
-            .filter(|_| !self.is_for_gpus)
+        // Those that differ only in how they multiply low precisions would repeat each other.
+        let is_narrow = |input: &Operand| input.view.dtype.is_low_precision();
+        let multiplies_narrow = matches!(kernel, Kernel::Call(call)
+            if call.op.rules().multiplicands() > 0 && is_narrow(&call.inputs[0]));
+        InstructionSet::all()
+            .filter(|set| !self.is_for_gpus && (multiplies_narrow || set.is_basic()))
             .map(outcome)
-            .chain(gpu.map(|bytes| (GPU, Memory(bytes))))
+            .chain(gpu.map(|bytes| (GPU.into(), Memory(bytes))))
             .collect()
     }
 
@@ -266,6 +314,9 @@ impl Case {
                     );
                     memory.set(view, &index, self.memory.get(view, &index));
                 }
+            }
+            for (view, shape) in &self.unspecified {
+                positions(shape).for_each(|at| memory.set(view, &at, self.memory.get(view, &at)));
             }
             assert!(memory.0 == self.memory.0, "stray writes on {instructions:?}: {kernel:?}");
         }

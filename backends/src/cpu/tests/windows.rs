@@ -6,8 +6,10 @@ use hetr_graph::program::{Call, Epilogue, Kernel, Operand, View};
 use hetr_graph::{DType, Reduction, Scalar};
 
 use super::device::assert_allocates_nothing;
+use super::epilogue::follow;
 use super::{Case, Cpu, InstructionSet, Rng, call, operand, positions};
 use crate::Client;
+use crate::cpu::convolution::MIN_GROUP;
 use crate::window::{Convolution, Pool, SPACE_AXES, Space};
 
 const ROLES: [Role; 3] = [Role::Input, Role::Filter, Role::Output];
@@ -15,7 +17,7 @@ const REDUCTIONS: [Reduction; 3] = [Reduction::Sum, Reduction::Max, Reduction::M
 
 type Position = [usize; SPACE_AXES];
 
-fn convolution_call(kernel: &Convolution) -> Kernel {
+fn convolution_call(kernel: &Convolution) -> Call {
     let tensors = kernel.views.iter().zip(kernel.shapes());
     let mut tensors: Vec<_> = tensors.map(|(view, shape)| operand(view, &shape)).collect();
     tensors[kernel.result as usize..].rotate_left(1);
@@ -23,7 +25,7 @@ fn convolution_call(kernel: &Convolution) -> Kernel {
         result: kernel.result,
         window_axes: kernel.space.map(|axis| axis.window_axis).into(),
     };
-    Call { epilogue: kernel.epilogue.clone(), ..call(op, tensors) }.into()
+    Call { epilogue: kernel.epilogue.clone(), ..call(op, tensors) }
 }
 
 fn pool_call(pool: &Pool, input_grad: Option<&View>) -> Kernel {
@@ -84,10 +86,14 @@ fn flat(shape: &[usize], index: &[usize]) -> usize {
 }
 
 fn tensor(case: &mut Case, shape: &[usize], is_dense: bool, is_result: bool) -> View {
+    typed(case, F32, shape, is_dense, is_result)
+}
+
+fn typed(case: &mut Case, dtype: DType, shape: &[usize], is_dense: bool, is_result: bool) -> View {
     match (is_dense, is_result) {
-        (true, _) => case.dense(F32, shape),
-        (false, true) => case.tensor(F32, shape, &[]),
-        (false, false) => case.operand(F32, shape),
+        (true, _) => case.dense(dtype, shape),
+        (false, true) => case.tensor(dtype, shape, &[]),
+        (false, false) => case.operand(dtype, shape),
     }
 }
 
@@ -113,7 +119,7 @@ fn convolution(
     };
     let shapes = kernel.shapes();
     let views = ROLES.map(|role| tensor(case, &shapes[role as usize], is_dense, role == result));
-    if result == Role::Output {
+    if result == Role::Output && case.is_for_gpus {
         let [bias, residual, floor, ceiling] = [(); 4].map(|()| case.rng.below(3) == 0);
         epilogue = Epilogue {
             activation: None,
@@ -133,8 +139,14 @@ fn convolution(
 fn check_convolution(mut case: Case, kernel: Convolution) {
     let Convolution { batch, groups, inputs, outputs, ref views, .. } = kernel;
     let (shapes, result) = (kernel.shapes(), kernel.result as usize);
+    let mut call = convolution_call(&kernel);
+    let dtypes = [0, 1].map(|at| call.inputs[at].view.dtype);
+    let (scalars, zeros) = case.zero_points(dtypes);
+    call.inputs.extend(scalars);
+    call.rounds_weights = dtypes == [DType::BF16, F32];
     let mut values = [0, 1, 2].map(|role| -> Vec<f64> {
-        let value = |index: Vec<usize>| case.memory.float(&views[role], &index);
+        let zero = zeros[(role - usize::from(role > result)).min(1)];
+        let value = |index: Vec<usize>| case.memory.float(&views[role], &index) - zero;
         positions(&shapes[role])
             .map(|index| if role == result { 0.0 } else { value(index) })
             .collect()
@@ -158,9 +170,68 @@ fn check_convolution(mut case: Case, kernel: Convolution) {
         let sum = values[result][flat(shape, index)]
             + bias.as_ref().map_or(0.0, |bias| memory.float(&bias.view, &index[SPACE_AXES + 1..]))
             + residual.as_ref().map_or(0.0, |residual| memory.float(&residual.view, index));
-        Scalar::Float(sum.clamp(floor.unwrap_or(f64::MIN), ceiling.unwrap_or(f64::MAX)))
+        view.dtype
+            .cast(Scalar::Float(sum.clamp(floor.unwrap_or(f64::MIN), ceiling.unwrap_or(f64::MAX))))
     });
-    case.check(&convolution_call(&kernel), 1e-5);
+    if !case.is_for_gpus && call.map_shape().is_some() && case.rng.below(2) == 0 {
+        follow(&mut case, &mut call);
+    }
+    case.check(&call.into(), 1e-5);
+}
+
+#[test]
+#[ignore = "needs a GPU or scripts/test-cuda"]
+fn epilogues_on_a_gpu() {
+    for seed in 0..40 {
+        let mut case = Case { is_for_gpus: true, ..Case::new(seed) };
+        let (space, groups) = (random_space(&mut case.rng), case.rng.pick(&[1, 1, 3]));
+        let sizes = [2, groups, case.rng.pick(&[0, 1, 5, 16]), case.rng.pick(&[1, 7, 32])];
+        let kernel = convolution(&mut case, Role::Output, space, sizes, seed % 2 == 0);
+        check_convolution(case, kernel);
+    }
+}
+
+#[test]
+fn random_convolutions_of_bf16_and_of_bytes() {
+    let large = [
+        (plane(30, 7, 2, 3), [1, 1, 3, 22]),
+        (plane(20, 3, 1, 1), [2, 70, 1, 1]),
+        (plane(9, 1, 1, 0), [2, 1, 64, 40]),
+        (plane(9, 3, 1, 1), [2, 1, 27, 35]),
+    ];
+    for seed in 0..210 {
+        let mut case = Case::on_cpus(seed);
+        let (rng, mut role) = (&mut case.rng, ROLES[seed as usize / 3 % 3]);
+        let (groups, inputs, outputs) = rng.pick(&[
+            (1, 1, 3),
+            (1, 3, 23),
+            (1, 65, 1),
+            (1, 34, 33),
+            (2, 8, 9),
+            (3, 2, 1),
+            (21, 1, 1),
+        ]);
+        let random = (random_space(rng), [rng.pick(&[1, 1, 2]), groups, inputs, outputs]);
+        let (space, sizes @ [_, groups, inputs, outputs]) =
+            if seed % 7 == 0 { rng.pick(&large) } else { random };
+        let is_small = inputs * outputs < MIN_GROUP;
+        if is_small || space.iter().any(|axis| axis.len == 0) {
+            role = Role::Output;
+        }
+        let (mut kernel, mut dtypes) =
+            (convolution(&mut case, role, space, sizes, true), case.narrow_dtypes());
+        if is_small && groups == 1 {
+            dtypes = [DType::U8, DType::I8, DType::I32];
+        } else if role != Role::Output && dtypes[1] == F32 {
+            dtypes[1] = DType::BF16;
+        }
+        dtypes[role as usize..].rotate_right(1);
+        for (at, shape) in kernel.shapes().iter().enumerate() {
+            let is_dense = case.rng.below(3) > 0;
+            kernel.views[at] = typed(&mut case, dtypes[at], shape, is_dense, at == role as usize);
+        }
+        check_convolution(case, kernel);
+    }
 }
 
 #[test]
@@ -230,6 +301,8 @@ fn convolutions_beyond_one_block() {
         (plane(17, 1, 1, 0), [2, 1, 128, 64]),
         (plane(9, 1, 2, 0), [3, 2, 64, 16]),
         (plane(24, 3, 1, 1), [2, 80, 1, 1]),
+        (plane(37, 5, 2, 3), [1, 16, 1, 1]),
+        ([axis(4, 2, 1, 3, [2, 1]); 3], [2, 32, 1, 1]),
         (plane(24, 3, 2, 1), [4, 20, 2, 2]),
         (plane(3, 2, 1, 0), [400, 40, 5, 5]),
         ([Space::POINT, Space::POINT, axis(40_000, 3, 1, 2, [2, 0])], [1, 1, 1, 2]),
@@ -325,7 +398,7 @@ fn the_first_extreme_of_a_window_gets_its_gradient() {
 fn running_allocates_nothing() {
     let mut case = Case::new(0);
     let convolve = |role| convolution(&mut case, role, plane(30, 3, 2, 1), [9, 2, 5, 20], true);
-    let mut kernels = Vec::from(ROLES.map(convolve).map(|kernel| convolution_call(&kernel)));
+    let mut kernels = Vec::from(ROLES.map(convolve).map(|kernel| convolution_call(&kernel).into()));
     for seed in 0..10 {
         let pool = pool(&mut case, seed, false);
         let input_grad = case.dense(F32, &pool.shapes()[0]);
@@ -359,8 +432,9 @@ fn ill_formed_convolutions_are_refused() {
         let mut kernel = convolution(&mut case, Role::Output, plane(4, 3, 1, 1), [2; 4], true);
         kernel.epilogue = Epilogue::default();
         damage(&mut kernel);
-        let program = case.program(convolution_call(&kernel));
-        let error = Cpu::open(InstructionSet::best(), 1).unwrap().load(0, &program).unwrap_err();
+        let program = case.program(convolution_call(&kernel).into());
+        let error =
+            Cpu::open(InstructionSet::chosen().unwrap(), 1).unwrap().load(0, &program).unwrap_err();
         assert!(error.to_string().contains(reason), "{error} does not say {reason:?}");
     }
 }

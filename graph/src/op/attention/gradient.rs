@@ -48,6 +48,11 @@ impl Rules for AttentionGrad {
     fn multiplicands(&self) -> usize {
         5
     }
+
+    fn plainer<'e>(&self, operands: &[Val<'e>]) -> Option<(Op, Vec<Val<'e>>)> {
+        let (forward, operands) = self.forward.without_band(operands, LEADING.len())?;
+        Some((Self { forward, ..*self }.into(), operands))
+    }
 }
 
 impl Composite for AttentionGrad {

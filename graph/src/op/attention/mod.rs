@@ -1,5 +1,6 @@
 //! Scaled dot-product attention.
 
+mod band;
 mod gradient;
 mod positioned;
 
@@ -7,6 +8,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
+pub use self::band::Band;
 pub use self::gradient::AttentionGrad;
 pub use self::positioned::AttentionAt;
 use super::{Applied, Composite, Dot, Factors, Real, Rules, Signature, Softmax, ensure};
@@ -61,6 +63,9 @@ pub struct Attention {
     pub scale: Real,
     /// Whether query `i` sees only keys `0..=i`.
     pub causal: bool,
+    /// What else its position hides from a query. One that is left no key gets zeros.
+    #[serde(default)]
+    pub band: Band,
     /// The rate at which weights are dropped, below one.
     #[serde(default)]
     pub dropout: Real,
@@ -84,7 +89,49 @@ pub struct Extras<T> {
 impl Attention {
     /// Without dropout.
     pub fn new(scale: f64, causal: bool) -> Self {
-        Self { scale: Real(scale), causal, dropout: Real(0.0), log_sum_exp: false }
+        Self {
+            scale: Real(scale),
+            causal,
+            band: Band::default(),
+            dropout: Real(0.0),
+            log_sum_exp: false,
+        }
+    }
+
+    /// The same, with a band that may be causal.
+    pub fn within(scale: f64, band: Band) -> Self {
+        let causal = band.after == Some(0);
+        Self {
+            band: Band { after: band.after.filter(|_| !causal), ..band },
+            ..Self::new(scale, causal)
+        }
+    }
+
+    /// All that a query's position hides.
+    pub fn visible(&self) -> Band {
+        if self.causal { self.band.and(Band::CAUSAL) } else { self.band }
+    }
+
+    /// The same op with its band in the bias, and its operands, whose extras start at `first_extra`.
+    fn without_band<'e>(
+        &self,
+        operands: &[Val<'e>],
+        first_extra: usize,
+    ) -> Option<(Self, Vec<Val<'e>>)> {
+        if self.band.is_full() {
+            return None;
+        }
+        let ((leading, extras), [q, k]) =
+            (operands.split_at(first_extra), [operands[0], operands[1]]);
+        let (Extras { bias, draws }, mut scores) =
+            (self.extras(extras), q.ty().with_dtype(q.dtype().widened()));
+        scores.dims[q.rank() - 1] = k.dims()[q.rank() - 2];
+        let extras =
+            [self.band.as_bias(q, bias, &scores)].into_iter().chain(draws.into_iter().flatten());
+        Some((
+            Self { band: Band::default(), ..*self },
+            leading.iter().copied().chain(extras).collect(),
+        ))
     }
 
     /// Tells the last operands apart.
@@ -99,6 +146,7 @@ impl Attention {
     fn scores<'e>(&self, [q, k]: [Val<'e>; 2], extras: &Extras<Val<'e>>) -> Val<'e> {
         let scores = matmul((q, Q), (k, K), SCORES) * self.scale.0;
         let scores = extras.bias.map_or(scores, |bias| scores + bias);
+        let scores = self.band.hide(scores);
         if self.causal { up_to(scores, scores.positions(scores.rank() - 2)) } else { scores }
     }
 
@@ -106,7 +154,7 @@ impl Attention {
     fn weights<'e>(&self, operands: [Val<'e>; 2], extras: &Extras<Val<'e>>) -> Val<'e> {
         let scores = self.scores(operands, extras);
         let key = scores.rank() - 1;
-        if extras.bias.is_none() {
+        if extras.bias.is_none() && self.band.is_full() {
             return Softmax::of(scores, key);
         }
         let sees = scores.reduce(Reduction::Max, &[key]).ne(f64::NEG_INFINITY);
@@ -157,6 +205,7 @@ impl Attention {
         };
         ensure!(axes().all(agree), "the lengths do not fit");
         ensure!(self.scale.0.is_finite(), "the scale is {}", self.scale.0);
+        ensure!(self.band.is_valid(), "the band is too wide");
         ensure!((0.0..1.0).contains(&self.dropout.0), "the dropout is {}", self.dropout.0);
         let Extras { bias, draws } = self.extras(&types.operands[leading.len()..]);
         let accumulator = types.result.dtype.widened();
@@ -166,7 +215,7 @@ impl Attention {
         types.of_kind(&[Kind::Float])
     }
 
-    /// The softmax needs whole keys and head dimension, and the causal mask needs each query's
+    /// The softmax needs whole keys and head dimension, and a band needs each query's
     /// position.
     fn factors_of(
         &self,
@@ -177,7 +226,7 @@ impl Attention {
         let batch = types.result.rank() - result.len();
         let factor = |role| match role {
             Role::Batch(axis) => Some(axis),
-            Query if !self.causal => Some(batch),
+            Query if self.visible().is_full() => Some(batch),
             Value if !self.log_sum_exp => Some(batch + 1),
             Query | Key | HeadDim | Value => None,
         };
@@ -232,6 +281,10 @@ impl Rules for Attention {
     fn multiplicands(&self) -> usize {
         3
     }
+
+    fn plainer<'e>(&self, operands: &[Val<'e>]) -> Option<(Op, Vec<Val<'e>>)> {
+        self.without_band(operands, 3).map(|(op, operands)| (op.into(), operands))
+    }
 }
 
 impl Composite for Attention {
@@ -254,7 +307,7 @@ impl fmt::Display for Attention {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let result = if self.log_sum_exp { "log_sum_exp of " } else { "" };
         let mask = if self.causal { " causal" } else { "" };
-        write!(f, "{result}attention{mask} scale {:?}", self.scale.0)?;
+        write!(f, "{result}attention{mask}{} scale {:?}", self.band, self.scale.0)?;
         if self.dropout.0 == 0.0 { Ok(()) } else { write!(f, " dropout {:?}", self.dropout.0) }
     }
 }

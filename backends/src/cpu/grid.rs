@@ -9,7 +9,7 @@ use crate::window::SPACE_AXES;
 pub const AXES: usize = SPACE_AXES + 1;
 
 /// Offsets in elements, numbered in row-major order. Arithmetic wraps, so a stride may go back.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub struct Grid {
     lens: [usize; AXES],
     strides: [usize; AXES],
@@ -29,6 +29,16 @@ impl Grid {
             grid.lens[at] *= len;
         }
         grid
+    }
+
+    /// One loop.
+    pub fn line(len: usize, stride: usize) -> Self {
+        Self::new(std::array::from_fn(|axis| if axis == 0 { len } else { 1 }), [stride; AXES])
+    }
+
+    /// The length and the stride of each loop.
+    pub fn axes(&self) -> impl Iterator<Item = (usize, usize)> {
+        self.lens.into_iter().zip(self.strides)
     }
 
     pub fn count(&self) -> usize {
@@ -51,7 +61,7 @@ impl Grid {
 
     /// Calls `visit` with the offset of each run of `places`, and which of them it holds.
     #[inline]
-    fn runs(&self, places: Range<usize>, mut visit: impl FnMut(usize, Range<usize>)) {
+    pub fn runs(&self, places: Range<usize>, mut visit: impl FnMut(usize, Range<usize>)) {
         if places.is_empty() {
             return;
         }
@@ -94,6 +104,13 @@ impl Scattered {
     /// The run of rows that starts at `offset`.
     pub fn run(&self, offset: usize) -> Matrix<f32> {
         Matrix::new(self.start.wrapping_add(offset), self.rows.step(), self.column_stride)
+    }
+
+    /// The same, if its elements are of any `size`. The strides count bytes.
+    pub fn run_of_bytes(&self, offset: usize, size: usize) -> Matrix<u8> {
+        let [offset, row, column] =
+            [offset, self.rows.step(), self.column_stride].map(|it| it.wrapping_mul(size));
+        Matrix::new(self.start.cast::<u8>().wrapping_add(offset), row, column)
     }
 
     /// Calls `visit` with each run of `rows`, and which of them it holds.
