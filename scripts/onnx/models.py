@@ -5,7 +5,8 @@
 
 Each model gets a folder with model.onnx, and for each set of lengths inputs-N.npz and
 expected-N.npz. The samples are pretrained. The others are small and random, and come from both of
-PyTorch's exporters. Without flags, `compare` tries 1, 2 and 3 devices under every split.
+PyTorch's exporters. Without flags, `compare` tries 1, 2 and 3 devices under every split. The models
+that are only timed, such as the quantized ones, must be named.
 
 It needs torch, transformers, onnx, onnxscript and onnxruntime.
 """
@@ -20,10 +21,12 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import onnx
 import onnxruntime
 import torch
 import transformers
 from huggingface_hub import hf_hub_download
+from onnxruntime import quantization
 from torch import Tensor, nn
 
 Arrays = dict[str, np.ndarray]
@@ -118,6 +121,39 @@ def untrained(
         return export(LAYERS[kind](), cases, path, new=new)
     model = getattr(transformers, kind)
     return export(model(model.config_class(**config)), cases, path, new=new)
+
+
+class Calibration(quantization.CalibrationDataReader):
+    def __init__(self, cases: list[Arrays]) -> None:
+        self.cases = iter(cases)
+
+    def get_next(self) -> Arrays | None:
+        return next(self.cases, None)
+
+
+def quantized(name: str, form: str, path: Path) -> list[Arrays]:
+    """`form` is dynamic, or how a static quantization is written: QDQ or QOperator."""
+    source = path.parent.with_name(name)
+    if not (source / "expected-0.npz").exists():
+        write(source)
+    cases = [dict(np.load(it)) for it in sorted(source.glob("inputs-*.npz"))]
+    # The quantizer infers shapes again, and stumbles over those that the exporter noted.
+    model = onnx.load(source / "model.onnx")  # type: ignore[attr-defined]
+    del model.graph.value_info[:]
+    if form == "dynamic":
+        quantization.quantize_dynamic(model, path)
+    else:
+        quantization.quantize_static(
+            model,
+            path,
+            Calibration(cases),
+            quantization.QuantFormat[form],
+            # Of its other operators, ONNX Runtime writes forms that are not in the standard.
+            op_types_to_quantize=["Conv", "MatMul"] if form == "QOperator" else None,
+            per_channel=True,
+            activation_type=quantization.QuantType.QUInt8,
+        )
+    return cases
 
 
 class Recurrent(nn.Module):
@@ -220,13 +256,11 @@ UNTRAINED: dict[str, tuple[str, dict[str, Any], list[Arrays]]] = {
     ),
 }
 
+PHOTOS = [{"pixel_values": floats(batch, 3, 224, 224)} for batch in (1, 4)]
 MODELS: dict[str, Export] = {
     "minilm": minilm,
     "resnet50": partial(
-        pretrained,
-        "AutoModelForImageClassification",
-        "microsoft/resnet-50",
-        [{"pixel_values": floats(batch, 3, 224, 224)} for batch in (1, 4)],
+        pretrained, "AutoModelForImageClassification", "microsoft/resnet-50", PHOTOS
     ),
     "gpt2": partial(
         pretrained,
@@ -241,11 +275,37 @@ MODELS: dict[str, Export] = {
     },
 }
 
+# For benchmarks. Rounding moves some of them further than the tolerance.
+TIMED: dict[str, Export] = {
+    "mobilenetv2": partial(
+        untrained, "MobileNetV2Model", {"initializer_range": 0.2}, PHOTOS, new=True
+    ),
+    "distilbert": partial(
+        pretrained,
+        "AutoModel",
+        "distilbert/distilbert-base-uncased",
+        [padded(4, 128, 30000), padded(5, 17, 30000)],
+    ),
+    "vit": partial(
+        pretrained, "AutoModelForImageClassification", "google/vit-base-patch16-224", PHOTOS
+    ),
+    "whisper": lambda path: export(
+        transformers.AutoModel.from_pretrained("openai/whisper-tiny").encoder,
+        [{"input_features": floats(batch, 80, 3000)} for batch in (1, 2)],
+        path,
+    ),
+    "minilm-int8": partial(quantized, "minilm", "dynamic"),
+    "gpt2-int8": partial(quantized, "gpt2", "dynamic"),
+    "resnet50-int8": partial(quantized, "resnet50", "QDQ"),
+    "resnet50-qlinear": partial(quantized, "resnet50", "QOperator"),
+    "mobilenetv2-int8": partial(quantized, "mobilenetv2", "QDQ"),
+}
+
 
 def write(folder: Path) -> None:
 
     folder.mkdir(parents=True, exist_ok=True)
-    cases = MODELS[folder.name](folder / "model.onnx")
+    cases = (MODELS | TIMED)[folder.name](folder / "model.onnx")
     session = onnxruntime.InferenceSession(folder / "model.onnx")
     names = [output.name for output in session.get_outputs()]
     for number, inputs in enumerate(cases):
@@ -276,7 +336,9 @@ def compare(root: Path, hetr: str, *rest: str) -> int:
     end = rest.index("--") if "--" in rest else len(rest)
     placements = [list(rest[end + 1 :])] if end < len(rest) else PLACEMENTS
     failed = 0
-    for name in rest[:end] or sorted(path.name for path in root.iterdir()):
+    for name in rest[:end] or sorted(
+        path.name for path in root.iterdir() if path.name not in TIMED
+    ):
         cases = sorted((root / name).glob("inputs-*.npz"))
         errors = [error(hetr, case, flags) for case in cases for flags in placements] or [np.inf]
         is_good = all(it <= TOLERANCE for it in errors)
