@@ -12,7 +12,9 @@ use hetr_launcher::world::World;
 const LAPS: usize = 9;
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
-    let link = World::join()?.link().map_err(|failure| failure.to_string())?;
+    let link = World::join()?
+        .link(hetr_comm::net::is_trusted(None)?)
+        .map_err(|failure| failure.to_string())?;
     let (mut communicator, ranks) = (Communicator::new(link), Vec::from_iter(0..hetr::ranks()));
     for bytes in std::env::args().filter_map(|argument| argument.parse::<usize>().ok()) {
         let collective = Collective {

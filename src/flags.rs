@@ -25,7 +25,8 @@ use crate::{Builder, Codec, Device, Devices, Launcher, Precision, Split};
 #[derive(Clone, Debug, clap::Args)]
 #[command(next_help_heading = "Placement", about = None, long_about = None)]
 pub struct Flags {
-    /// The devices to divide the model among [default: one for each rank, server or slot]
+    /// The devices to divide the model among [default: all of the nodes, or one for each rank, server
+    /// or slot]
     #[arg(long, value_name = "cpu:0,cpu:1")]
     devices: Option<Devices>,
     /// How to divide it: auto, data, tensor, pipeline, hybrid, fsdp, zero1, zero2, or a mix such as
@@ -63,6 +64,13 @@ pub struct Flags {
     /// The most that each device may use; without a --split, look for a plan that fits
     #[arg(long, value_name = "400MiB")]
     memory: Option<ByteSize>,
+    /// Run on the machines that run `hetr node` there; `local` is this one. The key is in
+    /// HETR_CLUSTER_KEY
+    #[arg(long, value_name = "HOST:PORT,...", conflicts_with_all = ["launcher", "hostfile", "attach"])]
+    nodes: Vec<String>,
+    /// Between hosts, authenticate but do not encrypt, and allow MPI's own transports
+    #[arg(long)]
+    trusted_network: bool,
     /// How the devices run [default: spmd in one of several ranks, mpi with other hosts, else
     /// threads]
     #[arg(long, value_enum)]
@@ -135,6 +143,8 @@ impl Flags {
                 .mpirun_args(&self.mpirun_arg);
         let builder = self.cluster.iter().fold(builder.recompute(self.recompute), Builder::cluster);
         let builder = self.launcher.into_iter().fold(builder, Builder::launcher);
+        let builder = if self.nodes.is_empty() { builder } else { builder.nodes(&self.nodes) };
+        let builder = if self.trusted_network { builder.trusted_network(true) } else { builder };
         let builder = self.hostfile.iter().fold(builder, Builder::hostfile);
         let builder = self.interface.iter().fold(builder, Builder::interface);
         let builder = self.attach.iter().fold(builder, Builder::attach);

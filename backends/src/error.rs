@@ -23,6 +23,19 @@ pub enum Error {
     /// An allocation was refused.
     #[error("out of memory: {0} bytes could not be allocated")]
     OutOfMemory(usize),
+    /// An allocation would pass the limit of a node.
+    #[error(
+        "out of memory: it needs {} more, and {} of the node's {} are in use",
+        ByteSize(*wanted as u64), ByteSize(*used as u64), ByteSize(*limit as u64)
+    )]
+    OverLimit {
+        /// The bytes asked for.
+        wanted: usize,
+        /// The bytes that all jobs hold.
+        used: usize,
+        /// The bytes that they may.
+        limit: usize,
+    },
     /// An allocation on a GPU was refused.
     #[error(
         "out of GPU memory: {} could not be allocated, with {} of {} free",

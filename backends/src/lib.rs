@@ -13,6 +13,7 @@ mod cpu;
 mod cuda;
 mod error;
 mod problem;
+pub mod quota;
 mod window;
 
 use backend::Driver;

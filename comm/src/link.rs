@@ -9,14 +9,19 @@ use crate::{AbortSignal, Error, Failure, Mpi, PIECE, Receive, Sent, Transport};
 /// A transport of any kind.
 pub type Link = Box<dyn Transport + Send>;
 
-/// A new transport to all other ranks: shared memory within a host, and beyond it MPI if there is
-/// one, and otherwise TCP. All ranks make theirs in the same order.
-pub fn link(member: &Member, mpi: Option<&Mpi>) -> Result<Link, Failure> {
-    let far: Link = match mpi {
-        Some(mpi) => Box::new(mpi.transport(member.abort_signal().clone())),
-        None => Box::new(member.transport()?),
-    };
+/// A new transport to all other ranks: shared memory within a host, and beyond it TCP, which is
+/// encrypted unless the network `is_trusted`. MPI encrypts nothing, so it stands in for TCP only
+/// then, or on one host. All ranks make theirs in the same order, and with the same arguments.
+pub fn link(member: &Member, mpi: Option<&Mpi>, is_trusted: bool) -> Result<Link, Failure> {
     let infos = member.rank_infos();
+    // Two hosts may have one name.
+    let is_on_one_host = infos
+        .iter()
+        .all(|info| info.host == infos[0].host && info.address.ip() == infos[0].address.ip());
+    let far: Link = match mpi.filter(|_| is_trusted || is_on_one_host) {
+        Some(mpi) => Box::new(mpi.transport(member.abort_signal().clone())),
+        None => Box::new(member.transport(is_trusted)?),
+    };
     let hosts =
         infos.iter().map(|info| infos.iter().take_while(|other| other.host != info.host).count());
     let willing = std::env::var("HETR_SHARED_MEMORY").map_or(true, |value| value.trim() != "0");

@@ -9,6 +9,20 @@ use crate::channel::Error;
 /// The variable that lists the ports on which hetr may listen, such as `7000,7010-7019`.
 const PORTS: &str = "HETR_SERVER_PORTS";
 
+/// The variable that says that traffic between hosts need not be encrypted.
+pub const TRUSTED: &str = "HETR_TRUSTED_NETWORK";
+
+/// Whether the network is trusted: as `given`, or else as [`TRUSTED`] says.
+pub fn is_trusted(given: Option<bool>) -> Result<bool, Error> {
+    let value = std::env::var(TRUSTED).unwrap_or_default();
+    match (given, &*value.trim().to_ascii_lowercase()) {
+        (Some(given), _) => Ok(given),
+        (None, "1" | "true") => Ok(true),
+        (None, "" | "0" | "false") => Ok(false),
+        _ => Err(Error::Setting(format!("{TRUSTED} is {value:?}, not 1 or 0"))),
+    }
+}
+
 /// The name of this host.
 pub fn host_name() -> String {
     gethostname::gethostname().to_string_lossy().into_owned()

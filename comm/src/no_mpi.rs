@@ -14,6 +14,10 @@ impl Mpi {
         match *self {}
     }
 
+    pub fn place(&self) -> (usize, usize) {
+        match *self {}
+    }
+
     pub fn leave(&self) {
         match *self {}
     }

@@ -29,7 +29,11 @@ impl TcpTransport {
         mut peers: Vec<Option<Channel>>,
         abort_signal: Arc<AbortSignal>,
     ) -> Self {
-        peers.iter_mut().flatten().for_each(|channel| channel.set_limit(u64::MAX));
+        for channel in peers.iter_mut().flatten() {
+            channel.set_limit(u64::MAX);
+            // Where the system refuses, the connection works all the same.
+            _ = channel.hold_open();
+        }
         let peers = peers.into_iter().map(|peer| peer.map(Channel::buffered)).collect();
         Self { rank, peers, abort_signal }
     }

@@ -17,16 +17,21 @@ pub fn shared_limit() -> u64 {
     *LIMIT.get_or_init(|| limit_under(Path::new("/")))
 }
 
+/// What this process could take now, with no swapping.
+pub fn available() -> u64 {
+    limit().min(meminfo(Path::new("/"), "MemAvailable:").unwrap_or(u64::MAX))
+}
+
+fn meminfo(root: &Path, key: &str) -> Option<u64> {
+    let text = fs::read_to_string(root.join("proc/meminfo")).ok()?;
+    let kibibytes = |line: &str| line.strip_prefix(key)?.split_whitespace().next()?.parse().ok();
+    text.lines().find_map(kibibytes).map(|count: u64| count << 10)
+}
+
 fn limit_under(root: &Path) -> u64 {
     let read = |path: &Path| fs::read_to_string(path).unwrap_or_default();
-    let field = |file: &str, key: &str| {
-        let text = read(&root.join(file));
-        text.lines()
-            .find_map(|line| line.strip_prefix(key)?.split_whitespace().next()?.parse().ok())
-    };
-    let kibibytes = |key| field("proc/meminfo", key).map(|count: u64| count << 10);
-    let mut memory = kibibytes("MemTotal:").unwrap_or(u64::MAX);
-    let mut swap = kibibytes("SwapTotal:").unwrap_or(0);
+    let mut memory = meminfo(root, "MemTotal:").unwrap_or(u64::MAX);
+    let mut swap = meminfo(root, "SwapTotal:").unwrap_or(0);
     let mut both = u64::MAX;
 
     for line in read(&root.join("proc/self/cgroup")).lines() {

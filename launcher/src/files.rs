@@ -10,7 +10,7 @@ use std::path::PathBuf;
 
 use bytemuck::Pod;
 use crc32fast::Hasher;
-use hetr_backends::{Access as Use, Client};
+use hetr_backends::Access as Use;
 use hetr_graph::half::{bf16, f16};
 use hetr_graph::program::VariableSlot;
 use hetr_graph::{DType, Region, runs};
@@ -93,8 +93,12 @@ impl Digest {
     }
 }
 
+/// Calls a function once with the bytes of a variable.
+pub(crate) type Variables<'a> =
+    &'a mut dyn FnMut(&VariableSlot, Use, &mut dyn FnMut(&mut [u8])) -> Result<(), Refusal>;
+
 impl Request {
-    pub(crate) fn carry_out(&self, backend: &mut dyn Client) -> Reply {
+    pub(crate) fn carry_out(&self, variable: Variables<'_>) -> Reply {
         let refused = |error: io::Error| Refusal::File(error.to_string());
         let saves = self.access == Access::Save;
         let mut file =
@@ -106,8 +110,8 @@ impl Request {
                 |shard: &mut [u8]| digest = slice.transfer(self.access, &mut file, shard);
             match self.access {
                 Access::Verify => transfer(&mut vec![0; slice.slot.bytes.min(CHUNK)]),
-                Access::Save => backend.variable(&slice.slot, Use::Read, &mut transfer)?,
-                Access::Load => backend.variable(&slice.slot, Use::Replace, &mut transfer)?,
+                Access::Save => variable(&slice.slot, Use::Read, &mut transfer)?,
+                Access::Load => variable(&slice.slot, Use::Replace, &mut transfer)?,
             }
             digests.push(digest.map_err(refused)?);
         }

@@ -1,5 +1,5 @@
-//! Child transformers, and the ways to start them: as threads, as servers under `mpirun`, or one
-//! in each rank of a program that was started many times.
+//! Child transformers, and the ways to start them: as threads, as servers under `mpirun`, on nodes,
+//! or one in each rank of a program that was started many times.
 //!
 //! All run the same executor on the same requests. A failure of any child ends the whole job with
 //! one error, which names the device and the first cause.
@@ -7,15 +7,18 @@
 //! This crate is internal to `hetr` and has no stable API.
 
 mod child;
+mod driver;
 mod error;
 pub mod files;
 mod hostfile;
 pub mod launch;
+pub mod nodes;
 mod rank_mapping;
 mod ranks;
 mod servers;
 pub mod signal;
 mod threads;
+mod wire;
 pub mod world;
 
 use std::sync::Arc;
@@ -25,6 +28,7 @@ pub use error::LaunchError;
 pub use hetr_backends::Loan;
 use hetr_graph::Device;
 pub use hostfile::Hostfile;
+use nodes::Nodes;
 pub use ranks::Ranks;
 pub use servers::{Cluster, serve};
 
@@ -40,6 +44,8 @@ pub enum Method {
     Servers(Box<Cluster>),
     /// One in each rank of this program.
     Ranks(Arc<Ranks>),
+    /// On machines that run `hetr node`.
+    Nodes(Nodes),
 }
 
 impl Method {
@@ -49,6 +55,7 @@ impl Method {
             Self::Threads => "threads",
             Self::Servers(_) => "mpi",
             Self::Ranks(_) => "spmd",
+            Self::Nodes(_) => "nodes",
         }
     }
 
@@ -60,6 +67,9 @@ impl Method {
                 return Ok(devices.iter().map(Device::to_string).collect());
             }
             Self::Servers(cluster) => cluster.layout(devices),
+            Self::Nodes(nodes) => {
+                return devices.iter().map(|device| Ok(nodes.host_of(device)?.into())).collect();
+            }
             Self::Ranks(ranks) => {
                 let hosts = world::World::join()?
                     .member()
@@ -75,10 +85,20 @@ impl Method {
             .collect())
     }
 
+    /// Whether the children are in other processes, which this one drives.
+    pub fn is_remote(&self) -> bool {
+        matches!(self, Self::Servers(_) | Self::Nodes(_))
+    }
+
+    /// Whether this process does the children's work on files, which no other then has to see.
+    pub fn keeps_files(&self) -> bool {
+        matches!(self, Self::Threads | Self::Nodes(_))
+    }
+
     /// Whether a device that is not used gets no share of the cores.
     pub fn frees_cores(&self) -> bool {
         match self {
-            Self::Threads => true,
+            Self::Threads | Self::Nodes(_) => true,
             Self::Servers(cluster) => cluster.attach.is_none() && cluster.least == 0,
             Self::Ranks(_) => false,
         }
@@ -92,6 +112,8 @@ pub struct Options {
     pub threads: Option<usize>,
     /// Whether GPUs may round the operands of f32 matmuls to TensorFloat-32.
     pub tf32: bool,
+    /// Whether tensors may travel between hosts in the clear.
+    pub trusts_network: bool,
 }
 
 /// Children of some kind. Dropping them stops them.
@@ -137,6 +159,7 @@ impl Job {
                 Box::new(servers::Servers::start(cluster, &devices, options)?)
             }
             Method::Ranks(ranks) => Box::new(ranks.start(&devices, options)?),
+            Method::Nodes(nodes) => Box::new(nodes.start(&devices, options)?),
         };
         Ok(Self { children: Some(children), owner: std::process::id() })
     }

@@ -64,7 +64,9 @@ pub fn padded(taken: &[Option<Device>]) -> Vec<Device> {
 /// Refuses a device that is pinned to another host.
 pub fn check_all_here(devices: &[Device]) -> Result<(), String> {
     match devices.iter().find(|device| !device.host().is_none_or(is_this_host)) {
-        Some(device) => Err(format!("{device} is on another host, which needs the mpi launcher")),
+        Some(device) => {
+            Err(format!("{device} is on another host, which needs nodes or the mpi launcher"))
+        }
         None => Ok(()),
     }
 }
@@ -102,7 +104,16 @@ pub fn setup(
     let ordinal = is_spread.then(|| (0..).filter(is_free).nth(before)).flatten();
     let threads = options.threads.unwrap_or(share.max(1));
     let is_near = infos.iter().map(|info| info.host == own.host).collect();
-    Setup { devices: devices.into(), is_near, threads, ordinal, tf32: options.tf32, shares_process }
+    let Options { tf32, trusts_network, .. } = options;
+    Setup {
+        devices: devices.into(),
+        is_near,
+        threads,
+        ordinal,
+        tf32,
+        shares_process,
+        trusts_network,
+    }
 }
 
 #[cfg(test)]

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use hetr_comm::{Failure, Link, lock};
 use hetr_graph::Device;
 
-use crate::child::{Cause, Child, Fault};
+use crate::child::Child;
 use crate::world::World;
 use crate::{Children, LaunchError, Options, Reply, Request, rank_mapping};
 
@@ -76,7 +76,7 @@ impl Ranks {
         let open =
             |link| Child::open(setup, link).map_err(|cause| member.abort(member.rank(), cause));
         let child = world
-            .link()
+            .link(options.trusts_network)
             .and_then(open)
             .map_err(|failure| LaunchError::of(failure, &devices, None))?;
         Ok(Rank { world, number: self.number, devices, child })
@@ -113,13 +113,8 @@ impl Children for Rank {
     fn call_alone(&mut self, rank: usize, request: Request) -> Result<Reply, LaunchError> {
         let member = self.world.member();
         assert_eq!(rank, member.rank());
-        self.child.handle(request).map_err(|Fault { cause, op }| {
-            let failure = match cause {
-                Cause::Own(cause) => member.abort(rank, cause),
-                Cause::Peer(error) => member.abort_on(&error),
-            };
-            LaunchError::of(failure, &self.devices, op)
-        })
+        let outcome = self.child.handle(request);
+        outcome.map_err(|fault| LaunchError::of(fault.report(member), &self.devices, fault.op))
     }
 }
 

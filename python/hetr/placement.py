@@ -40,6 +40,10 @@ class Placement(TypedDict, total=False):
     """The threads of each CPU device."""
     overlap: bool | None
     """Whether transfers run beside kernels."""
+    nodes: str | Sequence[str] | None
+    """Runs on the machines that run `hetr node` at each `HOST:PORT`; `"local"` is this one."""
+    trusted_network: bool | None
+    """Between hosts, authenticates but does not encrypt."""
     launcher: Literal["threads", "mpi", "spmd"] | None
     """How the devices run."""
     hostfile: Path | None
@@ -68,7 +72,7 @@ def _transformer(placement: Placement) -> _hetr.Transformer:
         items = value if isinstance(value, list | tuple) else [value]
         if value is None:
             continue
-        elif name in ("recompute", "tf32"):
+        elif name in ("recompute", "tf32", "trusted_network"):
             flags += [flag] if value else []
         elif name == "mpirun_arg":
             flags += [f"{flag}={item}" for item in items]

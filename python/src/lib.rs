@@ -38,6 +38,7 @@ mod _hetr {
 
     #[pymodule_init]
     fn init(module: &Bound<'_, PyModule>) -> PyResult<()> {
+        hetr_launcher::world::environment::accept_torch_variables();
         module.add("VERSION", env!("CARGO_PKG_VERSION"))?;
         module.add("OPS", crate::aten::names())?;
         module.add("DTYPES", crate::tensor::dtype_names())

@@ -2,8 +2,10 @@
 
 use std::path::{Path, PathBuf};
 
-use hetr_comm::net::{interface_address, is_this_host};
+use hetr_comm::channel::Secret;
+use hetr_comm::net::{self, interface_address, is_this_host};
 use hetr_io::read_text;
+use hetr_launcher::nodes::Nodes;
 use hetr_launcher::world::environment::{INTERFACE, variable};
 use hetr_launcher::world::{place, spans_ranks};
 use hetr_launcher::{Cluster, Hostfile, MAX_DEVICES, Method};
@@ -25,7 +27,7 @@ pub enum Launcher {
     Spmd,
 }
 
-/// This process's rank, if `hetr launch`, `mpirun` or `srun` has started it, and otherwise 0.
+/// This process's rank, if `hetr launch`, `mpirun`, `srun` or `torchrun` has started it, and otherwise 0.
 pub fn rank() -> usize {
     place().ok().flatten().map_or(0, |(rank, _)| rank)
 }
@@ -41,6 +43,9 @@ pub struct Launching {
     pub launcher: Option<Launcher>,
     pub hostfile: Option<PathBuf>,
     pub cluster: Cluster,
+    /// Addresses, with commas between them.
+    pub nodes: Option<String>,
+    pub key: Option<Result<Secret>>,
 }
 
 impl Launching {
@@ -50,8 +55,16 @@ impl Launching {
         devices: &[Device],
         is_described: bool,
     ) -> Result<(Method, Option<usize>)> {
-        let Self { launcher, hostfile, mut cluster } = self;
+        let Self { launcher, hostfile, mut cluster, nodes, key } = self;
         let is_told = hostfile.is_some() || cluster.attach.is_some();
+        if let Some(list) = nodes {
+            if is_told || launcher.is_some() || spans_ranks()? {
+                let problem = "nodes are a launcher of their own; use no other launcher, hostfile or \
+                    ranks beside them";
+                return Err(Error::Setting(problem.into()));
+            }
+            return Ok((Method::Nodes(Nodes::survey(&list, key.transpose()?)?), None));
+        }
         match launcher {
             Some(Launcher::Threads | Launcher::Spmd) if is_told => {
                 return Err(Error::Setting(
@@ -61,7 +74,7 @@ impl Launching {
             Some(Launcher::Threads) => return Ok((Method::Threads, None)),
             Some(Launcher::Spmd) => return Ok((Method::Ranks(Default::default()), Some(ranks()))),
             None if spans_ranks()? => {
-                return Self { launcher: Some(Launcher::Spmd), hostfile, cluster }
+                return Self { launcher: Some(Launcher::Spmd), hostfile, cluster, nodes, key }
                     .resolve(devices, is_described);
             }
             // Ranks that communicate by hand. A lone one, as in a shell under srun, may have servers.
@@ -87,7 +100,7 @@ impl Launching {
             return Ok((Method::Threads, None));
         }
         (cluster.hosts, cluster.least) = (hosts.unwrap_or_default(), count.unwrap_or(0));
-        cluster.interface = interface(cluster.interface)?;
+        (cluster.interface, cluster.is_described) = (interface(cluster.interface)?, is_described);
         Ok((Method::Servers(Box::new(cluster)), room))
     }
 }
@@ -100,6 +113,11 @@ pub fn interface(given: Option<String>) -> Result<Option<String>> {
         .transpose()
         .map_err(|error| Error::Setting(error.to_string()))?;
     Ok(name)
+}
+
+/// Whether the network is trusted: as `given`, or else as the environment says.
+pub fn trusts_network(given: Option<bool>) -> Result<bool> {
+    net::is_trusted(given).map_err(|error| Error::Setting(error.to_string()))
 }
 
 /// The hosts that the file at `path` lists.

@@ -67,6 +67,9 @@ impl Config {
                 let layout = cluster.layout(devices);
                 cluster.attach.is_some() || layout.iter().any(|(host, _)| *host != layout[0].0)
             }
+            Method::Nodes(_) => {
+                self.method.hosts(devices)?.windows(2).any(|pair| pair[0] != pair[1])
+            }
             Method::Ranks(_) => {
                 let (_, here) = World::join()?.member().local_place();
                 here < crate::ranks()
@@ -104,7 +107,7 @@ impl Config {
         // Only a CPU of this process hears of it, and a codec would remember what was sent after it.
         let is_interruptible = self.interrupt.is_some()
             && !overlaps
-            && !matches!(self.method, Method::Servers(_))
+            && !self.method.is_remote()
             && !devices.iter().any(Device::is_accelerator)
             && self.compress.is_none()
             && self.placement.is_none();

@@ -5,12 +5,13 @@ use std::path::{Path, PathBuf};
 use std::str::FromStr;
 use std::sync::Arc;
 
+use hetr_comm::channel::Secret;
 use hetr_io::read_text;
 use hetr_launcher::{Interrupt, Method, Options};
-use hetr_passes::auto::{Machine, Trial};
+use hetr_passes::auto::{Caller, Link, Machine, Trial};
 use hetr_passes::{Division, PlacementFile};
 
-use crate::cluster::Launching;
+use crate::cluster::{Launching, trusts_network};
 use crate::trace::Trace;
 use crate::{
     Codec, Device, Devices, Error, Launcher, PlacementError, Precision, Result, Split, Transformer,
@@ -35,6 +36,7 @@ const MAX_PLACEMENT_BYTES: u64 = 16 << 20;
 #[must_use]
 pub struct Builder {
     launching: Launching,
+    trusted_network: Option<bool>,
     threads: Option<usize>,
     precision: Precision,
     tf32: bool,
@@ -63,6 +65,29 @@ impl Builder {
     pub fn launcher(mut self, launcher: Launcher) -> Self {
         self.launching.launcher = Some(launcher);
         self
+    }
+
+    /// Runs on the machines that run `hetr node` at these addresses, each a `HOST:PORT`, or `local`
+    /// for this machine. Without [`devices`](Self::devices), it uses all of theirs.
+    /// [`build`](Self::build) fails if one does not answer.
+    pub fn nodes(mut self, addresses: impl IntoIterator<Item = impl ToString>) -> Self {
+        let addresses = Vec::from_iter(addresses.into_iter().map(|address| address.to_string()));
+        self.launching.nodes = Some(addresses.join(","));
+        self
+    }
+
+    /// The key of the [`nodes`](Self::nodes). The default is `HETR_CLUSTER_KEY`.
+    pub fn cluster_key(mut self, key: &str) -> Self {
+        self.launching.key =
+            Some(Secret::new(key).map_err(|error| Error::Setting(error.to_string())));
+        self
+    }
+
+    /// Sends tensors between hosts in the clear, and by MPI's or NCCL's own transports where there
+    /// are any. Processes still prove that they belong to the job. The default is
+    /// `HETR_TRUSTED_NETWORK`, or else false.
+    pub fn trusted_network(self, is_trusted: bool) -> Self {
+        Self { trusted_network: Some(is_trusted), ..self }
     }
 
     /// Starts servers on the hosts in this file. The default is `HETR_SERVER_HOSTFILE`.
@@ -218,7 +243,7 @@ impl Builder {
                 read_toml::<PlacementFile>(&path, "a placement file").map(|file| (path, file))
             })
             .transpose()?;
-        let machine =
+        let mut machine =
             self.cluster.map(|path| read_toml::<Machine>(&path, "a cluster file")).transpose()?;
         let mut division = Division {
             devices: list(self.devices)?,
@@ -248,6 +273,23 @@ impl Builder {
                 .extend(machine.iter().flat_map(|machine| machine.speeds.keys().cloned()));
         }
         let (mut method, room) = self.launching.resolve(&division.devices, machine.is_some())?;
+        let trusts_network = trusts_network(self.trusted_network)?;
+        if let Method::Nodes(nodes) = &method {
+            if division.devices.is_empty() && placement.is_none() {
+                division.devices = nodes.devices();
+            }
+            division.devices.iter().try_for_each(|device| nodes.host_of(device).map(drop))?;
+            for (name, _) in
+                nodes.surveys().filter(|(_, node)| trusts_network && !node.trusts_network)
+            {
+                hetr_comm::warn!(
+                    "the node {name} still encrypts; start it with --trusted-network too"
+                );
+            }
+        } else if let (Method::Ranks(_), Some(machine)) = (&method, &mut machine) {
+            machine.caller = Some(Caller::in_each_rank(&machine.hosts, Link::FREE));
+            machine.are_ranks = true;
+        }
         if division.devices.is_empty() {
             let all = room.filter(|_| self.fills_job).map(|count| Devices::cpu(0..count as u32));
             division.devices = list(all.or(self.fallback))?;
@@ -277,15 +319,17 @@ impl Builder {
         }
         Ok(Config {
             method,
-            options: Options { threads: self.threads, tf32: self.tf32 },
+            options: Options { threads: self.threads, tf32: self.tf32, trusts_network },
             precision: self.precision,
             compress: self.compress,
             overlap: self.overlap,
             trace: self.trace.map(Trace::new),
             memory: self.memory,
             default_device,
+            asked: division.clone(),
             division,
             placement,
+            measures_afresh: false,
             machine: machine.map(Arc::new),
             may_search,
             has_hints: false,
@@ -313,6 +357,8 @@ pub struct Config {
     pub default_device: Device,
     /// The first plan replaces `auto` by its choice.
     pub division: Division,
+    /// As it was before that.
+    pub asked: Division,
     /// Whether it has one device, and `auto` is to take over if the first plan is over the budget.
     pub may_search: bool,
     /// Whether some ops of the latest plan have devices of their own.
@@ -321,6 +367,8 @@ pub struct Config {
     pub trials: Arc<[Trial]>,
     /// As described, or once it has been measured.
     pub machine: Option<Arc<Machine>>,
+    /// Whether to measure even what has been measured lately.
+    pub measures_afresh: bool,
     pub placement: Option<(PathBuf, PlacementFile)>,
     /// How a front end stops a call.
     pub interrupt: Option<Interrupt>,
@@ -331,6 +379,7 @@ impl Default for Config {
     fn default() -> Self {
         Builder::default()
             .launcher(Launcher::Threads)
+            .trusted_network(false)
             .into_config()
             .expect("the defaults are valid")
     }

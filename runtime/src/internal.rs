@@ -4,7 +4,7 @@ use std::sync::{Arc, MutexGuard};
 
 use hetr_graph::{Array, Binding, Function};
 
-pub use crate::cluster::{interface, read_hostfile};
+pub use crate::cluster::{interface, read_hostfile, trusts_network};
 use crate::compile::Compiled;
 pub use crate::error::{at, constructors as errors};
 pub use crate::key::Batch;

@@ -9,7 +9,7 @@ use hetr_io::AtomicFile;
 use hetr_launcher::MAX_DEVICES;
 use hetr_launcher::launch::servers::Servers;
 use hetr_launcher::launch::{self, SIGNALLED, Signals};
-use hetr_runtime::internal::{at, interface, read_hostfile};
+use hetr_runtime::internal::{at, interface, read_hostfile, trusts_network};
 
 use super::remark;
 use crate::{LaunchError, Result};
@@ -28,6 +28,9 @@ pub struct Launch {
     /// The network interface between the hosts [default: the one that leads to them]
     #[arg(long, value_name = "NAME")]
     interface: Option<String>,
+    /// Between hosts, authenticate but do not encrypt
+    #[arg(long)]
+    trusted_network: bool,
     /// When a rank fails, start all ranks again, up to this many times; with --servers, start just
     /// the rank or server that failed
     #[arg(long, value_name = "N", default_value_t = 0)]
@@ -56,7 +59,8 @@ impl Launch {
         let size = self.ranks.map_or(hosts.slots(), usize::from);
         hetr_launcher::Job::check_size(size)?;
         let (command, interface) = (self.command.clone(), interface(self.interface.clone())?);
-        let launch = launch::Launch { command, size, hosts, interface };
+        let trusts_network = trusts_network(self.trusted_network.then_some(true))?;
+        let launch = launch::Launch { command, size, hosts, interface, trusts_network };
         let mut signals = Signals::catch(remark)?;
         match self.servers {
             Some(count) => self.run_with_servers(&launch, count.into(), &mut signals)?,
@@ -130,6 +134,9 @@ pub struct ParameterServer {
     /// Where to listen. The address is printed, so port 0 may choose a free one
     #[arg(long, value_name = "HOST:PORT")]
     listen: Option<String>,
+    /// Do not encrypt for workers that say so too
+    #[arg(long, requires = "listen")]
+    trusted_network: bool,
     /// Start from this file if it exists, and keep it up to date
     #[arg(long, value_name = "FILE", requires = "listen")]
     snapshot: Option<PathBuf>,
@@ -148,7 +155,9 @@ impl ParameterServer {
                 || crate::Error::Setting("say where to listen, as in --listen node1:7000".into());
             return Server::from_environment()?.ok_or_else(unplaced)?.run();
         };
-        let server = hetr_distributed::internal::owning_process(Server::bind(&address)?);
+        let is_trusted = trusts_network(self.trusted_network.then_some(true))?;
+        let server = Server::bind(&address)?.trusted_network(is_trusted);
+        let server = hetr_distributed::internal::owning_process(server);
         remark(format!("listening at {}", server.address()));
         self.snapshot
             .into_iter()

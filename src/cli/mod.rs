@@ -6,6 +6,7 @@ mod generate;
 mod inputs;
 mod launch;
 mod model;
+mod node;
 mod plan;
 mod run;
 mod train;
@@ -80,6 +81,15 @@ do_constant_folding=False in the older exporter.")]
         /// The shell
         shell: clap_complete::Shell,
     },
+    /// Offer this machine's devices to those who have its key
+    #[command(
+        after_help = "The key is in HETR_CLUSTER_KEY. Without one, it makes one and prints the line to paste.
+
+Example:
+  hetr node --listen 0.0.0.0:7000
+  HETR_CLUSTER_KEY=... hetr run model.onnx --inputs batch.npz --nodes local,desktop:7000"
+    )]
+    Node(node::Node),
     /// Start a program many times, as the ranks of one job. Needs no MPI
     #[command(after_help = "Examples:
   hetr launch -n 4 -- ./train --checkpoint saved
@@ -92,8 +102,10 @@ do_constant_folding=False in the older exporter.")]
   HETR_KVSTORE_SERVERS=node1:7000 HETR_RANK=0 HETR_SIZE=2 ./train")]
     ParameterServer(launch::ParameterServer),
     /// Be one device of an MPI job. The library starts this through mpirun, or you do, for --attach
-    #[command(after_help = "Example, with HETR_JOB_SECRET set as it is for the driver:
-  mpirun -n 4 --bind-to none -x HETR_JOB_SECRET hetr server --driver node1:7000")]
+    #[command(
+        after_help = "Example, with the driver's secret in the file that HETR_JOB_SECRET_FILE names:
+  mpirun -n 4 --bind-to none -x HETR_JOB_SECRET_FILE hetr server --driver node1:7000"
+    )]
     Server {
         /// Where the program that drives the job listens
         #[arg(long, value_name = "HOST:PORT")]
@@ -101,6 +113,8 @@ do_constant_folding=False in the older exporter.")]
         /// How long to wait for it to listen
         #[arg(long, value_name = "SECONDS", default_value_t = 600)]
         wait: u32,
+        #[arg(long, hide = true)]
+        key: Option<String>,
     },
     #[command(hide = true)]
     Agent,
@@ -145,13 +159,15 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>) -> u8 {
             clap_complete::generate(shell, &mut Command::command(), "hetr", &mut script);
             print(String::from_utf8_lossy(&script).trim_end())
         }
+        Command::Node(command) => command.carry_out(),
         Command::Launch(command) => command.carry_out(),
         #[cfg(feature = "distributed")]
         Command::ParameterServer(command) => command.carry_out(),
         #[cfg(not(feature = "distributed"))]
         Command::ParameterServer(_) => needs_feature("a parameter server", "distributed"),
-        Command::Server { driver, wait } => {
-            hetr_launcher::serve(&driver, Duration::from_secs(wait.into())).map_err(Error::from)
+        Command::Server { driver, wait, key } => {
+            hetr_launcher::serve(&driver, Duration::from_secs(wait.into()), key.as_deref())
+                .map_err(Error::from)
         }
         Command::Agent => match hetr_launcher::launch::agent() {
             Ok(status) => return status,

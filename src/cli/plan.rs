@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use hetr_graph::{Binding, Function};
 use hetr_io::AtomicFile;
-use hetr_runtime::internal::{ComputationExt, PlanExt, at};
+use hetr_runtime::internal::{ComputationExt, PlanExt, TransformerExt, at};
 use serde_json::{Value, json};
 
 use super::model::{Model, ModelArgs};
@@ -68,6 +68,10 @@ impl Plan {
         let function = Function::of(&model.results().collect::<Vec<_>>())?;
         let binding = self.binding(&model, &function)?;
         let hetr = self.model.transformer(model.outputs[0].1.graph())?;
+        // The links between nodes change far more often than a host does.
+        let mut session = hetr.session()?;
+        session.config.measures_afresh = session.nodes() > 0;
+        drop(session);
 
         macro_rules! shown {
             ($stage:expr) => {{

@@ -69,9 +69,10 @@ pub struct Train {
     /// Save in this folder after each epoch and on Ctrl-C or SIGTERM, and resume from it
     #[arg(long, value_name = "DIR")]
     checkpoint: Option<PathBuf>,
-    /// If an MPI server fails, start them again from the last checkpoint, up to this many times
-    #[arg(long, value_name = "N", default_value_t = 0, requires = "checkpoint")]
-    restarts: u32,
+    /// If a node or an MPI server fails, go on from the last checkpoint, up to this many times
+    /// [default: once for each node]
+    #[arg(long, value_name = "N", requires = "checkpoint")]
+    restarts: Option<u32>,
     /// Append the metrics to this file as JSON Lines
     #[arg(long, value_name = "FILE")]
     log: Option<PathBuf>,
@@ -117,7 +118,8 @@ impl Train {
             Rule::Sgd => Box::new(Sgd::new(self.lr)),
             Rule::Adamw => Box::new(AdamW::new(self.lr)),
         };
-        let fit = Fit::new(loss, optimizer).loader(loader).restarts(self.restarts);
+        let fit =
+            self.restarts.into_iter().fold(Fit::new(loss, optimizer).loader(loader), Fit::restarts);
         let fit = classes
             .into_iter()
             .fold(fit, |fit, (counts, accuracy)| fit.loss_mask(counts).metric(accuracy));

@@ -60,7 +60,7 @@ impl Buffer {
     fn unpacked(&self, pool: &Pool) -> Result<MutexGuard<'_, State>, Error> {
         let mut state = self.state();
         if state.plain.is_none() {
-            let plain = Block::zeroed(self.len)?;
+            let plain = Block::replacing(self.len, state.packings[0].1.len())?;
             let (packing, packed) = state.packings.remove(0);
             // SAFETY: it was packed from as many bytes.
             unsafe { packing.unpack(pool, plain.start(), packed.start().cast()) };
@@ -122,7 +122,10 @@ impl Buffer {
         if !may_pack || state.is_lent || !(replaces || packing.rounds() && packing.is_tight()) {
             return Ok(Weak::new());
         }
-        let packed = Arc::new(Block::zeroed(packing.bytes())?);
+        // Without room for both forms, the kernel does with the plain one.
+        let Ok(packed) = Block::zeroed(packing.bytes()).map(Arc::new) else {
+            return Ok(Weak::new());
+        };
         // SAFETY: the caller vouches for the view, and the block has the size.
         unsafe { packing.pack(pool, self.start(), packed.start().cast()) };
         state.packings.push((packing.clone(), packed.clone()));

@@ -7,6 +7,7 @@ use std::ptr::NonNull;
 use hetr_graph::program::ALIGNMENT;
 
 use crate::Error;
+use crate::quota::Reservation;
 
 const HUGE_PAGE: usize = 2 << 20;
 
@@ -16,6 +17,7 @@ pub struct Block {
     layout: Layout,
     start: *mut u8,
     len: usize,
+    _reservation: Reservation,
 }
 
 // SAFETY: a block owns its allocation, which is plain bytes.
@@ -25,10 +27,16 @@ unsafe impl Sync for Block {}
 
 impl Block {
     pub fn zeroed(len: usize) -> Result<Self, Error> {
-        Self::aligned(len, ALIGNMENT)
+        Self::replacing(len, 0)
     }
 
-    fn aligned(len: usize, alignment: usize) -> Result<Self, Error> {
+    /// The same, in place of a block of `replaced` bytes that is about to be freed.
+    pub fn replacing(len: usize, replaced: usize) -> Result<Self, Error> {
+        Self::aligned(len, replaced, ALIGNMENT)
+    }
+
+    fn aligned(len: usize, replaced: usize, alignment: usize) -> Result<Self, Error> {
+        let _reservation = Reservation::new(len, replaced)?;
         // Aligned by hand: asked for an alignment, the allocator clears every page itself rather
         // than calling `calloc`.
         let layout = len.checked_add(alignment).and_then(|size| Layout::array::<u8>(size).ok());
@@ -42,14 +50,14 @@ impl Block {
             // SAFETY: the range is ours and the advice changes no contents. It may be refused.
             unsafe { libc::madvise(start.cast(), len, libc::MADV_HUGEPAGE) };
         }
-        Ok(Self { allocation, layout, start, len })
+        Ok(Self { allocation, layout, start, len, _reservation })
     }
 
     /// A zeroed replacement, if this block has fewer than `len` bytes. A large one asks for huge
     /// pages. Variables do not: they are streamed, and load slower on them in a virtual machine.
     pub fn grown(&self, len: usize) -> Result<Option<Self>, Error> {
         let alignment = if len >= HUGE_PAGE { HUGE_PAGE } else { ALIGNMENT };
-        (len > self.len).then(|| Self::aligned(len, alignment)).transpose()
+        (len > self.len).then(|| Self::aligned(len, self.len, alignment)).transpose()
     }
 
     pub fn start(&self) -> *mut u8 {

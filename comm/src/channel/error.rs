@@ -17,6 +17,9 @@ pub enum Error {
     /// The other end does not open as hetr does.
     #[error("the other end is not hetr")]
     NotHetr,
+    /// The other end opens as hetr did before it had encryption.
+    #[error("the other end is hetr 0.1.0, which does not encrypt; use one version of hetr")]
+    Unencrypted,
     /// The ends have different secrets.
     #[error("the two ends have different secrets")]
     WrongSecret,

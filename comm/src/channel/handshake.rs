@@ -1,136 +1,114 @@
-//! How two ends prove to each other that they know a secret. The layout is the same in every
-//! version:
+//! How two ends prove to each other that they know a secret, and settle whether to encrypt.
+//!
+//! They start TLS, and inside it do what is the same in every version:
 //!
 //! 1. The caller sends [`MAGIC`] and a nonce, and the listener answers with a nonce.
-//! 2. The caller sends the name of its protocol, and an HMAC of its role, both nonces and that name.
+//! 2. The caller sends the name of its protocol, and an HMAC of its role, both nonces, that name
+//!    and a value that TLS derives for this session alone. So a proof cannot be relayed.
 //! 3. The listener answers likewise, or with zeros if the caller's HMAC was wrong.
+//!
+//! After its proof, each end gives its [`Reasons`] to do without encryption. If they have one in
+//! common, they go on in the clear.
 
-use std::fmt;
 use std::io::{Read, Write};
-use std::net::TcpStream;
+use std::net::{SocketAddr, TcpStream};
+use std::sync::LazyLock;
 use std::time::Duration;
 
-use hmac::{Hmac, KeyInit, Mac};
-use sha2::Sha256;
+use ring::hmac;
 
 use super::stream::Stream;
 use super::tls::Tls;
-use super::{Channel, Error};
+use super::{Channel, Error, Secret, random};
+use crate::net;
 
 const MAGIC: &[u8] = b"hetr\0\0\0\0";
 const NONCE: usize = 32;
 const NAME: usize = 64;
-const PROOF: usize = NAME + 32;
-/// Whoever overhears a handshake can try guesses at leisure.
-const MIN_SECRET_BYTES: usize = 16;
+const TAG: usize = 32;
+const PROOF: usize = NAME + TAG;
 
-/// What the members of a job or a federation share. It never prints.
-#[derive(Clone)]
-pub struct Secret(String);
-
-impl Secret {
-    /// The variable that hands a secret to a process. A command line would show it to other users.
-    pub const VARIABLE: &str = "HETR_JOB_SECRET";
-
-    /// 128 random bits, in hexadecimal.
-    pub fn random() -> Self {
-        Self(format!("{:032x}", u128::from_le_bytes(random())))
-    }
-
-    /// A user's secret. White space around it, as a file leaves it, does not count.
-    pub fn new(text: &str) -> Result<Self, Error> {
-        match text.trim() {
-            text if text.len() >= MIN_SECRET_BYTES => Ok(Self(text.into())),
-            _ => Err(Error::Setting(format!(
-                "a secret needs at least {MIN_SECRET_BYTES} characters; `openssl rand -hex 16` makes one"
-            ))),
-        }
-    }
-
-    /// The one in [`Self::VARIABLE`].
-    pub fn from_environment() -> Result<Self, Error> {
-        let unset = |_| Error::Setting(format!("{} is not set", Self::VARIABLE));
-        Self::new(&std::env::var(Self::VARIABLE).map_err(unset)?)
-    }
-
-    /// The text, to be handed to another process.
-    pub fn expose(&self) -> &str {
-        &self.0
-    }
-}
-
-impl fmt::Debug for Secret {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("Secret(..)")
-    }
-}
-
-fn random<const N: usize>() -> [u8; N] {
-    let mut bytes = [0; N];
-    getrandom::fill(&mut bytes).expect("the system has a source of randomness");
-    bytes
-}
+/// That the network is trusted, and that the connection never leaves this host. Each is an HMAC,
+/// or zeros if it does not hold.
+type Reasons = [[u8; TAG]; 2];
 
 /// All that makes a socket a channel: a secret, the protocol that is spoken once it has been
-/// proved, and any encryption.
+/// proved, and how to encrypt.
 #[derive(Clone)]
 pub struct Credentials {
-    secret: Secret,
+    key: hmac::Key,
     protocol: String,
-    tls: Option<Tls>,
+    certificates: Option<Tls>,
+    trusts_network: bool,
 }
 
 impl Credentials {
     /// `protocol` names a role and its version, in at most 64 ASCII characters.
     pub fn new(secret: &Secret, protocol: &str) -> Self {
         assert!(protocol.is_ascii() && protocol.len() <= NAME, "{protocol:?} does not fit");
-        Self { secret: secret.clone(), protocol: protocol.into(), tls: None }
+        let key = hmac::Key::new(hmac::HMAC_SHA256, secret.expose().as_bytes());
+        Self { key, protocol: protocol.into(), certificates: None, trusts_network: false }
     }
 
-    /// With `tls`, the handshake and all that follows it are encrypted.
-    pub fn with_tls(self, tls: Option<Tls>) -> Self {
-        Self { tls, ..self }
+    /// With `certificates` the listener proves who it is too, and all is encrypted, even on one host.
+    pub fn with_tls(self, certificates: Option<Tls>) -> Self {
+        Self { certificates, ..self }
+    }
+
+    /// If both ends trust the network, only the handshake is encrypted.
+    pub fn trusting_network(self, trusts_network: bool) -> Self {
+        Self { trusts_network, ..self }
     }
 
     /// The caller's half of the handshake.
     pub(super) fn present(&self, socket: TcpStream, timeout: Duration) -> Result<Channel, Error> {
-        let (mut stream, own) = (Stream::new(socket, self.tls.as_ref(), timeout)?, random());
+        let ends = [socket.local_addr()?, socket.peer_addr()?];
+        let tls = self.certificates.as_ref().unwrap_or_else(|| Tls::any_caller());
+        let (mut stream, own) = (Stream::new(socket, tls, timeout)?, random::<NONCE>());
         (&stream).write_all(&[MAGIC, &own].concat())?;
-        let nonces = [own, receive::<NONCE>(&mut stream)?].concat();
-        (&stream).write_all(&self.proof(b"caller", &nonces))?;
-        self.compare(self.verify(b"listener", &nonces, &receive(&mut stream)?)?)?;
-        Channel::new(stream)
+        let session = [own, receive(&mut stream)?, stream.binding()?].concat();
+        let reasons = self.reasons(&session, ends);
+        (&stream)
+            .write_all(&[&self.proof(b"caller", &session), reasons.as_flattened()].concat())?;
+        self.compare(self.verify(b"listener", &session, &receive(&mut stream)?)?)?;
+        settle(stream, reasons)
     }
 
     /// The listener's half.
     pub(super) fn demand(&self, socket: TcpStream, timeout: Duration) -> Result<Channel, Error> {
-        let mut stream = Stream::new(socket, self.tls.as_ref(), timeout)?;
+        let ends = [socket.peer_addr()?, socket.local_addr()?];
+        let tls = self.certificates.as_ref().unwrap_or_else(|| Tls::any_listener());
+        socket.set_read_timeout(Some(timeout))?;
+        let mut opening = [0; MAGIC.len()];
+        if socket.peek(&mut opening).map(|_| opening)? == MAGIC {
+            return Err(Error::Unencrypted);
+        }
+        let mut stream = Stream::new(socket, tls, timeout)?;
         if receive::<{ MAGIC.len() }>(&mut stream)? != MAGIC {
             return Err(Error::NotHetr);
         }
-        let nonces = [receive(&mut stream)?, random::<NONCE>()].concat();
-        (&stream).write_all(&nonces[NONCE..])?;
-        let theirs = self.verify(b"caller", &nonces, &receive(&mut stream)?);
-        let answer = if theirs.is_ok() { self.proof(b"listener", &nonces) } else { vec![0; PROOF] };
-        (&stream).write_all(&answer)?;
+        let session = [receive(&mut stream)?, random::<NONCE>(), stream.binding()?].concat();
+        (&stream).write_all(&session[NONCE..][..NONCE])?;
+        let theirs = self.verify(b"caller", &session, &receive(&mut stream)?);
+        let reasons = self.reasons(&session, ends);
+        (&stream).write_all(&match theirs {
+            Ok(_) => [&self.proof(b"listener", &session), reasons.as_flattened()].concat(),
+            Err(_) => vec![0; PROOF],
+        })?;
         self.compare(theirs?)?;
-        Channel::new(stream)
+        settle(stream, reasons)
     }
 
-    fn mac(&self, parts: [&[u8]; 3]) -> Hmac<Sha256> {
-        let keyed = Hmac::new_from_slice(self.secret.0.as_bytes()).expect("any length is a key");
-        parts.into_iter().fold(keyed, Mac::chain_update)
-    }
-
-    fn proof(&self, role: &[u8], nonces: &[u8]) -> Vec<u8> {
+    fn proof(&self, role: &[u8], session: &[u8]) -> Vec<u8> {
         let name = format!("{:NAME$}", self.protocol).into_bytes();
-        [&name[..], &self.mac([role, nonces, &name]).finalize().into_bytes()].concat()
+        [&name, hmac::sign(&self.key, &[role, session, &name].concat()).as_ref()].concat()
     }
 
     /// The protocol that a true proof names.
-    fn verify(&self, role: &[u8], nonces: &[u8], proof: &[u8; PROOF]) -> Result<String, Error> {
+    fn verify(&self, role: &[u8], session: &[u8], proof: &[u8; PROOF]) -> Result<String, Error> {
         let (name, tag) = proof.split_at(NAME);
-        self.mac([role, nonces, name]).verify_slice(tag).or(Err(Error::WrongSecret))?;
+        hmac::verify(&self.key, &[role, session, name].concat(), tag)
+            .or(Err(Error::WrongSecret))?;
         Ok(String::from_utf8_lossy(name).trim_end().into())
     }
 
@@ -140,6 +118,30 @@ impl Credentials {
             false => Err(Error::Protocol { theirs, ours: self.protocol.clone() }),
         }
     }
+
+    /// A forwarded port looks like loopback too, so both ends must see the same machine and the
+    /// same two addresses, of the caller and of the listener.
+    fn reasons(&self, session: &[u8], ends: [SocketAddr; 2]) -> Reasons {
+        static MACHINE: LazyLock<String> = LazyLock::new(|| {
+            let boot = std::fs::read_to_string("/proc/sys/kernel/random/boot_id");
+            boot.unwrap_or_default() + &net::host_name()
+        });
+        let [from, to] = ends.map(|end| (end.ip().to_canonical(), end.port()));
+        let is_local = from.0 == to.0 || from.0.is_loopback() && to.0.is_loopback();
+        let local = format!("{} {from:?} {to:?}", *MACHINE);
+        [(self.trusts_network, "trusted"), (is_local, &local)].map(|(holds, reason)| {
+            let tag = hmac::sign(&self.key, &[b"reason", session, reason.as_bytes()].concat());
+            let tag = tag.as_ref().try_into().ok();
+            tag.filter(|_| holds && self.certificates.is_none()).unwrap_or_default()
+        })
+    }
+}
+
+/// Neither end has read past the handshake, because the caller speaks first after it.
+fn settle(mut stream: Stream, own: Reasons) -> Result<Channel, Error> {
+    let theirs: Reasons = [receive(&mut stream)?, receive(&mut stream)?];
+    let is_clear = own.iter().zip(&theirs).any(|(own, theirs)| own == theirs && *own != [0; TAG]);
+    Channel::new(if is_clear { stream.in_the_clear() } else { stream })
 }
 
 fn receive<const N: usize>(stream: &mut impl Read) -> Result<[u8; N], Error> {

@@ -1,9 +1,10 @@
 //! The connection between two processes that share a secret. Jobs, the key-value store and
 //! federation all use it.
 //!
-//! Both ends first prove that they know the secret, inside TLS if their [`Credentials`] have it.
-//! Only then is anything parsed. A message is a typed header, in postcard, and raw bodies that go
-//! from the sender's memory to the receiver's with no serializer between.
+//! Both ends first prove that they know the secret, inside TLS. They keep TLS unless they are on one
+//! host or both trust the network. Only then is any message parsed. A message is a typed header, in
+//! postcard, and raw bodies that go from the sender's memory to the receiver's with no serializer
+//! between.
 //!
 //! A peer fails in one of three ways, each an [`Error`]: it closes the connection, it is silent for
 //! the timeout, or it sends what the receiver refuses. A peer that is only slow sends heartbeats.
@@ -18,11 +19,12 @@ mod error;
 mod handshake;
 mod heartbeat;
 mod listener;
+pub mod sealed;
+mod secret;
 mod sender;
 mod stream;
 #[cfg(test)]
 mod tests;
-#[cfg_attr(not(feature = "tls"), path = "no_tls.rs")]
 pub mod tls;
 
 use std::io::{BufReader, Read};
@@ -31,9 +33,10 @@ use std::time::Duration;
 
 pub use connect::{connect, connect_from, retry};
 pub use error::Error;
-pub use handshake::{Credentials, Secret};
+pub use handshake::Credentials;
 pub use listener::Listener;
 use rustix::event::PollFlags;
+pub use secret::{Secret, random};
 pub use sender::Sender;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -41,6 +44,8 @@ use stream::{Stream, Timer, nonblocking};
 
 /// The longest message, unless [`Channel::set_limit`] says otherwise.
 pub const DEFAULT_LIMIT: u64 = 1 << 24;
+/// How often the system tests a connection that is [held open](Channel::hold_open).
+const IDLE: Duration = Duration::from_secs(20);
 /// A heartbeat is this byte alone, so it is never half sent. A message starts with another.
 const HEARTBEAT: u8 = 0;
 /// More heartbeats in a row than sockets hold are a flood, which must not keep a reader for ever.
@@ -137,6 +142,18 @@ impl Channel {
         heartbeat::start(&self.sender, peer_timeout)
     }
 
+    /// Has the system test the connection while it is idle, which needs nothing of the other
+    /// process. A router then does not forget the connection, or is found to have.
+    pub fn hold_open(&self) -> Result<(), Error> {
+        let probes = socket2::TcpKeepalive::new().with_time(IDLE).with_interval(IDLE);
+        Ok(socket2::SockRef::from(self.socket()).set_tcp_keepalive(&probes)?)
+    }
+
+    /// Whether what it carries is encrypted.
+    pub fn is_encrypted(&self) -> bool {
+        self.reader.get_ref().is_encrypted()
+    }
+
     /// The sending half, which can be cloned.
     pub fn sender(&self) -> &Sender {
         &self.sender
@@ -154,8 +171,16 @@ impl Channel {
 
     /// Waits for the next message, and returns its header. Its bodies must be read next.
     pub fn receive<T: DeserializeOwned>(&mut self) -> Result<T, Error> {
+        self.receive_within(u64::MAX)
+    }
+
+    /// The same, with a `limit` for the header alone.
+    pub fn receive_within<T: DeserializeOwned>(&mut self, limit: u64) -> Result<T, Error> {
         loop {
             match self.try_begin()? {
+                Some(Prefix { header: len, .. }) if len > limit => {
+                    return Err(Error::TooLarge { len, limit });
+                }
                 Some(prefix) => return Ok(postcard::from_bytes(&self.read_vec(prefix.header)?)?),
                 None => self.timer.wait(self.socket(), PollFlags::IN),
             }
@@ -185,6 +210,16 @@ impl Channel {
         let no_room = || Error::Malformed(format!("there is no room for {len} bytes"));
         let mut bytes = buffer::zeroed(len as usize).ok_or_else(no_room)?;
         self.read_into(&mut bytes).map(|()| bytes)
+    }
+
+    /// Reads the rest of the present message, and keeps none of it.
+    pub fn discard(&mut self) -> Result<(), Error> {
+        let mut room = vec![0; self.unread.min(1 << 16) as usize];
+        while self.unread > 0 {
+            let len = self.unread.min(room.len() as u64);
+            self.read_into(&mut room[..len as usize])?;
+        }
+        Ok(())
     }
 
     /// Skips heartbeats, and starts on the next message if its prefix has come.

@@ -19,12 +19,27 @@ const MAX_SLEEP: Duration = Duration::from_secs(60);
 pub struct Stream(Arc<(TcpStream, Option<Session>)>);
 
 impl Stream {
-    /// Completes the handshake of any `tls`. Until a channel takes over, reads block for `timeout`.
-    pub fn new(socket: TcpStream, tls: Option<&Tls>, timeout: Duration) -> Result<Self, Error> {
+    /// Completes the handshake of `tls`. Until a channel takes over, reads block for `timeout`.
+    pub fn new(socket: TcpStream, tls: &Tls, timeout: Duration) -> Result<Self, Error> {
         socket.set_nodelay(true)?;
         socket.set_read_timeout(Some(timeout))?;
-        let session = tls.map(|tls| tls.handshake(&socket)).transpose()?;
-        Ok(Self(Arc::new((socket, session))))
+        let session = tls.handshake(&socket)?;
+        Ok(Self(Arc::new((socket, Some(session)))))
+    }
+
+    /// What both ends of its TLS session know, and no one else.
+    pub fn binding(&self) -> Result<[u8; 32], Error> {
+        self.0.1.as_ref().ok_or(Error::Closed)?.binding()
+    }
+
+    /// Goes on without TLS.
+    pub fn in_the_clear(mut self) -> Self {
+        Arc::get_mut(&mut self.0).expect("only channels clone it").1 = None;
+        self
+    }
+
+    pub fn is_encrypted(&self) -> bool {
+        self.0.1.is_some()
     }
 
     pub fn socket(&self) -> &TcpStream {

@@ -160,3 +160,74 @@ fn strangers_delay_no_one_who_knows_the_secret() {
     let _strangers: Vec<_> = strangers.collect();
     call(&listener, &arrivals, &credentials);
 }
+
+/// Passes one connection on to `to`, as a forwarded port does, and returns all that the caller sent.
+fn forward(to: std::net::SocketAddr) -> (std::net::SocketAddr, thread::JoinHandle<Vec<u8>>) {
+    let socket = TcpListener::bind("127.0.0.1:0").unwrap();
+    let address = socket.local_addr().unwrap();
+    let relay = move || {
+        let (near, far) = (socket.accept().unwrap().0, TcpStream::connect(to).unwrap());
+        let (mut seen, mut room) = (Vec::new(), [0; 1 << 12]);
+        thread::scope(|scope| {
+            scope.spawn(|| std::io::copy(&mut &far, &mut &near));
+            while let Ok(count @ 1..) = (&near).read(&mut room) {
+                seen.extend(&room[..count]);
+                (&far).write_all(&room[..count]).unwrap();
+            }
+            _ = far.shutdown(std::net::Shutdown::Both);
+        });
+        seen
+    };
+    (address, thread::spawn(relay))
+}
+
+#[test]
+fn a_forwarded_port_is_encrypted_unless_both_ends_trust_the_network() {
+    assert!(pair().iter().all(|end| !end.is_encrypted()), "one host needs no encryption");
+    let body = Vec::from_iter(b"a known tensor ".iter().copied().cycle().take(1 << 20));
+    for trusts in [[false, false], [true, false], [false, true], [true, true]] {
+        let credentials = Credentials::new(&Secret::random(), "test 1");
+        let [caller, called] = trusts.map(|trusts| credentials.clone().trusting_network(trusts));
+        let (listener, arrivals) = listen(&called);
+        let (address, relay) = forward(listener.address());
+        let caller = connect(address, &caller, LONG).unwrap();
+        thread::scope(|scope| {
+            scope.spawn(|| caller.send(&"hello", &[&body]).unwrap());
+            let (mut accepted, _) = arrivals.recv_timeout(LONG).unwrap().unwrap();
+            assert!(accepted.read_vec(accepted.unread()).unwrap() == body);
+        });
+        drop(caller);
+        let is_seen = relay.join().unwrap().windows(14).any(|bytes| bytes == b"a known tensor");
+        assert_eq!(is_seen, trusts == [true, true], "{trusts:?}");
+    }
+}
+
+#[test]
+fn a_proof_that_is_relayed_into_another_session_is_refused() {
+    let credentials = Credentials::new(&Secret::random(), "test 1");
+    let (listener, arrivals) = listen(&credentials);
+    let middle = TcpListener::bind("127.0.0.1:0").unwrap();
+    thread::scope(|scope| {
+        let called =
+            scope.spawn(|| connect(middle.local_addr().unwrap(), &credentials, LONG).err());
+        let near = Stream::new(middle.accept().unwrap().0, tls::Tls::any_listener(), LONG).unwrap();
+        let far = TcpStream::connect(listener.address()).unwrap();
+        let mut ends = [near, Stream::new(far, tls::Tls::any_caller(), LONG).unwrap()];
+        for _ in 0..4 {
+            let mut room = [0; 1 << 10];
+            let count = ends[0].read(&mut room).unwrap();
+            (&ends[1]).write_all(&room[..count]).unwrap();
+            ends.reverse();
+        }
+        assert_eq!(called.join().unwrap(), Some(Error::WrongSecret));
+    });
+    assert_eq!(arrivals.recv_timeout(LONG).unwrap().err(), Some(Error::WrongSecret));
+}
+
+#[test]
+fn a_caller_of_the_first_release_is_named() {
+    let (listener, arrivals) = listen(&Credentials::new(&Secret::random(), "test 1"));
+    let mut old = TcpStream::connect(listener.address()).unwrap();
+    old.write_all(&[&b"hetr\0\0\0\0"[..], &[7; 32]].concat()).unwrap();
+    assert_eq!(arrivals.recv_timeout(LONG).unwrap().err(), Some(Error::Unencrypted));
+}

@@ -5,16 +5,17 @@ use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
 use super::{
-    DEFAULT_HEARTBEAT_TIMEOUT, Event, FROM_COORDINATOR, Hello, LEFT_EARLY, RankInfo, Report,
-    Settings, cause_of, credentials, heartbeat_timeout,
+    ANSWER_TIMEOUT, DEFAULT_HEARTBEAT_TIMEOUT, Event, FROM_COORDINATOR, Hello, LEFT_EARLY,
+    RankInfo, Report, Settings, cause_of, credentials, heartbeat_timeout,
 };
 use crate::channel::{Channel, Credentials, Error, Listener, Secret, Sender, connect};
 use crate::{Failure, lock};
 
 /// The centre of a job. When it is dropped, the members learn that it has gone.
 pub struct Coordinator {
-    listener: Listener,
-    for_members: Credentials,
+    /// None if it calls the members.
+    listener: Option<(Listener, Credentials)>,
+    settings: Settings,
     state: Arc<Mutex<State>>,
 }
 
@@ -44,8 +45,7 @@ impl Coordinator {
         size: usize,
         settings: Settings,
     ) -> Result<Self, Error> {
-        let (members, has_left) = (vec![None; size], vec![false; size]);
-        let state = Arc::new(Mutex::new(State { members, has_left, failure: None, calls: vec![] }));
+        let state = State::new(size);
         let weak = Arc::downgrade(&state);
         let accept = move |from: SocketAddr, arrival| match arrival {
             Ok((channel, hello)) => _ = serve(channel, hello, &settings, &weak),
@@ -53,15 +53,42 @@ impl Coordinator {
                 let cause = format!("a process at {} cannot join: {error}", from.ip());
                 weak.upgrade().map(|state| lock(&state).fail(None, cause));
             }
+            // It has proved nothing, so it cannot end the job.
+            Err(error @ Error::Unencrypted) => crate::warn!("refused {}: {error}", from.ip()),
             Err(error) => tracing::debug!(%from, %error, "refused a caller"),
         };
         let listener = Listener::open(socket, credentials(secret, "coordinator"), accept)?;
-        Ok(Self { listener, for_members: credentials(secret, "member"), state })
+        Ok(Self { listener: Some((listener, credentials(secret, "member"))), settings, state })
     }
 
-    /// Where members find it.
+    /// For members that cannot call this process, so that it has called them: one channel to each
+    /// rank, whose other end goes to [`Member::over`](super::Member::over).
+    pub fn over(channels: Vec<Channel>) -> Result<Self, Error> {
+        let settings = Settings { heartbeat_timeout: heartbeat_timeout()?, host_rank: None };
+        let state = State::new(channels.len());
+        for (rank, mut channel) in channels.into_iter().enumerate() {
+            let state = Arc::downgrade(&state);
+            channel.set_timeout(Some(ANSWER_TIMEOUT));
+            let greet = move || match channel.receive() {
+                Ok(hello) => serve(channel, hello, &settings, &state),
+                Err(error) => {
+                    lock(&*state.upgrade()?).fail(Some(rank), cause_of(&error, ANSWER_TIMEOUT));
+                    None
+                }
+            };
+            std::thread::Builder::new().name("hetr channel".into()).spawn(greet)?;
+        }
+        Ok(Self { listener: None, settings, state })
+    }
+
+    /// Where members find it, if it was [started](Self::start) on a socket.
     pub fn address(&self) -> SocketAddr {
-        self.listener.address()
+        self.listener.as_ref().expect("it has a socket").0.address()
+    }
+
+    /// After this long without a heartbeat, a member counts as dead.
+    pub fn heartbeat_timeout(&self) -> Duration {
+        self.settings.heartbeat_timeout
     }
 
     /// The first failure.
@@ -84,11 +111,17 @@ impl Coordinator {
         lock(&self.state).leave(rank);
     }
 
-    /// One more channel to a member that has come. A failure of the job ends any send on it.
-    pub fn call(&self, rank: usize) -> Result<Channel, Error> {
+    /// One more channel to a member that has come, as [`greet`](Self::greet) leaves it.
+    pub fn call(&self, rank: usize, is_trusted: bool) -> Result<Channel, Error> {
         let address = lock(&self.state).members[rank].as_ref().map(|(info, _)| info.address);
-        let address = address.ok_or(Error::Closed)?;
-        let channel = connect(address, &self.for_members, DEFAULT_HEARTBEAT_TIMEOUT)?;
+        let (address, (_, credentials)) =
+            address.zip(self.listener.as_ref()).ok_or(Error::Closed)?;
+        let credentials = credentials.clone().trusting_network(is_trusted);
+        self.greet(connect(address, &credentials, DEFAULT_HEARTBEAT_TIMEOUT)?)
+    }
+
+    /// Introduces itself on a new `channel` to a member. A failure of the job ends any send on it.
+    pub fn greet(&self, channel: Channel) -> Result<Channel, Error> {
         channel.send(&FROM_COORDINATOR, &[])?;
         let mut state = lock(&self.state);
         match state.failure {
@@ -132,6 +165,11 @@ fn serve(
 }
 
 impl State {
+    fn new(size: usize) -> Arc<Mutex<Self>> {
+        let (members, has_left) = (vec![None; size], vec![false; size]);
+        Arc::new(Mutex::new(Self { members, has_left, failure: None, calls: Vec::new() }))
+    }
+
     fn rank_infos(&self) -> impl Iterator<Item = Option<RankInfo>> {
         self.members.iter().map(|member| Some(member.as_ref()?.0.clone()))
     }

@@ -7,7 +7,8 @@ use std::thread;
 use std::time::Duration;
 
 use super::{
-    Event, FROM_COORDINATOR, Hello, LEFT_EARLY, RankInfo, Report, Settings, cause_of, credentials,
+    ANSWER_TIMEOUT, Event, FROM_COORDINATOR, Hello, LEFT_EARLY, RankInfo, Report, Settings,
+    cause_of, credentials,
 };
 use crate::channel::{self, Channel, Credentials, Listener, Secret, Sender, connect, retry};
 use crate::clock::{Instant, wait_until};
@@ -16,19 +17,44 @@ use crate::{AbortSignal, Error, Failure, lock, net};
 
 /// The coordinator tells of a failure sooner than this, so news that takes longer is not coming.
 const FAILURE_DELAY: Duration = Duration::from_secs(1);
-/// How long the coordinator may take to answer a new member.
-const ANSWER_TIMEOUT: Duration = Duration::from_secs(10);
+/// A forwarded port may stay open after the coordinator behind it has gone.
+const ABANDONED: Duration = Duration::from_secs(600);
 /// How often the peers that keep this rank waiting are probed.
 const PROBE_INTERVAL: Duration = Duration::from_millis(250);
 
 /// The number of a transport, and the higher rank that calls for it.
-type Caller = (u64, usize);
+pub type Caller = (u64, usize);
+
+/// How a member calls the others.
+pub trait Peers: Send + Sync {
+    /// One attempt to reach `rank`, which may be silent for `timeout`.
+    fn call(
+        &self,
+        rank: usize,
+        info: &RankInfo,
+        is_trusted: bool,
+        timeout: Duration,
+    ) -> Result<Channel, channel::Error>;
+}
+
+/// Each member listens at an address of its own.
+impl Peers for Credentials {
+    fn call(
+        &self,
+        _: usize,
+        info: &RankInfo,
+        is_trusted: bool,
+        timeout: Duration,
+    ) -> Result<Channel, channel::Error> {
+        connect(info.address, &self.clone().trusting_network(is_trusted), timeout)
+    }
+}
 
 /// A rank of a job. Dropping it leaves the job, which fails only those who then wait for it.
 pub struct Member {
     shared: Arc<Shared>,
     mesh: Mutex<Mesh>,
-    _listener: Listener,
+    _listener: Option<Listener>,
 }
 
 struct Shared {
@@ -37,7 +63,7 @@ struct Shared {
     coordinator: Sender,
     infos: OnceLock<Vec<RankInfo>>,
     abort_signal: Arc<AbortSignal>,
-    credentials: Credentials,
+    peers: Box<dyn Peers>,
 }
 
 struct Mesh {
@@ -62,17 +88,36 @@ impl Member {
         };
         let member =
             Self::introduce(address, secret, rank, size, connect_timeout).map_err(unreachable)?;
+        member.await_others(timeout)
+    }
+
+    /// Joins a job whose coordinator has called on `channel`, and waits for all others. Whoever
+    /// listens in its place passes on the `calls` of the other members, and watches the way to them.
+    pub fn over(
+        channel: Channel,
+        place: (usize, usize),
+        info: RankInfo,
+        peers: Box<dyn Peers>,
+        calls: mpsc::Receiver<(Channel, Caller)>,
+    ) -> Result<Self, Failure> {
+        let origin = Some((place.0, info.host.clone()));
+        Self::greet(channel, place, info, peers, calls, Some(ABANDONED))
+            .map_err(|error| Failure { origin, cause: format!("it cannot join the job: {error}") })?
+            .await_others(ANSWER_TIMEOUT)
+    }
+
+    fn await_others(self, timeout: Duration) -> Result<Self, Failure> {
         let since = Instant::now();
-        while member.shared.infos.get().is_none() {
-            if let Some(failure) = member.abort_signal().failure() {
+        while self.shared.infos.get().is_none() {
+            if let Some(failure) = self.abort_signal().failure() {
                 return Err(failure.clone());
             } else if since.elapsed() > timeout {
                 // Only the coordinator knows who is missing. Losing it aborts this wait too.
-                member.shared.report(&Report::GiveUp(timeout));
+                self.shared.report(&Report::GiveUp(timeout));
             }
             thread::sleep(since.elapsed().div_f32(10.0).min(AbortSignal::PERIOD));
         }
-        Ok(member)
+        Ok(self)
     }
 
     fn introduce(
@@ -83,20 +128,42 @@ impl Member {
         timeout: Duration,
     ) -> Result<Self, channel::Error> {
         let for_coordinator = credentials(secret, "coordinator");
-        let mut channel =
+        let channel =
             retry(timeout, |left| connect(address, &for_coordinator, left.max(ANSWER_TIMEOUT)))?;
         let (credentials, (sender, calls)) = (credentials(secret, "member"), mpsc::channel());
         // A probe hangs up before its first message.
         let accept = move |_, arrival: Result<_, _>| _ = arrival.map(|call| _ = sender.send(call));
         let socket = net::bind(channel.socket().local_addr()?.ip())?;
-        let listener = Listener::open(socket, credentials.clone(), accept)?;
+        // A caller is of the same job, and says for each transport whether to encrypt it.
+        let listener = Listener::open(socket, credentials.clone().trusting_network(true), accept)?;
         let info = RankInfo { address: listener.address(), ..RankInfo::here() };
+        let mut member =
+            Self::greet(channel, (rank, size), info, Box::new(credentials), calls, None)?;
+        let shared = Arc::downgrade(&member.shared);
+        thread::Builder::new().name("hetr member".into()).spawn(move || {
+            while shared.upgrade().map(|shared| shared.probe_awaited()).is_some() {
+                thread::sleep(PROBE_INTERVAL);
+            }
+        })?;
+        member._listener = Some(listener);
+        Ok(member)
+    }
+
+    fn greet(
+        mut channel: Channel,
+        (rank, size): (usize, usize),
+        info: RankInfo,
+        peers: Box<dyn Peers>,
+        calls: mpsc::Receiver<(Channel, Caller)>,
+        longest_pause: Option<Duration>,
+    ) -> Result<Self, channel::Error> {
         channel.set_timeout(Some(ANSWER_TIMEOUT));
         channel.send(&Hello { rank, size, info }, &[])?;
         let settings: Settings = channel.receive()?;
         channel.keep_alive(settings.heartbeat_timeout)?;
         // A driver may pause, as in a debugger, while its system goes on acknowledging heartbeats.
-        channel.set_timeout(settings.host_rank.map(|_| settings.heartbeat_timeout));
+        channel
+            .set_timeout(settings.host_rank.map(|_| settings.heartbeat_timeout).or(longest_pause));
         #[cfg(target_os = "linux")]
         rustix::net::sockopt::set_tcp_user_timeout(
             channel.socket(),
@@ -105,18 +172,21 @@ impl Member {
         .map_err(std::io::Error::from)?;
 
         let (coordinator, (infos, abort_signal)) = (channel.sender().clone(), Default::default());
-        let shared =
-            Arc::new(Shared { rank, settings, coordinator, infos, abort_signal, credentials });
-        let [for_events, for_probes] = [(); 2].map(|()| Arc::downgrade(&shared));
-        let thread = || thread::Builder::new().name("hetr member".into());
-        thread().spawn(move || follow(channel, &for_events))?;
-        thread().spawn(move || {
-            while for_probes.upgrade().map(|shared| shared.probe_awaited()).is_some() {
-                thread::sleep(PROBE_INTERVAL);
-            }
-        })?;
+        let shared = Arc::new(Shared { rank, settings, coordinator, infos, abort_signal, peers });
+        let weak = Arc::downgrade(&shared);
+        thread::Builder::new().name("hetr member".into()).spawn(move || follow(channel, &weak))?;
         let mesh = Mutex::new(Mesh { transports: 0, calls, early: HashMap::new() });
-        Ok(Self { shared, mesh, _listener: listener })
+        Ok(Self { shared, mesh, _listener: None })
+    }
+
+    /// After this long without a heartbeat, a process counts as dead.
+    pub fn heartbeat_timeout(&self) -> Duration {
+        self.shared.settings.heartbeat_timeout
+    }
+
+    /// Whether the environment of every rank says that the network is trusted.
+    pub fn all_trust_network(&self) -> bool {
+        self.rank_infos().iter().all(|info| info.trusts_network)
     }
 
     /// This rank.
@@ -157,13 +227,14 @@ impl Member {
         self.abort(rank, if has_left { LEFT_EARLY } else { "its connection broke" }.into())
     }
 
-    /// New connections to all others. All ranks make their transports in the same order.
-    pub fn transport(&self) -> Result<TcpTransport, Failure> {
+    /// New connections to all others, which are encrypted between hosts unless the network
+    /// `is_trusted`. All ranks make their transports in the same order.
+    pub fn transport(&self, is_trusted: bool) -> Result<TcpTransport, Failure> {
         let (mut mesh, own) = (lock(&self.mesh), self.rank());
         mesh.transports += 1;
         let number = mesh.transports;
         let peer = |rank: usize| match rank.cmp(&own) {
-            Ordering::Less => self.call(rank, number).map(Some),
+            Ordering::Less => self.call(rank, number, is_trusted).map(Some),
             Ordering::Equal => Ok(None),
             Ordering::Greater => self.await_call(&mut mesh, (number, rank)).map(Some),
         };
@@ -188,8 +259,8 @@ impl Member {
         }
     }
 
-    fn call(&self, rank: usize, transport: u64) -> Result<Channel, Failure> {
-        let (hello, reached) = ((transport, self.rank()), self.shared.reach(rank));
+    fn call(&self, rank: usize, transport: u64, is_trusted: bool) -> Result<Channel, Failure> {
+        let (hello, reached) = ((transport, self.rank()), self.shared.reach(rank, is_trusted));
         let greeted = reached.and_then(|channel| channel.send(&hello, &[]).map(|_| channel));
         greeted.map_err(|error| self.shared.abort_unreachable(rank, &error))
     }
@@ -243,11 +314,11 @@ impl Shared {
         self.abort_signal.failure().expect("it was just raised").clone()
     }
 
-    fn reach(&self, rank: usize) -> Result<Channel, channel::Error> {
-        let address = self.infos.get().ok_or(channel::Error::TimedOut)?[rank].address;
+    fn reach(&self, rank: usize, is_trusted: bool) -> Result<Channel, channel::Error> {
+        let info = &self.infos.get().ok_or(channel::Error::TimedOut)?[rank];
         retry(self.settings.heartbeat_timeout, |left| match self.abort_signal.has_left(rank) {
             true => Err(channel::Error::Setting(LEFT_EARLY.into())),
-            false => connect(address, &self.credentials, left),
+            false => self.peers.call(rank, info, is_trusted, left),
         })
     }
 
@@ -259,7 +330,7 @@ impl Shared {
     fn probe_awaited(&self) {
         for rank in self.abort_signal.take_awaited() {
             if let Some(error) =
-                self.reach(rank).err().filter(|_| !self.abort_signal.has_left(rank))
+                self.reach(rank, false).err().filter(|_| !self.abort_signal.has_left(rank))
             {
                 self.abort_unreachable(rank, &error);
             }

@@ -13,15 +13,17 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 pub use coordinator::Coordinator;
-pub use member::Member;
+pub use member::{Caller, Member, Peers};
 use serde::{Deserialize, Serialize};
 
 use crate::channel::{Credentials, Error, Secret};
 use crate::{Failure, net};
 
 /// What all processes of a job must agree on. The suffix counts changes within a release.
-const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), "+11");
+const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), "+12");
 
+/// How long the coordinator and a new member may take to answer each other.
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(10);
 /// How the coordinator introduces itself when it calls a member, in place of a transport and a rank.
 const FROM_COORDINATOR: (u64, usize) = (0, 0);
 const DEFAULT_HEARTBEAT_TIMEOUT: Duration = Duration::from_secs(5);
@@ -58,6 +60,8 @@ pub struct RankInfo {
     pub cores: usize,
     /// Which those are, where the system says.
     pub affinity: Vec<u16>,
+    /// Whether its environment says that the network is trusted.
+    pub trusts_network: bool,
 }
 
 impl RankInfo {
@@ -72,7 +76,9 @@ impl RankInfo {
                 .collect()
         });
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
-        Self { host: net::host_name(), address: ([0, 0, 0, 0], 0).into(), cores, affinity }
+        let (address, trusts_network) =
+            (([0, 0, 0, 0], 0).into(), net::is_trusted(None) == Ok(true));
+        Self { host: net::host_name(), address, cores, affinity, trusts_network }
     }
 
     /// Whether `host`, a name or an address, leads to it.
@@ -94,7 +100,7 @@ struct Hello {
 }
 
 /// The coordinator's first answer.
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Copy, Serialize, Deserialize)]
 struct Settings {
     /// After this long without a heartbeat, a process counts as dead.
     heartbeat_timeout: Duration,

@@ -46,7 +46,7 @@ fn messages_larger_than_the_sockets_hold_pass_round_a_ring() {
         assert_eq!(member.local_place(), (member.rank(), 3));
         let (to, from) = ((member.rank() + 1) % 3, (member.rank() + 2) % 3);
         for len in [0, 5, 20 << 20] {
-            let (mut transport, mut received) = (member.transport().unwrap(), vec![0; len]);
+            let (mut transport, mut received) = (member.transport(false).unwrap(), vec![0; len]);
             let sent = message(member.rank(), len);
             transport.send_receive(Some((to, &sent)), Receive::fill(from, &mut received)).unwrap();
             assert!(received == message(from, len));
@@ -58,7 +58,7 @@ fn messages_larger_than_the_sockets_hold_pass_round_a_ring() {
 fn all_agree_on_the_first_failure() {
     for (leaves, cause) in [(false, "out of cheese"), (true, LEFT_EARLY)] {
         let failures = on_each(3, |member| {
-            let mut transport = member.transport().unwrap();
+            let mut transport = member.transport(false).unwrap();
             if member.rank() == 1 {
                 return (!leaves).then(|| member.abort(1, cause.into()));
             }

@@ -15,13 +15,16 @@ use crate::channel::Secret;
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Address {
     path: String,
-    /// Random, because in another container the path leads to something else.
+    /// Random, because in another container the path leads to something else. A peer that names
+    /// any file but such a segment is refused.
     name: String,
 }
 
 impl Address {
     pub fn map(&self, len: usize) -> io::Result<MmapRaw> {
-        if !fs::read_link(&self.path)?.to_string_lossy().contains(&self.name) {
+        if fs::read_link(&self.path)?.as_os_str()
+            != &*format!("/memfd:hetr-{} (deleted)", self.name)
+        {
             return Err(io::ErrorKind::NotFound.into());
         }
         let map = MmapRaw::map_raw(&File::options().read(true).write(true).open(&self.path)?)?;
@@ -40,8 +43,11 @@ pub fn create(len: usize) -> io::Result<(File, Address)> {
     if getrlimit(Resource::Fsize).current.is_some_and(|limit| limit < len as u64) {
         return Err(io::ErrorKind::FileTooLarge.into());
     }
-    let name = format!("hetr-{}", Secret::random().expose());
-    let file = File::from(rustix::fs::memfd_create(&name, rustix::fs::MemfdFlags::CLOEXEC)?);
+    let name = Secret::random().expose().to_owned();
+    let file = File::from(rustix::fs::memfd_create(
+        format!("hetr-{name}"),
+        rustix::fs::MemfdFlags::CLOEXEC,
+    )?);
     // A page that could not be had later would be a bus error.
     rustix::fs::fallocate(&file, rustix::fs::FallocateFlags::empty(), 0, len as u64)?;
     let process = fs::read_link("/proc/self")?;

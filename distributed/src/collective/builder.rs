@@ -10,6 +10,7 @@ use hetr_comm::threads::Fabric;
 use hetr_comm::{Failure, Link};
 use hetr_launcher::MAX_DEVICES;
 use hetr_launcher::world::{World, keep_transformers_local, place, rendezvous_at};
+use hetr_runtime::internal::trusts_network;
 use hetr_runtime::{Error, LaunchError, Result};
 
 use super::{Declared, Group};
@@ -21,6 +22,7 @@ use crate::{secret, setting};
 pub struct GroupBuilder {
     layout: Layout,
     secret: Option<Result<Secret>>,
+    trusted_network: Option<bool>,
     /// Where the group that was suspended had met.
     address: Option<String>,
     pub(super) declared: Declared,
@@ -31,7 +33,13 @@ impl Group {
     /// the workers sum among themselves, in partitions of 1 MiB.
     pub fn builder() -> GroupBuilder {
         let layout = Layout { servers: 0, partition: 1 << 20 };
-        GroupBuilder { layout, secret: None, address: None, declared: Declared::new() }
+        GroupBuilder {
+            layout,
+            secret: None,
+            trusted_network: None,
+            address: None,
+            declared: Declared::new(),
+        }
     }
 }
 
@@ -56,6 +64,12 @@ impl GroupBuilder {
         Self { secret: Some(Secret::new(secret).map_err(setting)), ..self }
     }
 
+    /// Sends tensors between hosts in the clear, and by MPI's own transports where there are any. The
+    /// default is `HETR_TRUSTED_NETWORK`, or else false. All ranks must say so, or all is encrypted.
+    pub fn trusted_network(self, is_trusted: bool) -> Self {
+        Self { trusted_network: Some(is_trusted), ..self }
+    }
+
     /// Like [`Group::init`]. A server sums until the workers leave, and then gets `None`.
     pub fn init(self) -> Result<Option<Group>> {
         keep_transformers_local();
@@ -64,7 +78,10 @@ impl GroupBuilder {
             return self.start(links, abort, &[""]);
         }
         let world = World::join()?;
-        let links = [world.link().map_err(failed)?, world.link().map_err(failed)?];
+        let votes = world.all_gather(vec![trusts_network(self.trusted_network)?.into()]);
+        let is_trusted = votes.map_err(failed)?.iter().all(|vote| *vote == [1]);
+        let links =
+            [world.link(is_trusted).map_err(failed)?, world.link(is_trusted).map_err(failed)?];
         let abort = Arc::new(|error: &_| world.member().abort_on(error).to_string());
         self.start(links, abort, &hosts(world.member()))
     }
@@ -81,10 +98,12 @@ impl GroupBuilder {
                 "the last group may still be at {address}; use another port"
             )));
         }
-        let secret = secret(self.secret.clone())?;
+        let (secret, is_trusted) =
+            (secret(self.secret.clone())?, trusts_network(self.trusted_network)?);
         // The coordinator, if this rank has it, lasts as long as the member.
         let job = Arc::new(rendezvous_at(address, &secret, (rank, size))?);
-        let (link, own) = (|| hetr_comm::link(&job.0, None).map_err(failed), job.clone());
+        let (link, own) =
+            (|| hetr_comm::link(&job.0, None, is_trusted).map_err(failed), job.clone());
         let abort = Arc::new(move |error: &_| own.0.abort_on(error).to_string());
         self.start([link()?, link()?], abort, &hosts(&job.0))
     }

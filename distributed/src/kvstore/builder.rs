@@ -33,6 +33,7 @@ pub struct KvStoreBuilder {
     servers: Option<Vec<String>>,
     place: Option<(usize, usize)>,
     secret: Option<Result<Secret>>,
+    trusted_network: Option<bool>,
     heartbeat: Option<Duration>,
     start: Option<Duration>,
     rejoin: Option<Duration>,
@@ -43,8 +44,18 @@ impl KvStore {
     /// Like [`create`](Self::create), with other settings.
     pub fn builder(kind: &str) -> KvStoreBuilder {
         let (servers, place, secret, heartbeat, start, rejoin, staleness) = Default::default();
-        let kind = kind.into();
-        KvStoreBuilder { kind, servers, place, secret, heartbeat, start, rejoin, staleness }
+        let (kind, trusted_network) = (kind.into(), None);
+        KvStoreBuilder {
+            kind,
+            servers,
+            place,
+            secret,
+            trusted_network,
+            heartbeat,
+            start,
+            rejoin,
+            staleness,
+        }
     }
 }
 
@@ -65,6 +76,12 @@ impl KvStoreBuilder {
     /// What the servers know too. It has at least 16 characters.
     pub fn secret(self, secret: &str) -> Self {
         Self { secret: Some(Secret::new(secret).map_err(setting)), ..self }
+    }
+
+    /// Does without encryption to the servers that say so too. The default is `HETR_TRUSTED_NETWORK`,
+    /// or else false.
+    pub fn trusted_network(self, is_trusted: bool) -> Self {
+        Self { trusted_network: Some(is_trusted), ..self }
     }
 
     /// How long a peer may send no heartbeat before it counts as dead. It is at least a second.
@@ -158,7 +175,8 @@ impl KvStoreBuilder {
             .iter()
             .map(|address| rendezvous_address(address, None))
             .collect::<Result<_, _>>()?;
-        let links = Links::open(servers, credentials(&secret(self.secret)?), hello)?;
+        let links =
+            Links::open(servers, credentials(&secret(self.secret)?, self.trusted_network)?, hello)?;
         Ok(KvStore {
             rank,
             workers,

@@ -9,6 +9,7 @@ use std::time::Duration;
 use hetr_comm::channel::{self, Channel, Credentials, Secret};
 use hetr_comm::codec::decode;
 use hetr_graph::{Array, Type};
+use hetr_runtime::internal::trusts_network;
 use hetr_runtime::{Codec, DType};
 use hetr_train::internal::Portable;
 use serde::{Deserialize, Serialize};
@@ -22,8 +23,12 @@ pub const REPORT_INTERVAL: Duration = Duration::from_millis(250);
 /// The longest call or reply.
 const LIMIT: u64 = 1 << 40;
 
-pub fn credentials(secret: &Secret) -> Credentials {
-    Credentials::new(secret, concat!("hetr ", env!("CARGO_PKG_VERSION"), " kvstore 3"))
+pub fn credentials(
+    secret: &Secret,
+    trusted_network: Option<bool>,
+) -> hetr_runtime::Result<Credentials> {
+    let protocol = concat!("hetr ", env!("CARGO_PKG_VERSION"), " kvstore 3");
+    Ok(Credentials::new(secret, protocol).trusting_network(trusts_network(trusted_network)?))
 }
 
 /// Sets up either end of a worker's channel.

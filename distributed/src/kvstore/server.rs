@@ -39,6 +39,7 @@ pub struct Server {
     socket: TcpListener,
     address: SocketAddr,
     secret: Option<Result<Secret>>,
+    trusted_network: Option<bool>,
     snapshot: Option<(PathBuf, Duration)>,
     pub(super) updater: Option<Updater>,
     supervision: Option<Supervision>,
@@ -73,8 +74,17 @@ impl Server {
 
     fn on(socket: TcpListener) -> Result<Self> {
         let address = socket.local_addr().map_err(setting)?;
-        let (secret, snapshot, updater, supervision) = Default::default();
-        Ok(Self { socket, address, secret, snapshot, updater, supervision, owns_process: false })
+        let (secret, trusted_network, snapshot, updater, supervision) = Default::default();
+        Ok(Self {
+            socket,
+            address,
+            secret,
+            trusted_network,
+            snapshot,
+            updater,
+            supervision,
+            owns_process: false,
+        })
     }
 
     /// Where it listens.
@@ -85,6 +95,12 @@ impl Server {
     /// What workers must know, in place of `HETR_JOB_SECRET`. It has at least 16 characters.
     pub fn secret(self, secret: &str) -> Self {
         Self { secret: Some(Secret::new(secret).map_err(setting)), ..self }
+    }
+
+    /// Does without encryption to the workers that say so too. The default is `HETR_TRUSTED_NETWORK`,
+    /// or else false.
+    pub fn trusted_network(self, is_trusted: bool) -> Self {
+        Self { trusted_network: Some(is_trusted), ..self }
     }
 
     /// Starts from this file if it exists, and replaces it this often and at the end. A push
@@ -106,7 +122,8 @@ impl Server {
     /// Serves until all workers have left. It fails if one has died and not come back, if none has
     /// come in ten minutes, or if the last snapshot cannot be written.
     pub fn run(self) -> Result<()> {
-        let (secret, mut state) = (secret(self.secret)?, State::default());
+        let credentials = credentials(&secret(self.secret)?, self.trusted_network)?;
+        let mut state = State::default();
         state.table.updaters.updater = self.updater;
         let open = |(path, every)| Saver::open(path, every, &mut state.table);
         let (saver, job) = self.snapshot.map(open).transpose()?.unzip();
@@ -122,8 +139,7 @@ impl Server {
             Ok(worker) => _ = sender.send(worker),
             Err(error) => hetr_comm::warn!("refused a caller from {from}: {error}"),
         };
-        let _listener =
-            Listener::open(self.socket, credentials(&secret), accept).map_err(setting)?;
+        let _listener = Listener::open(self.socket, credentials, accept).map_err(setting)?;
 
         let ending = thread::scope(|scope| {
             // It has a thread of its own, so that a long update or snapshot keeps no worker waiting.

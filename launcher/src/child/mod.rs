@@ -12,7 +12,8 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
 use hetr_backends::{Access, Client, Loan, Peers, Settings};
-use hetr_comm::{Communicator, Transport};
+use hetr_comm::group::Member;
+use hetr_comm::{Communicator, Failure, Transport};
 use hetr_graph::Device;
 use hetr_graph::program::{BadIndex, Program, VariableSlot};
 use serde::{Deserialize, Serialize};
@@ -39,6 +40,7 @@ pub struct Setup {
     pub tf32: bool,
     /// Whether all children are in one process.
     pub shares_process: bool,
+    pub trusts_network: bool,
 }
 
 /// Says whether the caller wants a call to stop. Any device's thread may ask, before each kernel.
@@ -95,6 +97,8 @@ pub enum Refusal {
     Backend(String),
     /// A file could not be read or written.
     File(String),
+    /// Its node's cache lacks what the request only named.
+    NotCached,
 }
 
 impl From<hetr_backends::Error> for Refusal {
@@ -124,6 +128,14 @@ pub enum Cause {
 impl Fault {
     pub fn own(cause: impl ToString) -> Self {
         Self { cause: Cause::Own(cause.to_string()), op: None }
+    }
+
+    /// Ends the job of `member` for it. Returns the job's first failure.
+    pub fn report(&self, member: &Member) -> Failure {
+        match &self.cause {
+            Cause::Own(cause) => member.abort(member.rank(), cause.clone()),
+            Cause::Peer(error) => member.abort_on(error),
+        }
     }
 }
 
@@ -216,7 +228,7 @@ impl<T: Transport + Send + 'static> Child<T> {
                 .backend()
                 .and_then(|client| Ok(vec![u8::from(client.lend(&slot, loan)?)].into()))),
             Request::File(request) => {
-                Ok(self.backend().and_then(|client| request.carry_out(client)))
+                Ok(request.carry_out(&mut |slot, access, work| self.variable(slot, access, work)))
             }
         });
         outcome.map_err(|Fault { cause, op }| {
@@ -243,16 +255,24 @@ impl<T: Transport + Send + 'static> Child<T> {
         }
     }
 
+    /// Calls `work` once with the bytes of a variable.
+    pub fn variable(
+        &mut self,
+        slot: &VariableSlot,
+        access: Access,
+        work: &mut dyn FnMut(&mut [u8]),
+    ) -> Result<(), Refusal> {
+        Ok(self.backend()?.variable(slot, access, work)?)
+    }
+
     fn read(&mut self, slot: &VariableSlot) -> Reply {
         let mut value = ByteBuf::new();
-        self.backend()?
-            .variable(slot, Access::Read, &mut |bytes| value.extend_from_slice(bytes))?;
+        self.variable(slot, Access::Read, &mut |bytes| value.extend_from_slice(bytes))?;
         Ok(value)
     }
 
     fn write(&mut self, slot: &VariableSlot, value: &[u8]) -> Reply {
-        self.backend()?
-            .variable(slot, Access::Replace, &mut |bytes| bytes.copy_from_slice(value))?;
+        self.variable(slot, Access::Replace, &mut |bytes| bytes.copy_from_slice(value))?;
         Ok(ByteBuf::new())
     }
 

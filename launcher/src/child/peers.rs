@@ -14,14 +14,17 @@ pub struct Kin<'a, T> {
 }
 
 impl<'a, T: Transport> Kin<'a, T> {
-    /// Unless the device is no accelerator, or the only one.
+    /// Unless the device is no accelerator, or the only one. The accelerators' own library encrypts
+    /// nothing, so it links those of other hosts only on a trusted network.
     pub fn of(
         communicator: &'a mut Communicator<T>,
-        Setup { devices, is_near, .. }: &'a Setup,
+        Setup { devices, is_near, trusts_network, .. }: &'a Setup,
     ) -> Option<Self> {
         let own = &devices[communicator.rank()];
-        let ranks =
-            Vec::from_iter((0..devices.len()).filter(|&rank| devices[rank].kind() == own.kind()));
+        let is_kin = |&rank: &usize| {
+            devices[rank].kind() == own.kind() && (is_near[rank] || *trusts_network)
+        };
+        let ranks = Vec::from_iter((0..devices.len()).filter(is_kin));
         (own.is_accelerator() && ranks.len() > 1).then_some(Self {
             communicator,
             devices,

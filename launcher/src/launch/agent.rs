@@ -18,11 +18,15 @@ use hetr_comm::net::is_this_host;
 use rustix::process::{Pid, Signal, kill_process_group};
 use serde::{Deserialize, Serialize};
 
-use super::{GRACE, REMOTE_SHELL, SSH_OPTIONS, forwarded};
+use super::{GRACE, REMOTE_SHELL, SSH_OPTIONS};
 use crate::rank_mapping::without_user;
+use crate::world::environment::forwarded;
 
-/// All that the remote shell sees.
-const BOOTSTRAP: &str = r#"sh -c 'IFS= read -r hetr && exec "$hetr" agent'"#;
+/// All that the remote shell sees. The agent itself may need the libraries.
+const BOOTSTRAP: &str = concat!(
+    "sh -c 'IFS= read -r hetr && IFS= read -r path && ",
+    r#"LD_LIBRARY_PATH="${path:-$LD_LIBRARY_PATH}" exec "$hetr" agent'"#
+);
 /// A shell adds this to the number of a signal, to make an exit status.
 pub const SIGNALLED: i32 = 128;
 const SSH_FAILED: i32 = 255;
@@ -82,7 +86,9 @@ impl Agent {
         let mut input = process.stdin.as_ref().expect("stdin is piped");
         // An agent that is gone shows in its exit status.
         if is_remote {
-            let _ = input.write_all(&[hetr.as_os_str().as_encoded_bytes(), b"\n"].concat());
+            for line in [hetr.into(), env::var_os("LD_LIBRARY_PATH").unwrap_or_default()] {
+                let _ = input.write_all(&[line.as_encoded_bytes(), b"\n"].concat());
+            }
         }
         let _ = write_frame(input, &program);
         Ok(Self { process, is_remote })

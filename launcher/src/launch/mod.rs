@@ -56,14 +56,6 @@ pub fn agent() -> Result<u8, String> {
     Err("`hetr launch` needs Linux or macOS".into())
 }
 
-/// The variables that processes on other hosts get too.
-pub(crate) fn forwarded() -> impl Iterator<Item = (OsString, OsString)> {
-    env::vars_os().filter(|(name, _)| {
-        let starts_with = |prefix: &str| name.as_encoded_bytes().starts_with(prefix.as_bytes());
-        ["HETR_", "NCCL_", "RUST_"].into_iter().any(starts_with) && name != Secret::VARIABLE
-    })
-}
-
 /// A program to run as the ranks of a job.
 #[derive(Debug)]
 pub struct Launch {
@@ -75,9 +67,17 @@ pub struct Launch {
     pub hosts: Hostfile,
     /// The network interface between hosts.
     pub interface: Option<String>,
+    /// Whether to tell the processes that they need not encrypt.
+    pub trusts_network: bool,
 }
 
 impl Launch {
+    /// What all its processes are told.
+    fn variables(&self, secret: &Secret) -> Vec<(&'static str, String)> {
+        let trusted = self.trusts_network.then(|| (net::TRUSTED, "1".into()));
+        [(Secret::VARIABLE, secret.expose().into())].into_iter().chain(trusted).collect()
+    }
+
     /// Runs all ranks to their end, once. `attempt` counts the restarts so far. How they end after a
     /// signal is no failure.
     pub fn run(
@@ -92,13 +92,13 @@ impl Launch {
             socket.and_then(|socket| Coordinator::start(socket, &secret, self.size, None));
         let coordinator = coordinator.map_err(LaunchError::start)?;
         let spawn = |(rank, host): (usize, &&str)| {
-            let variables = [
+            let mut variables = self.variables(&secret);
+            variables.extend([
                 (RANK, rank.to_string()),
                 (SIZE, self.size.to_string()),
                 (COORDINATOR, coordinator.address().to_string()),
-                (Secret::VARIABLE, secret.expose().into()),
                 ("HETR_RESTARTS", attempt.to_string()),
-            ];
+            ]);
             Ok((rank, Agent::spawn(host, &self.command, &variables).map_err(LaunchError::start)?))
         };
         let mut running = hosts.iter().enumerate().map(spawn).collect::<Result<Vec<_>, _>>()?;

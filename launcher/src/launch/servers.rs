@@ -214,7 +214,7 @@ impl Launch {
         let all =
             self.hosts.hosts().chain(["localhost"].into_iter().filter(|_| self.hosts.slots() == 0));
         let all = Vec::from_iter(all);
-        let mut common = vec![(Secret::VARIABLE, secret.expose().to_owned())];
+        let mut common = self.variables(&secret);
         if restarts > 0 && variable(REJOIN).is_none() {
             common.push((REJOIN, start_timeout()?.as_secs_f64().to_string()));
         }

@@ -4,10 +4,11 @@ use std::collections::HashSet;
 use std::ffi::OsString;
 use std::path::PathBuf;
 
+use hetr_comm::net::host_name;
 use hetr_graph::Device;
 
-use crate::Hostfile;
 use crate::rank_mapping::is_same_host;
+use crate::{Hostfile, LaunchError};
 
 /// The settings of the MPI launcher.
 #[derive(Clone, Debug, Default)]
@@ -28,9 +29,30 @@ pub struct Cluster {
     pub least: usize,
     /// Devices that keep their slots even while they are not in use.
     pub listed: Vec<Device>,
+    /// Whether the devices' hosts come from a cluster file, and so may be anyone's or no one's.
+    pub is_described: bool,
 }
 
 impl Cluster {
+    /// Refuses a host of `layout` that has only been described. It looks up no name.
+    pub fn check_real(&self, layout: &[(String, Device)]) -> Result<(), LaunchError> {
+        let own = ["localhost".into(), host_name()];
+        let is_real = |host: &str| {
+            self.hosts
+                .hosts()
+                .chain(own.iter().map(String::as_str))
+                .any(|real| is_same_host(real, host))
+        };
+        let must_be_listed = self.is_described && self.attach.is_none();
+        match layout.iter().find(|(host, _)| must_be_listed && !is_real(host)) {
+            Some((host, _)) => Err(LaunchError::Start(format!(
+                "the cluster file only describes {host}, for planning; to run there, name it in a \
+                 hostfile or among the nodes too"
+            ))),
+            None => Ok(()),
+        }
+    }
+
     /// The host and the device of each rank. Those of one host are neighbours.
     pub fn layout(&self, devices: &[Device]) -> Vec<(String, Device)> {
         let spares = (0..).map(Device::cpu).filter(|spare| !devices.contains(spare));

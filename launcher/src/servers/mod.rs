@@ -1,45 +1,34 @@
 //! Children as `hetr server` processes under `mpirun`.
 //!
-//! The driver links no MPI. It is the coordinator of the job, and has one more channel to each
-//! server, for requests. A server exits when it loses either, so none outlives its driver.
-//!
-//! On that channel the driver sends a `Setup` and then `Option<Request>`s, of which `None` ends
-//! the job. The server answers each request, and the setup, with an `Outcome`.
+//! The driver links no MPI. It sends `Option<Request>`s, of which `None` ends the job. A server exits
+//! when it loses either of its channels to the driver, so none outlives that.
 
 mod cluster;
 mod mpirun;
 mod server;
 #[cfg(unix)]
 mod suspend;
-mod wire;
 
-use std::sync::mpsc;
 use std::thread;
 use std::time::Duration;
 
 pub use cluster::Cluster;
-use hetr_comm::channel::{self, Secret, Sender};
+use hetr_comm::channel::Secret;
 use hetr_comm::clock::Instant;
 use hetr_comm::group::{Coordinator, DIED, RankInfo};
-use hetr_comm::{AbortSignal, net, poll};
+use hetr_comm::net;
 use hetr_graph::Device;
 use mpirun::Mpirun;
 pub use server::serve;
-use wire::Message;
 
-use crate::child::{Cause, Fault, Outcome};
+use crate::driver::Driver;
 use crate::{Children, LaunchError, Options, Reply, Request, rank_mapping, world};
 
-/// How long a server lasts after the job has failed, to say what it was doing.
-const REPORT_GRACE: Duration = Duration::from_millis(300);
-
 pub struct Servers {
-    devices: Vec<Device>,
-    senders: Vec<Sender>,
-    outcomes: mpsc::Receiver<(usize, Result<Outcome, channel::Error>)>,
-    coordinator: Coordinator,
-    /// None if the user started the servers.
+    /// None if the user started the servers. It does not wait for the ranks that it kills, so it is
+    /// dropped before the driver, which does.
     mpirun: Option<Mpirun>,
+    driver: Driver,
 }
 
 impl Servers {
@@ -49,6 +38,7 @@ impl Servers {
         options: Options,
     ) -> Result<Self, LaunchError> {
         let (mut layout, timeout) = (cluster.layout(devices), world::start_timeout()?);
+        cluster.check_real(&layout)?;
         // Open MPI may give this host the first ranks, wherever it is listed.
         layout.sort_by_cached_key(|(host, _)| !net::is_this_host(rank_mapping::without_user(host)));
         let (coordinator, mut mpirun) = match &cluster.attach {
@@ -60,13 +50,13 @@ impl Servers {
             }
             None => {
                 let hosts: Vec<_> = layout.iter().map(|(host, _)| host.as_str()).collect();
-                let (secret, names) =
-                    (Secret::random(), hosts.iter().copied().map(rank_mapping::without_user));
-                let socket = net::bind_towards(names, cluster.interface.as_deref());
-                let coordinator = socket
-                    .and_then(|socket| Coordinator::start(socket, &secret, hosts.len(), None))
+                let names = hosts.iter().copied().map(rank_mapping::without_user);
+                let socket = net::bind_towards(names, cluster.interface.as_deref())
                     .map_err(LaunchError::start)?;
-                let mpirun = Mpirun::spawn(cluster, &hosts, coordinator.address(), &secret)?;
+                let address = socket.local_addr().map_err(LaunchError::start)?;
+                let (mpirun, secret) = Mpirun::spawn(cluster, &hosts, address, timeout)?;
+                let coordinator = Coordinator::start(socket, &secret, hosts.len(), None)
+                    .map_err(LaunchError::start)?;
                 (coordinator, Some(mpirun))
             }
         };
@@ -84,84 +74,25 @@ impl Servers {
             }
         };
 
-        let (arrivals, outcomes) = mpsc::channel();
-        let mut servers = Self { devices, senders: Vec::new(), outcomes, coordinator, mpirun };
-        for rank in 0..infos.len() {
-            let connected = servers.coordinator.call(rank).and_then(|channel| {
-                let (mut channel, arrivals) = (wire::prepare(channel), arrivals.clone());
-                servers.senders.push(channel.sender().clone());
-                let forward = move || {
-                    loop {
-                        let outcome = Outcome::receive(&mut channel);
-                        let is_last = outcome.is_err();
-                        if arrivals.send((rank, outcome)).is_err() || is_last {
-                            break;
-                        }
-                    }
-                };
-                Ok(thread::Builder::new().spawn(forward)?)
-            });
-            if let Err(error) = connected {
-                return Err(servers.fail(
-                    rank,
-                    format!("the driver cannot reach it: {error}"),
-                    None,
-                ));
-            }
-        }
-        drop(arrivals);
+        let call = |coordinator: &Coordinator, rank| coordinator.call(rank, options.trusts_network);
+        let mut servers = Self { driver: Driver::connect(devices, coordinator, call)?, mpirun };
         let setup =
-            |rank| (rank, rank_mapping::setup(rank, &servers.devices, &infos, options, false));
-        servers.ask((0..infos.len()).map(setup).collect())?;
+            |rank| (rank, rank_mapping::setup(rank, servers.devices(), &infos, options, false));
+        let setups = (0..infos.len()).map(setup).collect();
+        servers.driver.ask(setups).map_err(|error| servers.explain(error))?;
         tracing::info!("the job has started");
         Ok(servers)
     }
 
-    fn ask<'a>(
-        &mut self,
-        messages: Vec<(usize, impl Message<'a>)>,
-    ) -> Result<Vec<Reply>, LaunchError> {
-        let mut replies: Vec<Option<Reply>> = self.devices.iter().map(|_| None).collect();
-        let ranks = Vec::from_iter(messages.iter().map(|(rank, _)| *rank));
-        for (rank, message) in messages {
-            if message.send(&self.senders[rank]).is_err() {
-                return Err(self.fail(rank, DIED.into(), None));
-            }
+    /// Of any other failure than a death, mpirun knows only that servers have then exited.
+    fn explain(&mut self, mut error: LaunchError) -> LaunchError {
+        if let (Some(mut mpirun), LaunchError::Failed { cause, .. }) =
+            (self.mpirun.take(), &mut error)
+            && cause == DIED
+        {
+            *cause = mpirun.explain(DIED.into());
         }
-        let mut awaited = ranks.len();
-        while awaited > 0 {
-            let arrived = poll(|| self.outcomes.try_recv().ok())
-                .or_else(|| self.outcomes.recv_timeout(AbortSignal::PERIOD).ok());
-            let (rank, cause, op) = match arrived {
-                Some((rank, Ok(Ok(reply)))) => {
-                    (replies[rank], awaited) = (Some(reply), awaited - 1);
-                    continue;
-                }
-                Some((rank, Ok(Err(Fault { cause: Cause::Own(cause), op })))) => (rank, cause, op),
-                Some((rank, Ok(Err(Fault { cause: Cause::Peer(error), op })))) => {
-                    (rank, error.to_string(), op)
-                }
-                Some((rank, Err(channel::Error::Closed))) => (rank, DIED.into(), None),
-                Some((rank, Err(error))) => (rank, format!("its connection failed: {error}"), None),
-                None if self.coordinator.failure().is_some() => (0, String::new(), None),
-                None => continue,
-            };
-            return Err(self.fail(rank, cause, op));
-        }
-        Ok(ranks.into_iter().filter_map(|rank| replies[rank].take()).collect())
-    }
-
-    /// Ends the job. An earlier failure wins over this one.
-    fn fail(&mut self, rank: usize, cause: String, op: Option<String>) -> LaunchError {
-        let mut failure = self.coordinator.fail(Some(rank), cause);
-        let mut late_outcomes =
-            std::iter::from_fn(|| self.outcomes.recv_timeout(REPORT_GRACE).ok());
-        let op = op.or_else(|| late_outcomes.find_map(|(_, outcome)| outcome.ok()?.err()?.op));
-        // Of any other failure, mpirun knows only that servers have then exited.
-        if let Some(mut mpirun) = self.mpirun.take().filter(|_| failure.cause == DIED) {
-            failure.cause = mpirun.explain(failure.cause);
-        }
-        LaunchError::of(failure, &self.devices, op)
+        error
     }
 }
 
@@ -198,20 +129,17 @@ fn gather(
 
 impl Children for Servers {
     fn devices(&self) -> &[Device] {
-        &self.devices
+        &self.driver.devices
     }
 
     fn call(&mut self, requests: Vec<(usize, Request)>) -> Result<Vec<Reply>, LaunchError> {
-        self.ask(requests.into_iter().map(|(rank, request)| (rank, Some(request))).collect())
+        let messages = requests.into_iter().map(|(rank, request)| (rank, Some(request))).collect();
+        self.driver.ask(messages).map_err(|error| self.explain(error))
     }
 }
 
 impl Drop for Servers {
     fn drop(&mut self) {
-        self.senders.iter().for_each(|sender| _ = None::<Request>.send(sender));
-        drop(self.mpirun.take());
-        // mpirun does not wait for the ranks that it kills, so this waits for their connections.
-        while self.outcomes.recv_timeout(2 * REPORT_GRACE).is_ok() {}
-        self.senders.iter().for_each(Sender::close);
+        self.driver.dismiss(|| None::<Request>);
     }
 }

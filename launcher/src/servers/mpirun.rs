@@ -11,7 +11,8 @@ use std::thread;
 use std::time::Duration;
 
 use hetr_comm::channel::Secret;
-use hetr_comm::clock::wait_until;
+use hetr_comm::channel::sealed::Recipient;
+use hetr_comm::clock::{Instant, wait_until};
 use hetr_comm::net::is_this_host;
 #[cfg(unix)]
 use rustix::process::{Pid, Signal, kill_process};
@@ -19,32 +20,39 @@ use rustix::process::{Pid, Signal, kill_process};
 use tempfile::NamedTempFile;
 
 use super::Cluster;
+use super::server::SEALED;
 use crate::LaunchError;
-use crate::launch::{REMOTE_SHELL, SSH_OPTIONS, forwarded};
+use crate::launch::{REMOTE_SHELL, SSH_OPTIONS};
 use crate::rank_mapping::without_user;
-use crate::world::environment::PAIRS;
+use crate::world::environment::{PAIRS, SECRETS, forwarded};
 
 /// How long `mpirun` gets to end by itself.
 const GRACE: Duration = Duration::from_secs(1);
 /// How many lines of what `mpirun` and the servers print go into an error.
 const MAX_LINES: usize = 12;
 
-/// Open MPI's settings for every job.
-const SETTINGS: [(&str, &str); 2] = [
+/// A setting of Open MPI: its variables in versions 4 and 5, and its value.
+type Setting<'a> = ([&'a str; 2], &'a str);
+
+/// For every job.
+const SETTINGS: [Setting<'_>; 3] = [
     // A rank that waits lets the others compute.
-    ("mpi_yield_when_idle", "1"),
+    (["OMPI_MCA_mpi_yield_when_idle"; 2], "1"),
     // After a failure there is nothing for the other ranks to save.
-    ("odls_base_sigkill_timeout", "0"),
+    (["OMPI_MCA_odls_base_sigkill_timeout", "PRTE_MCA_odls_base_sigkill_timeout"], "0"),
+    // PMIx would keep its tables in files.
+    (["PMIX_MCA_gds"; 2], "hash"),
 ];
 /// For one host: no ssh client, and only loopback, which starts four times as fast. Tensors travel
 /// by hetr's own shared memory, and Open MPI's would leave files if the job were killed.
-const LOCAL_SETTINGS: [(&str, &str); 5] = [
-    ("plm", "isolated"),
-    ("pml", "ob1"),
-    ("btl", "tcp,self"),
-    ("btl_tcp_if_include", "lo"),
-    ("oob_tcp_if_include", "lo"),
+const LOCAL_SETTINGS: [Setting<'_>; 5] = [
+    (["OMPI_MCA_plm", ""], "isolated"),
+    (["", "PRTE_MCA_plm_ssh_agent"], "false"),
+    (["OMPI_MCA_pml"; 2], "ob1"),
+    (["OMPI_MCA_btl"; 2], "tcp,self"),
+    (["OMPI_MCA_btl_tcp_if_include"; 2], "lo"),
 ];
+const DAEMON_INTERFACE: [&str; 2] = ["OMPI_MCA_oob_tcp_if_include", "PRTE_MCA_prte_if_include"];
 
 /// The `hetr` command: as given or as `HETR_SERVER` says. A bare name is looked for near this
 /// program and on `PATH`.
@@ -71,11 +79,13 @@ fn find_server(given: Option<PathBuf>) -> Result<PathBuf, LaunchError> {
     found.ok_or(LaunchError::NoServer { tried })
 }
 
-/// Whether a variable tells of this process's own rank, which its servers must not take for theirs.
-fn is_of_own_rank(name: &OsStr) -> bool {
+/// Whether a variable is a secret, or tells of this process's own rank, which its servers must not
+/// take for theirs.
+fn is_withheld(name: &OsStr) -> bool {
     // How a task of `srun --mpi` reaches Slurm.
     let prefixes = ["PMI_FD", "PMI_JOBID", "PMIX_RANK", "PMIX_NAMESPACE", "PMIX_SERVER_"];
     PAIRS.iter().any(|&(rank, size)| name == rank || name == size)
+        || SECRETS.iter().any(|&secret| name == secret)
         || prefixes.iter().any(|prefix| name.as_encoded_bytes().starts_with(prefix.as_bytes()))
 }
 
@@ -93,12 +103,15 @@ struct Request<'a> {
     is_local: bool,
     server: PathBuf,
     driver: String,
+    /// The driver's public key, if the secret cannot go in a variable.
+    key: Option<String>,
 }
 
 impl Request<'_> {
     fn add_server(&self, command: &mut Command, count: usize) {
         command.args(["-n", &count.to_string()]).arg(&self.server);
         command.args(["server", "--wait", "0", "--driver", &self.driver]);
+        command.args(self.key.iter().flat_map(|key| ["--key", key]));
     }
 
     fn size(&self) -> usize {
@@ -106,26 +119,30 @@ impl Request<'_> {
     }
 
     /// Returns the hostfile that the command needs, if any.
-    fn for_open_mpi(&self, command: &mut Command) -> io::Result<Option<NamedTempFile>> {
-        let mut set =
-            |name: &str, value: &str| suggest(command, &format!("OMPI_MCA_{name}"), value);
-        let local = LOCAL_SETTINGS.iter().filter(|_| self.is_local);
-        SETTINGS.iter().chain(local).for_each(|(name, value)| set(name, value));
-        if !self.is_local {
-            match env::var(REMOTE_SHELL) {
-                Ok(shell) => set("plm_rsh_agent", &shell),
-                Err(_) => set("plm_rsh_args", &SSH_OPTIONS.join(" ")),
-            }
+    fn for_open_mpi(&self, command: &mut Command, is_5: bool) -> io::Result<Option<NamedTempFile>> {
+        let (shell, options) = (env::var(REMOTE_SHELL), SSH_OPTIONS.join(" "));
+        let mut settings = SETTINGS.to_vec();
+        if self.is_local {
+            settings.extend(LOCAL_SETTINGS.into_iter().chain([(DAEMON_INTERFACE, "lo")]));
+        } else {
+            settings.push(match &shell {
+                Ok(shell) => (["OMPI_MCA_plm_rsh_agent", "PRTE_MCA_plm_ssh_agent"], shell),
+                Err(_) => (["OMPI_MCA_plm_rsh_args", "PRTE_MCA_plm_ssh_args"], &options),
+            });
             // Otherwise hosts would log in to each other.
-            set("plm_rsh_no_tree_spawn", "1");
-            if let Some(interface) = &self.cluster.interface {
-                ["oob_tcp_if_include", "btl_tcp_if_include"]
-                    .iter()
-                    .for_each(|name| set(name, interface));
+            settings
+                .push((["OMPI_MCA_plm_rsh_no_tree_spawn", "PRTE_MCA_plm_ssh_no_tree_spawn"], "1"));
+            if let Some(name) = &self.cluster.interface {
+                settings.extend([
+                    (DAEMON_INTERFACE, &**name),
+                    (["OMPI_MCA_btl_tcp_if_include"; 2], name),
+                ]);
             }
         }
-        // Nor does PMIx then keep its tables in files.
-        suggest(command, "PMIX_MCA_gds", "hash");
+        for (names, value) in settings {
+            let name = Some(names[usize::from(is_5)]).filter(|name| !name.is_empty());
+            name.into_iter().for_each(|name| suggest(command, name, value));
+        }
         command.args(["--allow-run-as-root", "--oversubscribe", "--bind-to", "none"]);
         command.args(&self.cluster.arguments);
         if self.is_local {
@@ -134,8 +151,8 @@ impl Request<'_> {
         }
         // `-x` names a variable, not its value.
         let add_section = |command: &mut Command, count| {
-            let names = forwarded().map(|(name, _)| name).filter(|name| !is_of_own_rank(name));
-            for name in names.chain([Secret::VARIABLE.into()]) {
+            let names = forwarded().map(|(name, _)| name).filter(|name| !is_withheld(name));
+            for name in names {
                 command.arg("-x").arg(name);
             }
             self.add_server(command, count);
@@ -192,13 +209,14 @@ pub struct Mpirun {
 }
 
 impl Mpirun {
-    /// Starts a server on each of `hosts`, in which those of one name are neighbours.
+    /// Starts a server on each of `hosts`, in which those of one name are neighbours. Returns
+    /// the secret that they have, which may take `timeout`.
     pub fn spawn(
         cluster: &Cluster,
         hosts: &[&str],
         driver: SocketAddr,
-        secret: &Secret,
-    ) -> Result<Self, LaunchError> {
+        timeout: Duration,
+    ) -> Result<(Self, Secret), LaunchError> {
         let program =
             cluster.mpirun.clone().or_else(|| env::var_os("HETR_MPIRUN").map(PathBuf::from));
         let program = program.unwrap_or("mpirun".into());
@@ -206,7 +224,9 @@ impl Mpirun {
             hosts.chunk_by(|a, b| a == b).map(|same| (same[0], same.len())).collect();
         let is_local = hosts.iter().all(|(host, _)| is_this_host(without_user(host)));
         let server = find_server(cluster.server.clone())?;
-        let request = Request { cluster, hosts, is_local, server, driver: driver.to_string() };
+        let recipient = (!is_local).then(Recipient::default);
+        let (driver, key) = (driver.to_string(), recipient.as_ref().map(Recipient::public_key));
+        let request = Request { cluster, hosts, is_local, server, driver, key };
 
         let absent = |error: io::Error| LaunchError::NoMpirun {
             program: program.clone(),
@@ -219,21 +239,27 @@ impl Mpirun {
             .map_err(absent)?;
         let mut command = Command::new(&program);
         let mut hostfile = None;
-        match String::from_utf8_lossy(&version.stdout).contains("HYDRA") {
-            true => request.for_mpich(&mut command),
-            false => hostfile = request.for_open_mpi(&mut command).map_err(LaunchError::start)?,
+        let version = String::from_utf8_lossy(&version.stdout);
+        if version.contains("HYDRA") {
+            request.for_mpich(&mut command);
+        } else {
+            let major =
+                version.split_once(") ").and_then(|(_, rest)| rest.split('.').next()?.parse().ok());
+            hostfile =
+                request.for_open_mpi(&mut command, major >= Some(5)).map_err(LaunchError::start)?;
         }
         // These would have mpirun ask Slurm for hosts, which only helps where there is a Slurm.
         let has_srun = env::split_paths(&env::var_os("PATH").unwrap_or_default())
             .any(|folder| folder.join("srun").is_file());
         for (name, _) in env::vars_os() {
             let is_slurms = name.as_encoded_bytes().starts_with(b"SLURM_");
-            if is_slurms && (is_local || !has_srun) || is_of_own_rank(&name) {
+            if is_slurms && (is_local || !has_srun) || is_withheld(&name) {
                 command.env_remove(name);
             }
         }
         tracing::debug!(?program, arguments = ?command.get_args().collect::<Vec<_>>(), "starting servers");
-        command.env(Secret::VARIABLE, secret.expose());
+        let secret = Secret::random();
+        command.envs(is_local.then_some((Secret::VARIABLE, secret.expose())));
         // Ctrl-C is for the driver, which needs its servers to write a checkpoint. They end when it
         // has gone, and mpirun is then still there to remove their files.
         #[cfg(unix)]
@@ -244,7 +270,9 @@ impl Mpirun {
             .stdout(pipe.try_clone().map_err(LaunchError::start)?)
             .stderr(pipe);
         let (process, (sender, complaints)) = (command.spawn().map_err(absent)?, channel());
-        let mpirun = Self {
+        drop(command);
+        let (post, sealed) = channel();
+        let mut mpirun = Self {
             #[cfg(unix)]
             _follower: super::suspend::Follower::new(Pid::from_child(&process)),
             process,
@@ -254,6 +282,9 @@ impl Mpirun {
         let collect = move || {
             let lines = BufReader::new(printed).split(b'\n').map_while(Result::ok);
             let lines = lines.map(|line| String::from_utf8_lossy(&line).trim().to_owned());
+            let lines = lines.filter(|line| {
+                line.split_once(SEALED).map(|(_, sealed)| post.send(sealed.to_owned())).is_none()
+            });
             // The rest is read too, so that no one blocks on a full pipe.
             for (line, number) in lines.filter(|line| line.contains(char::is_alphanumeric)).zip(0..)
             {
@@ -262,7 +293,32 @@ impl Mpirun {
             }
         };
         thread::Builder::new().spawn(collect).map_err(LaunchError::start)?;
-        Ok(mpirun)
+        let Some(recipient) = recipient else { return Ok((mpirun, secret)) };
+        match mpirun.await_secret(&sealed, recipient, timeout) {
+            Ok(secret) => Ok((mpirun, secret)),
+            Err(cause) => {
+                let hosts = Vec::from_iter(request.hosts.iter().map(|(host, _)| host));
+                Err(LaunchError::Start(mpirun.explain(format!("on {hosts:?}, {cause}"))))
+            }
+        }
+    }
+
+    fn await_secret(
+        &mut self,
+        sealed: &Receiver<String>,
+        recipient: Recipient,
+        timeout: Duration,
+    ) -> Result<Secret, String> {
+        let since = Instant::now();
+        while since.elapsed() < timeout {
+            if let Ok(sealed) = sealed.try_recv() {
+                let secret = recipient.open(&sealed).and_then(|secret| Secret::new(&secret).ok());
+                return secret.ok_or("mpirun has changed what the first server printed".into());
+            }
+            self.check_alive()?;
+            thread::sleep(Duration::from_millis(2));
+        }
+        Err(format!("the servers did not connect to each other within {timeout:?}"))
     }
 
     pub fn check_alive(&mut self) -> Result<(), String> {

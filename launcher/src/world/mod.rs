@@ -1,31 +1,29 @@
 //! This process as one rank of a program that was started many times.
 //!
-//! Under `hetr launch` the launcher is the job's coordinator, and tensors travel by TCP. Under
-//! `mpirun` or `srun` rank 0 is the coordinator, and they travel by MPI. A process joins once, and
-//! leaves as it exits.
+//! Under `hetr launch` the launcher is the job's coordinator, and under any other starter rank 0 is.
+//! A process joins once, and leaves as it exits.
 
 pub mod environment;
 mod exit;
+mod folder;
+#[cfg_attr(not(feature = "mpi"), path = "no_mpi.rs")]
+pub(crate) mod mpi;
+pub(crate) mod rendezvous;
 mod slurm;
 
 use std::io::{self, Write};
-use std::net::TcpListener;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Mutex, OnceLock};
 use std::time::Duration;
 use std::{process, thread};
 
-use environment::{COORDINATOR, ROOT, variable};
+use environment::variable;
 pub use environment::{place, start_timeout};
-use hetr_comm::channel::Secret;
 use hetr_comm::group::{Coordinator, Member};
 use hetr_comm::{AbortSignal, Failure, Link, Mpi, all_gather, lock};
+pub use rendezvous::{listen_at, rendezvous_address, rendezvous_at};
 
 use crate::LaunchError;
-
-#[cfg(not(feature = "mpi"))]
-pub(crate) const WITHOUT_MPI: &str = "was built without MPI; build it with `--features mpi`, which \
-    needs Open MPI or MPICH, and libclang (on Debian: apt install libopenmpi-dev libclang-dev)";
 
 /// How long a rank that must be ended lasts, so that it or the others can report the error.
 const REPORT_GRACE: Duration = Duration::from_secs(2);
@@ -78,26 +76,10 @@ impl World {
                 "this program is no rank of a job; start it with `hetr launch`, mpirun or srun",
             )
         })?;
-        let secret = || Secret::from_environment().map_err(LaunchError::start);
-        let join = |address: &str, secret: &Secret, timeout| {
-            Member::join(address, secret, place, Duration::ZERO, timeout)
-                .map_err(LaunchError::start)
-        };
-        let (member, mpi, coordinator) = match (variable(COORDINATOR), variable(ROOT)) {
-            // The launcher knows whether a late rank is still alive.
-            (Some(address), _) => (join(&address, &secret()?, Duration::MAX)?, None, None),
-            (None, Some(address)) => {
-                let (member, coordinator) = rendezvous_at(&address, &secret()?, place)?;
-                (member, None, coordinator)
-            }
-            (None, None) => {
-                let (mpi, coordinator, address, secret) = rendezvous_by_mpi(place.1)?;
-                (join(&address, &secret, start_timeout()?)?, Some(mpi), coordinator)
-            }
-        };
+        let (member, mpi, coordinator) = rendezvous::join(place)?;
         warn_if_bound(&member);
-        let control =
-            Mutex::new(hetr_comm::link(&member, mpi.as_ref()).map_err(LaunchError::start)?);
+        let control = hetr_comm::link(&member, mpi.as_ref(), member.all_trust_network());
+        let control = Mutex::new(control.map_err(LaunchError::start)?);
         tracing::info!(rank = place.0, size = place.1, "joined the job");
         Ok(Self {
             member,
@@ -114,118 +96,16 @@ impl World {
         &self.member
     }
 
-    /// A new transport to all other ranks. All ranks make theirs in the same order.
-    pub fn link(&self) -> Result<Link, Failure> {
-        hetr_comm::link(&self.member, self.mpi.as_ref())
+    /// A new transport to all other ranks. All ranks make theirs in the same order, and agree on
+    /// whether the network `is_trusted`.
+    pub fn link(&self, is_trusted: bool) -> Result<Link, Failure> {
+        hetr_comm::link(&self.member, self.mpi.as_ref(), is_trusted)
     }
 
     /// What each rank passes to this.
     pub fn all_gather(&self, own: Vec<u8>) -> Result<Vec<Vec<u8>>, Failure> {
         self.member.abort_signal().failure().cloned().map_or(Ok(()), Err)?;
         all_gather(&mut *lock(&self.control), own).map_err(|error| self.member.abort_on(&error))
-    }
-}
-
-/// Forms a job without a launcher. Rank 0 listens at `address`, and gets the coordinator.
-pub fn rendezvous_at(
-    address: &str,
-    secret: &Secret,
-    (rank, size): (usize, usize),
-) -> Result<(Member, Option<Coordinator>), LaunchError> {
-    let start = |socket| Coordinator::start(socket, secret, size, Some(0));
-    let socket = (rank == 0).then(|| listen_at(address, None)).transpose()?;
-    let coordinator = socket.map(start).transpose().map_err(LaunchError::start)?;
-    let (timeout, address) = (start_timeout()?, rendezvous_address(address, None)?);
-    let member = Member::join(&address, secret, (rank, size), timeout, timeout);
-    Ok((member.map_err(LaunchError::start)?, coordinator))
-}
-
-/// Listens at an `address` that a user has named.
-pub fn listen_at(address: &str, interface: Option<String>) -> Result<TcpListener, LaunchError> {
-    let address = rendezvous_address(address, interface)?;
-    TcpListener::bind(&address)
-        .map_err(|error| LaunchError::Start(format!("cannot listen at {address}: {error}")))
-}
-
-/// Where to listen or to call when a user names `address` as the place to meet.
-pub fn rendezvous_address(address: &str, interface: Option<String>) -> Result<String, LaunchError> {
-    let interface = interface.or_else(|| variable(environment::INTERFACE));
-    hetr_comm::net::as_others_see(address, interface.as_deref()).map_err(LaunchError::start)
-}
-
-#[cfg(not(feature = "mpi"))]
-fn rendezvous_by_mpi(
-    size: usize,
-) -> Result<(Mpi, Option<Coordinator>, String, Secret), LaunchError> {
-    Err(LaunchError::Start(format!(
-        "this program is one of {size} ranks, but its hetr {WITHOUT_MPI}. `hetr launch` needs no MPI"
-    )))
-}
-
-/// Has rank 0 open a coordinator, and tell the others its address and secret.
-#[cfg(feature = "mpi")]
-fn rendezvous_by_mpi(
-    size: usize,
-) -> Result<(Mpi, Option<Coordinator>, String, Secret), LaunchError> {
-    use std::sync::mpsc::{RecvTimeoutError, channel};
-
-    use hetr_comm::net;
-
-    // MPI waits for ever for a rank that has ended without coming, and cannot be interrupted.
-    let (timeout, (_is_joining, has_joined)) = (start_timeout()?, channel::<()>());
-    let give_up = move || {
-        if has_joined.recv_timeout(timeout) == Err(RecvTimeoutError::Timeout) {
-            eprintln!(
-                "error: not all {size} ranks joined MPI within {timeout:?}; one has ended without \
-                 using hetr, or needs a longer HETR_START_TIMEOUT"
-            );
-            exit::abandon()
-        }
-    };
-    thread::Builder::new().spawn(give_up).map_err(LaunchError::start)?;
-
-    let mpi = join_mpi()?;
-    let mut transport = mpi.transport(Default::default());
-    let mut share = |text: String| {
-        let all = all_gather(&mut transport, text.into_bytes()).map_err(LaunchError::start)?;
-        Ok(all.iter().map(|bytes| String::from_utf8_lossy(bytes).into_owned()).collect::<Vec<_>>())
-    };
-    let (hosts, secret) = (share(net::host_name())?, Secret::random());
-    let open = || {
-        let interface = variable(environment::INTERFACE);
-        let socket = net::bind_towards(hosts.iter().map(String::as_str), interface.as_deref())?;
-        Coordinator::start(socket, &secret, size, Some(0))
-    };
-    let coordinator = (mpi.place().0 == 0).then(open).transpose();
-    let said = share(match &coordinator {
-        Ok(coordinator) => coordinator
-            .iter()
-            .map(|coordinator| format!("{}\n{}", coordinator.address(), secret.expose()))
-            .collect(),
-        Err(error) => format!("rank 0 cannot listen: {error}"),
-    })?;
-    let (address, secret) = said[0].split_once('\n').ok_or_else(|| LaunchError::start(&said[0]))?;
-    Ok((
-        mpi,
-        coordinator.ok().flatten(),
-        address.into(),
-        Secret::new(secret).map_err(LaunchError::start)?,
-    ))
-}
-
-/// Initialises MPI. Under a launcher of another MPI, each process would make a job of its own.
-#[cfg(feature = "mpi")]
-pub(crate) fn join_mpi() -> Result<Mpi, LaunchError> {
-    let told = place()?;
-    let mpi = Mpi::join().map_err(LaunchError::Start)?;
-    match told.filter(|(_, size)| *size != mpi.place().1) {
-        None => Ok(mpi),
-        Some((_, size)) => Err(LaunchError::Start(format!(
-            "the launcher started {size} ranks, but MPI sees {}: hetr was built for another MPI than \
-             the launcher's, or srun needs --mpi=pmix. It has {}",
-            mpi.place().1,
-            Mpi::version()
-        ))),
     }
 }
 

@@ -7,15 +7,15 @@ use hetr_graph::Device;
 use serde::Deserialize;
 use toml::Spanned;
 
-use super::{Host, Link, Machine, Speed};
+use super::{Caller, Host, Link, Machine, Speed};
 use crate::{PlacementError, versioned};
 
 const VERSION: u64 = 1;
 const MAX_DEVICES: usize = 1024;
 
 /// What a file that does not say is taken to mean.
-const WITHIN: Link = Link { latency: 5e-6, bandwidth: 10e9 };
-const NETWORK: Link = Link { latency: 100e-6, bandwidth: 125e6 };
+const WITHIN: Link = Link::steady(5e-6, 10e9);
+const NETWORK: Link = Link::steady(100e-6, 125e6);
 const CPU_OVERHEAD: f64 = 1e-6;
 const GPU_OVERHEAD: f64 = 4e-6;
 
@@ -127,7 +127,7 @@ impl Reader<'_> {
         let Some(Way { bandwidth, latency }) = way else { return Ok(default) };
         let latency =
             latency.as_ref().map_or(Ok(default.latency), |text| self.quantity(text, SECONDS))?;
-        Ok(Link { latency, bandwidth: self.quantity(bandwidth, RATES)? })
+        Ok(Link::steady(latency, self.quantity(bandwidth, RATES)?))
     }
 
     fn add(
@@ -199,7 +199,7 @@ impl FromStr for Machine {
             .try_for_each(|table| reader.add(table, &mut machine, &mut names))?;
         match machine.hosts.is_empty() {
             true => Err(reader.error(0, "there is no [[hosts]] table".into())),
-            false => Ok(machine),
+            false => Ok(Self { caller: Some(Caller::on_first(&machine.hosts)), ..machine }),
         }
     }
 }

@@ -6,8 +6,8 @@ use std::cmp::Reverse;
 use hetr_graph::{Device, Shard};
 use indexmap::IndexSet;
 
-use super::Machine;
 use super::machine::Group;
+use super::{Link, Machine};
 use crate::{Division, Split};
 
 /// Speeds that differ by less get equal shares.
@@ -33,6 +33,8 @@ pub struct Totals {
     /// The other variables.
     pub state: f64,
     pub activations: f64,
+    pub inputs: f64,
+    pub results: f64,
     /// What a tensor split all-reduces, and in how many parts. Each is about what crosses a cut.
     pub reduced: f64,
     pub reductions: f64,
@@ -87,7 +89,10 @@ fn subsets(machine: &Machine, devices: &[Device], budget: Budget<'_>) -> IndexSe
         counts.into_iter().map(|count| in_order(&fastest[..count])).collect();
     // The fastest may lack room, or be far away.
     let link = |device: &Device| {
-        let network = machine.hosts[speed(device).host].network;
+        let host = speed(device).host;
+        let feed =
+            machine.caller.as_ref().filter(|_| !machine.are_ranks).map(|caller| caller.feeds[host]);
+        let network = feed.unwrap_or(machine.hosts[host].network);
         (network.bandwidth.log2().round() as u64, (1.0 / network.latency).log(4.0).round() as u64)
     };
     let (mut roomiest, mut nearest) = (fastest.clone(), fastest.clone());
@@ -206,6 +211,8 @@ struct Shape {
     /// The first device's group along each axis; for stages, with the next one.
     groups: [Group; 3],
     is_spread: bool,
+    /// The time of a byte to and from the average device.
+    with_caller: [f64; 2],
     /// The most that the average device can hold before one is over its budget.
     room: f64,
 }
@@ -266,6 +273,14 @@ impl Shape {
         let group = |stride, size| {
             Group::of(devices.iter().step_by(stride).take(size), &devices[0], machine, &network)
         };
+        let with_caller = machine.caller.as_ref().map_or([0.0; 2], |caller| {
+            let time = |links: &[Link], device: &Device| {
+                1.0 / links[machine.speeds[device].host].bandwidth
+            };
+            [&caller.feeds, &caller.fetches].map(|links| {
+                devices.iter().map(|device| time(links, device)).sum::<f64>() / devices.len() as f64
+            })
+        });
         let [stages, data, tensor] = sizes;
         Self {
             sizes,
@@ -276,6 +291,7 @@ impl Shape {
             overhead: machine.speeds[&devices[0]].overhead,
             groups: [group(data * tensor, stages.min(2)), group(tensor, data), group(1, tensor)],
             is_spread: machine.is_spread(),
+            with_caller,
         }
     }
 
@@ -336,8 +352,10 @@ impl Shape {
         let activations = totals.activations * unevenness / data / micro_batches * held * whole
             / tensor
             * if recompute { KEPT_BY_RECOMPUTING } else { 1.0 };
+        let outside =
+            totals.inputs * tensor * self.with_caller[0] + totals.results * self.with_caller[1];
         (
-            pass + syncing - hidden + updating,
+            outside + pass + syncing - hidden + updating,
             own / divided(Shard::Parameters) + gradients + state + activations,
         )
     }

@@ -26,6 +26,10 @@ pub struct Link {
     pub latency: f64,
     /// Bytes each way.
     pub bandwidth: f64,
+    /// A link that is shaped saves up to this many seconds of its bandwidth while it is idle.
+    pub burst: f64,
+    /// The bandwidth at which it spends them.
+    pub peak: f64,
 }
 
 /// The links of one host.
@@ -37,6 +41,41 @@ pub struct Host {
     pub network: Link,
 }
 
+/// The ways that inputs and results take, if those are not in the devices' own memory.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Caller {
+    /// The host that it is on, if that has devices.
+    pub host: Option<usize>,
+    /// To each host. It feeds one device after the other.
+    pub feeds: Vec<Link>,
+    /// From each host.
+    pub fetches: Vec<Link>,
+    /// From all other hosts at once.
+    pub intake: Link,
+}
+
+impl Caller {
+    /// One on the first of `hosts`, with no way of its own.
+    pub fn on_first(hosts: &[Host]) -> Self {
+        let intake = hosts[0].network;
+        let far = hosts[1..].iter().map(|host| host.network.and(intake));
+        let feeds = Vec::from_iter([Link::FREE].into_iter().chain(far));
+        Self { host: Some(0), fetches: feeds.clone(), feeds, intake }
+    }
+
+    /// One beside each device, by the link `near`, which gets all results from the others.
+    pub fn in_each_rank(hosts: &[Host], near: Link) -> Self {
+        let intake = hosts.iter().fold(near, |link, host| link.and(host.network));
+        let intake = if hosts.len() > 1 { intake } else { near };
+        Self {
+            host: None,
+            feeds: vec![near; hosts.len()],
+            fetches: vec![intake; hosts.len()],
+            intake,
+        }
+    }
+}
+
 /// Devices that were measured or described.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Machine {
@@ -44,9 +83,8 @@ pub struct Machine {
     pub speeds: IndexMap<Device, Speed>,
     /// Their hosts.
     pub hosts: Vec<Host>,
-    /// The way from the caller to the first host, if that is not the caller's own memory. Inputs
-    /// and results go by it, and to other hosts by their network.
-    pub caller: Option<Link>,
+    /// None if the devices are threads of the caller.
+    pub caller: Option<Caller>,
     /// Whether there is a caller beside each device, which feeds it and gets all results.
     pub are_ranks: bool,
     /// Whether a CPU device that is left out leaves its cores to the others of its host.
@@ -93,6 +131,7 @@ impl Machine {
         self.speeds.values().for_each(|speed| counts[speed.host] += 1.0);
         let share = |(host, count): (&Host, f64)| Link {
             bandwidth: host.network.bandwidth / count.max(1.0),
+            peak: host.network.peak / count.max(1.0),
             ..host.network
         };
         self.hosts.iter().zip(counts).map(share).collect()
@@ -100,6 +139,14 @@ impl Machine {
 }
 
 impl Link {
+    /// One that takes no time.
+    pub const FREE: Self = Self::steady(0.0, 1e15);
+
+    /// One that has no bursts.
+    pub const fn steady(latency: f64, bandwidth: f64) -> Self {
+        Self { latency, bandwidth, burst: 0.0, peak: bandwidth }
+    }
+
     /// The time of `messages` that hold `bytes` together.
     pub fn time(self, messages: f64, bytes: f64) -> f64 {
         messages * self.latency + bytes / self.bandwidth
@@ -107,10 +154,8 @@ impl Link {
 
     /// What is left of two links that a message must both pass.
     pub fn and(self, other: Self) -> Self {
-        Self {
-            latency: self.latency.max(other.latency),
-            bandwidth: self.bandwidth.min(other.bandwidth),
-        }
+        let slower = if self.bandwidth <= other.bandwidth { self } else { other };
+        Self { latency: self.latency.max(other.latency), peak: self.peak.min(other.peak), ..slower }
     }
 }
 
@@ -122,7 +167,7 @@ pub(super) struct Group {
     all: f64,
     hosts: f64,
     within: Link,
-    network: Link,
+    pub network: Link,
 }
 
 impl Group {

@@ -5,6 +5,7 @@
 //! and not time, so one machine always gives one answer.
 
 use std::collections::BTreeSet;
+use std::ops::Range;
 
 use hetr_graph::program::{Capabilities, Step, Summary};
 use hetr_graph::{Device, DeviceKind, Module, Op, Phase};
@@ -163,7 +164,11 @@ impl Problem<'_> {
                 totals.traffic += bytes as f64;
                 totals.kernels += 1.0;
             }
+            let bytes =
+                |buffers: &[Range<usize>]| buffers.iter().map(Range::len).sum::<usize>() as f64;
             totals.activations += part.program.arena_bytes as f64;
+            totals.inputs += bytes(&part.program.inputs);
+            totals.results += bytes(&part.program.results);
         }
         // The peak has only some of the gradients.
         totals.activations = (totals.activations - totals.weights * f64::from(is_training))

@@ -10,6 +10,8 @@ use std::ops::Range;
 use hetr_graph::program::{CollectiveKind, Kernel, Step};
 use hetr_graph::{Device, Op};
 
+use super::bucket::{Bucket, Cost};
+use super::caller::{self, Buckets};
 use super::machine::Group;
 use super::{Link, Machine};
 use crate::{Part, Placed};
@@ -113,7 +115,9 @@ struct Runner<'a> {
 
 struct Simulation<'a> {
     machine: &'a Machine,
-    shares: Vec<Link>,
+    /// Each host's network: as it is, at its peak, and with no time for bytes.
+    shares: [Vec<Link>; 3],
+    buckets: Buckets,
     /// The position of each simulated device.
     simulated: HashMap<&'a Device, usize>,
     /// How often one has sent to another, and waited for another.
@@ -124,52 +128,51 @@ struct Simulation<'a> {
 
 /// `parts` may be those of the [`representatives`] alone; the others are then never late. `machine`
 /// has just the plan's devices.
-pub fn simulate<'a>(parts: &'a [Part], machine: &Machine) -> Prediction {
-    let simulated = parts.iter().map(|part| &part.device).zip(0..).collect();
-    let (shares, counts, arrivals) = (machine.network_shares(), HashMap::new(), HashMap::new());
-    let mut simulation = Simulation { machine, shares, simulated, counts, arrivals };
-    let start = |part: &'a Part| {
-        let (lane, started, finished) = Default::default();
-        Runner {
-            part,
-            overlaps: part.program.overlaps(),
-            lane,
-            at: 0,
-            clock: simulation.with_caller(part, &part.program.inputs, false),
-            started,
-            finished,
-            awaited: None,
-        }
+pub fn simulate(parts: &[Part], machine: &Machine) -> Prediction {
+    let full = Buckets { devices: vec![[Bucket::FULL; 2]; parts.len()], caller: [Bucket::FULL; 2] };
+    let (first, mut buckets) = call(parts, machine, full);
+    let ways = machine.caller.iter().flat_map(|caller| caller.feeds.iter().chain(&caller.fetches));
+    if machine.hosts.iter().map(|host| &host.network).chain(ways).all(|link| link.burst == 0.0) {
+        return first;
+    }
+    // A call finds the links as the one before has left them.
+    let all = buckets.devices.iter_mut().chain([&mut buckets.caller]).flatten();
+    all.for_each(|bucket| *bucket = bucket.after(first.time));
+    let (second, Buckets { devices, caller }) = call(parts, machine, buckets);
+    let busy = devices.iter().chain([&caller]).flatten().map(|bucket| bucket.busy);
+    Prediction { time: busy.fold(second.time, f64::max), ..second }
+}
+
+fn call<'a>(parts: &'a [Part], machine: &Machine, mut buckets: Buckets) -> (Prediction, Buckets) {
+    let start = |(part, clock): (&'a Part, f64)| {
+        let (lane, started, finished, awaited) = Default::default();
+        let overlaps = part.program.overlaps();
+        Runner { part, overlaps, lane, at: 0, clock, started, finished, awaited }
     };
-    let mut runners: Vec<_> = parts.iter().map(start).collect();
+    let fed = caller::feed(parts, machine, &mut buckets);
+    let mut runners: Vec<_> = parts.iter().zip(fed).map(start).collect();
+    let simulated = parts.iter().map(|part| &part.device).zip(0..).collect();
+    let (steady, counts, arrivals) = (machine.network_shares(), HashMap::new(), HashMap::new());
+    let with = |bandwidth: fn(&Link) -> f64| {
+        steady.iter().map(|link| Link::steady(link.latency, bandwidth(link))).collect()
+    };
+    let shares = [steady.clone(), with(|link| link.peak), with(|_| f64::INFINITY)];
+    let mut simulation = Simulation { machine, shares, buckets, simulated, counts, arrivals };
     while runners
         .iter_mut()
         .enumerate()
         .fold(false, |moved, (own, runner)| simulation.advance(own, runner) | moved)
     {}
-    let lane = |Runner { part, lane, clock, .. }| Lane {
-        end: clock + simulation.with_caller(part, &part.program.results, true),
-        ..lane
-    };
-    let lanes: Vec<_> = runners.into_iter().map(lane).collect();
-    Prediction { time: lanes.iter().fold(0.0, |all, lane| lane.end.max(all)), lanes }
+    let ends = Vec::from_iter(runners.iter().map(|runner| runner.clock));
+    let ends = caller::fetch(parts, machine, &mut simulation.buckets, &ends);
+    let lanes = Vec::from_iter(
+        runners.into_iter().zip(ends).map(|(runner, end)| Lane { end, ..runner.lane }),
+    );
+    let time = lanes.iter().fold(0.0, |all, lane| lane.end.max(all));
+    (Prediction { time, lanes }, simulation.buckets)
 }
 
 impl Simulation<'_> {
-    /// The time to bring the inputs, or to take the results away.
-    fn with_caller(&self, part: &Part, buffers: &[Range<usize>], are_results: bool) -> f64 {
-        let (speed, bytes) = (
-            self.machine.speeds[&part.device],
-            buffers.iter().map(Range::len).sum::<usize>() as f64,
-        );
-        let is_far = if self.machine.are_ranks { are_results } else { speed.host > 0 };
-        let link = self
-            .machine
-            .caller
-            .map(|link| if is_far { link.and(self.shares[speed.host]) } else { link });
-        2.0 * bytes / speed.bandwidth + link.map_or(0.0, |link| link.time(1.0, bytes))
-    }
-
     /// Runs as far as the other devices allow, and returns whether it got anywhere.
     fn advance(&mut self, own: usize, runner: &mut Runner<'_>) -> bool {
         let (steps, speed) = (&runner.part.program.steps, self.machine.speeds[&runner.part.device]);
@@ -226,7 +229,9 @@ impl Simulation<'_> {
         else {
             return false;
         };
-        let end = ready + self.duration(step, device);
+        let costs = self.costs(step, device);
+        let times = [0, 1].map(|side| self.buckets.devices[own][side].spend(ready, costs[side]));
+        let end = ready + times[0].max(times[1]);
         if runner.overlaps && step.is_transfer() {
             runner.note(Activity::Transfer, ready..end, at, true);
         }
@@ -265,14 +270,34 @@ impl Simulation<'_> {
         from.into_iter().map(|peer| next((peer, own), 1)).collect()
     }
 
-    fn duration(&self, step: &Step, own: &Device) -> f64 {
-        let group = |members: &[Device]| Group::of(members.iter(), own, self.machine, &self.shares);
+    /// Of what a communication step sends, and of what it receives.
+    fn costs(&self, step: &Step, own: &Device) -> [Cost; 2] {
+        let peers = match step {
+            Step::Exchange { sends, receives } => {
+                sends.iter().chain(receives).map(|(peer, _)| peer).collect()
+            }
+            Step::Collective { collective, .. } => collective.group.iter().collect(),
+            _ => Vec::new(),
+        };
+        let burst = Group::of(peers.into_iter(), own, self.machine, &self.shares[0]).network.burst;
+        let steady = self.durations(step, own, &self.shares[0]);
+        let [at_peak, empty] = [1, 2].map(|at| {
+            if burst > 0.0 { self.durations(step, own, &self.shares[at]) } else { steady }
+        });
+        [0, 1].map(|side| {
+            let (steady, at_peak) = (steady[side], at_peak[side]);
+            Cost { steady, at_peak, wire: steady - empty[side], burst }
+        })
+    }
+
+    fn durations(&self, step: &Step, own: &Device, shares: &[Link]) -> [f64; 2] {
+        let group = |members: &[Device]| Group::of(members.iter(), own, self.machine, shares);
         match step {
             Step::Exchange { sends, receives } => {
                 let time = |(peer, bytes): &(Device, Range<usize>)| {
                     group(&[own.clone(), peer.clone()]).direct(2.0 * bytes.len() as f64)
                 };
-                sends.iter().map(time).sum::<f64>().max(receives.iter().map(time).sum())
+                [sends, receives].map(|messages| messages.iter().map(time).sum())
             }
             Step::Collective { collective, .. } => {
                 // The member with the largest shard sets the pace.
@@ -281,13 +306,13 @@ impl Simulation<'_> {
                     (0..members).map(|member| collective.shard_bytes(member)).max().unwrap_or(0);
                 let (group, bytes) = (group(&collective.group), (largest * members) as f64);
                 let is_twofold = matches!(collective.kind, CollectiveKind::AllReduce(_));
-                group.collective(bytes) * if is_twofold { 2.0 } else { 1.0 }
+                [group.collective(bytes) * if is_twofold { 2.0 } else { 1.0 }; 2]
             }
             Step::Commit { group: members } => {
-                group(members).direct(0.0) / (members.len() as f64 - 1.0).max(1.0)
-                    * (members.len() as f64).log2().ceil()
+                let count = members.len() as f64;
+                [group(members).direct(0.0) / (count - 1.0).max(1.0) * count.log2().ceil(); 2]
             }
-            _ => 0.0,
+            _ => [0.0; 2],
         }
     }
 }

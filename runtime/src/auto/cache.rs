@@ -27,8 +27,9 @@ pub fn read(key: &str) -> Option<Machine> {
         metadata.len() <= MAX_BYTES && metadata.modified().ok()?.elapsed().ok()? < FRESH_FOR;
     let (stored, machine): (String, Machine) =
         serde_json::from_slice(&is_usable.then(|| fs::read(path).ok())??).ok()?;
-    (stored == key && machine.speeds.values().all(|speed| speed.host < machine.hosts.len()))
-        .then_some(machine)
+    let ways = machine.caller.iter().flat_map(|caller| [caller.feeds.len(), caller.fetches.len()]);
+    let hosts = ways.fold(machine.hosts.len(), usize::min);
+    (stored == key && machine.speeds.values().all(|speed| speed.host < hosts)).then_some(machine)
 }
 
 pub fn write(key: &str, machine: &Machine) {

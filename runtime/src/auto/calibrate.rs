@@ -5,17 +5,26 @@ use std::time::{Duration, Instant};
 
 use hetr_comm::group::RankInfo;
 use hetr_graph::{Binding, Function};
+use hetr_launcher::nodes::LOCAL;
 use hetr_launcher::{Method, Timings};
-use hetr_passes::auto::{Host, Link, Machine, Speed};
+use hetr_passes::auto::{Caller, Host, Link, Machine, Speed};
 use indexmap::{IndexMap, IndexSet};
 
+use super::network::{LARGEST, Prober, median};
 use crate::config::Config;
 use crate::session::Session;
 use crate::{Device, Devices, Graph, Init, Result, Tensor};
 
+/// The bytes that `device` may use, if it is one of `devices` on a node.
+fn room(method: &Method, device: &Device, devices: &[Device]) -> usize {
+    let Method::Nodes(nodes) = method else { return usize::MAX };
+    nodes.budget(device, devices).map_or(usize::MAX, |bytes| bytes as usize)
+}
+
 /// The side of the matrices that are multiplied, and the elements that are streamed.
-fn sizes(device: &Device) -> (usize, usize) {
-    if device.is_accelerator() { (4096, 1 << 26) } else { (768, 1 << 22) }
+fn sizes(device: &Device, room: usize) -> (usize, usize) {
+    let (side, long) = if device.is_accelerator() { (4096, 1 << 26) } else { (768, 1 << 22) };
+    (side.min((room / 64).isqrt() & !15).max(16), long.min(room / 32).max(1))
 }
 
 const MATMULS: usize = 3;
@@ -25,17 +34,9 @@ const MESSAGE: usize = 1 << 20;
 /// A probe is repeated for about this long, after one call to warm up.
 const PROBE_TIME: Duration = Duration::from_millis(120);
 const MAX_CALLS: usize = 30;
-/// For a link that no plan can use.
-const NO_LINK: Link = Link { latency: 0.0, bandwidth: 1e15 };
 
 /// The timings of each device, call by call, and each call as the caller saw it.
 struct Measured(IndexMap<Device, Vec<Timings>>, Vec<f64>);
-
-fn median(values: impl Iterator<Item = f64>) -> f64 {
-    let mut values = Vec::from_iter(values);
-    values.sort_by(f64::total_cmp);
-    values[values.len() / 2]
-}
 
 impl Measured {
     fn of(session: &mut Session, outputs: &[Tensor<'_>]) -> Result<Self> {
@@ -100,7 +101,7 @@ pub fn guess(devices: &[Device]) -> Machine {
     let speed = Speed { host: 0, flops: 1e11, bandwidth: 1e10, overhead: 1e-6, memory: None };
     Machine {
         speeds: devices.iter().map(|device| (device.clone(), speed)).collect(),
-        hosts: vec![Host { within: Link { latency: 5e-6, bandwidth: 1e10 }, network: NO_LINK }],
+        hosts: vec![Host { within: Link::steady(5e-6, 1e10), network: Link::FREE }],
         caller: None,
         are_ranks: false,
         pools_cores: false,
@@ -165,7 +166,9 @@ fn among_all(
 }
 
 fn measure_on(probe: &mut Session, devices: &[Device], hosts: &[String]) -> Result<Machine> {
-    let g = Graph::new();
+    let (g, method) = (Graph::new(), probe.config.method.clone());
+    let sizes = |device: &Device| sizes(device, room(&method, device, devices));
+    let least_room = devices.iter().map(|device| room(&method, device, devices)).min().unwrap_or(0);
     let variable = |what: &str, device: &Device, axes: &[_]| {
         g.variable::<f32>(&format!("calibration.{what} of {device}"), axes, Init::Zeros)
     };
@@ -187,7 +190,7 @@ fn measure_on(probe: &mut Session, devices: &[Device], hosts: &[String]) -> Resu
     })?;
 
     let names: IndexSet<_> = hosts.iter().collect();
-    let are_ranks = matches!(probe.config.method, Method::Ranks(_));
+    let are_ranks = matches!(method, Method::Ranks(_));
     let memories = probe.memories(devices)?;
     let speed = |(device, host): (&Device, &String)| {
         // The CPU devices that hetr starts on one host share its cores, so they can differ by noise
@@ -207,48 +210,45 @@ fn measure_on(probe: &mut Session, devices: &[Device], hosts: &[String]) -> Resu
         (device.clone(), Speed { host, flops, bandwidth, overhead, memory: memories[device] })
     };
     let speeds: IndexMap<_, _> = devices.iter().zip(hosts).map(speed).collect();
-    let outside = median(tiny.1.iter().copied())
-        - devices.iter().map(|device| tiny.total(device)).fold(0.0, f64::max);
 
-    let on = |host| {
-        speeds.iter().filter(move |(_, speed)| speed.host == host).map(|(device, _)| device.clone())
-    };
-    let mut measured = vec![Host { within: NO_LINK, network: NO_LINK }; names.len()];
-    let neighbours = (0..names.len()).filter_map(|host| Some([on(host).next()?, on(host).nth(1)?]));
-    for ([device, _], link) in links(probe, &g, "within", neighbours.collect())? {
+    let on =
+        |host| speeds.iter().filter(move |(_, speed)| speed.host == host).map(|(device, _)| device);
+    let mut measured = vec![Host { within: Link::FREE, network: Link::FREE }; names.len()];
+    let neighbours = (0..names.len())
+        .filter_map(|host| Some([on(host).next()?, on(host).nth(1)?].map(Device::clone)));
+    for ([device, _], link) in links(probe, &g, MESSAGE.min(least_room / 64), neighbours.collect())?
+    {
         measured[speeds[&device].host].within = link;
     }
-    // Hosts go in pairs, and then an odd one out with the first.
     let firsts: Vec<_> = (0..names.len()).flat_map(|host| on(host).next()).collect();
-    let (pairs, odd) = firsts.as_chunks::<2>();
-    let odd =
-        odd.iter().filter(|_| !pairs.is_empty()).map(|last| [last.clone(), firsts[0].clone()]);
-    for (pair, link) in links(probe, &g, "odd", odd.collect())?.into_iter().chain(links(
-        probe,
-        &g,
-        "across",
-        pairs.into(),
-    )?) {
-        pair.iter().for_each(|device| measured[speeds[device].host].network = link);
+    let pools_cores = probe.config.options.threads.is_none() && method.frees_cores();
+    let mut prober = Prober::new(probe, LARGEST.min(least_room / 8));
+    if names.len() > 1 {
+        measured
+            .iter_mut()
+            .zip(prober.networks(&firsts)?)
+            .for_each(|(host, link)| host.network = link);
     }
-
-    let Config { method, options, .. } = &probe.config;
-    let caller = Link { latency: outside.max(0.0) / 2.0, bandwidth: speeds[0].bandwidth / 16.0 };
-    Ok(Machine {
-        speeds,
-        hosts: measured,
-        caller: (!matches!(method, Method::Threads)).then_some(caller),
-        are_ranks,
-        pools_cores: options.threads.is_none() && method.frees_cores(),
-        is_described: false,
-    })
+    let caller = match method {
+        Method::Threads => None,
+        Method::Ranks(_) => {
+            let inside = devices.iter().map(|device| tiny.total(device)).fold(0.0, f64::max);
+            let latency = (median(tiny.1.iter().copied()) - inside).max(0.0) / 2.0;
+            Some(Caller::in_each_rank(&measured, Link::steady(latency, speeds[0].bandwidth / 16.0)))
+        }
+        Method::Servers(_) | Method::Nodes(_) => {
+            let own = [LOCAL, "localhost", &RankInfo::here().host].map(String::from);
+            Some(prober.caller(&firsts, names.iter().position(|name| own.contains(name)))?)
+        }
+    };
+    Ok(Machine { speeds, hosts: measured, caller, are_ranks, pools_cores, is_described: false })
 }
 
-/// Has each pair add up a short and a long tensor.
+/// Has each pair add up a short tensor, and one of so many `elements`.
 fn links(
     probe: &mut Session,
     g: &Graph,
-    name: &str,
+    elements: usize,
     pairs: Vec<[Device; 2]>,
 ) -> Result<Vec<([Device; 2], Link)>> {
     if pairs.is_empty() {
@@ -258,24 +258,19 @@ fn links(
         let (member, element) = (g.axis("member", 2), g.axis(&format!("element of {len}"), len));
         let add = |pair: &[Device; 2]| {
             g.on(Devices::new(pair.clone()).parallel(member), || {
-                let name = format!("calibration.{name} {len} {}", pair[0]);
+                let name = format!("calibration.sum {len} {}", pair[0]);
                 let partials = g.variable::<f32>(&name, [member, element], Init::Zeros);
                 partials.assign(partials.sum(member).broadcast([member, element]))
             })
         };
         Measured::of(probe, &Vec::from_iter(pairs.iter().map(add)))
     };
-    let (short, long) = (sum(1)?, sum(MESSAGE)?);
+    let (short, long) = (sum(1)?, sum(elements)?);
     let link = |pair: [Device; 2]| {
         let (latency, time) = (short.comm_step(&pair), long.comm_step(&pair));
         // Each sends half of the tensor, twice.
-        (
-            pair,
-            Link {
-                latency,
-                bandwidth: (4 * MESSAGE) as f64 / (time - 2.0 * latency).max(time / 2.0).max(1e-9),
-            },
-        )
+        let time = (time - 2.0 * latency).max(time / 2.0).max(1e-9);
+        (pair, Link::steady(latency, (4 * elements) as f64 / time))
     };
     Ok(pairs.into_iter().map(link).collect())
 }

@@ -2,6 +2,7 @@
 
 mod cache;
 mod calibrate;
+mod network;
 mod page;
 pub mod report;
 
@@ -10,6 +11,7 @@ use std::sync::Arc;
 
 use hetr_graph::{Binding, Function, Module};
 use hetr_launcher::Method;
+use hetr_launcher::nodes::LOCAL;
 use hetr_passes::auto::{Machine, Problem, Trial, search};
 use hetr_passes::compress;
 
@@ -127,7 +129,7 @@ impl Session {
             .map_err(Error::Internal)
         };
         // Where a device is a process, a plan that leaves room for the rest of that comes first.
-        let is_process = !matches!(self.config.method, Method::Threads);
+        let is_process = matches!(self.config.method, Method::Servers(_) | Method::Ranks(_));
         let ample = self.config.memory.filter(|&bytes| is_process && bytes > 2 * PROCESS_BYTES);
         let roomy = ample.map(|bytes| within(Some(bytes - PROCESS_BYTES))).transpose()?;
         let trials = roomy
@@ -177,13 +179,25 @@ impl Session {
             (self.config.method.hosts(&devices)?, format!("{devices:?} {:?}", self.config.options));
         let (method, gpus) = (self.config.method.name(), std::env::var_os("CUDA_VISIBLE_DEVICES"));
         let cpus = hetr_backends::probe(Device::default().kind()).ok();
-        let key = format!("{key} {hosts:?} {method} {} {gpus:?} {cpus:?}", self.config.precision);
-        let machine =
-            match self.on_first_rank("looking for a calibration", || Ok(cache::read(&key)))? {
-                Some(machine) => machine,
-                None => calibrate::measure(self, &devices, &hosts)
-                    .inspect(|machine| cache::write(&key, machine))?,
-            };
+        let mut key =
+            format!("{key} {hosts:?} {method} {} {gpus:?} {cpus:?}", self.config.precision);
+        if let Method::Nodes(nodes) = &self.config.method {
+            let others = nodes.surveys().filter(|(name, _)| *name != LOCAL);
+            key.extend(others.map(|(_, survey)| format!(" {:x}", survey.instance)));
+        }
+        let may_be_cached = !self.config.measures_afresh;
+        let cached = || Ok(may_be_cached.then(|| cache::read(&key)).flatten());
+        let mut machine = match self.on_first_rank("looking for a calibration", cached)? {
+            Some(machine) => machine,
+            None => calibrate::measure(self, &devices, &hosts)
+                .inspect(|machine| cache::write(&key, machine))?,
+        };
+        // Free memory changes too fast to be cached.
+        if let Method::Nodes(nodes) = &self.config.method {
+            for (device, speed) in &mut machine.speeds {
+                speed.memory = nodes.budget(device, &devices).or(speed.memory);
+            }
+        }
         Ok(self.config.machine.insert(Arc::new(machine)).clone())
     }
 }

@@ -8,7 +8,6 @@ use hetr_graph::{Array, Function};
 use hetr_io::AtomicFile;
 use hetr_io::checksums::Format;
 use hetr_io::safetensors::{Header, Metadata};
-use hetr_launcher::Method;
 use hetr_launcher::files::{Access, Digest};
 use indexmap::IndexMap;
 
@@ -47,7 +46,7 @@ fn write(
     Format::Checkpoint.stamp(&mut header, metadata.clone(), |_| 0);
     let start = at(path, |_| header.encode())?.len();
     let offset = |name: &str| (start + header.entries[name].data_offsets.0) as u64;
-    let (mut partial, is_shared) = (None, !matches!(session.config.method, Method::Threads));
+    let (mut partial, is_shared) = (None, !session.config.method.keeps_files());
     let partial_path = session.on_first_rank("starting a file", || {
         let new = at(path, |path| AtomicFile::new(path, is_shared))?;
         Ok(partial.insert(new).path().as_os_str().to_owned())

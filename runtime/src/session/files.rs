@@ -1,11 +1,11 @@
-//! Moving variables between their devices and a file. No shard passes through the driver.
+//! Moving variables between their devices and a file. Only the shards of nodes pass through the driver.
 
 use std::collections::{BTreeMap, HashMap};
 use std::path::Path;
 
 use hetr_graph::{Function, SourceOpId};
+use hetr_launcher::Request;
 use hetr_launcher::files::{self, Access, Digest, Slice};
-use hetr_launcher::{Method, Request};
 use hetr_passes::{Home, Homes};
 
 use super::Session;
@@ -66,7 +66,7 @@ impl Session {
         if variables.is_empty() {
             return Ok(Vec::new());
         }
-        if path.to_str().is_none() && !matches!(self.config.method, Method::Threads) {
+        if path.to_str().is_none() && !self.config.method.keeps_files() {
             return Err(failed("a path that is sent to servers must be UTF-8".into()));
         }
         if access == Access::Verify {

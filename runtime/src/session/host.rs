@@ -1,7 +1,7 @@
 //! Variables whose values a front end keeps in memory of its own, as PyTorch does its parameters.
 
 use hetr_graph::runs;
-use hetr_launcher::{Loan, Method, Request};
+use hetr_launcher::{Loan, Request};
 
 use super::Session;
 use super::variables::shards;
@@ -30,9 +30,8 @@ impl Session {
         let devices = &home.placement.mesh.devices;
         let mut own = Vec::from_iter(shards(name, &home));
         own.retain(|(member, ..)| self.is_driven_here(&devices[*member]));
-        let is_alone = own.len() == 1
-            && !matches!(self.config.method, Method::Servers(_))
-            && !self.is_read_together(name);
+        let is_alone =
+            own.len() == 1 && !self.config.method.is_remote() && !self.is_read_together(name);
         let mut is_lent = false;
         for (member, slot, region) in own {
             let device = &devices[member];

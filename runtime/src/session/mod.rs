@@ -162,7 +162,8 @@ impl Session {
                 "this call needs a device that the first did not; list it in `devices`".into(),
             ));
         }
-        self.agree(|| format!("starting {}", Devices::new(mapping)))?;
+        let clear = if self.config.options.trusts_network { " on a trusted network" } else { "" };
+        self.agree(|| format!("starting {}{clear}", Devices::new(mapping)))?;
         let names: Vec<_> = self.resident.iter().cloned().collect();
         let values = names.iter().map(|name| self.read(name)).collect::<Result<Vec<_>>>()?;
         self.waiting.extend(names.into_iter().zip(values));
@@ -319,7 +320,7 @@ impl Session {
     }
 
     /// The same, with any refusal as an error. `running` explains a bad index.
-    fn call(
+    pub(crate) fn call(
         &mut self,
         requests: Vec<(&Device, Request)>,
         running: Option<&Compiled>,
@@ -353,7 +354,9 @@ fn refused(device: &Device, refusal: Refusal, running: Option<&Compiled>) -> Err
             error.map_or(Error::Internal(format!("unknown check {bad:?}")), Error::from)
         }
         Refusal::Interrupted => Error::Interrupted { signal: SIGINT, step: 0, checkpoint: None },
-        Refusal::Stopped => Error::Internal(format!("{device} has stopped for no reason")),
+        Refusal::Stopped | Refusal::NotCached => {
+            Error::Internal(format!("{device} has stopped for no reason"))
+        }
     }
 }
 

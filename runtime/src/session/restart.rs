@@ -1,4 +1,4 @@
-//! Starting anew after the servers have failed.
+//! Starting anew after servers or nodes have failed.
 
 use hetr_launcher::Method;
 
@@ -7,10 +7,18 @@ use crate::Device;
 use crate::config::Config;
 
 impl Session {
-    /// Whether it started its own servers, and `names` are all the variables that they held.
+    /// Whether it can start its children again, and `names` are all the variables that they held.
     pub fn can_restart(&self, names: &[String]) -> bool {
-        matches!(&self.config.method, Method::Servers(cluster) if cluster.attach.is_none())
-            && self.resident.iter().all(|name| names.contains(name))
+        let is_own = match &self.config.method {
+            Method::Servers(cluster) => cluster.attach.is_none(),
+            method => method.is_remote(),
+        };
+        is_own && self.resident.iter().all(|name| names.contains(name))
+    }
+
+    /// How many nodes it runs on.
+    pub fn nodes(&self) -> usize {
+        if let Method::Nodes(nodes) = &self.config.method { nodes.surveys().count() } else { 0 }
     }
 
     /// Forgets the failure, every plan, and the variables that were on the devices.
@@ -29,8 +37,9 @@ impl Session {
 
     /// The host of `device`, and all devices on it, by the names that the settings use.
     pub fn host_of(&self, device: &Device) -> Option<(String, Vec<Device>)> {
-        let Method::Servers(cluster) = &self.config.method else { return None };
-        let layout = cluster.layout(&Vec::from_iter(self.devices.iter().cloned()));
+        let devices = Vec::from_iter(self.devices.iter().cloned());
+        let layout =
+            Vec::from_iter(self.config.method.hosts(&devices).ok()?.into_iter().zip(devices));
         let (host, _) = layout.iter().find(|(_, placed)| placed == device)?;
         let there =
             layout.iter().filter(|(name, _)| name == host).map(|(_, device)| device.clone());
@@ -39,16 +48,29 @@ impl Session {
 }
 
 impl Config {
-    /// Goes on without `host`, unless it was the last. A strategy loses the devices that were there
-    /// if it can do with the rest; otherwise they crowd onto the other hosts.
-    pub fn give_up(&mut self, host: &str, lost: &[Device]) -> bool {
-        let Method::Servers(cluster) = &mut self.method else { return false };
-        let had_hosts = cluster.hosts.slots() > 0;
-        cluster.hosts.remove(|name| name == host);
-        cluster.least = 0;
-        let is_hopeless = had_hosts && cluster.hosts.slots() == 0;
+    /// Goes on without `host`, which has the devices `there`, or without the nodes that no longer
+    /// answer. Returns their names, unless none is left. A strategy loses their devices if it can do
+    /// with the rest; otherwise they crowd onto the other hosts. `auto` chooses again.
+    pub fn give_up(&mut self, host: &str, there: &[Device]) -> Option<String> {
+        let (names, lost) = match &mut self.method {
+            Method::Servers(cluster) => {
+                let had_hosts = cluster.hosts.slots() > 0;
+                let listed = cluster.layout(&cluster.listed).into_iter();
+                let unused = listed.filter(|(name, _)| name == host).map(|(_, device)| device);
+                let lost = Vec::from_iter(unused.chain(there.iter().cloned()));
+                cluster.hosts.remove(|name| name == host);
+                cluster.least = 0;
+                (!had_hosts || cluster.hosts.slots() > 0).then(|| (host.into(), lost))?
+            }
+            Method::Nodes(nodes) => {
+                let names = nodes.give_up(host)?.join(" and ");
+                let all = self.asked.devices.iter().chain([&self.default_device]);
+                (names, all.filter(|device| nodes.has_lost(device)).cloned().collect())
+            }
+            Method::Threads | Method::Ranks(_) => return None,
+        };
 
-        let mut division = self.division.clone();
+        let mut division = self.asked.clone();
         let mut is_kept = division.devices.iter().map(|device| !lost.contains(device));
         if let Some(shares) =
             division.shares.as_mut().filter(|shares| shares.len() == division.devices.len())
@@ -57,12 +79,15 @@ impl Config {
         }
         division.devices.retain(|device| !lost.contains(device));
         if division.check().is_ok() && !division.devices.is_empty() {
-            if lost.contains(&self.default_device) {
+            let is_first = self.division.devices.first() == Some(&self.default_device);
+            if is_first || lost.contains(&self.default_device) {
                 self.default_device = division.devices[0].clone();
             }
-            cluster.listed.clone_from(&division.devices);
-            self.division = division;
+            if let Method::Servers(cluster) = &mut self.method {
+                cluster.listed.clone_from(&division.devices);
+            }
+            (self.asked, self.division) = (division.clone(), division);
         }
-        !is_hopeless
+        Some(names)
     }
 }

@@ -3,6 +3,7 @@
 
 use hetr_graph::{Hint, Module};
 use hetr_launcher::Method;
+use hetr_launcher::nodes::LOCAL;
 use hetr_launcher::world::World;
 use hetr_passes::Homes;
 
@@ -18,6 +19,11 @@ impl Session {
         let mut here = match &self.config.method {
             Method::Threads => devices.into(),
             Method::Ranks(ranks) => vec![ranks.assign(devices)?.swap_remove(crate::rank())],
+            Method::Nodes(nodes) => devices
+                .iter()
+                .filter(|device| nodes.host_of(device) == Ok(LOCAL))
+                .cloned()
+                .collect(),
             Method::Servers(cluster) if cluster.attach.is_some() => Vec::new(),
             Method::Servers(cluster) => {
                 let own = ["localhost".into(), hetr_comm::net::host_name()];

@@ -6,11 +6,11 @@ use std::path::Path;
 
 use hetr_graph::{Function, Stored, runs};
 use hetr_launcher::files::{self, Access, Digest, Slice};
-use hetr_launcher::{Method, Request};
+use hetr_launcher::{Refusal, Request};
 use hetr_passes::Homes;
 
-use super::Session;
 use super::variables::shards;
+use super::{Session, refused};
 use crate::{Device, Error, Result};
 
 type Work<'a> = BTreeMap<&'a Device, Vec<(Slice, &'a Stored)>>;
@@ -50,7 +50,7 @@ impl Session {
     /// Has each device read its slices, and leaves those that it could not. Another host may have
     /// another file of the same name, so a server's slices must have the driver's checksums.
     fn read_in_place(&mut self, path: &Path, work: &mut Work<'_>) -> Result<()> {
-        let is_here = matches!(self.config.method, Method::Threads);
+        let is_here = self.config.method.keeps_files();
         let modified = path.metadata().and_then(|metadata| metadata.modified()).ok();
         let request = |slices: &[(Slice, &Stored)]| {
             let slices = slices.iter().map(|(slice, _)| slice.clone()).collect();
@@ -61,8 +61,14 @@ impl Session {
         let mut replies =
             self.replies(requests.filter(|_| can_be_named).collect(), None)?.into_iter();
 
-        for slices in work.values_mut() {
-            let digests = replies.next().and_then(|reply| Some(Digest::all_in(&reply.ok()?)));
+        for (device, slices) in work {
+            let digests = match replies.next() {
+                Some(Ok(reply)) => Some(Digest::all_in(&reply)),
+                Some(Err(refusal @ Refusal::Backend(_))) => {
+                    return Err(refused(device, refusal, None));
+                }
+                _ => None,
+            };
             let mut digests = digests.into_iter().flatten();
             slices.retain(|(slice, stored)| {
                 let opened = stored.file.as_ref().and_then(|file| file.modified);

@@ -6,8 +6,10 @@ mod test;
 use std::process::Command;
 
 use hetr_backends::Peak;
+use hetr_launcher::nodes::Nodes;
 use hetr_runtime::internal::errors;
 
+use super::node::describe;
 use super::print;
 use crate::{Device, Result};
 
@@ -22,10 +24,16 @@ pub struct Devices {
     /// The devices to test [default: all that are found]
     #[arg(long, value_name = "cpu:0,gpu:0", requires = "test")]
     devices: Option<crate::Devices>,
+    /// List the devices of these nodes instead
+    #[arg(long, value_name = "HOST:PORT,...", conflicts_with_all = ["measure", "test"])]
+    nodes: Vec<String>,
 }
 
 impl Devices {
     pub fn carry_out(self) -> Result<()> {
+        if !self.nodes.is_empty() {
+            return print(report_on(&Nodes::survey(&self.nodes.join(","), None)?));
+        }
         print(report())?;
         if self.measure {
             measure()?;
@@ -86,6 +94,20 @@ fn report() -> String {
             Err(why) => format!("       no {name}: {why}"),
         });
     Vec::from_iter(lines.chain(libraries).chain([format!("mpi    {mpi}")])).join("\n")
+}
+
+/// A line for each device of `nodes`.
+fn report_on(nodes: &Nodes) -> String {
+    let cpus =
+        nodes.surveys().map(|(name, node)| (name, format!("{}; {}", describe(node), node.cpu)));
+    let gpus = nodes
+        .surveys()
+        .flat_map(|(name, node)| node.gpus.iter().map(move |gpu| (name, gpu.clone())));
+    let width = nodes.surveys().map(|(name, _)| name.len()).max().unwrap_or(0);
+    let line = |(device, (name, what)): (Device, (&str, String))| {
+        format!("{:<6} {name:width$}  {what}", device.to_string())
+    };
+    Vec::from_iter(nodes.devices().into_iter().zip(cpus.chain(gpus)).map(line)).join("\n")
 }
 
 fn mpi() -> Result<String, String> {

@@ -28,7 +28,7 @@ pub struct Fit<'g, 'a> {
     pub(super) validation: Option<&'a dyn Dataset>,
     pub(super) weights: Option<PathBuf>,
     pub(super) checkpoints: Option<Checkpoints>,
-    pub(super) restarts: u32,
+    pub(super) restarts: Option<u32>,
     pub(super) on_step: Vec<Callback<'a>>,
     pub(super) on_epoch: Vec<Callback<'a>>,
     pub(super) log: Option<PathBuf>,
@@ -60,7 +60,7 @@ impl<'g, 'a> Fit<'g, 'a> {
             validation: None,
             weights: None,
             checkpoints: None,
-            restarts: 0,
+            restarts: None,
             on_step: Vec::new(),
             on_epoch: Vec::new(),
             log: None,
@@ -129,11 +129,12 @@ impl<'g, 'a> Fit<'g, 'a> {
         Self { checkpoints: Some(checkpoints), ..self }
     }
 
-    /// When an MPI server that the transformer has started fails, starts the servers again and goes
-    /// on from the last checkpoint, up to this many times. If that server's host is gone, it goes on
+    /// When a node fails, or an MPI server that the transformer has started, starts the devices again
+    /// and goes on from the last checkpoint, up to this many times. If that host is gone, it goes on
     /// without it. It needs [`checkpoints`](Self::checkpoints), and callbacks see repeated steps again.
+    /// With checkpoints, the default is once for each node.
     pub fn restarts(self, restarts: u32) -> Self {
-        Self { restarts, ..self }
+        Self { restarts: Some(restarts), ..self }
     }
 
     /// Calls `callback` after each step, with that step's metrics. It may end the run.

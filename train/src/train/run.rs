@@ -97,7 +97,10 @@ impl<'r, 'g, 'a> Run<'r, 'g, 'a> {
             catcher: None,
             signal: None,
         };
-        if run.fit.restarts > 0 && run.fit.checkpoints.is_none() {
+        if run.fit.checkpoints.is_some() && run.ranks.is_none() {
+            run.fit.restarts.get_or_insert(run.hetr.lock()?.nodes() as u32);
+        }
+        if run.fit.restarts > Some(0) && run.fit.checkpoints.is_none() {
             return Err(Error::Setting("restarts need checkpoints to go on from".into()));
         } else if !run.fit.input_only {
             run.variables = run.fit.loss.graph().variables();
@@ -122,7 +125,7 @@ impl<'r, 'g, 'a> Run<'r, 'g, 'a> {
         self.hetr.session().into_iter().for_each(|mut session| session.refuse(error));
     }
 
-    /// Starts the servers again after `error`, or returns the error that ends the run.
+    /// Starts the devices again after `error`, or returns the error that ends the run.
     fn restart(&mut self, mut error: Error) -> Result<()> {
         let names = Vec::from_iter(self.variables.iter().map(|variable| variable.name()));
         loop {
@@ -130,19 +133,20 @@ impl<'r, 'g, 'a> Run<'r, 'g, 'a> {
             let Error::Launch(LaunchError::Failed { device, .. }) = &error else {
                 return Err(error);
             };
-            let is_wanted = self.fit.restarts > 0
+            let is_wanted = self.fit.restarts > Some(0)
                 && self.catcher.as_ref().and_then(Catcher::received).is_none();
             let host = session.host_of(device).filter(|_| is_wanted && session.can_restart(&names));
             let Some((host, devices)) = host else { return Err(error) };
-            self.fit.restarts -= 1;
-            self.reporter.say(&format!("{error}\nstarting the servers again"));
+            self.fit.restarts = self.fit.restarts.map(|left| left - 1);
+            let children = if session.nodes() > 0 { "nodes' devices" } else { "servers" };
+            self.reporter.say(&format!("{error}\nstarting the {children} again"));
             session.restart();
             drop(session);
             let mut outcome = self.prepare();
             if let Err(Error::Launch(cause @ LaunchError::Start(_))) = &outcome {
                 let mut session = self.hetr.lock()?;
-                if session.config.give_up(&host, &devices) {
-                    self.reporter.say(&format!("{cause}\ngoing on without {host}"));
+                if let Some(lost) = session.config.give_up(&host, &devices) {
+                    self.reporter.say(&format!("{cause}\ngoing on without {lost}"));
                     session.restart();
                     drop(session);
                     outcome = self.prepare();

@@ -10,7 +10,7 @@ use hetr_comm::channel::tls::{Certificates, Tls};
 use hetr_comm::channel::{self, Channel, Credentials, Listener, Secret, connect_from, retry};
 use hetr_comm::net;
 use hetr_launcher::world::rendezvous_address;
-use hetr_runtime::internal::{at, errors};
+use hetr_runtime::internal::{at, errors, trusts_network};
 use hetr_runtime::{Error, Result};
 use serde::{Deserialize, Serialize};
 
@@ -101,19 +101,19 @@ impl NetworkBuilder {
         Self { limit: bytes, ..self }
     }
 
-    /// For rank 0: speaks TLS, with the certificate chain and the private key in these PEM files.
+    /// For rank 0: proves who it is with the certificate chain and the private key in these PEM files.
     pub fn tls_identity(self, chain: impl Into<PathBuf>, key: impl Into<PathBuf>) -> Self {
         Self { identity: Some((chain.into(), key.into())), ..self }
     }
 
-    /// For the other ranks: speaks TLS, and trusts only the certificates in this PEM file. That of
+    /// For the other ranks: trusts only the certificates in this PEM file. That of
     /// rank 0 must name the host in the address.
     pub fn tls_trust(self, authorities: impl Into<PathBuf>) -> Self {
         Self { authorities: Some(authorities.into()), ..self }
     }
 
-    /// Allows an address beyond loopback without TLS. Anyone on the path can then read and change
-    /// what is sent.
+    /// Does without encryption where the other end says so too, as `HETR_TRUSTED_NETWORK` does. Anyone
+    /// on the path can then read and change what is sent. It has no effect beside certificates.
     pub fn allow_plaintext(self) -> Self {
         Self { allows_plaintext: true, ..self }
     }
@@ -154,7 +154,8 @@ impl NetworkBuilder {
 
     fn credentials(&self, tls: Option<Tls>) -> Result<Credentials> {
         let secret = self.secret.as_ref().map_err(setting)?;
-        Ok(Credentials::new(secret, PROTOCOL).with_tls(tls))
+        let is_trusted = trusts_network(self.allows_plaintext.then_some(true))?;
+        Ok(Credentials::new(secret, PROTOCOL).with_tls(tls).trusting_network(is_trusted))
     }
 
     fn interface_address(&self) -> Result<Option<IpAddr>> {
@@ -162,7 +163,7 @@ impl NetworkBuilder {
     }
 
     /// What the address stands for, on `host` if one is given.
-    fn resolve(&self, host: Option<IpAddr>, has_tls: bool) -> Result<Vec<SocketAddr>> {
+    fn resolve(&self, host: Option<IpAddr>) -> Result<Vec<SocketAddr>> {
         let address = rendezvous_address(&self.address, self.interface.clone());
         let all = address
             .map_err(|error| self.fail(error))?
@@ -171,13 +172,7 @@ impl NetworkBuilder {
         let on_host = |address: SocketAddr| {
             host.map_or(address, |host| SocketAddr::new(host, address.port()))
         };
-        let all = Vec::from_iter(all.map(on_host));
-        match all.iter().find(|address| !address.ip().to_canonical().is_loopback()) {
-            Some(address) if !has_tls && !self.allows_plaintext => Err(Error::Setting(format!(
-                "{address} is beyond loopback, so set up TLS, or else allow plaintext"
-            ))),
-            _ => Ok(all),
-        }
+        Ok(all.map(on_host).collect())
     }
 
     fn listen(&self, events: Arc<EventLoop>) -> Result<Listener> {
@@ -186,7 +181,7 @@ impl NetworkBuilder {
             read_pem(key, |key| Tls::listener(chain, key))
         };
         let credentials = self.credentials(self.identity.as_ref().map(identity).transpose()?)?;
-        let addresses = self.resolve(self.interface_address()?, self.identity.is_some())?;
+        let addresses = self.resolve(self.interface_address()?)?;
         let socket = TcpListener::bind(&addresses[..]).map_err(|error| self.fail(error))?;
         let own = self.hello();
         let admit = move |(channel, peer): (Channel, Hello)| {
@@ -216,7 +211,7 @@ impl NetworkBuilder {
         let trust = |path| read_pem(path, |pem| Tls::caller(Certificates::from_pem(pem)?, host));
         let credentials = self.credentials(self.authorities.as_deref().map(trust).transpose()?)?;
         let (from, own) = (self.interface_address()?, self.hello());
-        let addresses = self.resolve(None, self.authorities.is_some())?;
+        let addresses = self.resolve(None)?;
         let attempt = |left: Duration| {
             let left = left.max(MIN_TIMEOUT);
             let mut channel = connect_from(from, &addresses[..], &credentials, left)?;
@@ -225,10 +220,8 @@ impl NetworkBuilder {
             channel.send(&own, &[])?;
             Ok((own.meet(channel.receive()?, channel)?, address))
         };
-        let (connection, address) = retry(self.timeout, attempt).map_err(|error| match error {
-            channel::Error::Closed => self.fail(format!("{error}; does only one end speak TLS?")),
-            _ => self.fail(error),
-        })?;
+        let (connection, address) =
+            retry(self.timeout, attempt).map_err(|error| self.fail(error))?;
         events.state().connections.insert(0, connection);
         events.wake();
         Ok(address)

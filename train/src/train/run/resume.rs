@@ -53,7 +53,7 @@ impl<'g> Run<'_, 'g, '_> {
         let Some(store) = &mut self.store else { return Ok(()) };
         store.start_from(&self.origin);
         // A restart could not otherwise get back the values that the run was given.
-        if self.fit.restarts > 0 {
+        if self.fit.restarts > Some(0) {
             store.save(self.hetr, &self.variables, &[], &self.position)?;
         }
         Ok(())

@@ -19,7 +19,7 @@ impl<'g> Run<'_, 'g, '_> {
     pub(super) fn prepare_together(&mut self) -> Result<()> {
         let Some(ranks) = &mut self.ranks else { return Ok(()) };
         let (rank, size) = (ranks.exchange.rank(), self.fit.loader.batch_size());
-        if self.fit.restarts > 0 {
+        if self.fit.restarts > Some(0) {
             let problem = "ranks that exchange gradients are restarted by `hetr launch --restarts`";
             return Err(Error::Setting(problem.into()));
         }

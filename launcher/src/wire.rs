@@ -70,3 +70,9 @@ impl<'a> Message<'a> for Outcome {
         self.iter_mut().flatten().zip(bodies).for_each(|(reply, body)| *reply = body.into());
     }
 }
+
+/// Sends an [`Outcome`] that holds `reply`, from where that lies.
+pub fn send_reply(sender: &Sender, reply: &[u8]) -> Result<(), Error> {
+    let outcome: Outcome = Ok(Ok(Default::default()));
+    sender.send(&(outcome, vec![reply.len() as u64]), &[reply]).map(drop)
+}

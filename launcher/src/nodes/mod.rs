@@ -1,0 +1,21 @@
+//! Children on machines that run `hetr node`.
+//!
+//! A node has one port, and runs each of a job's children on a thread. The client is the driver. It
+//! calls the nodes, and they call each other by the addresses that it gives them, but never it.
+
+mod address;
+mod cache;
+mod client;
+mod node;
+mod orders;
+mod protocol;
+mod rank;
+mod roster;
+
+pub use address::LOCAL;
+pub use node::{Node, Settings};
+pub use protocol::Survey;
+pub use roster::Nodes;
+
+/// The variable that holds the key which nodes and their clients share.
+pub const KEY: &str = "HETR_CLUSTER_KEY";

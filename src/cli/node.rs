@@ -1,0 +1,80 @@
+//! `hetr node`.
+
+use std::io::{self, Write};
+use std::num::NonZeroUsize;
+use std::thread;
+use std::time::Duration;
+
+use bytesize::ByteSize;
+use hetr_comm::channel::Secret;
+use hetr_launcher::nodes::{self, KEY, Settings, Survey};
+use hetr_launcher::signal::{self, Catcher};
+use hetr_launcher::world::listen_at;
+use hetr_runtime::internal::trusts_network;
+
+use super::remark;
+use crate::{Error, Result};
+
+#[derive(clap::Args)]
+pub struct Node {
+    /// Where to listen, such as 0.0.0.0:7000 or [::]:7000. The address is printed, so port 0 may
+    /// choose a free one
+    #[arg(long, value_name = "HOST:PORT")]
+    listen: String,
+    /// The most that all jobs together may hold outside GPUs [default: 90% of what is free]
+    #[arg(long, value_name = "8GiB")]
+    memory: Option<ByteSize>,
+    /// The threads that a job's CPU devices share [default: one for each core]
+    #[arg(long, value_name = "N")]
+    threads: Option<NonZeroUsize>,
+    /// The most disk space for the weights that it has been sent; 0 keeps none
+    #[arg(long, value_name = "SIZE", default_value = "10GiB")]
+    cache_size: ByteSize,
+    /// Do not encrypt where the other end says so too
+    #[arg(long)]
+    trusted_network: bool,
+}
+
+/// What a node offers, in a few words.
+pub fn describe(Survey { threads, memory, gpus, .. }: &Survey) -> String {
+    let count = |count: usize, what| format!("{count} {what}{}", if count == 1 { "" } else { "s" });
+    format!(
+        "{}, {} free, {}",
+        count(*threads, "thread"),
+        ByteSize(*memory),
+        count(gpus.len(), "GPU")
+    )
+}
+
+impl Node {
+    pub fn carry_out(self) -> Result<()> {
+        let given =
+            Secret::from_variable(KEY).map_err(|error| Error::Setting(error.to_string()))?;
+        let (key, socket) =
+            (given.clone().unwrap_or_else(Secret::random), listen_at(&self.listen, None)?);
+        let memory =
+            self.memory.map_or(hetr_io::memory::available() / 10 * 9, |size| size.as_u64());
+        hetr_backends::quota::set_limit(memory as usize);
+        let folder = hetr_backends::cache_folder().map(|caches| caches.join("weights"));
+        let settings = Settings {
+            key: key.clone(),
+            threads: self.threads.map(usize::from),
+            cache: folder.zip(Some(self.cache_size.as_u64()).filter(|&bytes| bytes > 0)),
+            trusts_network: trusts_network(self.trusted_network.then_some(true))?,
+            remark,
+        };
+        // The first process of a container gets no signal that it does not catch.
+        let (node, catcher) = (nodes::Node::start(socket, settings)?, Catcher::start());
+        if given.is_none() {
+            remark("made a key; paste this line wherever you use the node or start another:");
+            _ = writeln!(io::stdout(), "export {KEY}={}", key.expose());
+        }
+        remark(format!("listening at {} with {}", node.address(), describe(&node.survey())));
+        loop {
+            match catcher.received() {
+                Some(received) => std::process::exit(signal::exit_status(received).into()),
+                None => thread::sleep(Duration::from_millis(50)),
+            }
+        }
+    }
+}
