@@ -3,6 +3,7 @@
 import os
 import signal
 import subprocess
+import sys
 
 import pytest
 import transformers
@@ -50,6 +51,32 @@ def test_python_has_every_placement_flag():
     words = (line.split()[0] for line in text.split("Placement:")[1].splitlines() if line.strip())
     flags = {word[2:].replace("-", "_") for word in words if word.startswith("--")}
     assert flags - {"shard"} == set(hetr.Placement.__annotations__)
+
+
+def test_nodes(tmp_path):
+    variables = {**os.environ, "HETR_CACHE": str(tmp_path), "HETR_CLUSTER_KEY": ""}
+    command = [COMMAND, "node", "--listen", "127.0.0.1:0"]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    with subprocess.Popen(command, env=variables, **pipes) as node:
+        try:
+            _, key, address = (node.stdout.readline().split() for _ in range(3))
+            source = f"""
+    os.environ["HETR_CLUSTER_KEY"] = "{key[1].split("=")[1]}"
+    train(nodes=["local", "{address[2]}"], split="tensor")
+    close(model.state_dict(), eager.state_dict())
+    """
+            finish(start(tmp_path, TRAIN + source))
+        finally:
+            node.terminate()
+
+
+def test_torchrun(tmp_path):
+    source = """
+    assert "cpu:1" in str(train(split="data").plan())
+    close(model.state_dict(), eager.state_dict())
+    """
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
+    finish(start(tmp_path, TRAIN + source, *torchrun, "--local-addr=127.0.0.1", "--no-python"))
 
 
 def test_ranks(tmp_path):

@@ -71,7 +71,10 @@ pub fn serve(
     let info =
         RankInfo { host: nodes[rank].clone(), cores: node.survey.threads, ..RankInfo::here() };
     let peers = Box::new(directory.clone());
-    let member = &Member::over(channel, (rank, nodes.len()), info, peers, calls)?;
+    // The client knows why its job has not started, and says so.
+    let Ok(member) = &Member::over(channel, (rank, nodes.len()), info, peers, calls) else {
+        return Ok(());
+    };
     registration.note_joined(member.abort_signal().clone());
 
     let own = |error: &dyn std::fmt::Display| member.abort(rank, error.to_string());

@@ -141,7 +141,7 @@ impl Nodes {
                 .and_then(|number| Some((nodes.nth(number)?, None)))
         };
         found.ok_or_else(|| {
-            let offered = hetr_graph::Devices::new(self.devices());
+            let offered = Vec::from_iter(self.devices().iter().map(Device::to_string)).join(",");
             LaunchError::Start(format!("no node has {device}; they offer {offered}"))
         })
     }

@@ -25,6 +25,12 @@ pub fn on(host: &str, command: &str) {
     );
 }
 
+/// The start of a command line that runs on `host`, in the current folder.
+pub fn entering(host: &str) -> String {
+    let holder = fs::read_to_string(format!("/run/{host}.pid")).unwrap();
+    format!("nsenter -t {} -n -u -m --wd=.", holder.trim())
+}
+
 /// Makes two tests of a function of a starter and the program's flags, which use all three hosts.
 macro_rules! as_ranks_and_as_servers {
     ($name:ident) => {
@@ -170,6 +176,35 @@ fn ranks_that_are_started_by_hand_meet_at_the_first() {
     }
 }
 
+as_ranks_and_as_servers!(other_hosts_get_the_paths_to_libraries);
+fn other_hosts_get_the_paths_to_libraries(starter: &str, flags: &str) {
+    let paths = format!("{}:/our/libraries", env::var("LD_LIBRARY_PATH").unwrap_or_default());
+    let job = Job::new().with("LD_LIBRARY_PATH", &paths).with("PYTHONPATH", "/our/modules");
+    let job = job.start(starter, &format!("train --pause 1 {flags}"));
+    job.await_text("step 1 is done", 1);
+    let variables = fs::read_to_string(format!("/proc/{}/environ", job.id(2))).unwrap();
+    assert!(variables.contains(":/our/libraries") && variables.contains("=/our/modules"));
+    fs::write(job.path("go"), "").unwrap();
+    job.succeeds();
+}
+
+#[test]
+#[ignore = "needs network namespaces"]
+fn hosts_that_a_cluster_file_only_describes_are_not_contacted() {
+    if is_among_hosts() {
+        let folder = tempfile::tempdir().unwrap();
+        let shell = script(folder.path(), "shell", r#"touch "${0%/*}/contacted"; exit 255"#);
+        let job = Job::new().with("HETR_RSH", shell.to_str().unwrap());
+        let hosts = r#"[[hosts]]
+            name = "host"
+            count = 3
+            cpu = { compute = "1 GFLOP/s", bandwidth = "1 GB/s" }"#;
+        fs::write(job.path("cluster.toml"), hosts).unwrap();
+        job.start("", "train --cluster cluster.toml").fails(PROMPTLY, &["only describes host1"]);
+        assert!(!folder.path().join("contacted").exists());
+    }
+}
+
 as_ranks_and_as_servers!(a_hostfile_may_name_users);
 fn a_hostfile_may_name_users(starter: &str, flags: &str) {
     fs::write("/run/hostfile", "you@host2:2\nme@host0\nhost1").unwrap();
@@ -195,7 +230,7 @@ fn a_hostfile_may_name_users(starter: &str, flags: &str) {
 pub fn meet_by_name() -> hetr::Result<()> {
     let (rank, secret) = (hetr::rank(), env::var("HETR_JOB_SECRET").unwrap());
     let server = (rank == 0).then(|| thread::spawn(|| Server::bind("host0:7001")?.run()));
-    let network = Network::builder("host0:7002", 2, rank, &secret).allow_plaintext().connect()?;
+    let network = Network::builder("host0:7002", 2, rank, &secret).connect()?;
     match rank {
         0 => assert_eq!(network.receive(Some(1), PROMPTLY)?.unwrap().1.code, 7),
         _ => network.send(0, &Package::new(7, Arrays::new()))?,
@@ -217,9 +252,8 @@ fn ranks_meet_at_a_host_that_knows_its_own_name_as_loopback() {
             let variables = format!(
                 "HETR_RANK={rank} HETR_SIZE=2 HETR_ROOT=host0:7000 HETR_JOB_SECRET=0123456789abcdef"
             );
-            let holder = fs::read_to_string(format!("/run/host{rank}.pid")).unwrap();
             Job::new()
-                .start(&format!("nsenter -t {holder} -n -u -m --wd=. env {variables}"), scenario)
+                .start(&format!("{} env {variables}", entering(&format!("host{rank}"))), scenario)
         };
         for scenario in ["train", "collective:resume", "by-name"] {
             drop([0, 1].map(|rank| start(rank, scenario)).map(Job::succeeds));

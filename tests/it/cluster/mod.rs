@@ -2,13 +2,16 @@
 //! each process by the id that it records.
 #![cfg(target_os = "linux")]
 
+mod capture;
 mod collective;
 mod hosts;
 mod kvstore;
+mod nodes;
 mod program;
 mod ranks;
 mod servers;
 mod signals;
+mod slurm;
 mod soak;
 
 use std::fs::{self, File};
@@ -83,12 +86,21 @@ fn own_mpirun() -> (String, bool) {
     (program, String::from_utf8_lossy(&version).contains("HYDRA"))
 }
 
+fn is_open_mpi_5() -> bool {
+    let version = Command::new(own_mpirun().0).arg("--version").output().unwrap().stdout;
+    String::from_utf8_lossy(&version).contains("(Open MPI) 5.")
+}
+
 /// The start of a command line for `size` ranks on this host.
 fn mpirun(size: usize) -> String {
     match own_mpirun() {
         (program, true) => {
             format!("{program} -launcher fork -localhost 127.0.0.1 -genv UCX_TLS self,sm -n {size}")
         }
+        (program, false) if is_open_mpi_5() => format!(
+            "{program} --allow-run-as-root --oversubscribe --prtemca plm_ssh_agent false --mca pml ob1 \
+             --mca btl sm,self --prtemca prte_if_include lo -n {size}"
+        ),
         (program, false) => format!(
             "{program} --allow-run-as-root --oversubscribe --mca plm isolated --mca pml ob1 --mca btl vader,self \
              --mca oob_tcp_if_include lo --mca odls_base_sigkill_timeout 0 -n {size}"

@@ -29,6 +29,9 @@ struct Args {
     /// Save every other step, and restart servers this often.
     #[arg(long)]
     restarts: Option<u32>,
+    /// Save every other step, and leave restarts to the default.
+    #[arg(long)]
+    saves: bool,
     /// Wait after this step until there is a file called `go`.
     #[arg(long)]
     pause: Option<u64>,
@@ -64,6 +67,8 @@ fn main() {
         None if args.scenario.starts_with("train") => train(&args),
         None if args.scenario == "absent" && rank() == 1 => Ok(()),
         None if args.scenario == "by-name" => super::hosts::meet_by_name(),
+        None if args.scenario == "marked" => super::capture::pass_on(&args.placement),
+        None if args.scenario == "marked-systems" => super::capture::use_all_systems(),
         None if args.scenario == "astray" => astray(),
         None if args.scenario == "replicas" => replicas(),
         None if args.scenario == "unheard" => unheard(),
@@ -120,9 +125,9 @@ fn train(args: &Args) -> hetr::Result<()> {
             Ok(ControlFlow::Continue(()))
         },
     );
-    let fit = args.restarts.into_iter().fold(fit, |fit, count| {
-        fit.checkpoints(Checkpoints::new("saved").every(2)).restarts(count)
-    });
+    let saves = args.saves || args.restarts.is_some();
+    let fit = if saves { fit.checkpoints(Checkpoints::new("saved").every(2)) } else { fit };
+    let fit = args.restarts.into_iter().fold(fit, Fit::restarts);
     fit.run(&hetr, &data)?;
     if rank() == 0 && last.is_finite() {
         fs::write("loss", last.to_string()).unwrap();

@@ -161,12 +161,6 @@ fn only_members_get_in() {
 }
 
 #[test]
-fn plaintext_beyond_loopback_must_be_asked_for() {
-    let open = Network::builder("0.0.0.0:0", 2, 0, SECRET).connect();
-    assert_fails_with(open, &["beyond loopback", "TLS"]);
-}
-
-#[test]
 fn tls_needs_the_right_certificate_and_still_the_secret() {
     let server = with_tls(listener(2)).connect().unwrap();
     let (right, wrong) = (fixture("tls/server.pem"), fixture("tls/other.pem"));
@@ -176,8 +170,6 @@ fn tls_needs_the_right_certificate_and_still_the_secret() {
     let stranger =
         Network::builder(&server.address().to_string(), 2, 1, "another secret altogether");
     assert_fails_with(stranger.tls_trust(&right).connect(), &["different secrets"]);
-    let plain = caller(&server, 2, 1).timeout(Duration::from_millis(200));
-    assert_fails_with(plain.connect(), &["cannot connect"]);
 
     let key = fixture("tls/server.key");
     assert_fails_with(listener(2).tls_identity(&wrong, &key).connect(), &["does not fit"]);
