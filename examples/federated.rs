@@ -94,13 +94,13 @@ struct Link {
     /// Seconds to wait for the other end to come, or to come back
     #[arg(long, value_name = "SECONDS", default_value_t = 60)]
     timeout: u64,
-    /// Speak TLS: the server's certificate chain, or for a client the certificates to trust
+    /// The server's certificate chain, or for a client the certificates to trust
     #[arg(long, value_name = "PEM")]
     certificate: Option<PathBuf>,
     /// The server's private key
     #[arg(long, value_name = "PEM", requires = "certificate")]
     key: Option<PathBuf>,
-    /// Go beyond loopback without TLS
+    /// Do not encrypt where the other end says so too
     #[arg(long)]
     allow_plaintext: bool,
 }

@@ -56,7 +56,7 @@ class Network:
     tls_trust: Path | None = None
     """The certificates that a client trusts."""
     allow_plaintext: bool = False
-    """Allows an address beyond loopback without TLS."""
+    """Does without encryption where the other end says so too."""
 
     def __post_init__(self) -> None:
         secret = self.secret or os.environ.get("HETR_FEDERATION_SECRET", "")

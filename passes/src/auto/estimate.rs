@@ -90,9 +90,9 @@ fn subsets(machine: &Machine, devices: &[Device], budget: Budget<'_>) -> IndexSe
     // The fastest may lack room, or be far away.
     let link = |device: &Device| {
         let host = speed(device).host;
-        let feed =
-            machine.caller.as_ref().filter(|_| !machine.are_ranks).map(|caller| caller.feeds[host]);
-        let network = feed.unwrap_or(machine.hosts[host].network);
+        let caller = machine.caller.as_ref().filter(|_| !machine.are_ranks);
+        let both_ways = caller.map(|caller| caller.feeds[host].and(caller.fetches[host]));
+        let network = both_ways.unwrap_or(machine.hosts[host].network);
         (network.bandwidth.log2().round() as u64, (1.0 / network.latency).log(4.0).round() as u64)
     };
     let (mut roomiest, mut nearest) = (fastest.clone(), fastest.clone());

@@ -69,6 +69,8 @@ impl Lane {
 pub struct Prediction {
     /// All of it, in seconds.
     pub time: f64,
+    /// The part of that in which it only waits for its inputs or its results.
+    pub with_caller: f64,
     /// One for each part.
     pub lanes: Vec<Lane>,
 }
@@ -150,6 +152,7 @@ fn call<'a>(parts: &'a [Part], machine: &Machine, mut buckets: Buckets) -> (Pred
         Runner { part, overlaps, lane, at: 0, clock, started, finished, awaited }
     };
     let fed = caller::feed(parts, machine, &mut buckets);
+    let last_fed = fed.iter().copied().fold(0.0, f64::max);
     let mut runners: Vec<_> = parts.iter().zip(fed).map(start).collect();
     let simulated = parts.iter().map(|part| &part.device).zip(0..).collect();
     let (steady, counts, arrivals) = (machine.network_shares(), HashMap::new(), HashMap::new());
@@ -164,12 +167,13 @@ fn call<'a>(parts: &'a [Part], machine: &Machine, mut buckets: Buckets) -> (Pred
         .fold(false, |moved, (own, runner)| simulation.advance(own, runner) | moved)
     {}
     let ends = Vec::from_iter(runners.iter().map(|runner| runner.clock));
+    let last_end = ends.iter().copied().fold(0.0, f64::max);
     let ends = caller::fetch(parts, machine, &mut simulation.buckets, &ends);
     let lanes = Vec::from_iter(
         runners.into_iter().zip(ends).map(|(runner, end)| Lane { end, ..runner.lane }),
     );
     let time = lanes.iter().fold(0.0, |all, lane| lane.end.max(all));
-    (Prediction { time, lanes }, simulation.buckets)
+    (Prediction { time, with_caller: last_fed + time - last_end, lanes }, simulation.buckets)
 }
 
 impl Simulation<'_> {

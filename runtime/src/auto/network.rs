@@ -27,7 +27,8 @@ enum Way<'a> {
     /// In both directions at once.
     Between([&'a Device; 2]),
     To(&'a Device),
-    From(&'a [&'a Device]),
+    /// Each device sends its part of the bytes.
+    From(&'a [&'a Device], &'a [f64]),
 }
 
 impl<'a> Way<'a> {
@@ -35,7 +36,7 @@ impl<'a> Way<'a> {
         match self {
             Self::Between(pair) => pair,
             Self::To(device) => std::slice::from_ref(device),
-            Self::From(devices) => devices,
+            Self::From(devices, _) => devices,
         }
     }
 
@@ -53,7 +54,10 @@ impl<'a> Way<'a> {
                 program.steps = [8, 8, bytes.max(8)].map(exchange).into();
             }
             Self::To(_) => program.inputs.push(0..bytes),
-            Self::From(devices) => program.results.push(0..bytes / devices.len()),
+            Self::From(devices, parts) => {
+                let own = devices.iter().zip(*parts).filter(|(other, _)| **other == device);
+                program.results.extend(own.map(|(_, part)| 0..(bytes as f64 * part) as usize));
+            }
         }
         program
     }
@@ -231,14 +235,18 @@ impl<'a> Prober<'a> {
         let (mut feeds, mut fetches) = (Vec::new(), Vec::new());
         for device in hosts.iter().take(MAX_HOSTS) {
             feeds.extend(self.measure(&[Way::To(device)])?);
-            fetches.extend(self.measure(&[Way::From(&[device])])?);
+            fetches.extend(self.measure(&[Way::From(&[device], &[1.0])])?);
         }
         for links in [&mut feeds, &mut fetches] {
             links.resize(hosts.len(), links.iter().copied().fold(Link::FREE, Link::and));
         }
-        let far =
-            Vec::from_iter((0..hosts.len()).filter(|&at| Some(at) != host).map(|at| hosts[at]));
-        let intake = if far.len() > 1 { self.measure(&[Way::From(&far)])?[0] } else { Link::FREE };
+        // Each sends for as long as the others, unless the caller's own link holds them up.
+        let far = (0..hosts.len()).filter(|&at| Some(at) != host);
+        let total: f64 = far.clone().map(|at| fetches[at].bandwidth).sum();
+        let (far, parts): (Vec<_>, Vec<_>) =
+            far.map(|at| (hosts[at], fetches[at].bandwidth / total)).unzip();
+        let intake =
+            if far.len() > 1 { self.measure(&[Way::From(&far, &parts)])?[0] } else { Link::FREE };
         Ok(Caller { host, feeds, fetches, intake })
     }
 }

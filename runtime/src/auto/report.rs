@@ -34,6 +34,8 @@ pub struct Prediction {
     pub(super) plan: Plan,
     pub(super) simulated: auto::Prediction,
     is_described: bool,
+    /// Whether the caller is on another host than some device.
+    is_remote: bool,
     strategy: String,
     pinned: String,
     trials: Arc<[Trial]>,
@@ -53,7 +55,15 @@ impl Prediction {
             Arc::default()
         };
         let (strategy, pinned) = (config.strategy(), config.pinned());
-        Self { plan, simulated, is_described: machine.is_described, strategy, pinned, trials }
+        let is_far = |device: &Device| {
+            machine
+                .caller
+                .as_ref()
+                .is_some_and(|caller| caller.host != Some(machine.speeds[device].host))
+        };
+        let (is_described, is_remote) =
+            (machine.is_described, plan.compiled.devices.iter().any(is_far));
+        Self { plan, simulated, is_described, is_remote, strategy, pinned, trials }
     }
 
     /// The time of one call.
@@ -146,6 +156,10 @@ impl fmt::Display for Prediction {
                 alone.division
             )?,
             None => {}
+        }
+
+        if self.is_remote && self.simulated.with_caller > self.simulated.time / 100.0 {
+            write!(f, "\n{} of that is for inputs and results", brief(self.simulated.with_caller))?;
         }
 
         let times = self.devices();
