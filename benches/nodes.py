@@ -9,6 +9,7 @@ import contextlib
 import json
 import os
 import secrets
+import shutil
 import statistics
 import subprocess
 import sys
@@ -23,8 +24,8 @@ RATES = ["10mbit", "1gbit", "unshaped"]
 SPLITS = ["auto", "data", "tensor", "pipeline"]
 WORKLOADS = ["mlp", "cnn", "gpt", "minilm", "resnet50"]
 NODES = ["--nodes", "host1:7000,host2:7000"]
-# A run takes about this long, and a plan that is predicted to take longer for one call is not run.
-RUN_MS = 2500
+# A run takes about this long, and a plan that is predicted to take longer is not run.
+RUN_MS, MAX_CALL_MS = 1000, 1500
 
 Command = list[str]
 
@@ -72,18 +73,21 @@ class Workload:
         return float(last_line([*self.timing, calls, *NODES, "--split", split, *flags])["step_ms"])
 
 
-def predictions(rate: str, workloads: list[Workload]) -> None:
-    errors = []
-    for workload in workloads:
+def predictions(rate: str, workloads: list[Workload], rounds: int) -> None:
+    """Each round calibrates anew, since the speed of a shared machine drifts."""
+    laps: dict[tuple[str, str], list[tuple[float, float]]] = {}
+    for workload in workloads * rounds:
+        shutil.rmtree(Path(os.environ["HETR_CACHE"]) / "calibration", ignore_errors=True)
         for split in SPLITS:
-            plan = workload.plan(split)
-            if (predicted := plan["predicted_ms"]) > RUN_MS:
-                continue
-            measured = min(workload.time(split, predicted) for _ in range(2))
-            errors.append(abs(predicted / measured - 1))
-            cells = f"{predicted:.1f} | {measured:.1f} | {predicted / measured - 1:+.0%}"
-            name = f"auto: {plan['strategy']}" if split == "auto" else split
-            print(f"| {rate} | {workload.name} | {name} | {cells} |", flush=True)
+            if (predicted := workload.plan(split)["predicted_ms"]) <= MAX_CALL_MS:
+                lap = predicted, workload.time(split, predicted)
+                laps.setdefault((workload.name, split), []).append(lap)
+    errors = []
+    for (name, split), pairs in laps.items():
+        predicted, measured = (statistics.median(times) for times in zip(*pairs, strict=True))
+        errors.append(abs(predicted / measured - 1))
+        cells = f"{predicted:.1f} | {measured:.1f} | {predicted / measured - 1:+.0%}"
+        print(f"| {rate} | {name} | {split} | {cells} |", flush=True)
     within = f"{sum(error <= 0.2 for error in errors)} of {len(errors)} within 20%"
     print(f"{rate}: {within}; median {statistics.median(errors):.0%}, worst {max(errors):.0%}")
 
@@ -106,7 +110,7 @@ def main() -> None:
     parser.add_argument("--only", choices=["predictions", "encryption"])
     parser.add_argument("--rates", nargs="+", choices=RATES, default=RATES)
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=WORKLOADS)
-    parser.add_argument("--rounds", type=int, default=3, help="of each pair for encryption")
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--models", type=Path, default=TARGET / "onnx-models", help="ONNX exports")
     parser.add_argument("--inside", nargs=2, help=argparse.SUPPRESS)
     args = parser.parse_args()
@@ -129,7 +133,7 @@ def main() -> None:
         with nodes(Path(cache)):
             if args.only != "encryption":
                 print("| Link | Workload | Split | Predicted, ms | Measured, ms | Error |")
-                predictions(rate, workloads)
+                predictions(rate, workloads, args.rounds)
             if args.only != "predictions" and rate == "1gbit":
                 print("| Link | Workload | Split | In the clear, ms | Encrypted, ms | Cost |")
                 encryption(rate, workloads, args.rounds)

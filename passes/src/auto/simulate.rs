@@ -22,6 +22,8 @@ const MAX_SIMULATED: usize = 4;
 const ELEMENTWISE_SHARE: f64 = 0.25;
 /// The same for attention.
 const ATTENTION_SHARE: f64 = 0.85;
+/// Sending or receiving a byte between hosts takes the cores as long as this much arithmetic.
+const FLOPS_PER_BYTE: f64 = 90.0;
 
 /// What a device's time goes to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -202,7 +204,12 @@ impl Simulation<'_> {
                 }
                 Step::Wait { pending } => runner.started.len() - pending,
                 _ if runner.started.last().is_none_or(|started| started.0 != runner.at) => {
-                    runner.started.push((runner.at, runner.clock));
+                    let start = runner.clock;
+                    runner.started.push((runner.at, start));
+                    if overlaps && step.is_transfer() {
+                        runner.clock += self.work(step, &runner.part.device);
+                        runner.note(Activity::Transfer, start..runner.clock, runner.at, false);
+                    }
                     continue;
                 }
                 _ if overlaps && step.is_transfer() => 0,
@@ -274,8 +281,8 @@ impl Simulation<'_> {
         from.into_iter().map(|peer| next((peer, own), 1)).collect()
     }
 
-    /// Of what a communication step sends, and of what it receives.
-    fn costs(&self, step: &Step, own: &Device) -> [Cost; 2] {
+    /// The way to the other hosts that take part in a communication step.
+    fn network(&self, step: &Step, own: &Device) -> Link {
         let peers = match step {
             Step::Exchange { sends, receives } => {
                 sends.iter().chain(receives).map(|(peer, _)| peer).collect()
@@ -283,11 +290,24 @@ impl Simulation<'_> {
             Step::Collective { collective, .. } => collective.group.iter().collect(),
             _ => Vec::new(),
         };
-        let burst = Group::of(peers.into_iter(), own, self.machine, &self.shares[0]).network.burst;
-        let steady = self.durations(step, own, &self.shares[0]);
-        let [at_peak, empty] = [1, 2].map(|at| {
-            if burst > 0.0 { self.durations(step, own, &self.shares[at]) } else { steady }
-        });
+        Group::of(peers.into_iter(), own, self.machine, &self.shares[0]).network
+    }
+
+    /// The time that a transfer takes from the kernels beside it, to copy and to encrypt.
+    fn work(&self, step: &Step, own: &Device) -> f64 {
+        if own.is_accelerator() {
+            return 0.0;
+        }
+        let [out, into] = self.costs(step, own);
+        let bytes = (out.wire + into.wire) * self.network(step, own).bandwidth;
+        (bytes * FLOPS_PER_BYTE / self.machine.speeds[own].flops).min(out.at_peak.max(into.at_peak))
+    }
+
+    /// Of what a communication step sends, and of what it receives.
+    fn costs(&self, step: &Step, own: &Device) -> [Cost; 2] {
+        let [steady, at_peak, empty] =
+            self.shares.each_ref().map(|shares| self.durations(step, own, shares));
+        let burst = self.network(step, own).burst;
         [0, 1].map(|side| {
             let (steady, at_peak) = (steady[side], at_peak[side]);
             Cost { steady, at_peak, wire: steady - empty[side], burst }

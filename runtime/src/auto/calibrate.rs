@@ -32,7 +32,7 @@ const TINY_KERNELS: usize = 200;
 /// The elements of the messages that show a link's bandwidth.
 const MESSAGE: usize = 1 << 20;
 /// A probe is repeated for about this long, after one call to warm up.
-const PROBE_TIME: Duration = Duration::from_millis(120);
+const PROBE_TIME: Duration = Duration::from_millis(200);
 const MAX_CALLS: usize = 30;
 
 /// The timings of each device, call by call, and each call as the caller saw it.
@@ -76,12 +76,9 @@ impl Measured {
         median(self.0[device].iter().map(|timing| timing.total.as_secs_f64()))
     }
 
-    /// Other work on the host only ever adds time, and mostly passes.
-    fn best(&self, devices: &[&Device]) -> f64 {
-        let best = |device: &&Device| {
-            self.0[*device].iter().map(|timing| timing.total).min().unwrap_or_default()
-        };
-        devices.iter().map(best).sum::<Duration>().as_secs_f64() / devices.len() as f64
+    /// The mean of the medians of `devices`.
+    fn typical(&self, devices: &[&Device]) -> f64 {
+        devices.iter().map(|device| self.total(device)).sum::<f64>() / devices.len() as f64
     }
 
     /// The first communication step of a pair, as the one that came last saw it.
@@ -201,12 +198,12 @@ fn measure_on(probe: &mut Session, devices: &[Device], hosts: &[String]) -> Resu
         };
         let twins = Vec::from_iter(devices.iter().zip(hosts).filter(is_twin).map(|(twin, _)| twin));
         let (side, long) = (sizes(device).0 as f64, sizes(device).1 as f64);
-        let bandwidth = 8.0 * long / stream.best(&twins);
+        let bandwidth = 8.0 * long / stream.typical(&twins);
         // The simulator adds a matmul's memory traffic, so that is taken out here.
-        let time = matmuls.best(&twins) / MATMULS as f64;
+        let time = matmuls.typical(&twins) / MATMULS as f64;
         let flops = 2.0 * side.powi(3) / (time - 12.0 * side.powi(2) / bandwidth).max(time / 2.0);
         let (host, overhead) =
-            (names.get_index_of(host).unwrap_or(0), tiny.best(&twins) / TINY_KERNELS as f64);
+            (names.get_index_of(host).unwrap_or(0), tiny.typical(&twins) / TINY_KERNELS as f64);
         (device.clone(), Speed { host, flops, bandwidth, overhead, memory: memories[device] })
     };
     let speeds: IndexMap<_, _> = devices.iter().zip(hosts).map(speed).collect();
