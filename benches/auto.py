@@ -32,6 +32,8 @@ STARTERS = {
 BUDGET = 0.8
 # A fixed strategy that is predicted to take this many times as long as auto is not run.
 HOPELESS = 4
+# How often auto and the best fixed strategy then take turns.
+ROUNDS = 7
 
 Command = list[str]
 
@@ -81,7 +83,7 @@ def compare(setting: str, workload: str, plan: Command, time: Command) -> list[f
     predicted = {way: it["predicted_ms"] for way, it in plans.items()}
     measured = {way: measure(way) for way in plans if predicted[way] < HOPELESS * predicted["auto"]}
     best = min(set(measured) - {"auto"}, key=measured.__getitem__, default="auto")
-    for way in ["auto", best] * 2:
+    for way in ["auto", best] * ROUNDS:
         measured[way] = min(measured[way], measure(way))
     auto = measured["auto"]
     fixed = f"{best} | {measured[best]:.1f} | {measured[best] / auto:.2f}"

@@ -20,10 +20,11 @@ use crate::{Part, Placed};
 const MAX_SIMULATED: usize = 4;
 /// The share of a device's rate that is reached outside matmuls.
 const ELEMENTWISE_SHARE: f64 = 0.25;
-/// The same for attention.
+/// The same for convolution, part of whose arithmetic Winograd's method saves, and for attention.
+const CONVOLUTION_SHARE: f64 = 1.15;
 const ATTENTION_SHARE: f64 = 0.85;
 /// Sending or receiving a byte between hosts takes the cores as long as this much arithmetic.
-const FLOPS_PER_BYTE: f64 = 90.0;
+const FLOPS_PER_BYTE: f64 = 130.0;
 
 /// What a device's time goes to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -192,7 +193,8 @@ impl Simulation<'_> {
                     let (work, start) = (step.summary(), runner.clock);
                     let op = if let Kernel::Call(call) = kernel { Some(&call.op) } else { None };
                     let share = match op {
-                        Some(Op::Dot(_) | Op::Convolution(_)) => 1.0,
+                        Some(Op::Dot(_)) => 1.0,
+                        Some(Op::Convolution(_)) => CONVOLUTION_SHARE,
                         Some(op) if op.rules().multiplicands() > 0 => ATTENTION_SHARE,
                         _ => ELEMENTWISE_SHARE,
                     };

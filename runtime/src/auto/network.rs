@@ -4,7 +4,8 @@
 use std::thread;
 use std::time::{Duration, Instant};
 
-use hetr_graph::program::{Program, Step};
+use hetr_graph::program::{Collective, CollectiveKind, Program, Step};
+use hetr_graph::{DType, Reduction};
 use hetr_launcher::{Request, Timings};
 use hetr_passes::auto::{Caller, Link};
 
@@ -24,7 +25,7 @@ const MAX_ROUNDS: usize = 5;
 const MAX_HOSTS: usize = 8;
 
 enum Way<'a> {
-    /// In both directions at once.
+    /// An all-reduce, which uses both directions at once.
     Between([&'a Device; 2]),
     To(&'a Device),
     /// Each device sends its part of the bytes.
@@ -46,12 +47,24 @@ impl<'a> Way<'a> {
         match self {
             Self::Between([a, b]) => {
                 let peer = if device == *a { *b } else { *a };
-                let exchange = |len: usize| Step::Exchange {
-                    sends: vec![(peer.clone(), 0..len)],
-                    receives: vec![(peer.clone(), len..2 * len)],
+                let meeting = Step::Exchange {
+                    sends: vec![(peer.clone(), 0..8)],
+                    receives: vec![(peer.clone(), 8..16)],
                 };
+                let collective = Collective {
+                    kind: CollectiveKind::AllReduce(Reduction::Sum),
+                    group: [*a, *b].map(Device::clone).into(),
+                    dtype: DType::F32,
+                    rows: 1,
+                    bounds: [0, bytes / 8, bytes / 4].into(),
+                    width: 1,
+                    compression: None,
+                };
+                let sum =
+                    Step::Collective { collective, input: 0..bytes, output: bytes..2 * bytes };
                 // The first two only bring the pair into step.
-                program.steps = [8, 8, bytes.max(8)].map(exchange).into();
+                program.steps =
+                    vec![meeting.clone(), meeting.clone(), if bytes > 0 { sum } else { meeting }];
             }
             Self::To(_) => program.inputs.push(0..bytes),
             Self::From(devices, parts) => {
@@ -185,16 +198,15 @@ impl<'a> Prober<'a> {
             for (at, way, samples) in next {
                 // Ranks must all decide alike, so they go by the devices' clocks.
                 let last_step = |mut reply| {
-                    Timings::take(&mut reply)
-                        .comm_steps
-                        .pop()
-                        .map(|step| step.span.end - step.span.start)
+                    let Timings { mut comm_steps, total, .. } = Timings::take(&mut reply);
+                    // GPUs that are linked take no step on their hosts.
+                    comm_steps.pop().map_or(total, |step| step.span.end - step.span.start)
                 };
                 let pair = replies.by_ref().take(2).filter(|_| matches!(way, Way::Between(_)));
                 samples.add(
                     at,
                     self.sizes[at],
-                    pair.filter_map(last_step).max().unwrap_or(whole).as_secs_f64(),
+                    pair.map(last_step).max().unwrap_or(whole).as_secs_f64(),
                 );
             }
         }
