@@ -19,10 +19,10 @@ use crate::{Error, Result};
 pub struct Node {
     /// Where to listen, such as 0.0.0.0:7000 or [::]:7000. The address is printed, so port 0 may
     /// choose a free one
-    #[arg(long, value_name = "HOST:PORT")]
+    #[arg(long, value_name = "HOST:PORT", value_parser = address)]
     listen: String,
     /// The most that all jobs together may hold outside GPUs [default: 90% of what is free]
-    #[arg(long, value_name = "8GiB")]
+    #[arg(long, value_name = "8GiB", value_parser = memory)]
     memory: Option<ByteSize>,
     /// The threads that a job's CPU devices share [default: one for each core]
     #[arg(long, value_name = "N")]
@@ -33,6 +33,20 @@ pub struct Node {
     /// Do not encrypt where the other end says so too
     #[arg(long)]
     trusted_network: bool,
+}
+
+fn address(text: &str) -> Result<String, &'static str> {
+    match text.trim().rsplit_once(':') {
+        Some((host, port)) if !host.is_empty() && port.parse::<u16>().is_ok() => {
+            Ok(text.trim().into())
+        }
+        _ => Err("write HOST:PORT, such as 0.0.0.0:7000 for all of this machine's addresses"),
+    }
+}
+
+fn memory(text: &str) -> Result<ByteSize, &'static str> {
+    let size = text.trim().parse().ok().filter(|&size| size >= ByteSize::mib(1));
+    size.ok_or("write at least 1MiB, with its unit")
 }
 
 /// What a node offers, in a few words.
@@ -54,7 +68,7 @@ impl Node {
             (given.clone().unwrap_or_else(Secret::random), listen_at(&self.listen, None)?);
         let memory =
             self.memory.map_or(hetr_io::memory::available() / 10 * 9, |size| size.as_u64());
-        hetr_backends::quota::set_limit(memory as usize);
+        nodes::limit_memory(memory);
         let folder = hetr_backends::cache_folder().map(|caches| caches.join("weights"));
         let settings = Settings {
             key: key.clone(),

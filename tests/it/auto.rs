@@ -64,6 +64,20 @@ fn a_product_and_a_sum_take_what_a_hand_works_out() {
 }
 
 #[test]
+fn inputs_and_results_cross_the_network_from_the_first_host() {
+    let (g, settings) = (Graph::new(), || hosts(&[1, 1], "10 Mbit/s"));
+    let (row, [a, b]) = (g.axis("row", 500), ["a", "b"].map(|name| g.axis(name, 1000)));
+    let y = g.input::<f32>("x", [row, a]).dot(g.variable::<f32>("w", [a, b], Init::Zeros));
+    let predict = |settings: Builder| {
+        settings.build().unwrap().computation([y]).unwrap().plan().unwrap().predict().unwrap()
+    };
+    // Half of 1 GFLOP, and 1 MB each way at 1.25 MB/s.
+    let split = predict(settings().split("data".parse().unwrap()));
+    assert!((split.time().as_secs_f64() - 2.1).abs() < 0.1, "{split}");
+    assert_eq!(predict(settings()).strategy(), "cpu:0@a alone");
+}
+
+#[test]
 fn the_choice_follows_the_machine_and_no_fixed_split_beats_it() {
     for (speeds, network, expected) in [
         (&[100, 100][..], "100 GB/s", " on 2 devices"),
@@ -131,7 +145,7 @@ fn a_fast_device_that_is_small_or_far_is_not_leant_on() {
     );
 
     let (_, plan) = gpt_step(
-        described(&(host("far", 100, "1 GiB", "1 Mbit/s") + &roomy("a") + &roomy("b"))),
+        described(&(roomy("a") + &host("far", 100, "1 GiB", "1 Mbit/s") + &roomy("b"))),
         8,
     )
     .unwrap();

@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 use std::collections::HashSet;
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use hetr_backends::Access;
 use hetr_comm::channel::random;
@@ -21,6 +21,8 @@ use crate::{Children, LaunchError, Options, Refusal, Reply, Request, files, rank
 
 /// Asking for less from a cache takes as long as sending it.
 const MIN_CACHED_BYTES: usize = 1 << 10;
+/// After this long, the user is told what the wait is for.
+const LONG_UPLOAD: Duration = Duration::from_secs(5);
 
 pub struct Client {
     driver: Driver,
@@ -28,6 +30,8 @@ pub struct Client {
     may_cache: Vec<bool>,
     /// The ranks and the variables that have been written. Later values are seldom sent again.
     written: HashSet<(usize, String)>,
+    /// The time spent on what the caches lacked.
+    uploading: Duration,
 }
 
 impl Nodes {
@@ -94,7 +98,7 @@ impl Nodes {
         })?;
         driver.ask(setups)?;
         let may_cache = names.iter().map(|name| name != LOCAL).collect();
-        Ok(Client { driver, may_cache, written: HashSet::new() })
+        Ok(Client { driver, may_cache, written: HashSet::new(), uploading: Duration::ZERO })
     }
 }
 
@@ -152,8 +156,21 @@ impl Client {
                 missed.push(reply);
             }
         }
-        missed.into_iter().zip(self.driver.ask(again)?).for_each(|(old, new)| *old = new);
+        if !again.is_empty() {
+            let since = Instant::now();
+            missed.into_iter().zip(self.driver.ask(again)?).for_each(|(old, new)| *old = new);
+            self.note_upload(since.elapsed());
+        }
         Ok(replies)
+    }
+
+    fn note_upload(&mut self, time: Duration) {
+        if self.uploading < LONG_UPLOAD && self.uploading + time >= LONG_UPLOAD {
+            hetr_comm::warn!(
+                "sending the weights takes a while; nodes keep them for the next start"
+            );
+        }
+        self.uploading += time;
     }
 
     /// A node touches no file, so its shards pass through this process, one at a time.

@@ -4,6 +4,7 @@
 //! calls the nodes, and they call each other by the addresses that it gives them, but never it.
 
 mod address;
+mod allocator;
 mod cache;
 mod client;
 mod node;
@@ -19,3 +20,9 @@ pub use roster::Nodes;
 
 /// The variable that holds the key which nodes and their clients share.
 pub const KEY: &str = "HETR_CLUSTER_KEY";
+
+/// Keeps the CPU devices of this process within so many `bytes` together.
+pub fn limit_memory(bytes: u64) {
+    hetr_backends::quota::set_limit(bytes as usize);
+    allocator::return_freed_memory();
+}

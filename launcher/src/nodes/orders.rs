@@ -27,6 +27,9 @@ pub struct Executor<'a> {
     source: Source<'a>,
     /// For the inputs and results of any program that is loaded.
     in_transit: Reservation,
+    /// The room for those, which is kept from call to call.
+    inputs: Vec<u8>,
+    reply: Vec<u8>,
 }
 
 /// Where the [`Content`]s of a job come from.
@@ -56,7 +59,8 @@ fn total(sizes: impl Iterator<Item = usize>) -> usize {
 impl<'a> Executor<'a> {
     pub fn new(child: Child<Link>, member: &'a Member, cache: Option<&'a Cache>) -> Self {
         let source = Source { cache, job_start: SystemTime::now() };
-        Self { child, member, source, in_transit: Reservation::default() }
+        let (in_transit, inputs, reply) = Default::default();
+        Self { child, member, source, in_transit, inputs, reply }
     }
 
     /// Answers the setup, and then each order until the last.
@@ -94,23 +98,14 @@ impl<'a> Executor<'a> {
                     Err(refusal) => Ok(Err(refusal)),
                 }
             }
-            Order::Run { id, is_timed } => {
-                let (len, limit) = (channel.unread(), self.in_transit.bytes() as u64);
-                if len > limit {
-                    return Err(Error::TooLarge { len, limit });
+            Order::Run { id, is_timed } => match self.compute(channel, id, is_timed, &lengths)? {
+                Ok(Ok(reply)) => {
+                    self.reply = reply.into_vec();
+                    return send_reply(channel.sender(), &self.reply).map(|()| None);
                 }
-                let inputs = lengths.into_iter().map(|len| channel.read_vec(len).map(Into::into));
-                let (inputs, buffer) = (inputs.collect::<Result<_, _>>()?, Vec::new());
-                // A server would exit, but a node must get its cores back.
-                let signal = self.member.abort_signal().clone();
-                let interrupt = Some(Interrupt(Arc::new(move || signal.failure().is_some())));
-                let outcome =
-                    self.child.handle(Request::Run { id, inputs, is_timed, buffer, interrupt });
-                match outcome {
-                    Ok(Err(Refusal::Interrupted)) => Err(hetr_comm::Error::Aborted.into()),
-                    outcome => outcome,
-                }
-            }
+                Ok(Err(Refusal::Interrupted)) => Err(hetr_comm::Error::Aborted.into()),
+                outcome => outcome,
+            },
             Order::Read(slot) => {
                 let mut sent = Ok(());
                 let mut send = |bytes: &mut [u8]| sent = send_reply(channel.sender(), bytes);
@@ -131,6 +126,34 @@ impl<'a> Executor<'a> {
             }
             Order::Memory => self.child.handle(Request::Memory),
         }))
+    }
+
+    /// Runs a program on the inputs that follow, which have these `lengths`.
+    fn compute(
+        &mut self,
+        channel: &mut Channel,
+        id: u64,
+        is_timed: bool,
+        lengths: &[u64],
+    ) -> Result<Outcome, Error> {
+        let (len, limit) =
+            (total(lengths.iter().map(|&len| len as usize)), self.in_transit.bytes());
+        if len > limit {
+            return Err(Error::TooLarge { len: len as u64, limit: limit as u64 });
+        }
+        self.inputs.resize(len, 0);
+        channel.read_into(&mut self.inputs)?;
+        let mut rest = &self.inputs[..];
+        let inputs = lengths
+            .iter()
+            .filter_map(|&len| rest.split_off(..len as usize))
+            .map(Into::into)
+            .collect();
+        // A server would exit, but a node must get its cores back.
+        let signal = self.member.abort_signal().clone();
+        let interrupt = Some(Interrupt(Arc::new(move || signal.failure().is_some())));
+        let buffer = std::mem::take(&mut self.reply);
+        Ok(self.child.handle(Request::Run { id, inputs, is_timed, buffer, interrupt }))
     }
 
     /// Gives `program` its constants, and reserves room for its calls. Returns the reservation for

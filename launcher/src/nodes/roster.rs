@@ -61,8 +61,7 @@ pub(super) fn in_parallel<T: Sync, R: Send>(
 }
 
 pub(super) fn unusable(name: &str, error: &Error) -> LaunchError {
-    let hint = if error.is_transient() { "; is `hetr node` listening there?" } else { "" };
-    LaunchError::Start(format!("cannot use the node {name}: {error}{hint}"))
+    LaunchError::Start(format!("cannot use the node {name}: {error}"))
 }
 
 fn survey(address: &str, key: &Secret) -> Result<Survey, Error> {
@@ -175,17 +174,17 @@ impl Nodes {
     }
 
     /// Goes on without the nodes that no longer answer or, if all do, without the `suspect`. Returns
-    /// their names, unless none is left.
-    pub fn give_up(&mut self, suspect: &str) -> Option<Vec<String>> {
+    /// their names, unless those are none or all.
+    pub fn give_up(&mut self, suspect: Option<&str>) -> Option<Vec<String>> {
         let mut left = Vec::from_iter(self.all.iter_mut().filter(|node| !node.is_lost));
         let surveys = in_parallel(&left, |node| survey(&node.address, &self.key));
         let all_answer = surveys.iter().all(Result::is_ok);
         for (node, survey) in left.iter_mut().zip(surveys) {
-            node.is_lost = survey.is_err() || all_answer && node.name == suspect;
+            node.is_lost = survey.is_err() || all_answer && suspect == Some(&node.name);
             survey.into_iter().for_each(|survey| node.survey = survey);
         }
         let lost =
             Vec::from_iter(left.iter().filter(|node| node.is_lost).map(|node| node.name.clone()));
-        (lost.len() < left.len()).then_some(lost)
+        (1..left.len()).contains(&lost.len()).then_some(lost)
     }
 }

@@ -24,6 +24,10 @@ const MAX_CHECKED: usize = 16;
 const DOUBT: f64 = 1.3;
 /// A plan must be this much faster to win over a simpler one.
 const MARGIN: f64 = 1.02;
+/// And this much if it needs the network, which is harder to predict and may fail.
+const NETWORK_MARGIN: f64 = 1.1;
+/// Sending the weights to other hosts must pay within this many calls.
+const CALLS: f64 = 1000.0;
 
 /// A model to place, and where.
 pub struct Problem<'a> {
@@ -39,6 +43,8 @@ pub struct Problem<'a> {
     pub memory: Option<u64>,
     /// Whether transfers run beside kernels, if not just across hosts.
     pub overlap: Option<bool>,
+    /// Whether the devices get their variables from the caller, and not from a file.
+    pub sends_weights: bool,
     /// What each kind of device can do.
     pub capabilities: &'a dyn Fn(DeviceKind) -> Capabilities,
 }
@@ -50,7 +56,11 @@ pub struct Trial {
     pub division: Division,
     /// A call, in seconds.
     pub time: f64,
-    /// What that is made of on the device that computes longest: compute, transfers and waiting.
+    /// Sending the weights before the first call.
+    pub upload: f64,
+    /// Whether its devices are on several hosts.
+    pub is_spread: bool,
+    /// What a call is made of on the device that computes longest: compute, transfers and waiting.
     pub shares: [f64; 3],
     /// The device that is nearest to its budget or furthest over, and its peak in bytes.
     pub fullest: (Device, u64),
@@ -64,6 +74,11 @@ impl Trial {
         self.budget.is_none_or(|budget| self.fullest.1 <= budget)
     }
 
+    /// A call, with its part of the upload.
+    pub fn amortized(&self) -> f64 {
+        self.time + self.upload / CALLS
+    }
+
     /// Its peak as a part of the budget.
     fn fullness(&self) -> f64 {
         self.fullest.1 as f64 / self.budget.unwrap_or(u64::MAX) as f64
@@ -75,7 +90,8 @@ impl Trial {
         let extras =
             [*split != Split::data(), micro_batches.is_some(), *recompute, offload.is_some()];
         let count = extras.into_iter().filter(|&is_on| is_on).count() as f64;
-        self.time * MARGIN.powf((count + (devices.len() as f64).log2()) / 2.0)
+        let margin = if self.is_spread { NETWORK_MARGIN } else { 1.0 };
+        self.amortized() * margin * MARGIN.powf((count + (devices.len() as f64).log2()) / 2.0)
     }
 }
 
@@ -112,9 +128,18 @@ impl Problem<'_> {
                 .map(|activity| lane.time_of(activity))
         });
         let shares = times.max_by(|a, b| a[0].total_cmp(&b[0])).unwrap_or_default();
+        let feeds = machine.caller.iter().filter(|_| self.sends_weights).flat_map(|caller| {
+            let feed = |part: &crate::Part| caller.feeds[machine.speeds[&part.device].host];
+            plan.parts
+                .iter()
+                .map(move |part| feed(part).time(0.0, part.cost().variable_bytes as f64))
+        });
+        let (upload, is_spread) = (feeds.sum(), machine.is_spread());
         let on = |part: &crate::Part| Trial {
             division: division.clone(),
             time: prediction.time,
+            upload,
+            is_spread,
             shares,
             fullest: (part.device.clone(), part.peak_bytes() as u64),
             budget: self.budget(&part.device),
@@ -127,6 +152,8 @@ impl Problem<'_> {
         fullest.unwrap_or_else(|| Trial {
             division: division.clone(),
             time: 0.0,
+            upload,
+            is_spread,
             shares,
             fullest: (division.devices[0].clone(), 0),
             budget: None,

@@ -208,7 +208,8 @@ impl Simulation<'_> {
                 _ if runner.started.last().is_none_or(|started| started.0 != runner.at) => {
                     let start = runner.clock;
                     runner.started.push((runner.at, start));
-                    if overlaps && step.is_transfer() {
+                    let is_awaited = steps.get(runner.at + 1) == Some(&Step::Wait { pending: 0 });
+                    if overlaps && step.is_transfer() && !is_awaited {
                         runner.clock += self.work(step, &runner.part.device);
                         runner.note(Activity::Transfer, start..runner.clock, runner.at, false);
                     }

@@ -122,6 +122,7 @@ impl Session {
                 given: &given,
                 memory,
                 overlap: self.config.overlap,
+                sends_weights: self.nodes() > 0,
                 capabilities: &|kind| {
                     hetr_backends::capabilities(kind).expect("each device has been tried")
                 },

@@ -103,6 +103,8 @@ impl Prediction {
                 ByteSize(*bytes),
                 ByteSize(budget)
             );
+        } else if trial.time < best.time && trial.amortized() > best.amortized() {
+            return format!("{} to send its weights", brief(trial.upload));
         } else if trial.time < best.time * 1.01 {
             return "no faster to speak of, and less simple".into();
         }

@@ -3,6 +3,7 @@
 use std::cmp::Reverse;
 
 use hetr_graph::Function;
+use hetr_launcher::Method;
 
 use super::Session;
 use super::variables::shards;
@@ -13,7 +14,12 @@ use crate::{Device, Error, Result};
 impl Config {
     /// The bytes that `device` may use.
     pub fn budget(&self, device: &Device) -> Option<u64> {
-        self.machine.as_ref().map_or(self.memory, |machine| machine.budget(device, self.memory))
+        let limit = match &self.method {
+            Method::Nodes(nodes) => nodes.budget(device, &self.division.devices),
+            _ => None,
+        };
+        let limit = limit.into_iter().chain(self.memory).min();
+        self.machine.as_ref().map_or(limit, |machine| machine.budget(device, limit))
     }
 }
 

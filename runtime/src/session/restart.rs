@@ -48,22 +48,23 @@ impl Session {
 }
 
 impl Config {
-    /// Goes on without `host`, which has the devices `there`, or without the nodes that no longer
-    /// answer. Returns their names, unless none is left. A strategy loses their devices if it can do
-    /// with the rest; otherwise they crowd onto the other hosts. `auto` chooses again.
-    pub fn give_up(&mut self, host: &str, there: &[Device]) -> Option<String> {
+    /// Goes on without the nodes that no longer answer, or else without the `suspect`, which is a host
+    /// and its devices. Returns their names, unless it has lost none or all. A strategy loses their
+    /// devices if it can do with the rest; otherwise they crowd onto the other hosts. `auto` chooses
+    /// again.
+    pub fn give_up(&mut self, suspect: Option<(String, Vec<Device>)>) -> Option<String> {
         let (names, lost) = match &mut self.method {
             Method::Servers(cluster) => {
-                let had_hosts = cluster.hosts.slots() > 0;
+                let ((host, there), had_hosts) = (suspect?, cluster.hosts.slots() > 0);
                 let listed = cluster.layout(&cluster.listed).into_iter();
-                let unused = listed.filter(|(name, _)| name == host).map(|(_, device)| device);
-                let lost = Vec::from_iter(unused.chain(there.iter().cloned()));
+                let unused = listed.filter(|(name, _)| *name == host).map(|(_, device)| device);
+                let lost = Vec::from_iter(unused.chain(there));
                 cluster.hosts.remove(|name| name == host);
                 cluster.least = 0;
-                (!had_hosts || cluster.hosts.slots() > 0).then(|| (host.into(), lost))?
+                (!had_hosts || cluster.hosts.slots() > 0).then_some((host, lost))?
             }
             Method::Nodes(nodes) => {
-                let names = nodes.give_up(host)?.join(" and ");
+                let names = nodes.give_up(suspect.as_ref().map(|(host, _)| &**host))?.join(" and ");
                 let all = self.asked.devices.iter().chain([&self.default_device]);
                 (names, all.filter(|device| nodes.has_lost(device)).cloned().collect())
             }

@@ -224,7 +224,7 @@ fn what_cannot_start_is_named() {
         Job::new(),
         "",
         "sum --launcher threads --devices cpu:0@192.0.2.1",
-        "needs the mpi launcher",
+        "needs nodes or the mpi launcher",
     );
     fails(
         Job::new(),
@@ -257,8 +257,12 @@ fn the_variables_of_a_slurm_batch_script_make_no_rank() {
 
 #[test]
 fn a_missing_or_foreign_mpi_never_makes_two_jobs_of_one() {
-    // What srun, or the mpirun of another MPI, gives a process that cannot talk to it.
-    let job = Job::new().with("SLURM_PROCID", "1").with("SLURM_STEP_NUM_TASKS", "2");
+    // What the mpirun of another MPI gives a process that cannot talk to it.
+    let [rank, size] = match cfg!(feature = "mpi") && own_mpirun().1 {
+        true => ["OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"],
+        false => ["PMI_RANK", "PMI_SIZE"],
+    };
+    let job = Job::new().with(rank, "1").with(size, "2");
     let job = job
         .with("OMPI_MCA_ess_singleton_isolated", "1")
         .with("OMPI_MCA_pml", "ob1")

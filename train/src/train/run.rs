@@ -143,13 +143,18 @@ impl<'r, 'g, 'a> Run<'r, 'g, 'a> {
             session.restart();
             drop(session);
             let mut outcome = self.prepare();
-            if let Err(Error::Launch(cause @ LaunchError::Start(_))) = &outcome {
+            let mut suspect = Some((host, devices));
+            // More nodes may be lost meanwhile.
+            while let Err(Error::Launch(LaunchError::Start(cause))) = &outcome {
                 let mut session = self.hetr.lock()?;
-                if let Some(lost) = session.config.give_up(&host, &devices) {
-                    self.reporter.say(&format!("{cause}\ngoing on without {lost}"));
-                    session.restart();
-                    drop(session);
-                    outcome = self.prepare();
+                let Some(lost) = session.config.give_up(suspect.take()) else { break };
+                self.reporter.say(&format!("{cause}\ngoing on without {lost}"));
+                session.restart();
+                drop(session);
+                outcome = self.prepare();
+                if outcome.is_ok() {
+                    self.reporter
+                        .say(&format!("placement: {}", self.hetr.lock()?.config.strategy()));
                 }
             }
             let Err(next) = outcome else { return Ok(()) };

@@ -31,6 +31,17 @@ fn auto_leaves_out_a_node_whose_link_is_slow() {
 
 #[test]
 #[ignore = "needs network namespaces"]
+fn auto_sends_no_weights_that_would_take_longer_than_they_save() {
+    if is_among_hosts() {
+        let nodes = [Node::on(1, "")];
+        on("host0", "tc qdisc add dev eth0 root tbf rate 10mbit burst 256kb latency 50ms");
+        let hetr = shift_by(48, on_nodes(&nodes).nodes(["local", &nodes[0].address]).threads(1));
+        assert_eq!(hetr.unwrap().transformers(), ["cpu0"]);
+    }
+}
+
+#[test]
+#[ignore = "needs network namespaces"]
 fn kills_stops_and_cut_links_leave_no_hang_no_stray_thread_and_no_lost_checkpoint() {
     if !is_among_hosts() {
         return;

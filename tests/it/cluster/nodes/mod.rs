@@ -94,7 +94,11 @@ fn client() -> Job {
 
 /// A chain of `layers` matrices of 1 MiB each, whose result is known: each shifts a row by one.
 fn shift_by(layers: usize, settings: Builder) -> hetr::Result<Transformer> {
-    let (g, hetr) = (Graph::new(), settings.build()?);
+    shift_on(layers, settings.build()?)
+}
+
+fn shift_on(layers: usize, hetr: Transformer) -> hetr::Result<Transformer> {
+    let g = Graph::new();
     let (row, [a, b]) = (g.axis("row", 2), ["a", "b"].map(|name| g.axis(name, 512)));
     let (mut x, mut weights) = (g.input::<f32>("x", [row, a]), Vec::new());
     for layer in 0..layers {
@@ -179,14 +183,55 @@ fn training_and_generation_on_three_unequal_nodes_give_the_one_device_answer() {
 fn a_model_that_fits_no_node_runs_across_them_and_one_that_fits_none_is_refused() {
     let nodes = ["--memory 12MiB", "--memory 20MiB", "--memory 16MiB"].map(Node::start);
     let alone = || on_nodes(&nodes[1..2]).split("data".parse().unwrap());
-    assert_fails_with(shift_by(28, alone()), &["cpu:0", "of the node's 20.0 MiB"]);
+    assert_fails_with(shift_by(28, alone()), &["cpu:0", "over the budget of 17.5 MiB"]);
     assert_eq!(shift_by(34, on_nodes(&nodes)).unwrap().transformers().len(), 3);
     assert_fails_with(shift_by(50, on_nodes(&nodes)), &["no placement fits"]);
     // The limit is for all jobs together, and one that ends gives its part back.
-    let first = shift_by(12, alone()).unwrap();
-    assert_fails_with(shift_by(12, alone()), &["of the node's 20.0 MiB"]);
+    let (late, first) = (alone().build().unwrap(), shift_by(12, alone()).unwrap());
+    assert_fails_with(shift_on(12, late), &["cpu:0", "of the node's 20.0 MiB are in use"]);
     drop(first);
     shift_by(12, alone()).unwrap();
+}
+
+#[test]
+fn a_node_gives_the_memory_of_each_job_back() {
+    let nodes = [Node::start("--memory 64MiB --cache-size 0")];
+    let mebibytes = |key| {
+        let status = fs::read_to_string(format!("/proc/{}/status", nodes[0].id())).unwrap();
+        status.split_once(key).unwrap().1.split_whitespace().next().unwrap().parse::<u64>().unwrap()
+            >> 10
+    };
+    for layers in [40, 20, 45, 40] {
+        shift_by(layers, on_nodes(&nodes)).unwrap();
+    }
+    nodes[0].becomes_idle();
+    assert!(mebibytes("RssAnon:") < 12, "{}", mebibytes("RssAnon:"));
+}
+
+#[test]
+fn a_single_node_gets_a_plan_that_fits_it() {
+    let (nodes, g) = ([Node::start("--memory 16MiB")], Graph::new());
+    let (row, [a, b]) = (g.axis("row", 8192), [g.axis("a", 4), g.axis("b", 1024)]);
+    let [w, v] = ["w", "v"].map(|name| g.variable::<f32>(name, [a, b], Init::Constant(0.5)));
+    let y = g.input::<f32>("x", [row, a]).dot(w).relu().dot(v);
+    let x = Array2::<f32>::ones((8192, 4));
+    let results =
+        on_nodes(&nodes).build().and_then(|hetr| hetr.computation([y])?.run([Feed::new("x", &x)]));
+    assert!(results.unwrap().get::<f32>(y).unwrap().iter().all(|&value| value == 1024.0));
+}
+
+#[test]
+fn training_outlasts_a_node_that_is_lost_while_it_restarts() {
+    let nodes = [""; 3].map(Node::start);
+    let job = client()
+        .start("", &format!("train --steps 20 --saves --pause 18 --nodes {}", list(&nodes)));
+    job.await_text("step 3 is done", 1);
+    // The client waits seconds for a node that is stopped, which leaves time for the second fault.
+    signal(nodes[0].id(), "STOP");
+    fs::write(job.path("go"), "").unwrap();
+    job.await_text("starting the nodes' devices again", 1);
+    signal(nodes[1].id(), "KILL");
+    job.succeeds().has_trained_like(&on_one_device("train --steps 20"));
 }
 
 #[test]
