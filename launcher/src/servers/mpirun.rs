@@ -45,9 +45,11 @@ const SETTINGS: [Setting<'_>; 3] = [
 ];
 /// For one host: no ssh client, and only loopback, which starts four times as fast. Tensors travel
 /// by hetr's own shared memory, and Open MPI's would leave files if the job were killed.
-const LOCAL_SETTINGS: [Setting<'_>; 5] = [
+const LOCAL_SETTINGS: [Setting<'_>; 6] = [
     (["OMPI_MCA_plm", ""], "isolated"),
-    (["", "PRTE_MCA_plm_ssh_agent"], "false"),
+    // Version 5 must find a remote shell that it will not use, and refuses loopback alone.
+    (["", "PRTE_MCA_plm_ssh_agent"], "/bin/sh"),
+    (["OMPI_MCA_oob_tcp_if_include", ""], "lo"),
     (["OMPI_MCA_pml"; 2], "ob1"),
     (["OMPI_MCA_btl"; 2], "tcp,self"),
     (["OMPI_MCA_btl_tcp_if_include"; 2], "lo"),
@@ -123,7 +125,7 @@ impl Request<'_> {
         let (shell, options) = (env::var(REMOTE_SHELL), SSH_OPTIONS.join(" "));
         let mut settings = SETTINGS.to_vec();
         if self.is_local {
-            settings.extend(LOCAL_SETTINGS.into_iter().chain([(DAEMON_INTERFACE, "lo")]));
+            settings.extend(LOCAL_SETTINGS);
         } else {
             settings.push(match &shell {
                 Ok(shell) => (["OMPI_MCA_plm_rsh_agent", "PRTE_MCA_plm_ssh_agent"], shell),

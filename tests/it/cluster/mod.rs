@@ -98,8 +98,8 @@ fn mpirun(size: usize) -> String {
             format!("{program} -launcher fork -localhost 127.0.0.1 -genv UCX_TLS self,sm -n {size}")
         }
         (program, false) if is_open_mpi_5() => format!(
-            "{program} --allow-run-as-root --oversubscribe --prtemca plm_ssh_agent false --mca pml ob1 \
-             --mca btl sm,self --prtemca prte_if_include lo -n {size}"
+            "{program} --allow-run-as-root --oversubscribe --prtemca plm_ssh_agent /bin/sh --mca pml ob1 \
+             --mca btl sm,self -n {size}"
         ),
         (program, false) => format!(
             "{program} --allow-run-as-root --oversubscribe --mca plm isolated --mca pml ob1 --mca btl vader,self \
