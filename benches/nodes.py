@@ -6,7 +6,6 @@ It needs two cores, and what scripts/with-hosts needs.
 
 import argparse
 import contextlib
-import json
 import os
 import secrets
 import shutil
@@ -18,6 +17,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from auto import Command, last_line
 from compare import HETR, ROOT, TARGET, build, exported
 
 RATES = ["10mbit", "1gbit", "unshaped"]
@@ -27,15 +27,9 @@ NODES = ["--nodes", "host1:7000,host2:7000"]
 # A run takes about this long, and a plan that is predicted to take longer is not run.
 RUN_MS, MAX_CALL_MS = 1000, 1500
 
-Command = list[str]
 
-
-def last_line(command: Command) -> dict[str, Any]:
-    done = subprocess.run(command, capture_output=True, text=True, timeout=600, check=False)
-    if done.returncode != 0:
-        sys.exit(f"{' '.join(command)} failed:\n{done.stderr}")
-    line: dict[str, Any] = json.loads(done.stdout.splitlines()[-1])
-    return line
+def figures(command: Command) -> dict[str, Any]:
+    return last_line(command) or sys.exit(f"{' '.join(command)} does not fit the nodes")
 
 
 @contextlib.contextmanager
@@ -46,7 +40,9 @@ def nodes(cache: Path) -> Iterator[None]:
         holder = Path(f"/run/{host}.pid").read_text().strip()
         command = ["nsenter", "-t", holder, "-n", "-u", "-m", "taskset", "-c", str(core), HETR]
         command += ["node", "--listen", "0.0.0.0:7000", "--trusted-network"]
-        started.append(subprocess.Popen(command, env=os.environ | {"HETR_CACHE": str(cache / host)}))
+        started.append(
+            subprocess.Popen(command, env=os.environ | {"HETR_CACHE": str(cache / host)})
+        )
     try:
         yield
     finally:
@@ -66,11 +62,11 @@ class Workload:
             self.planning, self.timing = [HETR, "plan", *call], [HETR, "bench", *call, "--calls"]
 
     def plan(self, split: str) -> dict[str, Any]:
-        return last_line([*self.planning, *NODES, "--split", split])
+        return figures([*self.planning, *NODES, "--split", split])
 
     def time(self, split: str, predicted: float, *flags: str) -> float:
         calls = str(min(300, max(3, round(RUN_MS / predicted))))
-        return float(last_line([*self.timing, calls, *NODES, "--split", split, *flags])["step_ms"])
+        return float(figures([*self.timing, calls, *NODES, "--split", split, *flags])["step_ms"])
 
 
 def predictions(rate: str, workloads: list[Workload], rounds: int) -> None:

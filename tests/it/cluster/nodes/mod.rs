@@ -68,6 +68,8 @@ impl Node {
     fn becomes_idle(&self) {
         let threads = || fs::read_dir(format!("/proc/{}/task", self.id())).unwrap().count();
         let is_idle = within(2 * PROMPTLY, || (threads() <= 4).then_some(()));
+        let status = fs::read_to_string(format!("/proc/{}/stat", self.id())).unwrap();
+        assert!(is_running(self.id()), "{} has ended: {status}{}", self.address, self.log());
         assert!(is_idle.is_some(), "{} has {} threads:\n{}", self.address, threads(), self.log());
     }
 }
