@@ -96,8 +96,9 @@ def encryption(rate: str, workloads: list[Workload], rounds: int) -> None:
                 [workload.time(split, predicted, *flags) for flags in ([], ["--trusted-network"])]
                 for _ in range(rounds)
             ]
-            encrypted, clear = (min(times) for times in zip(*laps, strict=True))
-            cells = f"{clear:.1f} | {encrypted:.1f} | {encrypted / clear - 1:+.1%}"
+            encrypted, clear = (statistics.median(times) for times in zip(*laps, strict=True))
+            cost = statistics.median(own / other for own, other in laps) - 1
+            cells = f"{clear:.1f} | {encrypted:.1f} | {cost:+.1%}"
             print(f"| {rate} | {workload.name} | {split} | {cells} |", flush=True)
 
 
@@ -132,7 +133,7 @@ def main() -> None:
                 predictions(rate, workloads, args.rounds)
             if args.only != "predictions" and rate == "1gbit":
                 print("| Link | Workload | Split | In the clear, ms | Encrypted, ms | Cost |")
-                encryption(rate, workloads, args.rounds)
+                encryption(rate, workloads, 2 * args.rounds + 1)
 
 
 if __name__ == "__main__":
