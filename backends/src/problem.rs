@@ -4,7 +4,7 @@
 //! any kernel can misread it.
 
 use hetr_graph::Op;
-use hetr_graph::op::{Attention, Band, Dot, Extras, Real};
+use hetr_graph::op::{Attention, Band, Dot, Extras, PagedAttention, Real};
 use hetr_graph::program::{Call, Operand, View};
 
 pub const CANONICAL: &str = "lowering makes calls canonical";
@@ -204,5 +204,52 @@ impl CheckIndex {
         };
         let [indices] = views(call);
         Self { count, indices, bound: op.axis.len, check: call.source }
+    }
+}
+
+/// The sizes of a mixture of experts.
+#[derive(Clone, Copy, Debug)]
+pub struct Mixture {
+    pub tokens: usize,
+    /// Those of each token.
+    pub choices: usize,
+    pub experts: usize,
+    pub width: usize,
+    pub hidden: usize,
+}
+
+impl Mixture {
+    pub fn of(call: &Call) -> Self {
+        let [x, choices, gate] = [0, 1, 3].map(|at| &call.inputs[at].shape);
+        Self { tokens: x[0], choices: choices[1], experts: gate[0], width: x[1], hidden: gate[1] }
+    }
+}
+
+/// Attention over a paged cache, whose tensors are all dense.
+#[derive(Clone, Debug)]
+pub struct Paged {
+    pub op: PagedAttention,
+    pub tokens: usize,
+    pub heads: usize,
+    pub group: usize,
+    pub head_dim: usize,
+    pub slots: usize,
+    pub sequences: usize,
+    /// Those of each sequence.
+    pub pages: usize,
+    /// The queries, keys, values, positions, sequences and pages.
+    pub operands: [View; 6],
+    pub out: View,
+}
+
+impl Paged {
+    pub fn of(call: &Call) -> Self {
+        let (&Op::PagedAttention(op), &[tokens, heads, group, head_dim], &[sequences, pages]) =
+            (&call.op, &call.inputs[0].shape[..], &call.inputs[5].shape[..])
+        else {
+            unreachable!("{} has no pages", call.op)
+        };
+        let (slots, operands, out) = (call.inputs[1].shape[1], views(call), call.output().view.clone());
+        Self { op, tokens, heads, group, head_dim, slots, sequences, pages, operands, out }
     }
 }

@@ -160,6 +160,8 @@ pub(crate) struct Model {
     /// The inputs whose values decide shapes.
     pub deciding: BTreeSet<SourceOpId>,
     pub seed: u64,
+    /// See [`Graph::trust_indices`](crate::Graph::trust_indices).
+    pub trusts_indices: bool,
     /// How many random ops have taken a stream of their own.
     pub streams: u64,
 }

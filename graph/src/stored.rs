@@ -11,6 +11,12 @@ use crate::{Array, DType};
 pub trait Contents: Send + Sync {
     /// Fills `bytes` with whole elements from `offset` on, which the tensor has.
     fn read(&self, offset: usize, bytes: &mut [u8]) -> Result<(), String>;
+
+    /// Whether all are zero, as the memory of a new variable is. Nothing is then written, so its
+    /// pages cost nothing until they are used.
+    fn is_blank(&self) -> bool {
+        false
+    }
 }
 
 /// Where in a file those bytes lie.
@@ -22,6 +28,8 @@ pub struct InFile {
     pub modified: Option<SystemTime>,
     /// Bytes from the start of the file to the value.
     pub offset: u64,
+    /// Whether a device should map it rather than copy it, where it can.
+    pub is_mapped: bool,
 }
 
 /// A variable's first value.

@@ -22,6 +22,7 @@ mod packed;
 pub mod peak;
 mod pool;
 mod pooling;
+mod quantized;
 mod simd;
 mod sort;
 #[cfg(test)]
@@ -93,6 +94,10 @@ const KERNELS: &[(Claim, Prepare)] = {
         (Claim::new(Pool, &[F32]).layout(ContiguousRows).max_rank(5), pooling::prepare),
         (Claim::new(PoolGrad, &[F32]).layout(ContiguousRows).max_rank(5), pooling::prepare),
         (Claim::new(TopK, NUMBERS), sort::prepare),
+        (Claim::new(Dequantize, &[U8]).layout(Dense), quantized::dequantize),
+        (Claim::new(QuantizedMatmul, &[F32]).layout(Dense), quantized::matmul),
+        (Claim::new(Experts, &[F32]).layout(Dense), quantized::experts),
+        (Claim::new(PagedAttention, &[F32]).layout(Dense), attention::paged),
     ]
 };
 

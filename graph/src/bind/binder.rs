@@ -203,7 +203,8 @@ impl<'a> Binder<'a> {
                 let types: Vec<_> = operands.iter().map(|operand| operand.ty()).collect();
                 let signature = Signature { operands: types.iter().collect(), result: &ty };
                 op.check(&signature, &model.axis_names)?;
-                if let Some((operand, axis)) = op.rules().indices(&signature) {
+                if let Some((operand, axis)) = op.rules().indices(&signature)
+&& !model.trusts_indices {
                     operands[operand].apply(CheckIndex { axis }, &[], Type::unit());
                 }
                 emitter.compute(op.clone(), &operands, ty)

@@ -137,6 +137,13 @@ impl Graph {
         self.state.borrow().model.seed
     }
 
+    /// Leaves out the checks of indices, for a caller who makes them itself. A call then needs no
+    /// commit, at which all devices would wait for each other.
+    #[doc(hidden)]
+    pub fn trust_indices(&self) {
+        self.state.borrow_mut().model.trusts_indices = true;
+    }
+
     /// Several updates as one.
     #[track_caller]
     pub fn group<'g>(&'g self, updates: impl IntoIterator<Item = Tensor<'g>>) -> Tensor<'g> {
@@ -258,7 +265,7 @@ impl<'g> OpBuilder<'g> {
         axes.iter().map(|axis| self.own(axis.graph, Some(axis.id))).collect()
     }
 
-    fn op(
+    pub(crate) fn op(
         &self,
         op: impl Into<Op>,
         operands: &[Tensor<'g>],

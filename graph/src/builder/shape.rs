@@ -18,7 +18,7 @@ struct Indexing<'g> {
 
 impl<'g> OpBuilder<'g> {
     /// `x` with exactly `axes`, which must include its own.
-    pub(super) fn expand(&self, x: Tensor<'g>, axes: &[Axis<'g>]) -> Built<'g> {
+    pub(crate) fn expand(&self, x: Tensor<'g>, axes: &[Axis<'g>]) -> Built<'g> {
         let own = x.axes();
         if own == axes {
             return Ok(x);

@@ -12,10 +12,12 @@ mod convolution;
 mod dot;
 mod effect;
 mod elementwise;
+mod experts;
 mod factors;
 mod indexed;
 mod normalise;
 mod pool;
+mod quantized;
 mod reduce;
 mod scan;
 mod shape;
@@ -28,15 +30,17 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-pub use attention::{Attention, AttentionAt, AttentionGrad, Band, Extras};
+pub use attention::{Attention, AttentionAt, AttentionGrad, Band, Extras, PagedAttention};
 pub use convolution::{Convolution, Role};
 pub use dot::Dot;
 pub use effect::{Assign, CheckIndex, Message};
 pub use elementwise::{Binary, Compare, Elementwise, GELU_CUBIC, GELU_LINEAR, Reduction, Unary};
+pub use experts::{Activation, Experts};
 pub use factors::{Factors, gcd};
 pub use indexed::{Gather, Scatter, ScatterAdd};
 pub use normalise::{CrossEntropy, LayerNorm, Softmax};
 pub use pool::{Pool, PoolGrad};
+pub use quantized::{ACTIVATION_GROUP, Dequantize, MIN_ACTIVATION, QuantizedMatmul};
 pub use reduce::Reduce;
 pub use scan::CumulativeSum;
 pub use shape::{Broadcast, Concat, Identity, Reshape, Slice};
@@ -95,6 +99,11 @@ pub trait Rules: fmt::Display {
     /// Roughly how many arithmetic operations it takes.
     fn flops(&self, _types: &Signature<'_>) -> u64 {
         0
+    }
+
+    /// Roughly how much of an operand it reads, from 0 to 1.
+    fn share_read(&self, _types: &Signature<'_>, _operand: usize) -> f64 {
+        1.0
     }
 
     /// If the op has several results, the op that stands for each. This is one of them. The op and
@@ -260,6 +269,10 @@ ops! {
     PoolGrad "pool gradient" Composite,
     CumulativeSum "cumulative sum" Composite,
     TopK "top-k" Composite,
+    Dequantize "dequantize" Composite,
+    QuantizedMatmul "quantized matmul" Composite,
+    Experts "experts" Composite,
+    PagedAttention "paged attention" Composite,
     Assign "assign" External,
     CheckIndex "check indices" External,
     // These stay last: serde does not count a skipped variant when it reads by number.
@@ -302,6 +315,11 @@ impl Op {
         operands.get(2..).filter(|_| may_have)?.try_into().ok()
     }
 
+    /// Whether its work is that of multiplying by matrices.
+    pub fn is_matmul(&self) -> bool {
+        matches!(self, Self::Dot(_) | Self::QuantizedMatmul(_) | Self::Experts(_))
+    }
+
     /// Whether it is attention, or the gradient of attention, with a [`Band`].
     pub fn has_band(&self) -> bool {
         matches!(self, Self::Attention(op) | Self::AttentionGrad(AttentionGrad { forward: op, .. }) if !op.band.is_full())
@@ -329,8 +347,8 @@ impl Op {
         matches!(self, Self::AttentionGrad(_) | Self::PoolGrad(_) | Self::CheckIndex(_))
     }
 
-    /// Whether the op works on low-precision dtypes as they are stored, because it only moves or
-    /// converts elements. Any other is [emitted](crate::Emitter::compute) with casts around it.
+    /// Whether the op works on low-precision dtypes as they are stored, because it only moves
+    /// elements or converts them itself. Any other is [emitted](crate::Emitter::compute) with casts around it.
     pub fn takes_low_precision(&self) -> bool {
         match self {
             Self::Elementwise(op) => *op == Elementwise::Cast,
@@ -341,6 +359,10 @@ impl Op {
             | Self::Concat(_)
             | Self::Gather(_)
             | Self::Scatter(_) => true,
+            Self::Dequantize(_)
+            | Self::QuantizedMatmul(_)
+            | Self::Experts(_)
+            | Self::PagedAttention(_) => true,
             Self::Constant(_)
             | Self::Input(_)
             | Self::Variable(_)

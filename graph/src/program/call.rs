@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Claim, Fused, FusionKind, Instr, View, dense_strides};
+use super::{Claim, Fused, FusionKind, Instr, Layout, View, dense_strides};
 use crate::op::Signature;
 use crate::{DType, Dim, Op, Type, UNNAMED, Unary, ensure};
 
@@ -54,6 +54,14 @@ pub struct Epilogue {
 }
 
 impl Operand {
+    /// Whether it is row-major without gaps.
+    pub fn is_dense(&self) -> bool {
+        let Self { shape, view } = self;
+        let dense = dense_strides(shape, 0..shape.len());
+        shape.contains(&0)
+            || (0..shape.len()).all(|axis| shape[axis] == 1 || view.strides[axis] == dense[axis])
+    }
+
     fn ty(&self) -> Type {
         let dims = self.shape.iter().map(|&len| Dim::unlabelled(len));
         Type { dtype: self.view.dtype, dims: dims.collect() }
@@ -93,7 +101,9 @@ impl Call {
 
     /// Whether the kernel of `claim` can run it.
     pub fn fits(&self, claim: &Claim) -> bool {
+        let mut operands = self.inputs.iter().chain(self.outputs.iter().flatten());
         claim.op == self.op.kind()
+            && (claim.layout != Layout::Dense || operands.all(Operand::is_dense))
             && (claim.epilogue || self.epilogue == Epilogue::default())
             && (claim.maps || self.then.is_none())
             && (claim.rounds_weights || !self.rounds_weights)
@@ -139,12 +149,9 @@ impl Call {
 
     /// The shape of a map that [follows](Self::then), if one can.
     pub fn map_shape(&self) -> Option<[usize; 2]> {
-        let (axes, Operand { shape, view }) = (self.op.rules().bias_axes()?, self.output());
-        let dense = dense_strides(shape, 0..shape.len());
-        let is_dense =
-            (0..shape.len()).all(|axis| shape[axis] == 1 || view.strides[axis] == dense[axis]);
+        let (axes, output @ Operand { shape, .. }) = (self.op.rules().bias_axes()?, self.output());
         let (rows, channels) = shape.split_at(shape.len() - axes);
-        is_dense.then(|| [rows, channels].map(|lengths| lengths.iter().product()))
+        output.is_dense().then(|| [rows, channels].map(|lengths| lengths.iter().product()))
     }
 
     fn check_map(&self, map: &Fused) -> Result<(), String> {

@@ -85,6 +85,8 @@ pub enum Layout {
     Strided,
     /// The same, but an operand is copied if its last axis has gaps.
     ContiguousRows,
+    /// Operands are copied unless they are row-major without gaps.
+    Dense,
     /// The axes of result `i` lie in the order of those of operand `i`.
     LikeOperands,
     /// The first operand is the result, and the kernel writes only what changes.

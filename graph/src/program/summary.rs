@@ -2,6 +2,7 @@
 
 use super::{Call, Fused, FusionKind, Instr, Kernel, Operand, Step, View};
 use crate::Op;
+use crate::op::Signature;
 
 /// The work of one step.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -72,6 +73,9 @@ impl Call {
         {
             what += &format!(" in {}", narrow.view.dtype);
         }
+        if let Op::QuantizedMatmul(op) = &self.op {
+            what += &format!(" in {}", op.format);
+        }
         if let Some(map) = &self.then {
             what += &format!(", {}", map.functions());
         }
@@ -80,7 +84,14 @@ impl Call {
         let moved = match self.op {
             Op::Gather(_) => 2 * size(self.output()),
             Op::Scatter(_) => 2 * size(&self.inputs[1]),
-            _ => inputs.chain(outputs).map(size).sum(),
+            _ => {
+                let shares = |op: &Op, types: &Signature<'_>| {
+                    Vec::from_iter((0..types.operands.len()).map(|at| op.rules().share_read(types, at)))
+                };
+                let read = inputs.zip(self.for_results(shares).into_iter().flatten());
+                let read = read.map(|(input, share)| (size(input) as f64 * share) as u64);
+                read.chain(outputs.map(size)).sum()
+            }
         };
         let flops = self.for_results(|op, types| op.rules().flops(types));
         (

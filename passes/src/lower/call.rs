@@ -17,6 +17,7 @@ impl Lowering<'_> {
             let view = match layout {
                 Layout::InPlace if at == 0 => self.allocate(&node.ty),
                 Layout::ContiguousRows => self.with_contiguous_rows(input),
+                Layout::Dense => self.dense(input),
                 _ => self.view(input),
             };
             Operand { shape: module[input].ty.shape(), view }
@@ -61,6 +62,16 @@ impl Lowering<'_> {
         {
             return view;
         }
+        self.packed(id, view)
+    }
+
+    fn dense(&mut self, id: NodeId) -> View {
+        let operand = Operand { shape: self.module[id].ty.shape(), view: self.view(id) };
+        if operand.is_dense() { operand.view } else { self.packed(id, operand.view) }
+    }
+
+    /// A row-major copy, which later readers get too.
+    fn packed(&mut self, id: NodeId, view: View) -> View {
         let packed = self.copied(id, Source::Memory(view));
         self.define(id, &packed);
         packed

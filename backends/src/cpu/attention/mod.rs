@@ -7,6 +7,7 @@
 mod backward;
 mod forward;
 mod masks;
+mod paged;
 mod positioned;
 mod products;
 mod softmax;
@@ -18,6 +19,7 @@ use hetr_graph::program::View;
 pub use self::backward::backward;
 pub use self::forward::forward;
 use self::masks::{Draws, Masks};
+pub use self::paged::paged;
 pub use self::positioned::positioned;
 use self::products::{Panels, Products};
 use self::softmax::{Row, Softmax};

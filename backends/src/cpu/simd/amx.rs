@@ -3,12 +3,18 @@
 use std::arch::asm;
 use std::sync::LazyLock;
 
-use super::Word;
-use super::matrix_unit::{Instructions, MatrixUnit, UNIT_STEP};
+use super::matrix_unit::{Instructions, MatrixUnit, OnUnit, UNIT_STEP};
+use super::{Word, avx512};
 use crate::cpu::matrix::Matrix;
 
-pub const BF16: MatrixUnit = MatrixUnit::of::<Amx<false>>();
-pub const BYTES: MatrixUnit = MatrixUnit::of::<Amx<true>>();
+pub const BF16: MatrixUnit = MatrixUnit::of::<Amx<FLOATS>>();
+pub const BYTES: MatrixUnit = MatrixUnit::of::<Amx<UNSIGNED_LEFT>>();
+pub type Blocks = OnUnit<avx512::Bytes, Amx<UNSIGNED_RIGHT>>;
+
+// What an `Amx` multiplies.
+const FLOATS: u8 = 0;
+const UNSIGNED_LEFT: u8 = 1;
+const UNSIGNED_RIGHT: u8 = 2;
 
 /// Whether the processor has it, and the system lets this process use it.
 pub fn enabled() -> bool {
@@ -52,9 +58,10 @@ static FULL_REGISTERS: Configuration = Configuration {
     rows: [[UNIT_STEP as u8; 8], [0; 8]],
 };
 
-struct Amx<const IS_INTEGER: bool>;
+#[derive(Clone, Copy)]
+pub struct Amx<const OPERANDS: u8>;
 
-impl<const IS_INTEGER: bool> Instructions for Amx<IS_INTEGER> {
+impl<const OPERANDS: u8> Instructions for Amx<OPERANDS> {
     unsafe fn configure() {
         // SAFETY: the unit is handed out only if it is enabled, and the configuration is valid.
         unsafe { asm!("ldtilecfg [{}]", in(reg) &FULL_REGISTERS, options(nostack, readonly)) }
@@ -107,6 +114,12 @@ impl<const IS_INTEGER: bool> Instructions for Amx<IS_INTEGER> {
             };
         }
         // SAFETY: the caller has configured the unit.
-        unsafe { if IS_INTEGER { dot!("tdpbusd") } else { dot!("tdpbf16ps") } }
+        unsafe {
+            match OPERANDS {
+                FLOATS => dot!("tdpbf16ps"),
+                UNSIGNED_LEFT => dot!("tdpbusd"),
+                _ => dot!("tdpbsud"),
+            }
+        }
     }
 }

@@ -2,8 +2,9 @@
 
 use std::arch::x86_64::*;
 
+use super::bytes::{Bitwise, pairs};
 use super::words::product;
-use super::{Single, Vector, intrinsics};
+use super::{Single, Vector, inlined, intrinsics};
 
 pub fn detected() -> bool {
     is_x86_feature_detected!("avx2")
@@ -253,3 +254,59 @@ product! {
     Shorts, "avx2,fma,f16c", true,
     |left, right, sums| _mm256_add_epi32(sums, _mm256_madd_epi16(left, right))
 }
+
+impl Bitwise for F32 {
+    #[inline(always)]
+    unsafe fn load_transposed(from: *const u8, stride: usize) -> [Self; 4] {
+        // SAFETY: the caller vouches for sixteen bytes of each row.
+        unsafe {
+            let mut rows = [_mm256_setzero_ps(); 4];
+            for (at, rows) in rows.iter_mut().enumerate() {
+                let row = inlined!(|row: usize| _mm_loadu_ps(from.add((at + row) * stride).cast()));
+                *rows = _mm256_set_m128(row(4), row(0));
+            }
+            let [a, b, c, d] = rows;
+            let (early, late) = (_mm256_unpacklo_ps(a, b), _mm256_unpacklo_ps(c, d));
+            let (third, fourth) = (_mm256_unpackhi_ps(a, b), _mm256_unpackhi_ps(c, d));
+            [
+                Self(_mm256_shuffle_ps::<0x44>(early, late)),
+                Self(_mm256_shuffle_ps::<0xee>(early, late)),
+                Self(_mm256_shuffle_ps::<0x44>(third, fourth)),
+                Self(_mm256_shuffle_ps::<0xee>(third, fourth)),
+            ]
+        }
+    }
+
+    intrinsics! {
+        fn and(self, other: Self) -> Self { Self::from_bits(_mm256_and_si256(self.bits(), other.bits())) }
+        fn or(self, other: Self) -> Self { Self::from_bits(_mm256_or_si256(self.bits(), other.bits())) }
+        fn xor(self, other: Self) -> Self { Self::from_bits(_mm256_xor_si256(self.bits(), other.bits())) }
+        fn shift_left(self, by: u32) -> Self {
+            Self::from_bits(_mm256_sllv_epi32(self.bits(), _mm256_set1_epi32(by as i32)))
+        }
+        fn shift_right(self, by: u32) -> Self {
+            Self::from_bits(_mm256_srlv_epi32(self.bits(), _mm256_set1_epi32(by as i32)))
+        }
+        fn mul_int(self, other: Self) -> Self {
+            Self::from_bits(_mm256_mullo_epi32(self.bits(), other.bits()))
+        }
+        fn look_up(self, table: [u8; 16]) -> Self {
+            let table = _mm256_broadcastsi128_si256(_mm_loadu_si128(table.as_ptr().cast()));
+            Self::from_bits(_mm256_shuffle_epi8(table, self.bits()))
+        }
+        fn half_to_float(self) -> Self {
+            let low = _mm256_and_si256(self.bits(), _mm256_set1_epi32(0xffff));
+            let halves = [_mm256_castsi256_si128(low), _mm256_extracti128_si256::<1>(low)];
+            Self(_mm256_cvtph_ps(_mm_packus_epi32(halves[0], halves[1])))
+        }
+    }
+}
+
+pairs!(
+    _mm256_maddubs_epi16,
+    _mm256_add_epi16,
+    _mm256_madd_epi16,
+    _mm256_set1_epi16,
+    _mm256_abs_epi8,
+    _mm256_sign_epi8
+);

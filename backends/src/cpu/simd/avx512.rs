@@ -2,8 +2,9 @@
 
 use std::arch::x86_64::*;
 
+use super::bytes::{Bitwise, pairs};
 use super::words::product;
-use super::{Single, Vector, intrinsics};
+use super::{Single, Vector, inlined, intrinsics};
 
 pub fn detected() -> bool {
     is_x86_feature_detected!("avx512f")
@@ -226,3 +227,65 @@ product! {
     Shorts, "avx512f,avx512bw,avx512dq,avx512vl", true,
     |left, right, sums| _mm512_add_epi32(sums, _mm512_madd_epi16(left, right))
 }
+
+impl Bitwise for F32 {
+    #[inline(always)]
+    unsafe fn load_transposed(from: *const u8, stride: usize) -> [Self; 4] {
+        // SAFETY: the caller vouches for sixteen bytes of each row.
+        unsafe {
+            let mut rows = [_mm512_setzero_ps(); 4];
+            for (at, rows) in rows.iter_mut().enumerate() {
+                let row = inlined!(|row: usize| _mm_loadu_ps(from.add((at + row) * stride).cast()));
+                let two = _mm512_insertf32x4::<1>(_mm512_castps128_ps512(row(0)), row(4));
+                *rows = _mm512_insertf32x4::<3>(_mm512_insertf32x4::<2>(two, row(8)), row(12));
+            }
+            let [a, b, c, d] = rows;
+            let (early, late) = (_mm512_unpacklo_ps(a, b), _mm512_unpacklo_ps(c, d));
+            let (third, fourth) = (_mm512_unpackhi_ps(a, b), _mm512_unpackhi_ps(c, d));
+            [
+                Self(_mm512_shuffle_ps::<0x44>(early, late)),
+                Self(_mm512_shuffle_ps::<0xee>(early, late)),
+                Self(_mm512_shuffle_ps::<0x44>(third, fourth)),
+                Self(_mm512_shuffle_ps::<0xee>(third, fourth)),
+            ]
+        }
+    }
+
+    intrinsics! {
+        fn and(self, other: Self) -> Self { Self::from_bits(_mm512_and_si512(self.bits(), other.bits())) }
+        fn or(self, other: Self) -> Self { Self::from_bits(_mm512_or_si512(self.bits(), other.bits())) }
+        fn xor(self, other: Self) -> Self { Self::from_bits(_mm512_xor_si512(self.bits(), other.bits())) }
+        fn shift_left(self, by: u32) -> Self {
+            Self::from_bits(_mm512_sllv_epi32(self.bits(), _mm512_set1_epi32(by as i32)))
+        }
+        fn shift_right(self, by: u32) -> Self {
+            Self::from_bits(_mm512_srlv_epi32(self.bits(), _mm512_set1_epi32(by as i32)))
+        }
+        fn mul_int(self, other: Self) -> Self {
+            Self::from_bits(_mm512_mullo_epi32(self.bits(), other.bits()))
+        }
+        fn look_up(self, table: [u8; 16]) -> Self {
+            let table = _mm512_broadcast_i32x4(_mm_loadu_si128(table.as_ptr().cast()));
+            Self::from_bits(_mm512_shuffle_epi8(table, self.bits()))
+        }
+        fn half_to_float(self) -> Self {
+            Self(_mm512_cvtph_ps(_mm512_cvtepi32_epi16(self.bits())))
+        }
+    }
+}
+
+/// What AVX2 has an instruction for, but for the zeros, which change no product.
+#[inline]
+#[target_feature(enable = "avx512bw")]
+fn with_sign(x: __m512i, of: __m512i) -> __m512i {
+    _mm512_mask_sub_epi8(x, _mm512_movepi8_mask(of), _mm512_setzero_si512(), x)
+}
+
+pairs!(
+    _mm512_maddubs_epi16,
+    _mm512_add_epi16,
+    _mm512_madd_epi16,
+    _mm512_set1_epi16,
+    _mm512_abs_epi8,
+    with_sign
+);

@@ -4,7 +4,7 @@
 use std::array::from_fn;
 use std::cell::RefCell;
 
-use super::matrix_unit::{Instructions, MatrixUnit, UNIT_STEP};
+use super::matrix_unit::{Instructions, MatrixUnit, OnUnit, UNIT_STEP};
 use super::portable::{self, Lanes};
 use super::words::Product;
 use super::{Vector, Word};
@@ -15,6 +15,7 @@ pub type F32 = Lanes<f32, 16>;
 
 pub const BF16: MatrixUnit = MatrixUnit::of::<Unit<Bf16>>();
 pub const BYTES: MatrixUnit = MatrixUnit::of::<Unit<Bytes>>();
+pub type Blocks = OnUnit<Bytes, Unit<SwappedBytes>>;
 
 macro_rules! products {
     ($($name:ident, $is_integer:literal, $dot:expr;)*) => {$(
@@ -38,14 +39,10 @@ products! {
         let product = |shift: u32| from_bf16((left >> shift) as u16) * from_bf16((right >> shift) as u16);
         (f32::from_bits(sum) + product(16) + product(0)).to_bits()
     };
-    Bytes, true, |words| bytes(words, i32::from);
-    SignedBytes, true, |words| bytes(words, |byte| (byte as i8).into());
+    Bytes, true, |words| portable::bytes(words, [false, true]);
+    SignedBytes, true, |words| portable::bytes(words, [true; 2]);
+    SwappedBytes, true, |words| portable::bytes(words, [true, false]);
     Shorts, true, portable::shorts;
-}
-
-fn bytes([left, right, sum]: [u32; 3], value_of_left: fn(u8) -> i32) -> u32 {
-    let pairs = left.to_le_bytes().into_iter().zip(right.to_le_bytes());
-    sum.wrapping_add_signed(pairs.map(|(a, b)| value_of_left(a) * i32::from(b as i8)).sum())
 }
 
 type Registers = [[F32; UNIT_STEP]; 8];
@@ -58,7 +55,8 @@ fn with_registers(work: impl FnOnce(&mut Registers)) {
     REGISTERS.with_borrow_mut(|all| work(all.as_mut().expect("the unit is configured")));
 }
 
-struct Unit<P>(P);
+#[derive(Clone, Copy)]
+pub struct Unit<P>(P);
 
 impl<P: Product<Register = F32>> Instructions for Unit<P> {
     unsafe fn configure() {

@@ -2,12 +2,13 @@
 
 use hetr_graph::DType::{self, BF16, F32, I8, I16, U8};
 
+use super::bytes::Direct;
 #[cfg(test)]
 use super::emulated;
 #[cfg(target_arch = "aarch64")]
 use super::neon;
 use super::words::{Product, Words};
-use super::{MatrixUnit, OverWords, Specialised, portable};
+use super::{MatrixUnit, OverBytes, OverWords, Specialised, portable};
 #[cfg(target_arch = "x86_64")]
 use super::{amx, avx2, avx512};
 use crate::Error;
@@ -159,6 +160,35 @@ impl InstructionSet {
             #[cfg(test)]
             Level::Emulated(_) => T::new::<emulated::F32, portable::F64>(),
         }
+    }
+
+    /// The routines of `T` for its vectors, and those for its matrix unit if it has one.
+    pub fn over_bytes<T: OverBytes>(self) -> (T, Option<T>) {
+        let vectors = match self.0 {
+            #[cfg(target_arch = "x86_64")]
+            Level::Avx512(Extension::None) => T::new::<avx512::Pairs>(),
+            #[cfg(target_arch = "x86_64")]
+            Level::Avx512(_) => T::new::<Direct<avx512::Bytes, true>>(),
+            #[cfg(target_arch = "x86_64")]
+            Level::Avx2(Extension::None) => T::new::<avx2::Pairs>(),
+            #[cfg(target_arch = "x86_64")]
+            Level::Avx2(_) => T::new::<Direct<avx2::Bytes, true>>(),
+            #[cfg(target_arch = "aarch64")]
+            Level::Neon(Extension::None) => T::new::<Direct<neon::WidenedBytes, false>>(),
+            #[cfg(target_arch = "aarch64")]
+            Level::Neon(_) => T::new::<Direct<neon::Bytes, false>>(),
+            Level::Portable => T::new::<Direct<portable::SignedBytes, false>>(),
+            #[cfg(test)]
+            Level::Emulated(_) => T::new::<Direct<emulated::Bytes, true>>(),
+        };
+        let unit = match self.0 {
+            #[cfg(target_arch = "x86_64")]
+            Level::Avx512(Extension::Matrix) => Some(T::new::<amx::Blocks>()),
+            #[cfg(test)]
+            Level::Emulated(Extension::Matrix) => Some(T::new::<emulated::Blocks>()),
+            _ => None,
+        };
+        (vectors, unit)
     }
 
     /// How it multiplies f32, bf16 or 8-bit integers. What has no instruction of its own is widened,

@@ -1,6 +1,8 @@
 //! The tile of a unit such as AMX, which has eight registers of 16 by 16 words.
 #![cfg_attr(not(any(test, target_arch = "x86_64")), allow(dead_code))]
 
+use super::bytes::{Bitwise, ByteDot, Direct};
+use super::words::Product;
 use super::{CACHE_LINE, Word, prefetch};
 use crate::cpu::matmul::{STEPS_PER_PREFETCH, Tile};
 use crate::cpu::matrix::Matrix;
@@ -11,7 +13,7 @@ pub const UNIT_STEP: usize = 16;
 pub const UNIT_SIDE: usize = 2 * UNIT_STEP;
 
 /// The instructions of a unit. Between `configure` and `release`, the thread has its registers.
-pub trait Instructions {
+pub trait Instructions: Copy + 'static {
     unsafe fn configure();
     unsafe fn release();
     unsafe fn zero<const R: usize>();
@@ -73,5 +75,65 @@ unsafe fn tile<U: Instructions>(&Tile { out, lhs, rhs, depth, addend, ahead, .. 
         U::store::<1>(out.skip(0, HALF));
         U::store::<2>(out.skip(HALF, 0));
         U::store::<3>(out.skip(HALF, HALF));
+    }
+}
+
+/// The routines of a unit for blocks of weights, whose sums are scaled after every few words.
+#[derive(Clone, Copy)]
+pub struct BlockUnit {
+    pub configure: unsafe fn(),
+    pub release: unsafe fn(),
+    /// `(out, x, weights, rows)` multiplies rows of i8 by one register of u8. It reads and writes
+    /// whole registers, beyond the last row too.
+    pub multiply: unsafe fn(Matrix<Word>, Matrix<Word>, Matrix<Word>, usize),
+}
+
+/// The vectors of `P`, and the unit `U` for their products.
+#[derive(Clone, Copy)]
+pub struct OnUnit<P, U>(P, U);
+
+impl<P: Product<Register: Bitwise>, U: Instructions> ByteDot for OnUnit<P, U> {
+    type Register = P::Register;
+    const IS_UNSIGNED: bool = true;
+    const UNIT: Option<BlockUnit> =
+        Some(BlockUnit { configure: U::configure, release: U::release, multiply: rows::<U> });
+
+    #[inline(always)]
+    fn enable<R>(body: impl FnMut() -> R) -> R {
+        P::enable(body)
+    }
+
+    #[inline(always)]
+    fn dot(pairs: [[P::Register; 2]; 4], bits: u32, sums: P::Register) -> P::Register {
+        Direct::<P, true>::dot(pairs, bits, sums)
+    }
+}
+
+#[inline(always)]
+unsafe fn rows<U: Instructions>(
+    out: Matrix<Word>,
+    x: Matrix<Word>,
+    weights: Matrix<Word>,
+    rows: usize,
+) {
+    // SAFETY: the caller has configured the unit, and vouches for whole registers.
+    unsafe {
+        U::load::<6>(weights);
+        // Two at a time, since registers are not renamed.
+        for row in (0..rows).step_by(UNIT_SIDE) {
+            let second = Some(row + UNIT_STEP).filter(|&second| second < rows);
+            U::zero::<0>();
+            U::load::<4>(x.skip(row, 0));
+            U::dot::<0, 4, 6>();
+            if let Some(row) = second {
+                U::zero::<1>();
+                U::load::<5>(x.skip(row, 0));
+                U::dot::<1, 5, 6>();
+            }
+            U::store::<0>(out.skip(row, 0));
+            if let Some(row) = second {
+                U::store::<1>(out.skip(row, 0));
+            }
+        }
     }
 }

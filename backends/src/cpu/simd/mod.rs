@@ -10,6 +10,7 @@ mod amx;
 mod avx2;
 #[cfg(target_arch = "x86_64")]
 mod avx512;
+mod bytes;
 #[cfg(test)]
 mod emulated;
 mod instruction_set;
@@ -21,8 +22,9 @@ pub mod partial;
 mod portable;
 mod words;
 
+pub use self::bytes::{Bitwise, ByteDot, OverBytes};
 pub use self::instruction_set::{Arithmetic, InstructionSet};
-pub use self::matrix_unit::{MatrixUnit, UNIT_SIDE, UNIT_STEP};
+pub use self::matrix_unit::{BlockUnit, MatrixUnit, UNIT_SIDE, UNIT_STEP};
 pub use self::words::{OverWords, Word};
 use super::element::Number;
 use super::fused::low_precision;
@@ -98,21 +100,35 @@ pub trait Vector: Copy + 'static {
             let (low, high) = self.interleave(self);
             self = combine(low, high);
         }
+        self.lanes()[0]
+    }
+
+    /// Combines the lanes of each of the first `LANES` vectors, into one lane of the result each.
+    #[inline(always)]
+    fn fold_each(mut all: [Self; MAX_LANES], combine: impl Fn(Self, Self) -> Self) -> Self {
+        for level in (0..Self::LANES.ilog2()).rev() {
+            for at in 0..1 << level {
+                let (low, high) = all[at].interleave(all[at + (1 << level)]);
+                all[at] = combine(low, high);
+            }
+        }
+        all[0]
+    }
+
+    /// Its lanes, and then zeros.
+    #[inline(always)]
+    fn lanes(self) -> [Self::Element; MAX_LANES] {
         let mut lanes = [Self::Element::default(); MAX_LANES];
         // SAFETY: the array holds any vector.
         unsafe { self.store(lanes.as_mut_ptr(), Self::LANES) };
-        lanes[0]
+        lanes
     }
 
     /// Applies `function` to one lane after another.
     #[inline(always)]
     fn map(self, function: impl Fn(Self::Element) -> Self::Element) -> Self {
-        let mut lanes = [Self::Element::default(); MAX_LANES];
         // SAFETY: the array holds any vector.
-        unsafe {
-            self.store(lanes.as_mut_ptr(), Self::LANES);
-            Self::load(lanes.map(function).as_ptr(), Self::LANES)
-        }
+        unsafe { Self::load(self.lanes().map(function).as_ptr(), Self::LANES) }
     }
 
     /// Covers `0..count` with calls of `visit(start, lanes)`. Only the last may be partial.

@@ -3,6 +3,7 @@
 use std::arch::aarch64::*;
 use std::mem::transmute;
 
+use super::bytes::Bitwise;
 use super::portable::{read_lanes, write_lanes};
 use super::words::product;
 use super::{Single, Vector, intrinsics};
@@ -152,5 +153,42 @@ product! {
     Shorts, "neon", true, |left, right, sums| {
         let low = vmull_s16(vget_low_s16(left), vget_low_s16(right));
         vaddq_s32(sums, vpaddq_s32(low, vmull_high_s16(left, right)))
+    }
+}
+
+product! {
+    /// Four i8 times four i8, without the instruction for it.
+    WidenedBytes, "neon", true, |left, right, sums| {
+        let low = vmull_s8(vget_low_s8(left), vget_low_s8(right));
+        vpadalq_s16(sums, vpaddq_s16(low, vmull_high_s8(left, right)))
+    }
+}
+
+impl Bitwise for F32 {
+    #[inline(always)]
+    unsafe fn load_transposed(from: *const u8, stride: usize) -> [Self; 4] {
+        // SAFETY: the caller vouches for sixteen bytes of each row.
+        let row = |row: usize| Self(unsafe { vreinterpretq_f32_u8(vld1q_u8(from.add(row * stride))) });
+        let (even, odd) = (row(0).interleave(row(2)), row(1).interleave(row(3)));
+        let (early, late) = (even.0.interleave(odd.0), even.1.interleave(odd.1));
+        [early.0, early.1, late.0, late.1]
+    }
+
+    intrinsics! {
+        fn and(self, other: Self) -> Self { Self::from_bits(vandq_s32(self.bits(), other.bits())) }
+        fn or(self, other: Self) -> Self { Self::from_bits(vorrq_s32(self.bits(), other.bits())) }
+        fn xor(self, other: Self) -> Self { Self::from_bits(veorq_s32(self.bits(), other.bits())) }
+        fn shift_left(self, by: u32) -> Self {
+            Self::from_bits(vshlq_s32(self.bits(), vdupq_n_s32(by as i32)))
+        }
+        fn shift_right(self, by: u32) -> Self {
+            let shifted = vshlq_u32(vreinterpretq_u32_f32(self.0), vdupq_n_s32(-(by as i32)));
+            Self(vreinterpretq_f32_u32(shifted))
+        }
+        fn mul_int(self, other: Self) -> Self { Self::from_bits(vmulq_s32(self.bits(), other.bits())) }
+        fn look_up(self, table: [u8; 16]) -> Self {
+            let entries = vqtbl1q_u8(vld1q_u8(table.as_ptr()), vreinterpretq_u8_f32(self.0));
+            Self(vreinterpretq_f32_u8(entries))
+        }
     }
 }

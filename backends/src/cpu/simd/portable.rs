@@ -138,6 +138,27 @@ pub fn shorts([left, right, sum]: [u32; 3]) -> u32 {
     sum.wrapping_add_signed(product(0)).wrapping_add_signed(product(16))
 }
 
+/// Adds the products of two times four bytes, each side of which may be signed.
+#[inline(always)]
+pub fn bytes([left, right, sum]: [u32; 3], are_signed: [bool; 2]) -> u32 {
+    let value = |byte: u8, is_signed| if is_signed { (byte as i8).into() } else { i32::from(byte) };
+    let pairs = left.to_le_bytes().into_iter().zip(right.to_le_bytes());
+    let products = pairs.map(|(a, b)| value(a, are_signed[0]) * value(b, are_signed[1]));
+    sum.wrapping_add_signed(products.sum())
+}
+
+#[derive(Clone, Copy)]
+pub struct SignedBytes;
+
+impl Product for SignedBytes {
+    type Register = F32;
+    const IS_INTEGER: bool = true;
+
+    fn dot(left: F32, right: F32, sums: F32) -> F32 {
+        lane_by_lane([left, right, sums], |words| bytes(words, [true; 2]))
+    }
+}
+
 #[derive(Clone, Copy)]
 pub struct Shorts;
 

@@ -2,6 +2,7 @@
 
 mod band;
 mod gradient;
+mod paged;
 mod positioned;
 
 use std::fmt;
@@ -10,6 +11,7 @@ use serde::{Deserialize, Serialize};
 
 pub use self::band::Band;
 pub use self::gradient::AttentionGrad;
+pub use self::paged::PagedAttention;
 pub use self::positioned::AttentionAt;
 use super::{Applied, Composite, Dot, Factors, Real, Rules, Signature, Softmax, ensure};
 use crate::{Compare, DType, Dim, Elementwise, Kind, Op, Reduction, Type, Unary, Val, autodiff};

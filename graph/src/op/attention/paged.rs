@@ -1,0 +1,117 @@
+//! Attention over a cache whose pages belong to many sequences.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use crate::op::{Applied, Composite, Factors, Real, Rules, Signature, ensure};
+use crate::{DType, Tensor, Type, Val, autodiff, contract};
+
+/// The keys that a query is taken to see when its cost is judged.
+const USUAL_KEYS: usize = 512;
+
+/// `(q[token, head, group, head_dim], keys, values, positions[token], sequences[token], pages)` to
+/// the shape of `q`. Each token attends to its own sequence, up to its own position.
+///
+/// Keys and values are `[head, slot, head_dim]`, in any float of up to 32 bits. The i32
+/// `pages[sequence, page]` say where among the slots each page of a sequence is. A token that sees
+/// no key gets zeros, and as in a [`Gather`](crate::op::Gather) an index outside its table reads
+/// zeros.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct PagedAttention {
+    /// The slots of a page.
+    pub page: usize,
+    /// The factor on the scores.
+    pub scale: Real,
+    /// How many of the latest keys a token sees, with its own, if not all.
+    pub window: Option<usize>,
+    /// With it, a score becomes `cap * tanh(score / cap)`.
+    pub cap: Option<Real>,
+}
+
+impl PagedAttention {
+    fn usual_keys(&self, types: &Signature<'_>) -> usize {
+        (types.operands[5].dims[1].len * self.page).min(USUAL_KEYS)
+    }
+}
+
+impl Rules for PagedAttention {
+    fn check(&self, types: &Signature<'_>) -> Result<(), String> {
+        let [q, keys, values, positions, sequences, pages] = types.exactly()?;
+        let ranks = [q, types.result, keys, values, positions, sequences, pages].map(Type::rank);
+        ensure!(ranks == [4, 4, 3, 3, 1, 1, 2], "the ranks do not fit");
+        let head_dims = [keys.dims[2], types.result.dims[3]].map(|dim| dim.len);
+        let is_alike = (keys.dtype, keys.shape()) == (values.dtype, values.shape());
+        ensure!(is_alike && head_dims == [q.dims[3].len; 2], "the lengths do not fit");
+        let is_float = [DType::F32, DType::F16, DType::BF16].contains(&keys.dtype);
+        ensure!(is_float && q.dtype == DType::F32, "it takes f32 queries and a cache of floats");
+        let are_i32 = [positions, sequences, pages].iter().all(|ty| ty.dtype == DType::I32);
+        ensure!(are_i32, "positions, sequences and pages must be i32");
+        let counts = |count: usize| (1..1 << 30).contains(&count);
+        let context = pages.dims[1].len.saturating_mul(self.page);
+        let are_valid = counts(context) && self.window.is_none_or(counts);
+        ensure!(are_valid && keys.dims[1].len < 1 << 30, "a page, window or cache is out of range");
+        let is_positive = |Real(x): Real| x.is_finite() && x > 0.0;
+        ensure!(is_positive(self.scale) && self.cap.is_none_or(is_positive), "bad scale or cap");
+        types.same_dtype(&[q])
+    }
+
+    fn factors(&self, _: &Signature<'_>) -> Factors {
+        let (q, cache) = (vec![Some(0), Some(1), Some(2), None], vec![Some(1), None, None]);
+        let indices = [vec![Some(0)], vec![Some(0)], vec![None, None]];
+        Factors::new([[q.clone(), cache.clone(), cache], indices].concat(), q)
+    }
+
+    fn gradient<'e>(&self, applied: &Applied<'_, 'e>, operand: usize) -> Option<Val<'e>> {
+        Some(autodiff::through_decomposition(applied, operand, self))
+    }
+
+    fn flops(&self, types: &Signature<'_>) -> u64 {
+        4 * types.result.elements() as u64 * self.usual_keys(types) as u64
+    }
+
+    fn share_read(&self, types: &Signature<'_>, operand: usize) -> f64 {
+        let (sequences, slots) = (types.operands[5].dims[0].len, types.operands[1].dims[1].len);
+        let share = (sequences * self.usual_keys(types)) as f64 / slots as f64;
+        if matches!(operand, 1 | 2) { share.min(1.0) } else { 1.0 }
+    }
+}
+
+impl Composite for PagedAttention {
+    fn decompose<'e>(&self, operands: &[Val<'e>], result: &Type) -> Val<'e> {
+        let pages = operands[5].gather(0, operands[4]).cast(DType::I64).repeated(2, self.page);
+        let slots = (pages * self.page + pages.positions(2)).merge(1..3);
+        let age = operands[3].cast(DType::I64).unsqueeze(1) - slots.positions(1);
+        let is_seen = self.window.iter().fold(age.ge(0), |seen, &window| seen & age.lt(window));
+        let is_seen = is_seen.trailing(4);
+        // Slots that are not seen may hold anything.
+        let [keys, values] = [1, 2].map(|at| {
+            operands[at].permute(&[1, 0, 2]).gather(0, slots).cast(DType::F32).masked(is_seen)
+        });
+        let mut scores = contract([(operands[0], b"thgd"), (keys, b"tkhd")], b"tkhg") * self.scale.0;
+        if let Some(Real(cap)) = self.cap {
+            scores = (scores / cap).tanh() * cap;
+        }
+        let weights = is_seen.select(scores, f64::NEG_INFINITY).safe_softmax(1);
+        contract([(weights, b"tkhg"), (values, b"tkhd")], b"thgd").reshape_to(&result.dims)
+    }
+}
+
+impl fmt::Display for PagedAttention {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "paged_attention scale {:?}", self.scale.0)?;
+        self.window.iter().try_for_each(|window| write!(f, " window {window}"))?;
+        self.cap.iter().try_for_each(|cap| write!(f, " cap {:?}", cap.0))
+    }
+}
+
+impl Tensor<'_> {
+    /// [`PagedAttention`] of these queries, on operands whose axes are in its order.
+    #[doc(hidden)]
+    #[track_caller]
+    pub fn paged_attention(self, op: PagedAttention, cache: [Self; 2], indices: [Self; 3]) -> Self {
+        let operands = [&[self][..], &cache, &indices].concat();
+        self.graph().build("attention", |builder| builder.op(op, &operands, DType::F32, &self.axes()))
+    }
+}
