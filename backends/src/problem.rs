@@ -249,7 +249,8 @@ impl Paged {
         else {
             unreachable!("{} has no pages", call.op)
         };
-        let (slots, operands, out) = (call.inputs[1].shape[1], views(call), call.output().view.clone());
+        let (slots, operands, out) =
+            (call.inputs[1].shape[1], views(call), call.output().view.clone());
         Self { op, tokens, heads, group, head_dim, slots, sequences, pages, operands, out }
     }
 }

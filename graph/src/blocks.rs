@@ -220,9 +220,10 @@ impl BlockLayout {
             Groups::Scales(low, high, zero) => {
                 [Packed::new(low.at(group), high.at(group), zero), Packed::constant(0)]
             }
-            Groups::Both(all) => {
-                [Packed::new(all.at(group), NO_BITS, 0), Packed::new(all.at(16 + group), NO_BITS, 0)]
-            }
+            Groups::Both(all) => [
+                Packed::new(all.at(group), NO_BITS, 0),
+                Packed::new(all.at(16 + group), NO_BITS, 0),
+            ],
             Groups::SixBits(start) if group < 4 => [
                 Packed::new(bits(start + group, 0, 6), NO_BITS, 0),
                 Packed::new(bits(start + group + 4, 0, 6), NO_BITS, 0),

@@ -9,6 +9,7 @@ pub enum Format {
     Idx,
     Zip,
     Safetensors,
+    Gguf,
     Gzip,
     /// Something that is not read, in words.
     Other(String),
@@ -34,6 +35,7 @@ impl Format {
             // First, because it starts with a length, which can look like any magic number.
             [_, _, _, _, 0, 0, 0, 0, b'{', ..] => Self::Safetensors,
             _ if start.starts_with(npy::MAGIC) => Self::Npy,
+            [b'G', b'G', b'U', b'F', ..] => Self::Gguf,
             [b'P', b'K', 3, 4, ..] | [b'P', b'K', 5, 6, ..] => Self::Zip,
             [0x1f, 0x8b, ..] => Self::Gzip,
             [0, 0, 0x08..=0x0e, ..] => Self::Idx,
@@ -60,6 +62,7 @@ impl Format {
             Self::Idx => "an IDX file, whose one array has no name",
             Self::Zip => "a zip archive, such as a .npz file of named arrays",
             Self::Safetensors => "a safetensors file of named arrays",
+            Self::Gguf => "a GGUF file, which `hetr generate` takes",
             Self::Gzip => "gzipped",
             Self::Other(what) => what,
         };

@@ -7,6 +7,7 @@ pub mod checksums;
 pub mod convert;
 mod elements;
 mod format;
+pub mod gguf;
 // Only downloads use the token and write blobs. The build with `hub` still finds dead code.
 #[cfg_attr(not(feature = "hub"), allow(dead_code))]
 pub mod huggingface;

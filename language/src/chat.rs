@@ -9,7 +9,7 @@ use minijinja::syntax::SyntaxConfig;
 use minijinja::{Environment, ErrorKind, Value, context};
 use serde::Deserialize;
 
-use super::folder::{CHAT_TEMPLATE, TOKENIZER_CONFIG};
+use super::files::{CHAT_TEMPLATE, TOKENIZER_CONFIG};
 use super::text::Tokenizer;
 use super::tojson::tojson;
 use super::tokenizer_config::TokenizerConfig;
@@ -46,11 +46,20 @@ impl ChatTemplate {
             Some(key) => (default_of(key), folder.join(TOKENIZER_CONFIG)),
             None => return Ok(None),
         };
+        let tokens = config.named.iter().map(|(name, token)| (name.clone(), token.content.clone()));
+        Ok(Self::new(path, source, tokens.collect()))
+    }
+
+    /// None if the template is blank.
+    pub fn new(
+        path: PathBuf,
+        source: Result<String, String>,
+        tokens: Vec<(String, String)>,
+    ) -> Option<Self> {
         // Jinja reads any line break as "\n".
         let source = source.map(|source| without_generation_tags(&source.replace("\r\n", "\n")));
-        let tokens = config.named.iter().map(|(name, token)| (name.clone(), token.content.clone()));
         let is_blank = source.as_ref().is_ok_and(|source| source.trim().is_empty());
-        Ok((!is_blank).then(|| Self { path, source, tokens: tokens.collect() }))
+        (!is_blank).then_some(Self { path, source, tokens })
     }
 
     /// The text with which the model answers `prompt`, with all of its special tokens.
@@ -137,7 +146,11 @@ fn is_rendered(prompt: &str, samples: &[String; 2], start: &str, tokenizer: &Tok
     let prompt = prompt.trim();
     let is_marker =
         |token: &str| token == start || samples.iter().any(|sample| sample.contains(token));
-    if tokenizer.added_tokens().any(|token| prompt.starts_with(token) && is_marker(token)) {
+    if tokenizer
+        .added_tokens()
+        .into_iter()
+        .any(|token| prompt.starts_with(token) && is_marker(token))
+    {
         return true;
     }
     let Some((_, closing)) = samples[0].rsplit_once(PLACEHOLDER) else { return false };

@@ -15,7 +15,10 @@ const USUAL_MAX_TOKENS: usize = 128;
 
 pub struct Decoding {
     pub ends: Vec<u32>,
+    /// The caller's, before which a text ends.
     pub stop_strings: Vec<String>,
+    /// The model's, with which it ends, as in Transformers.
+    pub last_strings: Vec<String>,
     /// The file that the model's settings come from.
     path: PathBuf,
     max_new_tokens: Option<usize>,
@@ -41,6 +44,14 @@ impl Decoding {
             check("top-p", sampling.top_p, "above 0 and at most 1", |p| p > 0.0 && p <= 1.0)?;
         let repetition =
             check("the repetition penalty", sampling.repetition_penalty, "above 0", |r| r > 0.0)?;
+        let min_p = check("min-p", sampling.min_p, "from 0 to 1", |p| (0.0..=1.0).contains(&p))?;
+        let presence =
+            check("the presence penalty", sampling.presence_penalty, "finite", |_| true)?;
+        let frequency =
+            check("the frequency penalty", sampling.frequency_penalty, "finite", |_| true)?;
+        if sampling.stop_strings.iter().any(String::is_empty) {
+            return Err(Error::Setting("a stop string cannot be empty".into()));
+        }
 
         let model = if sampling.ignores_generation_config { model.bare() } else { model.clone() };
         if let Some(obstacle) = model.obstacle {
@@ -52,7 +63,8 @@ impl Decoding {
         }
         Ok(Self {
             ends: model.ends,
-            stop_strings: model.stop_strings,
+            stop_strings: sampling.stop_strings.clone(),
+            last_strings: model.stop_strings,
             path: model.path,
             max_new_tokens: sampling.max_tokens.or(model.max_new_tokens),
             max_length: model.max_length,
@@ -60,10 +72,13 @@ impl Decoding {
             truncation: Truncation {
                 top_k: sampling.top_k.unwrap_or(model.truncation.top_k),
                 top_p: top_p.unwrap_or(model.truncation.top_p),
+                min_p: min_p.unwrap_or(model.truncation.min_p),
                 ..model.truncation
             },
             penalties: Penalties {
                 repetition: repetition.map_or(model.penalties.repetition, |penalty| penalty as f32),
+                presence: presence.unwrap_or(0.0) as f32,
+                frequency: frequency.unwrap_or(0.0) as f32,
                 ..model.penalties
             },
             seed: sampling.seed,
@@ -125,9 +140,9 @@ impl Decoding {
 mod tests {
     use super::*;
 
-    fn choose(sampling: Sampling, logits: &[f32], number: usize) -> Result<u32> {
+    fn choose(sampling: &Sampling, logits: &[f32], number: usize) -> Result<u32> {
         let sequence = Sequence { tokens: &[0], prompt: 1, limit: 9 };
-        Decoding::new(&sampling, &GenerationConfig::default())?.choose(
+        Decoding::new(sampling, &GenerationConfig::default())?.choose(
             logits.into(),
             sequence,
             number,
@@ -140,18 +155,19 @@ mod tests {
         let warm = Sampling::new(1).temperature(1.0);
         for (sampling, weights) in [
             (Sampling::new(1).top_p(0.9), [0.0, 1.0, 0.0, 0.0, 0.0]),
-            (warm, [0.1, 0.5, 0.0, 0.15, 0.25]),
+            (warm.clone(), [0.1, 0.5, 0.0, 0.15, 0.25]),
             (warm.temperature(0.5), [0.01, 0.25, 0.0, 0.0225, 0.0625]),
             (warm.top_p(0.8), [0.0, 0.5, 0.0, 0.15, 0.25]),
             (warm.top_p(0.7), [0.0, 0.5, 0.0, 0.0, 0.25]),
             (warm.top_p(1e-9), [0.0, 1.0, 0.0, 0.0, 0.0]),
             (warm.top_k(2), [0.0, 0.5, 0.0, 0.0, 0.25]),
             (warm.top_k(9), [0.1, 0.5, 0.0, 0.15, 0.25]),
+            (warm.min_p(0.4), [0.0, 0.5, 0.0, 0.0, 0.25]),
             (warm.repetition_penalty(2.0), [0.01, 0.5, 0.0, 0.15, 0.25]),
         ] {
             let mut counts = [0.0; 5];
             (0..20_000)
-                .for_each(|at| counts[choose(sampling, &logits, at).unwrap() as usize] += 1.0);
+                .for_each(|at| counts[choose(&sampling, &logits, at).unwrap() as usize] += 1.0);
             for (count, weight) in counts.into_iter().zip(weights) {
                 let share = weight / weights.iter().sum::<f64>();
                 assert!(
@@ -161,6 +177,6 @@ mod tests {
                 );
             }
         }
-        assert!(choose(warm, &[0.0, f32::NAN], 0).is_err());
+        assert!(choose(&warm, &[0.0, f32::NAN], 0).is_err());
     }
 }

@@ -12,7 +12,7 @@ use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
 use super::distribution::Truncation;
-use super::folder::{CONFIG, GENERATION_CONFIG};
+use super::files::{CONFIG, GENERATION_CONFIG};
 use super::keys::Keys;
 use super::penalties::Penalties;
 
@@ -71,9 +71,13 @@ impl GenerationConfig {
         let (start, ends) = at(&path, |_| {
             Ok((tokens(&mut keys, "bos_token_id")?.pop(), tokens(&mut keys, "eos_token_id")?))
         })?;
+        Ok(Self::new(path, start, ends, keys))
+    }
+
+    pub fn new(path: PathBuf, start: Option<u32>, ends: Vec<u32>, mut settings: Keys) -> Self {
         let bare = Self { path, start, ends, ..Self::default() };
-        let whole = bare.clone().with_settings(&mut keys);
-        Ok(whole.unwrap_or_else(|error| Self { obstacle: Some(error.to_string()), ..bare }))
+        let whole = bare.clone().with_settings(&mut settings);
+        whole.unwrap_or_else(|error| Self { obstacle: Some(error.to_string()), ..bare })
     }
 
     /// With nothing but the tokens that start and end a text.
@@ -131,6 +135,7 @@ fn penalties(keys: &mut Keys, ends: &[u32]) -> io::Result<Penalties> {
         forced_last: tokens(keys, "forced_eos_token_id")?,
         suppressed: tokens(keys, "suppress_tokens")?,
         suppressed_first: tokens(keys, "begin_suppress_tokens")?,
+        ..Penalties::default()
     })
 }
 
@@ -150,7 +155,9 @@ fn refuse_other_methods(keys: &mut Keys, samples: bool, top_k: usize) -> io::Res
     ] {
         keys.only(key, Value::Null)?;
     }
-    keys.only("encoder_no_repeat_ngram_size", json!(0))?;
+    for key in ["encoder_no_repeat_ngram_size", "mirostat", "xtc_probability"] {
+        keys.only(key, json!(0))?;
+    }
     keys.only("token_healing", json!(false))?;
     if samples {
         keys.only("top_h", Value::Null)?;

@@ -1,22 +1,27 @@
 //! The language models of hetr: decoders, tokenizers and sampling. Internal: depend on `hetr`
 //! instead.
 
+mod adapter;
 mod chat;
 mod config;
+mod decoder;
 mod decoding;
+mod description;
 mod distribution;
+mod engine;
 mod family;
-mod folder;
+mod files;
 mod generation_config;
 mod generator;
-mod gpt2;
+mod gguf;
 #[doc(hidden)]
 pub mod internal;
 mod keys;
-mod llama;
+mod pages;
 mod penalties;
 mod rotary;
 mod sampling;
+mod tensors;
 mod text;
 mod tojson;
 mod tokenizer_class;
@@ -26,54 +31,109 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use hetr_runtime::internal::errors;
-use hetr_runtime::{Builder, Error, Result};
+use hetr_runtime::{Builder, Devices, Error, Result};
 use hetr_train::nn::{Quantize, Weights};
 
+use self::adapter::Adapter;
 use self::chat::ChatTemplate;
 use self::config::Config;
 use self::decoding::Decoding;
-use self::family::Family;
+use self::description::Description;
+use self::engine::Engine;
 use self::generation_config::GenerationConfig;
 pub use self::generator::{Continuation, End, Generation, Generator};
+use self::pages::PAGE;
 pub use self::sampling::Sampling;
 use self::text::Tokenizer;
 use self::tokenizer_config::TokenizerConfig;
 
 /// The context that a generator has room for, unless it is told or the model has less.
 const USUAL_CONTEXT: usize = 2048;
+/// The most tokens of all sequences together.
+const MAX_CACHE: usize = 1 << 28;
 
-/// A GPT-2 or Llama model whose files have been found and checked.
+/// A language model whose files have been found and checked.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct LanguageModel {
-    folder: PathBuf,
-    family: Arc<dyn Family>,
+    /// The file that describes it.
+    config: PathBuf,
+    is_gguf: bool,
+    description: Arc<Description>,
     weights: Weights,
+    adapters: Vec<Adapter>,
     tokenizer: Arc<Tokenizer>,
     chat_template: Option<Arc<ChatTemplate>>,
     generation: Arc<GenerationConfig>,
+    expert_devices: Option<Devices>,
     batch: usize,
     context: usize,
+    /// Those of the cache, if it is known that the batch needs less than a whole context each.
+    pages: Option<usize>,
+}
+
+/// What the files of a model hold.
+struct Contents {
+    description: Description,
+    weights: Weights,
+    tokenizer: Tokenizer,
+    chat_template: Option<ChatTemplate>,
+    generation: GenerationConfig,
+}
+
+impl Contents {
+    fn of_folder(folder: &Path) -> Result<Self> {
+        let config = Config::read(&folder.join(files::CONFIG))?;
+        let tokenizer_config = TokenizerConfig::read(folder, &config)?;
+        Ok(Self {
+            description: config.description,
+            weights: Weights::open(folder)?,
+            tokenizer: Tokenizer::open(&folder.join(files::TOKENIZER), &tokenizer_config)?,
+            chat_template: ChatTemplate::find(folder, &tokenizer_config)?,
+            generation: GenerationConfig::read(folder)?,
+        })
+    }
 }
 
 impl LanguageModel {
-    /// Opens a folder with `config.json`, `tokenizer.json` and safetensors, or else the Hugging Face
-    /// model `OWNER/REPO` or `OWNER/REPO@REVISION`, which is downloaded unless the cache has it.
+    /// Opens a GGUF file, or a folder with `config.json`, `tokenizer.json` and safetensors. Otherwise
+    /// it is `OWNER/REPO[@REVISION][/FILE.gguf]` on Hugging Face, and is downloaded unless the cache
+    /// has it.
     pub fn open(name: impl AsRef<Path>) -> Result<Self> {
-        let folder = folder::find(name.as_ref())?;
-        let config = Config::read(&folder.join(folder::CONFIG))?;
-        let tokenizer_config = TokenizerConfig::read(&folder, &config)?;
-        let family = config.family;
+        let path = files::find_model(name.as_ref())?;
+        let is_gguf = !path.is_dir();
+        let Contents { description, weights, tokenizer, chat_template, generation } =
+            if is_gguf { gguf::open(&path)? } else { Contents::of_folder(&path)? };
+        let config = if is_gguf { path } else { path.join(files::CONFIG) };
+        let misfit = |problem| {
+            errors::file(config.clone(), format!("it does not fit the weights: {problem}"))
+        };
         Ok(Self {
-            weights: Weights::open(&folder)?.without_prefix(family.prefix()),
-            tokenizer: Tokenizer::open(&folder.join(folder::TOKENIZER), &tokenizer_config)?.into(),
-            chat_template: ChatTemplate::find(&folder, &tokenizer_config)?.map(Arc::new),
-            generation: GenerationConfig::read(&folder)?.into(),
+            weights: tensors::arrange(weights, &description).map_err(misfit)?,
+            adapters: Vec::new(),
+            tokenizer: tokenizer.into(),
+            chat_template: chat_template.map(Arc::new),
+            generation: generation.into(),
+            expert_devices: None,
             batch: 1,
-            context: family.max_context().min(USUAL_CONTEXT),
-            family,
-            folder,
+            context: description.context.min(USUAL_CONTEXT),
+            pages: None,
+            description: description.into(),
+            config,
+            is_gguf,
         })
+    }
+
+    /// Adds a LoRA adapter that PEFT has saved: a folder, or else a Hugging Face id.
+    pub fn lora(mut self, name: impl AsRef<Path>) -> Result<Self> {
+        let folder = files::find_adapter(name.as_ref())?;
+        self.adapters.push(Adapter::open(&folder, &self.description, self.adapters.len())?);
+        Ok(self)
+    }
+
+    /// Divides the experts of a mixture among these devices, wherever the rest of the model is.
+    pub fn experts_on(self, devices: impl Into<Devices>) -> Self {
+        Self { expert_devices: Some(devices.into()), ..self }
     }
 
     /// Keeps the weights of the matmuls in a smaller form.
@@ -86,15 +146,15 @@ impl LanguageModel {
         Self { batch, ..self }
     }
 
-    /// How many tokens a prompt and its continuation may have, which sizes the cache. The default is
-    /// 2048, or [`max_context`](Self::max_context) if that is less.
+    /// How many tokens a prompt and its continuation may have. The default is 2048, or
+    /// [`max_context`](Self::max_context) if that is less.
     pub fn context(self, context: usize) -> Self {
         Self { context, ..self }
     }
 
     /// The longest context that the model is made for.
     pub fn max_context(&self) -> usize {
-        self.family.max_context()
+        self.description.context
     }
 
     /// Continues prompts as they are written, even if the model has a chat template.
@@ -111,7 +171,7 @@ impl LanguageModel {
     /// written in the template is not put into it again.
     pub fn tokens(&self, text: &str) -> Result<Vec<u32>> {
         let Some(template) = &self.chat_template else { return self.raw_tokens(text) };
-        self.checked(self.tokenizer.encode_exactly(&template.apply(text, &self.tokenizer)?)?)
+        self.checked(self.tokenizer.encode_rendered(&template.apply(text, &self.tokenizer)?)?)
     }
 
     fn raw_tokens(&self, text: &str) -> Result<Vec<u32>> {
@@ -129,14 +189,18 @@ impl LanguageModel {
                 Error::Data("the prompt is empty, and the model has no token to start with".into())
             })?);
         }
-        let known = self.family.vocabulary();
+        let known = self.description.vocabulary;
         match tokens.iter().find(|&&token| token as usize >= known) {
             Some(token) => Err(errors::file(
-                self.folder.join(folder::TOKENIZER),
+                self.tokenizer.path.clone(),
                 format!("it gives the token {token}, but the model's vocab_size is {known}"),
             )),
             None => Ok(tokens),
         }
+    }
+
+    fn pages(&self) -> usize {
+        self.pages.unwrap_or(self.batch * self.context.div_ceil(PAGE))
     }
 
     /// Places the model as `settings` say, and has the devices load their weights.
@@ -147,6 +211,16 @@ impl LanguageModel {
                 "the model takes a batch from 1 on and a context from 1 to {most}, not {batch} and {context}"
             )));
         }
-        Generator::start(self.clone(), settings.build()?)
+        if batch.saturating_mul(context.next_multiple_of(PAGE)) > MAX_CACHE {
+            return Err(Error::Setting(format!(
+                "a batch of {batch} contexts of {context} is over the limit of {MAX_CACHE} tokens"
+            )));
+        }
+        if self.expert_devices.is_some() && self.description.experts.is_none() {
+            return Err(Error::Setting(
+                "devices were given for experts, but the model has none".into(),
+            ));
+        }
+        Ok(Generator { engine: Engine::start(self.clone(), settings.build()?)? })
     }
 }

@@ -18,6 +18,9 @@ pub struct Penalties {
     /// Each is added to the token that would complete its sequence.
     pub biases: Vec<(Vec<u32>, f32)>,
     pub repetition: f32,
+    /// Taken from each token of the continuation once, and for each time that it is there.
+    pub presence: f32,
+    pub frequency: f32,
     pub no_repeat_ngram_size: usize,
     /// It counts the prompt, and gives way to `min_new_tokens`.
     pub min_length: usize,
@@ -36,6 +39,8 @@ impl Default for Penalties {
         Self {
             biases: Vec::new(),
             repetition: 1.0,
+            presence: 0.0,
+            frequency: 0.0,
             no_repeat_ngram_size: 0,
             min_length: 0,
             min_new_tokens: None,
@@ -78,6 +83,10 @@ impl Penalties {
             change(logits, BTreeSet::from_iter(tokens), |logit| {
                 if logit < 0.0 { logit * self.repetition } else { logit / self.repetition }
             });
+        }
+        if (self.presence, self.frequency) != (0.0, 0.0) {
+            change(logits, BTreeSet::from_iter(&tokens[prompt..]), |logit| logit - self.presence);
+            change(logits, &tokens[prompt..], |logit| logit - self.frequency);
         }
         if self.no_repeat_ngram_size > 0 {
             tokens

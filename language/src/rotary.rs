@@ -1,11 +1,9 @@
-//! Rotary positions: each pair of elements, half a vector apart, turns at its own rate.
+//! Rotary positions: each pair of elements of a query or a key turns at its own rate.
 
 use std::f64::consts::TAU;
 use std::io;
 
 use hetr_io::refuse;
-use hetr_runtime::{Axis, DType, Tensor};
-use ndarray::Array1;
 use serde_json::{Map, Value, json};
 
 use super::keys::Keys;
@@ -15,32 +13,64 @@ const TRAINED: &str = "original_max_position_embeddings";
 #[derive(Debug)]
 pub struct Rotary {
     /// Radians per position, for each pair.
-    rates: Vec<f64>,
+    rates: Vec<f32>,
+    /// Those of a sequence of more than so many tokens, if they differ.
+    long: Option<(usize, Vec<f32>)>,
     gain: f64,
 }
 
 impl Rotary {
+    /// That of a model, and then that of its layers with a window if they have their own.
+    ///
     /// Transformers 5 writes `rope_parameters`, and earlier versions `rope_theta` and `rope_scaling`.
-    pub fn new(model: &mut Keys, head_dim: usize, context: usize) -> io::Result<Self> {
-        if head_dim % 2 == 1 {
-            return refuse(format!("rotary positions need an even head_dim, not {head_dim}"));
+    pub fn all(model: &mut Keys, head_dim: usize, context: usize) -> io::Result<Vec<Self>> {
+        let old = model.take("rope_scaling")?.filter(|old: &Map<_, _>| !old.is_empty());
+        let mut new = Keys::of(model.take("rope_parameters")?.unwrap_or_default());
+        let mut sets = Vec::new();
+        if let Some(base) =
+            model.optional("rope_local_base_freq", |keys, key| keys.positive(key, None))?
+        {
+            sets.push(Keys::of(new.take("sliding_attention")?.unwrap_or_default()));
+            sets[0].default_to("rope_theta", base);
+            new = new.take("full_attention")?.map_or(new, Keys::of);
         }
-        let (old, new) = (model.take("rope_scaling")?, model.take("rope_parameters")?);
-        let mut keys =
-            Keys::of(old.filter(|old: &Map<_, _>| !old.is_empty()).or(new).unwrap_or_default());
+        sets.insert(0, old.map_or(new, Keys::of));
+        sets[0].default_to("rope_theta", model.positive("rope_theta", 1e4)?);
+        model.only("rope_interleaved", json!(false))?;
+        let share = model.positive("partial_rotary_factor", 1.0)?;
+        let trained = model.optional(TRAINED, |keys, key| keys.size(key, None))?;
+        let new = |mut keys: Keys| {
+            keys.default_to("partial_rotary_factor", share);
+            trained.into_iter().for_each(|trained| keys.set(TRAINED, trained));
+            Self::new(keys, head_dim, context)
+        };
+        sets.into_iter().map(new).collect()
+    }
+
+    fn new(mut keys: Keys, head_dim: usize, context: usize) -> io::Result<Self> {
         // Other keys mean nothing to Transformers, but this one holds a whole set of parameters.
         keys.only("full_attention", Value::Null)?;
-        let base = keys.positive("rope_theta", model.positive("rope_theta", 1e4)?)?;
-        for keys in [&mut *model, &mut keys] {
-            keys.only("partial_rotary_factor", json!(1))?;
-            keys.only("rope_interleaved", json!(false))?;
+        keys.only("rope_interleaved", json!(false))?;
+        let turned =
+            (head_dim as f64 * keys.positive("partial_rotary_factor", 1.0)? + 1e-9) as usize;
+        if turned % 2 == 1 || !(1..=head_dim).contains(&turned) {
+            return refuse(format!(
+                "rotary positions turn pairs, and not {turned} elements of a head_dim of {head_dim}"
+            ));
         }
+        let base = keys.positive("rope_theta", 1e4)?;
         let (new, old): (Option<String>, _) = (keys.take("rope_type")?, keys.take("type")?);
-        let kind = new.or(old).unwrap_or("default".into());
-        let trained = model.size(TRAINED, keys.size(TRAINED, context)?)? as f64;
+        let mut divisors: [Option<Vec<f64>>; 2] =
+            [keys.take("short_factor")?, keys.take("long_factor")?];
+        let kind = match new.or(old).unwrap_or("default".into()) {
+            // Early files of Phi-3 have other names for it.
+            kind if ["su", "yarn"].contains(&&*kind) && divisors[0].is_some() => "longrope".into(),
+            kind => kind,
+        };
+        let trained = keys.size(TRAINED, context)? as f64;
         let factor = match &*kind {
             "linear" | "llama3" => keys.positive("factor", None)?,
-            "yarn" => keys.positive("factor", context as f64 / trained)?,
+            "yarn" | "longrope" => keys.positive("factor", context as f64 / trained)?,
             _ => 1.0,
         };
 
@@ -57,6 +87,11 @@ impl Rotary {
                 );
                 Box::new(move |_, rate| 1.0 - ramp(trained * rate / TAU, low, high))
             }
+            "longrope" => {
+                let usual_gain = (1.0 + factor.max(1.0).ln() / trained.max(2.0).ln()).sqrt();
+                gain = keys.positive("attention_factor", usual_gain)?;
+                Box::new(|_, _| 0.0)
+            }
             "yarn" => {
                 let gain_for = |scale: f64| 1.0 + 0.1 * scale * factor.max(1.0).ln();
                 let mut given =
@@ -66,49 +101,62 @@ impl Rotary {
                     _ => gain_for(1.0),
                 };
                 gain = keys.positive("attention_factor", usual_gain)?;
-                let pair_that_turns = |times: f64| {
-                    head_dim as f64 * (trained / (times * TAU)).ln() / (2.0 * base.ln())
-                };
+                let pair_that_turns =
+                    |times: f64| turned as f64 * (trained / (times * TAU)).ln() / (2.0 * base.ln());
                 let mut first = pair_that_turns(keys.positive("beta_fast", 32.0)?);
                 let mut last = pair_that_turns(keys.positive("beta_slow", 1.0)?);
                 if keys.take("truncate")?.unwrap_or(true) {
                     (first, last) = (first.floor(), last.ceil());
                 }
-                let (first, last) = (first.max(0.0), last.min(head_dim as f64 - 1.0));
+                let (first, last) = (first.max(0.0), last.min(turned as f64 - 1.0));
                 Box::new(move |pair, _| ramp(pair, first, last))
             }
             _ => {
                 return refuse(format!(
-                    "the rope_type {kind:?} is not supported, only default, linear, dynamic, llama3 and yarn"
+                    "the rope_type {kind:?} is not supported, only default, linear, dynamic, llama3, yarn and longrope"
                 ));
             }
         };
-        let rate = |pair: f64| {
-            let rate = base.powf(-2.0 * pair / head_dim as f64);
-            rate + slowed(pair, rate) * (rate / factor - rate)
+        if kind != "longrope" {
+            divisors.fill(Some(vec![1.0; turned / 2]));
+        }
+        let rates = |name: &str, divisors: &Option<Vec<f64>>| {
+            let fits =
+                |all: &&Vec<f64>| all.len() == turned / 2 && all.iter().all(|&own| own > 0.0);
+            let Some(divisors) = divisors.as_ref().filter(fits) else {
+                return refuse(format!("{name} must be {} numbers above zero", turned / 2));
+            };
+            let rate = |(pair, divisor): (usize, &f64)| {
+                let rate = base.powf(-2.0 * pair as f64 / turned as f64) / divisor;
+                (rate + slowed(pair as f64, rate) * (rate / factor - rate)) as f32
+            };
+            Ok(Vec::from_iter(divisors.iter().enumerate().map(rate)))
         };
-        Ok(Self { rates: (0..head_dim / 2).map(|pair| rate(pair as f64)).collect(), gain })
+        let (rates, long) =
+            (rates("short_factor", &divisors[0])?, rates("long_factor", &divisors[1])?);
+        Ok(Self { long: (long != rates).then_some((trained as usize, long)), rates, gain })
     }
 
-    /// The function that turns vectors along `head_dim` to these `positions`.
-    pub fn at<'g>(
-        &self,
-        positions: Tensor<'g>,
-        head_dim: Axis<'g>,
-    ) -> impl Fn(Tensor<'g>) -> Tensor<'g> + use<'g> {
-        let (g, half) = (positions.graph(), self.rates.len());
-        // The sign that the first half's partners need comes with the sine.
-        let rates = self.rates.iter().map(|rate| -rate).chain(self.rates.iter().copied());
-        let angles = positions.cast(DType::F32)
-            * g.constant(&Array1::from_iter(rates.map(|rate| rate as f32)), head_dim);
-        let (cos, sin) = (angles.cos() * self.gain, angles.sin() * self.gain);
-        move |x| {
-            x * cos
-                + g.concat(
-                    [x.slice(head_dim, half..2 * half), x.slice(head_dim, 0..half)],
-                    head_dim,
-                ) * sin
-        }
+    /// Slows each pair by its divisor.
+    pub fn slow_down(&mut self, divisors: &[f32]) {
+        self.rates.iter_mut().zip(divisors).for_each(|(rate, divisor)| *rate /= divisor);
+    }
+
+    pub fn pairs(&self) -> usize {
+        self.rates.len()
+    }
+
+    pub fn is_long(&self, len: usize) -> bool {
+        self.long.as_ref().is_some_and(|(most, _)| len > *most)
+    }
+
+    /// The cosine and the sine of each pair at a position, times the gain.
+    pub fn at(&self, position: usize, is_long: bool) -> impl Iterator<Item = [f32; 2]> {
+        let long = self.long.as_ref().filter(|_| is_long);
+        long.map_or(&self.rates, |(_, rates)| rates).iter().map(move |rate| {
+            let (sin, cos) = (position as f32 * rate).sin_cos();
+            [cos, sin].map(|value| value * self.gain as f32)
+        })
     }
 }
 

@@ -1,12 +1,14 @@
 //! Between text and tokens.
 
-use std::path::Path;
+use std::ops::ControlFlow;
+use std::path::{Path, PathBuf};
 use std::{fmt, io, panic};
 
 use hetr_io::{read_text, refuse};
 use hetr_runtime::internal::at;
 use hetr_runtime::{Error, Result};
 
+use super::gguf::Vocabulary;
 use super::tokenizer_config::TokenizerConfig;
 
 const MAX_BYTES: u64 = 256 << 20;
@@ -14,10 +16,17 @@ const MAX_BYTES: u64 = 256 << 20;
 const SPACED: [&str; 10] = [" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're"];
 
 pub struct Tokenizer {
-    inner: tokenizers::Tokenizer,
+    inner: Inner,
+    /// The file that it is from.
+    pub path: PathBuf,
     /// The token that starts a text.
     pub start: Option<u32>,
     cleans_up_spaces: bool,
+}
+
+enum Inner {
+    HuggingFace(Box<tokenizers::Tokenizer>),
+    Gguf(Box<Vocabulary>),
 }
 
 fn failed(error: tokenizers::Error) -> Error {
@@ -41,31 +50,59 @@ impl Tokenizer {
                     .get("bos_token")
                     .and_then(|token| inner.token_to_id(&token.content)),
                 cleans_up_spaces: config.cleans_up_spaces(&inner),
-                inner,
+                inner: Inner::HuggingFace(inner.into()),
+                path: path.into(),
             })
         })
     }
 
+    pub fn of_gguf(path: &Path, vocabulary: Vocabulary) -> Self {
+        let (start, inner) = (vocabulary.start, Inner::Gguf(vocabulary.into()));
+        Self { inner, path: path.into(), start, cleans_up_spaces: false }
+    }
+
     /// With the tokens that the tokenizer puts around a text, unless the text starts with them.
     pub fn encode(&self, text: &str) -> Result<Vec<u32>> {
-        let encoding = self.inner.encode_fast(text, true).map_err(failed)?;
+        let encoding = match &self.inner {
+            Inner::HuggingFace(inner) => inner.encode_fast(text, true).map_err(failed)?,
+            Inner::Gguf(vocabulary) => return vocabulary.encode(text, true).map_err(failed),
+        };
         let (tokens, is_added) = (encoding.get_ids(), encoding.get_special_tokens_mask());
         let (added, written) =
             tokens.split_at(is_added.iter().take_while(|&&flag| flag == 1).count());
         match !added.is_empty() && written.starts_with(added) {
-            true => self.encode_exactly(text),
+            true => self.encode_rendered(text),
             false => Ok(tokens.into()),
         }
     }
 
-    /// With no tokens but those of the text.
-    pub fn encode_exactly(&self, text: &str) -> Result<Vec<u32>> {
-        Ok(self.inner.encode_fast(text, false).map_err(failed)?.get_ids().into())
+    /// For a text in a chat template. Transformers adds no token to that, and llama.cpp only the one
+    /// that starts a text.
+    pub fn encode_rendered(&self, text: &str) -> Result<Vec<u32>> {
+        match &self.inner {
+            Inner::HuggingFace(inner) => {
+                inner.encode_fast(text, false).map(|all| all.get_ids().into())
+            }
+            Inner::Gguf(vocabulary) => vocabulary.encode(text, false),
+        }
+        .map_err(failed)
     }
 
     /// The texts of the tokens that are read whole wherever they stand.
-    pub fn added_tokens(&self) -> impl Iterator<Item = &str> {
-        self.inner.get_added_vocabulary().get_vocab().keys().map(String::as_str)
+    pub fn added_tokens(&self) -> Vec<&str> {
+        match &self.inner {
+            Inner::HuggingFace(inner) => {
+                inner.get_added_vocabulary().get_vocab().keys().map(String::as_str).collect()
+            }
+            Inner::Gguf(vocabulary) => vocabulary.special_texts().collect(),
+        }
+    }
+
+    fn text_of(&self, tokens: &[u32], skips_special: bool) -> Result<String> {
+        match &self.inner {
+            Inner::HuggingFace(inner) => inner.decode(tokens, skips_special).map_err(failed),
+            Inner::Gguf(vocabulary) => Ok(vocabulary.decode(tokens, skips_special)),
+        }
     }
 
     /// Whether the last of `tokens` completes one of `strings`.
@@ -73,7 +110,7 @@ impl Tokenizer {
         let Some(longest) = strings.iter().map(String::len).max() else { return Ok(false) };
         // A token has at least one byte, and the first may lose a space.
         let tail = &tokens[tokens.len().saturating_sub(longest + 1)..];
-        let decode = |tokens| self.inner.decode(tokens, false).map_err(failed);
+        let decode = |tokens| self.text_of(tokens, false);
         let (before, all) = (decode(&tail[..tail.len() - 1])?, decode(tail)?);
         let old = before.trim_end_matches(char::REPLACEMENT_CHARACTER).len();
         let ends_late =
@@ -82,7 +119,7 @@ impl Tokenizer {
     }
 
     fn decode(&self, tokens: &[u32]) -> Result<String> {
-        let text = self.inner.decode(tokens, true).map_err(failed)?;
+        let text = self.text_of(tokens, true)?;
         Ok(self.spaced().fold(text, |text, spaced| text.replace(spaced, spaced.trim())))
     }
 
@@ -135,5 +172,36 @@ impl Cursor {
         *self = Self { start: self.end, end: tokens.len() };
         all.strip_prefix(&old)
             .map_or_else(|| tokenizer.decode(&tokens[self.start..]), |new| Ok(new.into()))
+    }
+}
+
+/// The text of a continuation. It ends before the first stop string, so what may be the start of
+/// one is held back.
+#[derive(Default)]
+pub struct Transcript {
+    pub text: String,
+    /// How much of it has been passed on.
+    released: usize,
+}
+
+impl Transcript {
+    /// Breaks at a stop string.
+    pub fn push(&mut self, new: &str, stops: &[String]) -> ControlFlow<()> {
+        self.text += new;
+        let found = stops.iter().filter_map(|stop| self.text[self.released..].find(stop)).min();
+        found.map_or(ControlFlow::Continue(()), |at| {
+            self.text.truncate(self.released + at);
+            ControlFlow::Break(())
+        })
+    }
+
+    /// The text that has become certain.
+    pub fn release(&mut self, stops: &[String], is_whole: bool) -> &str {
+        let held = &self.text[self.released..];
+        let may_stop =
+            |&at: &usize| !is_whole && stops.iter().any(|stop| stop.starts_with(&held[at..]));
+        let len = held.char_indices().map(|(at, _)| at).find(may_stop).unwrap_or(held.len());
+        self.released += len;
+        &held[..len]
     }
 }

@@ -9,7 +9,7 @@ use tokenizers::{
 };
 
 const END_OF_TEXT: &str = "<|endoftext|>";
-const QWEN2_WORDS: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
+pub const QWEN2_WORDS: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Class {
@@ -34,7 +34,11 @@ impl Class {
     }
 
     pub fn usual_for(model_type: &str) -> Option<Self> {
-        (model_type == "gpt2").then_some(Self::Gpt2)
+        match model_type {
+            "gpt2" => Some(Self::Gpt2),
+            "qwen2" | "qwen3" | "qwen3_moe" => Some(Self::Qwen2),
+            _ => None,
+        }
     }
 
     /// The special tokens that it has unless it is told otherwise.

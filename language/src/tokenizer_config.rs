@@ -15,7 +15,7 @@ use serde_json::{Value, json};
 use tokenizers::{AddedToken, ModelWrapper, Tokenizer};
 
 use super::config::Config;
-use super::folder::{ADDED_TOKENS, SPECIAL_TOKENS, TOKENIZER_CONFIG};
+use super::files::{ADDED_TOKENS, SPECIAL_TOKENS, TOKENIZER_CONFIG};
 use super::keys::Keys;
 use super::tokenizer_class::Class;
 
@@ -103,7 +103,9 @@ impl TokenizerConfig {
 
     fn of(mut keys: Keys, model: &Config) -> io::Result<Self> {
         let declared = keys.take::<String>("tokenizer_class")?.or(model.tokenizer_class.clone());
-        let class = declared.as_deref().map_or(Class::usual_for(&model.model_type), Class::named);
+        let class = declared
+            .as_deref()
+            .map_or(Class::usual_for(model.description.family.model_type), Class::named);
         let added: Option<BTreeMap<u32, Token>> = keys.take("added_tokens_decoder")?;
         keys.only("sanitize_control_tokens", json!(false))?;
         let mut flag = |key| Ok::<_, io::Error>(keys.take(key)?.unwrap_or(false));

@@ -45,6 +45,8 @@ pub struct Slice {
     pub shape: Vec<usize>,
     /// Bytes from the start of the file to the variable.
     pub offset: u64,
+    /// Whether a device that loads it may use it where it lies.
+    pub is_mapped: bool,
 }
 
 /// Work on one file.
@@ -56,6 +58,8 @@ pub struct Request {
     pub access: Access,
     /// To which slices.
     pub slices: Vec<Slice>,
+    /// If not, the digests in the reply mean nothing.
+    pub wants_digests: bool,
 }
 
 /// What was seen of one slice.
@@ -99,16 +103,21 @@ pub(crate) type Variables<'a> =
 
 impl Request {
     pub(crate) fn carry_out(&self, variable: Variables<'_>) -> Reply {
+        self.finish(vec![None; self.slices.len()], variable)
+    }
+
+    /// The same for the slices that are not `done` yet.
+    pub(crate) fn finish(&self, done: Vec<Option<Digest>>, variable: Variables<'_>) -> Reply {
         let refused = |error: io::Error| Refusal::File(error.to_string());
         let saves = self.access == Access::Save;
         let mut file =
             OpenOptions::new().read(!saves).write(saves).open(&self.path).map_err(refused)?;
         let mut digests = Vec::new();
-        for slice in &self.slices {
-            let mut digest = Ok(Digest::default());
-            let mut transfer =
-                |shard: &mut [u8]| digest = slice.transfer(self.access, &mut file, shard);
+        for (slice, done) in self.slices.iter().zip(done) {
+            let mut digest = Ok(done.unwrap_or_default());
+            let mut transfer = |shard: &mut [u8]| digest = slice.transfer(self, &mut file, shard);
             match self.access {
+                _ if done.is_some() => {}
                 Access::Verify => transfer(&mut vec![0; slice.slot.bytes.min(CHUNK)]),
                 Access::Save => variable(&slice.slot, Use::Read, &mut transfer)?,
                 Access::Load => variable(&slice.slot, Use::Replace, &mut transfer)?,
@@ -123,9 +132,22 @@ impl Request {
 }
 
 impl Slice {
+    fn total_bytes(&self) -> usize {
+        self.shape.iter().product::<usize>() * self.dtype.size()
+    }
+
+    /// That of a slice that holds `shard`.
+    pub(crate) fn digest_of(&self, shard: &[u8]) -> Digest {
+        let mut digest = Digest::default();
+        for (whole, dense) in runs(&self.shape, self.dtype.size(), &self.region) {
+            digest.add(self.dtype, &shard[dense], self.total_bytes() - whole.end);
+        }
+        digest
+    }
+
     /// To verify, `shard` need only hold a chunk.
-    fn transfer(&self, access: Access, file: &mut File, shard: &mut [u8]) -> io::Result<Digest> {
-        let total = self.shape.iter().product::<usize>() * self.dtype.size();
+    fn transfer(&self, request: &Request, file: &mut File, shard: &mut [u8]) -> io::Result<Digest> {
+        let (access, total) = (request.access, self.total_bytes());
         let mut digest = Digest::default();
         for (whole, dense) in runs(&self.shape, self.dtype.size(), &self.region) {
             file.seek(SeekFrom::Start(self.offset + whole.start as u64))?;
@@ -136,7 +158,9 @@ impl Slice {
                     Access::Save => file.write_all(bytes)?,
                     Access::Verify | Access::Load => file.read_exact(bytes)?,
                 }
-                digest.add(self.dtype, bytes, total - whole.start - done - bytes.len());
+                if request.wants_digests {
+                    digest.add(self.dtype, bytes, total - whole.start - done - bytes.len());
+                }
                 if access == Access::Load && self.dtype == DType::Bool {
                     bytes.iter_mut().for_each(|byte| *byte = u8::from(*byte != 0));
                 }

@@ -23,7 +23,7 @@ pub mod world;
 
 use std::sync::Arc;
 
-pub use child::{CommStep, Interrupt, Refusal, Reply, Request, Timings};
+pub use child::{CommStep, Interrupt, MAX_CALLS, Refusal, Reply, Request, Timings};
 pub use error::LaunchError;
 pub use hetr_backends::Loan;
 use hetr_graph::Device;

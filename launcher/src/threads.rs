@@ -159,7 +159,7 @@ mod tests {
         (
             rank,
             Request::Run {
-                id: 1,
+                ids: vec![1],
                 inputs: vec![],
                 is_timed: false,
                 buffer: vec![],

@@ -47,7 +47,7 @@ impl Mapped {
     fn stored(&self, range: Range<usize>) -> Stored {
         let (path, modified, offset) = (self.path.clone(), self.modified, range.start as u64);
         let contents = Arc::new(Part(self.bytes.slice(range)));
-        Stored { file: Some(InFile { path, modified, offset }), contents }
+        Stored { file: Some(InFile { path, modified, offset, is_mapped: false }), contents }
     }
 }
 

@@ -116,6 +116,18 @@ impl ComputationExt for Computation {
         Ok(nodes.iter().any(|node| matches!(node.ty.dtype, crate::DType::F16 | crate::DType::BF16)))
     }
 
+    fn run_all(&self, feeds: &[Vec<Feed<'_>>]) -> Result<Vec<Results>> {
+        self.session()?.in_step(|session| {
+            let plans = feeds.iter().map(|feeds| Ok(self.compiled_for(session, feeds)?.1));
+            let plans = plans.collect::<Result<Vec<_>>>()?;
+            let calls = Vec::from_iter(plans.iter().zip(feeds.iter().map(Vec::as_slice)));
+            let all = session.run_all(&calls, &self.function)?.into_iter();
+            let results =
+                |values| Results::new(self.function.clone(), values, session.spare.clone());
+            Ok(all.map(results).collect())
+        })
+    }
+
     fn function(&self) -> &Arc<Function> {
         &self.function
     }

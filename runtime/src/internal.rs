@@ -32,6 +32,8 @@ pub trait ComputationExt {
     fn function(&self) -> &Arc<Function>;
     /// The session of its transformer, if that can still be used.
     fn session(&self) -> Result<MutexGuard<'_, Session>>;
+    /// Runs it on each set of feeds in order, with the stages of a pipeline on several at once.
+    fn run_all(&self, feeds: &[Vec<crate::Feed<'_>>]) -> Result<Vec<crate::Results>>;
     fn plan_of(&self, binding: Binding) -> Result<Plan>;
     /// Whether a call with these feeds has a value in f16 or bf16.
     fn has_16_bit_floats(&self, feeds: &[crate::Feed<'_>]) -> Result<bool>;

@@ -11,11 +11,12 @@ use serde_json::json;
 use super::{not_negative, print, printable, remark};
 use crate::language::{Continuation, End, Generation, LanguageModel, Sampling};
 use crate::nn::Quantize;
-use crate::{DeviceCost, Flags, Result};
+use crate::{DeviceCost, Devices, Flags, Result};
 
 #[derive(clap::Args)]
 pub struct Generate {
-    /// A Hugging Face id, with any @REVISION, or a folder with config.json, tokenizer.json and safetensors
+    /// A GGUF file, a folder with config.json, tokenizer.json and safetensors, or
+    /// OWNER/REPO[@REVISION][/FILE.gguf] on Hugging Face
     model: PathBuf,
     /// The text to continue, or the message to a chat model; several share a batch
     #[arg(long, value_name = "TEXT", required = true, allow_hyphen_values = true)]
@@ -35,10 +36,22 @@ pub struct Generate {
     /// Draw among the fewest tokens that have this much probability together [default: the model's, or 1]
     #[arg(long, value_name = "P", value_parser = probability)]
     top_p: Option<f64>,
+    /// Draw among the tokens with at least this share of the likeliest's probability [default: the model's, or 0]
+    #[arg(long, value_name = "P", value_parser = share)]
+    min_p: Option<f64>,
     /// Above 1, tokens that the text already has become less likely [default: the model's, or 1]
     #[arg(long, value_name = "R", value_parser = positive)]
     repetition_penalty: Option<f64>,
-    /// Take nothing from the model's generation_config.json but the tokens that start and end a text
+    /// Take this from the logit of each token that the continuation already has
+    #[arg(long, value_name = "X", allow_negative_numbers = true)]
+    presence_penalty: Option<f64>,
+    /// The same for each time that it has the token
+    #[arg(long, value_name = "X", allow_negative_numbers = true)]
+    frequency_penalty: Option<f64>,
+    /// End the text just before this would appear in it; may be repeated
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    stop: Vec<String>,
+    /// Take none of the model's defaults but the tokens that start and end a text
     #[arg(long)]
     ignore_generation_config: bool,
     /// The seed of the draws
@@ -47,6 +60,12 @@ pub struct Generate {
     /// Keep the weights in a smaller form
     #[arg(long, value_enum, value_name = "FORM")]
     quantize: Option<Quantize>,
+    /// A LoRA adapter from PEFT, as a folder or a Hugging Face id; may be repeated
+    #[arg(long, value_name = "ADAPTER")]
+    lora: Vec<PathBuf>,
+    /// Divide the experts of a mixture among these devices, wherever the rest is
+    #[arg(long, value_name = "cpu:0,cpu:1")]
+    experts: Option<Devices>,
     /// Print the texts, tokens and times as JSON, at the end
     #[arg(long)]
     json: bool,
@@ -61,27 +80,39 @@ fn probability(text: &str) -> Result<f64, &'static str> {
         .ok_or("write a number above 0 and at most 1")
 }
 
+fn share(text: &str) -> Result<f64, &'static str> {
+    not_negative(text).ok().filter(|&number| number <= 1.0).ok_or("write a number from 0 to 1")
+}
+
 fn positive(text: &str) -> Result<f64, &'static str> {
     not_negative(text).ok().filter(|&number| number > 0.0).ok_or("write a number above 0")
 }
 
 impl Generate {
     fn sampling(&self) -> Sampling {
-        let sampling =
+        let mut sampling =
             self.max_tokens.map_or_else(Sampling::default, Sampling::new).seed(self.seed);
-        let sampling = self.temperature.into_iter().fold(sampling, Sampling::temperature);
-        let sampling = self.top_k.into_iter().fold(sampling, Sampling::top_k);
-        let sampling = self.top_p.into_iter().fold(sampling, Sampling::top_p);
-        let sampling =
-            self.repetition_penalty.into_iter().fold(sampling, Sampling::repetition_penalty);
+        let numbers: [(_, fn(&Sampling, f64) -> Sampling); 6] = [
+            (self.temperature, Sampling::temperature),
+            (self.top_p, Sampling::top_p),
+            (self.min_p, Sampling::min_p),
+            (self.repetition_penalty, Sampling::repetition_penalty),
+            (self.presence_penalty, Sampling::presence_penalty),
+            (self.frequency_penalty, Sampling::frequency_penalty),
+        ];
+        for (number, set) in numbers {
+            sampling = number.iter().fold(sampling, |sampling, &number| set(&sampling, number));
+        }
+        sampling = self.top_k.iter().fold(sampling, |sampling, &count| sampling.top_k(count));
+        sampling = self.stop.iter().fold(sampling, |sampling, text| sampling.stop(text));
         if self.ignore_generation_config { sampling.ignore_generation_config() } else { sampling }
     }
 
     pub fn carry_out(self) -> Result<()> {
-        let model = self
-            .quantize
-            .into_iter()
-            .fold(LanguageModel::open(&self.model)?, LanguageModel::quantize);
+        let model =
+            self.lora.iter().try_fold(LanguageModel::open(&self.model)?, LanguageModel::lora)?;
+        let model = self.quantize.into_iter().fold(model, LanguageModel::quantize);
+        let model = self.experts.iter().cloned().fold(model, LanguageModel::experts_on);
         let (model, sampling) = (if self.raw { model.raw() } else { model }, self.sampling());
         let lengths = self.prompt.iter().map(|prompt| Ok(model.tokens(prompt)?.len()));
         let lengths = lengths.collect::<Result<Vec<_>>>()?;

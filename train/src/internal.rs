@@ -2,8 +2,9 @@
 
 use std::path::Path;
 
-use hetr_graph::Array;
-use hetr_runtime::Result;
+use hetr_graph::{Array, BlockFormat};
+use hetr_io::gguf;
+use hetr_runtime::{Axis, Graph, Result, Tensor};
 
 pub use crate::optim::portable::Portable;
 use crate::train::Fit;
@@ -23,7 +24,31 @@ pub trait ArraysExt: Sized {
     fn insert(&mut self, name: &str, array: Array);
 }
 
-pub trait WeightsExt {
+/// What changes a tensor does nothing if there is none of that name.
+pub trait WeightsExt: Sized {
+    fn of_gguf(model: &gguf::Model) -> Result<Self>;
+    fn names(&self) -> Vec<String>;
+    /// What its file calls a tensor, and its shape.
+    fn describe(&self, name: &str) -> Option<(&str, &[usize])>;
+    /// The same tensors, none of which has been used.
+    fn afresh(&self) -> Self;
+    /// Replaces a run of the dotted parts of names.
+    fn rename(&mut self, from: &str, to: &str) -> Result<(), String>;
+    /// Gives a tensor these names in place of its own.
+    fn alias(&mut self, name: &str, others: &[String]) -> Result<(), String>;
+    /// Replaces a tensor with its parts, which have these lengths along `axis`.
+    fn split(&mut self, name: &str, axis: usize, parts: &[(String, usize)]) -> Result<(), String>;
+    /// Replaces `parts` with one tensor that has them along a first axis.
+    fn stack(&mut self, name: &str, parts: impl Iterator<Item = String>) -> Result<(), String>;
+    /// Removes a vector, and returns its elements.
+    fn take_floats(&mut self, name: &str, len: usize) -> Result<Option<Vec<f32>>, String>;
+    /// A variable of several matrices with their outputs first, and the format of any blocks.
+    fn matrices<'g>(
+        &self,
+        g: &'g Graph,
+        name: &str,
+        axes: [Axis<'g>; 3],
+    ) -> (Tensor<'g>, Option<BlockFormat>);
     /// The same tensors, in which `other` stands in for `name` if there is none of that name.
     fn or_from(self, name: &str, other: &str) -> Self;
     /// Whether there are tensors of both names, which are not the same.

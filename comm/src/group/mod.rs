@@ -20,7 +20,7 @@ use crate::channel::{Credentials, Error, Secret};
 use crate::{Failure, net};
 
 /// What all processes of a job must agree on. The suffix counts changes within a release.
-const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), "+12");
+const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), "+13");
 
 /// How long the coordinator and a new member may take to answer each other.
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(10);

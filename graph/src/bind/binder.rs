@@ -204,7 +204,8 @@ impl<'a> Binder<'a> {
                 let signature = Signature { operands: types.iter().collect(), result: &ty };
                 op.check(&signature, &model.axis_names)?;
                 if let Some((operand, axis)) = op.rules().indices(&signature)
-&& !model.trusts_indices {
+                    && !model.trusts_indices
+                {
                     operands[operand].apply(CheckIndex { axis }, &[], Type::unit());
                 }
                 emitter.compute(op.clone(), &operands, ty)

@@ -78,7 +78,9 @@ impl Rules for Experts {
             let is_float = [DType::F32, DType::F16, DType::BF16].contains(&weight.dtype);
             match format {
                 Some(format) => check_blocks(format, weight, &x.with_len(1, input.len))?,
-                None => ensure!(is_float && weight.dims[2].len == input.len, "a weight does not fit"),
+                None => {
+                    ensure!(is_float && weight.dims[2].len == input.len, "a weight does not fit")
+                }
             }
         }
         ensure!(choices.dtype == DType::I64 && x.dtype == DType::F32, "it takes f32 and i64");

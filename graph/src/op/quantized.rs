@@ -18,11 +18,18 @@ pub const ACTIVATION_GROUP: usize = 32;
 pub const MIN_ACTIVATION: f32 = 1e-30;
 
 /// Checks that the last axis of `blocks` holds that of `floats`.
-pub(super) fn check_blocks(format: BlockFormat, blocks: &Type, floats: &Type) -> Result<(), String> {
+pub(super) fn check_blocks(
+    format: BlockFormat,
+    blocks: &Type,
+    floats: &Type,
+) -> Result<(), String> {
     ensure!(blocks.dtype == DType::U8 && floats.dtype == DType::F32, "it takes bytes and f32");
     let last = |ty: &Type| ty.dims.last().map(|dim| dim.len);
     let bytes = last(floats).and_then(|len| format.bytes_of(len));
-    ensure!(bytes.is_some() && bytes == last(blocks), "the last axis is no whole blocks of {format}");
+    ensure!(
+        bytes.is_some() && bytes == last(blocks),
+        "the last axis is no whole blocks of {format}"
+    );
     Ok(())
 }
 
@@ -61,8 +68,8 @@ impl Composite for Dequantize {
         };
         let column = |value: &dyn Fn(usize) -> i64| table(value).unsqueeze(1);
         let bits = |of: &dyn Fn(usize) -> Bits| {
-            let shifted = bytes.gather(0, table(&|at| of(at).byte as i64))
-                / column(&|at| 1 << of(at).shift);
+            let shifted =
+                bytes.gather(0, table(&|at| of(at).byte as i64)) / column(&|at| 1 << of(at).shift);
             shifted.remainder(column(&|at| 1 << of(at).width))
         };
         let integer = |of: &dyn Fn(usize) -> Packed| {
@@ -138,8 +145,8 @@ fn sides(ty: &Type) -> [usize; 2] {
 impl Rules for QuantizedMatmul {
     fn check(&self, types: &Signature<'_>) -> Result<(), String> {
         let [x, weight] = types.exactly()?;
-        let fits = x.rank().min(weight.rank()) >= 2
-            && x.rank() + weight.rank() == types.result.rank() + 4;
+        let fits =
+            x.rank().min(weight.rank()) >= 2 && x.rank() + weight.rank() == types.result.rank() + 4;
         ensure!(fits, "the ranks do not fit");
         check_blocks(self.format, weight, x)?;
         types.same_dtype(&[x])

@@ -86,7 +86,9 @@ impl Call {
             Op::Scatter(_) => 2 * size(&self.inputs[1]),
             _ => {
                 let shares = |op: &Op, types: &Signature<'_>| {
-                    Vec::from_iter((0..types.operands.len()).map(|at| op.rules().share_read(types, at)))
+                    Vec::from_iter(
+                        (0..types.operands.len()).map(|at| op.rules().share_read(types, at)),
+                    )
                 };
                 let read = inputs.zip(self.for_results(shares).into_iter().flatten());
                 let read = read.map(|(input, share)| (size(input) as f64 * share) as u64);

@@ -41,7 +41,7 @@ impl Name {
             let start = if name.path.is_empty() { model } else { first };
             let suffix = Path::new(&name.repository).extension().unwrap_or_default();
             start.symlink_metadata().is_ok()
-                || ["onnx", "json", "safetensors"]
+                || ["onnx", "json", "safetensors", "gguf"]
                     .iter()
                     .any(|file| suffix.eq_ignore_ascii_case(file))
         };

@@ -2,6 +2,7 @@
 
 mod action;
 mod comm_thread;
+mod mapping;
 mod peers;
 mod run;
 mod timings;
@@ -21,6 +22,7 @@ use serde_bytes::ByteBuf;
 
 use self::action::{Action, Kind};
 use self::comm_thread::CommThread;
+use self::mapping::Mapping;
 use self::peers::Kin;
 use self::run::Run;
 use self::timings::Record;
@@ -53,16 +55,21 @@ impl std::fmt::Debug for Interrupt {
     }
 }
 
+/// The most programs that one request runs.
+pub const MAX_CALLS: usize = 16;
+
 /// What the driver asks of a child.
 #[derive(Debug, Serialize, Deserialize)]
 #[allow(missing_docs)]
 pub enum Request<'a> {
     /// Prepares a program, after freeing the programs `stale`.
     Load { id: u64, program: Program, stale: Vec<u64> },
-    /// Runs it. The reply is its results, laid end to end, and then its [`Timings`] if it is timed.
-    /// A child in this process reads the inputs where they are, and replies in `buffer`.
+    /// Runs programs in turn, so that a stage of a pipeline goes on to the next while later stages
+    /// work. The reply is their results, laid end to end, and then the [`Timings`] if it is timed. A
+    /// child in this process reads the inputs where they are, and replies in `buffer`.
     Run {
-        id: u64,
+        /// At most [`MAX_CALLS`].
+        ids: Vec<u64>,
         inputs: Vec<Cow<'a, [u8]>>,
         is_timed: bool,
         #[serde(skip)]
@@ -160,6 +167,8 @@ pub type Outcome = Result<Reply, Fault>;
 struct Loaded {
     actions: Arc<[Action]>,
     overlaps: bool,
+    /// How many it has.
+    inputs: usize,
 }
 
 pub struct Child<T> {
@@ -167,6 +176,8 @@ pub struct Child<T> {
     comm: CommThread<T>,
     /// A GPU that cannot be opened refuses every request, and the other devices still work.
     backend: Result<Box<dyn Client>, String>,
+    /// They are dropped after the back end, which has been lent parts of them.
+    mappings: Vec<Mapping>,
     ranks: HashMap<Device, usize>,
     programs: HashMap<u64, Loaded>,
     /// How far the present call has come.
@@ -201,6 +212,7 @@ impl<T: Transport + Send + 'static> Child<T> {
         Ok(Self {
             backend,
             comm: CommThread::new(communicator),
+            mappings: Vec::new(),
             fault: None,
             ranks: setup.devices.into_iter().zip(0..).collect(),
             programs: HashMap::new(),
@@ -213,8 +225,15 @@ impl<T: Transport + Send + 'static> Child<T> {
         self.fault.clone().map_or(Ok(()), Err)?;
         self.position = None;
         let outcome = guarded(|| match request {
-            Request::Run { id, inputs, is_timed, buffer, interrupt } => {
-                self.run(id, &inputs, is_timed, buffer, interrupt)
+            Request::Run { ids, inputs, is_timed, mut buffer, interrupt } => {
+                let (mut inputs, mut done) = (&inputs[..], Ok(()));
+                buffer.clear();
+                // After a refusal too, since the others may not know of it.
+                for id in ids {
+                    let own = inputs.split_off(..self.programs[&id].inputs).unwrap_or_default();
+                    done = done.and(self.run(id, own, is_timed, &mut buffer, interrupt.clone())?);
+                }
+                Ok(done.map(|()| buffer.into()))
             }
             Request::Load { id, program, stale } => Ok(self.load(id, &program, &stale)),
             Request::Read(slot) => Ok(self.read(&slot)),
@@ -227,9 +246,7 @@ impl<T: Transport + Send + 'static> Child<T> {
             Request::Lend(slot, loan) => Ok(self
                 .backend()
                 .and_then(|client| Ok(vec![u8::from(client.lend(&slot, loan)?)].into()))),
-            Request::File(request) => {
-                Ok(request.carry_out(&mut |slot, access, work| self.variable(slot, access, work)))
-            }
+            Request::File(request) => Ok(self.use_file(&request)),
         });
         outcome.map_err(|Fault { cause, op }| {
             let op = op.or_else(|| self.op());
@@ -284,7 +301,8 @@ impl<T: Transport + Send + 'static> Child<T> {
         let steps = self.backend()?.load(id, program)?;
         let actions = Action::all(program, steps, &self.ranks);
         let overlaps = actions.iter().any(|action| matches!(action.kind, Kind::Wait(_)));
-        self.programs.insert(id, Loaded { actions: actions.into(), overlaps });
+        let inputs = program.inputs.len();
+        self.programs.insert(id, Loaded { actions: actions.into(), overlaps, inputs });
         Ok(ByteBuf::new())
     }
 
@@ -293,9 +311,9 @@ impl<T: Transport + Send + 'static> Child<T> {
         id: u64,
         inputs: &[Cow<'_, [u8]>],
         is_timed: bool,
-        mut reply: Vec<u8>,
+        reply: &mut Vec<u8>,
         interrupt: Option<Interrupt>,
-    ) -> Outcome {
+    ) -> Result<Result<(), Refusal>, Fault> {
         let Self { backend, comm, programs, position, .. } = self;
         let (program, record) = (&programs[&id], is_timed.then(Record::new));
         let position = position.insert(Position { program: id, action: 0, computes: true });
@@ -303,7 +321,6 @@ impl<T: Transport + Send + 'static> Child<T> {
         if program.overlaps {
             comm.begin(is_timed)?;
         }
-        reply.clear();
         let mut run = Run {
             program,
             comm,
@@ -316,7 +333,7 @@ impl<T: Transport + Send + 'static> Child<T> {
             was_interrupted: false,
         };
         let bad_index = backend.run(id, &mut run);
-        let Run { mut reply, record, goes_on, was_interrupted, .. } = run;
+        let Run { reply, record, goes_on, was_interrupted, .. } = run;
         match (goes_on?, bad_index?) {
             _ if was_interrupted => return Ok(Err(Refusal::Interrupted)),
             (_, Some(bad_index)) => return Ok(Err(Refusal::BadIndex(bad_index))),
@@ -325,9 +342,9 @@ impl<T: Transport + Send + 'static> Child<T> {
         }
         if let Some(mut record) = record {
             record.transfers = comm.times();
-            record.append(comm.communicator().rank(), &program.actions, &mut reply);
+            record.append(comm.communicator().rank(), &program.actions, reply);
         }
-        Ok(Ok(reply.into()))
+        Ok(Ok(()))
     }
 }
 

@@ -18,7 +18,7 @@ pub(super) struct Run<'a, T> {
     pub comm: &'a CommThread<T>,
     pub position: &'a mut Position,
     pub inputs: &'a [Cow<'a, [u8]>],
-    pub reply: Vec<u8>,
+    pub reply: &'a mut Vec<u8>,
     pub record: Option<Record>,
     /// False once the devices have agreed at a commit to stop.
     pub goes_on: Result<bool, Fault>,
@@ -43,7 +43,7 @@ impl<T: Transport + Send + 'static> Host for Run<'_, T> {
         memory: *mut [u8],
         has_bad_index: bool,
     ) -> ControlFlow<()> {
-        let (Loaded { actions, overlaps }, comm) = (self.program, self.comm);
+        let (Loaded { actions, overlaps, .. }, comm) = (self.program, self.comm);
         let (action, since) = (&actions[step], self.record.is_some().then(Instant::now));
         self.position.computes = false;
         self.goes_on = match action.kind {

@@ -124,7 +124,7 @@ impl Client {
                 let constants = bodies.iter().map(|bytes| content(bytes, true)).collect();
                 (Order::Load { id, program, stale, constants }, bodies)
             }
-            Request::Run { id, inputs, is_timed, .. } => (Order::Run { id, is_timed }, inputs),
+            Request::Run { ids, inputs, is_timed, .. } => (Order::Run { ids, is_timed }, inputs),
             Request::Read(slot) => (Order::Read(slot), Vec::new()),
             Request::Write(slot, value) => {
                 let content = content(&value, self.written.insert((rank, slot.name.clone())));

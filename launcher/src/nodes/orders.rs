@@ -14,7 +14,7 @@ use hetr_graph::program::Program;
 
 use super::cache::Cache;
 use super::protocol::{Content, Order};
-use crate::child::{Child, Outcome};
+use crate::child::{Child, MAX_CALLS, Outcome};
 use crate::wire::{Message, send_reply};
 use crate::{Interrupt, Refusal, Request};
 
@@ -98,7 +98,7 @@ impl<'a> Executor<'a> {
                     Err(refusal) => Ok(Err(refusal)),
                 }
             }
-            Order::Run { id, is_timed } => match self.compute(channel, id, is_timed, &lengths)? {
+            Order::Run { ids, is_timed } => match self.compute(channel, ids, is_timed, &lengths)? {
                 Ok(Ok(reply)) => {
                     self.reply = reply.into_vec();
                     return send_reply(channel.sender(), &self.reply).map(|()| None);
@@ -132,13 +132,16 @@ impl<'a> Executor<'a> {
     fn compute(
         &mut self,
         channel: &mut Channel,
-        id: u64,
+        ids: Vec<u64>,
         is_timed: bool,
         lengths: &[u64],
     ) -> Result<Outcome, Error> {
         let (len, limit) =
             (total(lengths.iter().map(|&len| len as usize)), self.in_transit.bytes());
-        if len > limit {
+        // There is room for the inputs of one call, and those of more must find their own.
+        let fits = ids.len() <= MAX_CALLS && len <= limit.saturating_mul(ids.len());
+        let extra = Reservation::new(len.saturating_sub(limit), 0).ok().filter(|_| fits);
+        if extra.is_none() {
             return Err(Error::TooLarge { len: len as u64, limit: limit as u64 });
         }
         self.inputs.resize(len, 0);
@@ -153,7 +156,10 @@ impl<'a> Executor<'a> {
         let signal = self.member.abort_signal().clone();
         let interrupt = Some(Interrupt(Arc::new(move || signal.failure().is_some())));
         let buffer = std::mem::take(&mut self.reply);
-        Ok(self.child.handle(Request::Run { id, inputs, is_timed, buffer, interrupt }))
+        let outcome = self.child.handle(Request::Run { ids, inputs, is_timed, buffer, interrupt });
+        self.inputs.truncate(limit);
+        self.inputs.shrink_to(limit);
+        Ok(outcome)
     }
 
     /// Gives `program` its constants, and reserves room for its calls. Returns the reservation for

@@ -94,7 +94,7 @@ pub enum Order {
     },
     /// The bodies are the inputs.
     Run {
-        id: u64,
+        ids: Vec<u64>,
         is_timed: bool,
     },
     Read(VariableSlot),

@@ -83,7 +83,7 @@ fn tied_head(module: &Module, work: &[(NodeId, &Node)]) -> Option<usize> {
         Op::Broadcast(_) | Op::Elementwise(Elementwise::Cast) => module[id].inputs[0],
         _ => id,
     };
-    let is_matmul = |(_, node): &(NodeId, &Node)| matches!(node.op, Op::Dot(_));
+    let is_matmul = |(_, node): &(NodeId, &Node)| node.op.is_matmul();
     let (first, last) = (work.iter().position(is_matmul)?, work.iter().rposition(is_matmul)?);
     let mut lookups = work[..first].iter().filter(|(_, node)| matches!(node.op, Op::Gather(_)));
     let largest = work[last].1.inputs.iter().map(viewed).max_by_key(|&id| module[id].ty.bytes())?;
@@ -102,7 +102,9 @@ fn starts_by_home(
 ) -> Option<Vec<usize>> {
     let mut uses = Vec::new();
     for (node, &at) in module.nodes.iter().zip(first_use) {
-        if let (Op::Variable(variable), Phase::Forward) = (&node.op, node.origin.phase) {
+        if let (Op::Variable(variable), Phase::Forward) = (&node.op, node.origin.phase)
+            && module.source_op(node).hint.devices.is_none()
+        {
             let mesh = &homes.get(&variable.name)?.placement.mesh;
             uses.push((at, stages.iter().position(|stage| stage.grid() == mesh)?));
         }
@@ -145,7 +147,7 @@ fn balanced_starts(
     }
 
     // The first stage keeps the lookup whose table the head reads.
-    let first_matmul = work.iter().position(|(_, node)| matches!(node.op, Op::Dot(_)));
+    let first_matmul = work.iter().position(|(_, node)| node.op.is_matmul());
     let earliest = first_matmul.filter(|_| !head.is_empty()).unwrap_or(1);
     let per_share = cost / shares.iter().map(|&share| f64::from(share)).sum::<f64>();
     let (mut starts, mut ideal, mut left) =

@@ -17,6 +17,9 @@ struct Class {
     weights: HashSet<NodeId>,
     /// The bytes of the largest matmul that sums over it, which ends the split.
     contracted: usize,
+    /// The weights of those matmuls that hold it in blocks. They alone get a hint and the others
+    /// follow them, so that no block is cut.
+    in_blocks: HashSet<NodeId>,
     /// Whether a matmul has it on its result.
     is_produced: bool,
     /// Whether a result of the call has it, which ends the split too.
@@ -46,8 +49,9 @@ pub fn split_axes(module: &Module, is_hybrid: bool) -> HashMap<NodeId, String> {
     for class in pairs.chain(classes.values().filter(is_head)) {
         if class.nodes.keys().all(|node| !taken.contains(node)) {
             taken.extend(class.nodes.keys().copied());
-            let hinted =
-                class.nodes.iter().filter(|(id, _)| is_hybrid || class.weights.contains(id));
+            let leaders =
+                if class.in_blocks.is_empty() { &class.weights } else { &class.in_blocks };
+            let hinted = class.nodes.iter().filter(|(id, _)| is_hybrid || leaders.contains(id));
             axes.extend(hinted.map(|(&id, label)| (id, module.axis_names[label.index()].clone())));
         }
     }
@@ -86,11 +90,14 @@ fn classes(module: &Module) -> IndexMap<usize, Class> {
         let (class, op) = (classes.entry(ties.find_mut(number)).or_default(), &module[id].op);
         class.nodes.entry(id).or_insert(label);
         class.weights.extend(matches!(op, Op::Variable(_)).then_some(id));
-        if is_summed && matches!(op, Op::Dot(_) | Op::Convolution(_)) {
+        if is_summed && (op.is_matmul() || matches!(op, Op::Convolution(_))) {
+            class
+                .in_blocks
+                .extend(matches!(op, Op::QuantizedMatmul(_)).then(|| module[id].inputs[1]));
             class.contracted = class.contracted.max(module[id].ty.bytes().max(1));
         }
         let is_own = (first_axis[id.index()]..first_axis[id.index() + 1]).contains(&number);
-        class.is_produced |= is_own && matches!(op, Op::Dot(_));
+        class.is_produced |= is_own && op.is_matmul();
         class.is_returned |= is_own && module.results.contains(&id);
         class.is_blocked |=
             is_whole || matches!(op, Op::Input(_)) || is_summed && matches!(op, Op::Reduce(_));

@@ -188,7 +188,7 @@ impl<'a> Prober<'a> {
                     let (buffer, interrupt) = Default::default();
                     runs.push((
                         device,
-                        Request::Run { id: id(at), inputs, is_timed, buffer, interrupt },
+                        Request::Run { ids: vec![id(at)], inputs, is_timed, buffer, interrupt },
                     ));
                 }
             }

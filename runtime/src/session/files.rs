@@ -84,13 +84,21 @@ impl Session {
                     let (slices, owners) =
                         work.entry(home.placement.mesh.devices[member].clone()).or_default();
                     owners.push((index, region.clone()));
-                    slices.push(Slice { slot, region, dtype, shape, offset });
+                    slices.push(Slice { slot, region, dtype, shape, offset, is_mapped: false });
                 }
             }
         }
         let requests = work.iter_mut().map(|(device, (slices, _))| {
             let slices = std::mem::take(slices);
-            (device, Request::File(files::Request { path: path.into(), access, slices }))
+            (
+                device,
+                Request::File(files::Request {
+                    path: path.into(),
+                    access,
+                    slices,
+                    wants_digests: true,
+                }),
+            )
         });
         let replies = self.call(requests.collect(), None).map_err(|error| match error {
             Error::Backend { device, problem } => failed(format!("{problem}, on {device}")),

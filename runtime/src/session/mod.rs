@@ -5,6 +5,7 @@
 //! another device, the variables are fetched and a larger job takes its place.
 
 mod budget;
+mod calls;
 mod files;
 mod host;
 mod ranks;
@@ -15,21 +16,18 @@ mod stored;
 mod variables;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
-use std::ops::Range;
 use std::sync::{Arc, Weak};
-use std::time::SystemTime;
 
 use hetr_graph::{Array, Function, Type};
 use hetr_launcher::signal::SIGINT;
-use hetr_launcher::{Job, Method, Refusal, Reply, Request, Timings};
+use hetr_launcher::{Job, Method, Refusal, Reply, Request};
 use hetr_passes::Homes;
 
 use crate::checkpoint::origin::Values;
 use crate::compile::{Compiled, check_variable};
 use crate::config::Config;
 use crate::results::Spare;
-use crate::trace::Trace;
-use crate::{Device, Devices, Error, Feed, LaunchError, Result};
+use crate::{Device, Devices, Error, LaunchError, Result};
 
 pub struct Session {
     pub config: Config,
@@ -117,22 +115,6 @@ impl Session {
         Ok(())
     }
 
-    /// Runs a plan of `function` on feeds that have been checked.
-    pub fn run(
-        &mut self,
-        compiled: &Arc<Compiled>,
-        function: &Function,
-        feeds: &[Feed<'_>],
-    ) -> Result<Vec<Array>> {
-        if !self.is_loaded(compiled) {
-            self.check_room(compiled)?;
-            self.agree(|| format!("starting {}", compiled.name()))?;
-            self.start(compiled.devices.iter().cloned())?;
-            self.settle(&compiled.homes, function)?;
-        }
-        self.execute(compiled, feeds)
-    }
-
     fn is_loaded(&self, compiled: &Compiled) -> bool {
         let holds =
             |device| self.programs.get(device).is_some_and(|held| held.contains_key(&compiled.id));
@@ -172,15 +154,6 @@ impl Session {
         Ok(())
     }
 
-    /// Runs a plan that has run before, and returns each device's times in place of the results.
-    pub fn profile(
-        &mut self,
-        compiled: &Arc<Compiled>,
-        feeds: &[Feed<'_>],
-    ) -> Result<Vec<Timings>> {
-        Ok(self.timed(compiled, feeds)?.1)
-    }
-
     /// The bytes that plans may use on each of `devices`, which have run one, if it has its own.
     pub fn memories(&mut self, devices: &[Device]) -> Result<HashMap<Device, Option<u64>>> {
         let answers =
@@ -188,86 +161,6 @@ impl Session {
         let bytes =
             answers.iter().map(|answer| answer.first_chunk().copied().map(u64::from_le_bytes));
         Ok(devices.iter().cloned().zip(bytes).collect())
-    }
-
-    /// Each device's results and times. Those go into the trace, if there is one.
-    fn timed(
-        &mut self,
-        compiled: &Arc<Compiled>,
-        feeds: &[Feed<'_>],
-    ) -> Result<(Vec<Vec<u8>>, Vec<Timings>)> {
-        self.config.trace.iter_mut().try_for_each(Trace::open)?;
-        let before = SystemTime::now();
-        let mut replies = self.feed(compiled, feeds, true)?;
-        let call = before..SystemTime::now();
-        let timings: Vec<_> = replies.iter_mut().map(Timings::take).collect();
-        if let Some(trace) = &mut self.config.trace {
-            trace.record(compiled, call, &timings);
-        }
-        Ok((replies, timings))
-    }
-
-    /// Has each device run on its inputs, and returns the replies.
-    fn feed(
-        &mut self,
-        compiled: &Arc<Compiled>,
-        feeds: &[Feed<'_>],
-        is_timed: bool,
-    ) -> Result<Vec<Vec<u8>>> {
-        let id = compiled.id;
-        if !self.is_loaded(compiled) {
-            self.load(compiled)?;
-        }
-        let interrupt = self.config.interrupt.clone().filter(|_| compiled.is_interruptible);
-        let (is_spmd, mut checksums) = (self.is_spmd(), Vec::new());
-        let requests = compiled.devices.iter().map(|device| {
-            // The reply comes back in it, and may become a result.
-            let buffer = match sole_result(compiled) {
-                Some(ty) => self.spare.take(ty.bytes()),
-                None => self.buffers.pop(),
-            };
-            let mut inputs = Vec::new();
-            for (name, region) in compiled.part(device).iter().flat_map(|part| &part.inputs) {
-                let feed = feeds.iter().find(|feed| feed.name() == name);
-                let bytes = feed.expect("the feeds were checked").bytes(region)?;
-                if is_spmd {
-                    checksums.extend(replicas::checksums(compiled, device, (name, region), &bytes));
-                }
-                inputs.push(bytes);
-            }
-            let (buffer, interrupt) = (buffer.unwrap_or_default(), interrupt.clone());
-            Ok((device, Request::Run { id, inputs, is_timed, buffer, interrupt }))
-        });
-        let requests = requests.collect::<Result<_>>()?;
-        self.checksums = checksums;
-        self.call(requests, Some(compiled))
-    }
-
-    fn execute(&mut self, compiled: &Arc<Compiled>, feeds: &[Feed<'_>]) -> Result<Vec<Array>> {
-        let replies = match self.config.trace {
-            Some(_) => self.timed(compiled, feeds)?.0,
-            None => self.feed(compiled, feeds, false)?,
-        };
-        let (plan, module) = (&compiled.plan, &compiled.plan.placed.module);
-        let array = |ty: &Type, buffer| Array::from_buffer(ty.dtype, ty.shape(), buffer);
-        if let Some(ty) = sole_result(compiled) {
-            return Ok(replies.into_iter().map(|reply| array(ty, reply)).collect());
-        }
-        let room = |ty: &Type| {
-            array(ty, self.spare.take(ty.bytes()).unwrap_or_else(|| vec![0; ty.bytes()]))
-        };
-        let mut results: Vec<_> = module.results.iter().map(|&id| room(&module[id].ty)).collect();
-        for (device, reply) in compiled.devices.iter().zip(replies) {
-            let mut rest = &reply[..];
-            for (result, region) in plan.placed.results_on(device) {
-                let (result, bytes) = (&mut results[result], rest);
-                let len = region.iter().map(Range::len).product::<usize>() * result.dtype().size();
-                result.write_region(&region, &bytes[..len]);
-                rest = &bytes[len..];
-            }
-            self.buffers.push(reply);
-        }
-        Ok(results)
     }
 
     /// Sends each child its own program, and tells it which of those it holds are no longer wanted.

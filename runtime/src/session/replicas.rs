@@ -14,14 +14,16 @@ use crate::{Device, Error, Result};
 /// Of one box of an input.
 #[derive(Serialize, Deserialize)]
 pub struct Checksum {
+    /// Which of the calls that are made together.
+    call: usize,
     input: String,
     region: Region,
     crc: u32,
 }
 
-/// Those of the `bytes` that `device` is fed for this `region` of an `input`.
+/// Those of the `bytes` that `device` is fed for this `region` of an `input` of a `call`.
 pub fn checksums(
-    compiled: &Compiled,
+    (call, compiled): (usize, &Compiled),
     device: &Device,
     (input, region): (&str, &Region),
     bytes: &[u8],
@@ -48,7 +50,7 @@ pub fn checksums(
         let (size, mut hasher) =
             (bytes.len() / shape.iter().product::<usize>(), crc32fast::Hasher::new());
         runs(&shape, size, &Vec::from_iter(inner)).for_each(|(run, _)| hasher.update(&bytes[run]));
-        Checksum { input: input.into(), region: both, crc: hasher.finalize() }
+        Checksum { call, input: input.into(), region: both, crc: hasher.finalize() }
     };
     shared.into_iter().map(checksum).collect()
 }
@@ -57,8 +59,8 @@ pub fn checksums(
 pub fn compare(by_rank: &[Vec<Checksum>]) -> Result<()> {
     let mut seen = HashMap::new();
     for (rank, checksums) in by_rank.iter().enumerate() {
-        for Checksum { input, region, crc } in checksums {
-            let (first, theirs) = *seen.entry((input, region)).or_insert((rank, crc));
+        for Checksum { call, input, region, crc } in checksums {
+            let (first, theirs) = *seen.entry((call, input, region)).or_insert((rank, crc));
             if theirs != crc {
                 let problem = format!(
                     "is an input that ranks {first} and {rank} both read, but they feed it different \

@@ -21,15 +21,16 @@ impl Session {
         let (mut by_file, mut names) = (BTreeMap::<Option<&Path>, Work<'_>>::new(), Vec::new());
         for (name, home) in homes.iter().filter(|(name, _)| !self.has_value(name)) {
             let Some(stored) = function.stored(home.source_op) else { continue };
-            let (path, offset) =
-                stored.file.as_ref().map(|file| (&*file.path, file.offset)).unzip();
-            for (member, slot, region) in shards(name, home) {
+            names.push(name.clone());
+            let file = stored.file.as_ref();
+            let (offset, is_mapped) = file.map_or((0, false), |file| (file.offset, file.is_mapped));
+            for (member, slot, region) in shards(name, home).filter(|_| !stored.contents.is_blank())
+            {
                 let (dtype, shape) = (home.ty.dtype, home.ty.shape());
-                let slice = Slice { slot, region, dtype, shape, offset: offset.unwrap_or(0) };
-                let work = by_file.entry(path).or_default();
+                let slice = Slice { slot, region, dtype, shape, offset, is_mapped };
+                let work = by_file.entry(file.map(|file| &*file.path)).or_default();
                 work.entry(&home.placement.mesh.devices[member]).or_default().push((slice, stored));
             }
-            names.push(name.clone());
         }
         for (path, mut work) in by_file {
             path.into_iter().try_for_each(|path| self.read_in_place(path, &mut work))?;
@@ -52,9 +53,19 @@ impl Session {
     fn read_in_place(&mut self, path: &Path, work: &mut Work<'_>) -> Result<()> {
         let is_here = self.config.method.keeps_files();
         let modified = path.metadata().and_then(|metadata| metadata.modified()).ok();
+        let is_same_file = |stored: &Stored| {
+            let opened = stored.file.as_ref().and_then(|file| file.modified);
+            is_here && modified.is_some() && modified == opened
+        };
         let request = |slices: &[(Slice, &Stored)]| {
+            let wants_digests = !slices.iter().all(|(_, stored)| is_same_file(stored));
             let slices = slices.iter().map(|(slice, _)| slice.clone()).collect();
-            Request::File(files::Request { path: path.into(), access: Access::Load, slices })
+            Request::File(files::Request {
+                path: path.into(),
+                access: Access::Load,
+                slices,
+                wants_digests,
+            })
         };
         let requests = work.iter().map(|(&device, slices)| (device, request(slices)));
         let can_be_named = is_here || path.to_str().is_some();
@@ -71,9 +82,9 @@ impl Session {
             };
             let mut digests = digests.into_iter().flatten();
             slices.retain(|(slice, stored)| {
-                let opened = stored.file.as_ref().and_then(|file| file.modified);
-                let is_same_file = is_here && modified.is_some() && modified == opened;
-                digests.next().is_none_or(|read| !is_same_file && Ok(read) != digest(slice, stored))
+                digests
+                    .next()
+                    .is_none_or(|read| !is_same_file(stored) && Ok(read) != digest(slice, stored))
             });
         }
         Ok(())

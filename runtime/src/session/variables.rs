@@ -36,7 +36,7 @@ impl Session {
         }
         self.load_stored(homes, function)?;
         if let Some(initialiser) = self.initialiser(homes, function)?.map(Arc::new) {
-            self.execute(&initialiser, &[])?;
+            self.execute(&[(&initialiser, &[])])?;
             self.resident.extend(initialiser.homes.keys().cloned());
         }
         Ok(())
@@ -129,7 +129,7 @@ impl Session {
         let compiled =
             self.config.compile(&module, &vec![hint; module.source_ops.len()], &Homes::new())?;
         self.start([device])?;
-        Ok(self.execute(&Arc::new(compiled), &[])?.remove(0))
+        Ok(self.execute(&[(&Arc::new(compiled), &[])])?.remove(0).remove(0))
     }
 
     pub fn set(&mut self, name: &str, value: Array) -> Result<()> {

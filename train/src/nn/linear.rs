@@ -28,6 +28,10 @@ fn scaled<'g>(x: Tensor<'g>, factors: Option<Tensor<'g>>) -> Tensor<'g> {
 
 impl<'g> Matrix<'g> {
     fn times(self, x: Tensor<'g>, inputs: &[Axis<'g>]) -> Tensor<'g> {
+        if let Some(format) = self.format {
+            let product = converted(x, DType::F32).quantized_matmul(self.weight, format, inputs);
+            return converted(product, x.dtype());
+        }
         let (x, weight) = (scaled(x, self.input_factors), converted(self.weight, x.dtype()));
         scaled(x.contract(weight, inputs), self.output_factors)
     }
@@ -203,10 +207,14 @@ impl<'g> Embedding<'g> {
     /// become f32.
     #[track_caller]
     fn vectors(&self, pick: impl Fn(Tensor<'g>) -> Tensor<'g>) -> Tensor<'g> {
-        let Matrix { weight, output_factors, input_factors } = self.table();
+        let Matrix { weight, format, output_factors, input_factors } = self.table();
         let is_widened = self.variables.weights.is_some() && weight.dtype().is_low_precision();
         weight.graph().layer(&self.variables.layer, || {
-            let vectors = if is_widened { pick(weight).cast(DType::F32) } else { pick(weight) };
+            let vectors = match format {
+                Some(format) => pick(weight).dequantize(format, &self.to),
+                None if is_widened => pick(weight).cast(DType::F32),
+                None => pick(weight),
+            };
             scaled(scaled(vectors, output_factors.map(&pick)), input_factors)
         })
     }

@@ -110,15 +110,23 @@ impl<'g> Variables<'g> {
 #[derive(Clone, Copy)]
 struct Matrix<'g> {
     weight: Tensor<'g>,
+    /// That of its blocks, if it has any.
+    format: Option<BlockFormat>,
     output_factors: Option<Tensor<'g>>,
     input_factors: Option<Tensor<'g>>,
 }
 
 impl<'g> Variables<'g> {
     fn matrix(&self, g: &'g Graph, sides: Sides<'_, 'g>, init: Init, input: DType) -> Matrix<'g> {
+        let whole =
+            |weight, format| Matrix { weight, format, output_factors: None, input_factors: None };
+        if let Some(weights) = &self.weights
+            && let Some(format) = weights.format(g)
+        {
+            return whole(self.once("weight", || weights.blocks(g, sides, format)), Some(format));
+        }
         let Some(weights) = self.weights.as_ref().filter(|weights| weights.is_quantized()) else {
-            let weight = self.variable(g, "weight", &sides.axes(), init, input);
-            return Matrix { weight, output_factors: None, input_factors: None };
+            return whole(self.variable(g, "weight", &sides.axes(), init, input), None);
         };
         let mut made = None;
         let mut part = |at: usize| {
@@ -126,6 +134,7 @@ impl<'g> Variables<'g> {
         };
         Matrix {
             weight: part(0),
+            format: None,
             output_factors: Some(part(1)),
             input_factors: sides.is_table.then(|| part(2)),
         }
@@ -162,5 +171,6 @@ macro_rules! variable_options {
         }
     )*};
 }
+use hetr_graph::BlockFormat;
 use hetr_runtime::{Axis, DType, Graph, Init, Tensor};
 use variable_options;

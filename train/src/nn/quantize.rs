@@ -3,11 +3,12 @@
 use std::sync::{Arc, OnceLock};
 
 use half::slice::HalfFloatSliceExt;
-use hetr_graph::{Contents, Stored};
+use hetr_graph::{BlockFormat, Contents, Stored};
 use hetr_runtime::{DType, bf16, f16};
 
 /// The elements that are converted at a time.
 const CHUNK: usize = 1 << 16;
+const FLOATS: [DType; 3] = [DType::F32, DType::F16, DType::BF16];
 
 /// A smaller form of weights, which changes results a little.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -41,7 +42,7 @@ struct Factors(Arc<Matrix>, usize);
 
 /// The integers, and the f32 factors of the outputs and of the inputs.
 pub fn to_int8(floats: Stored, dtype: DType, layout: Layout) -> Result<[Stored; 3], String> {
-    if ![DType::F32, DType::F16, DType::BF16].contains(&dtype) {
+    if !FLOATS.contains(&dtype) {
         return Err(format!("only f32, f16 and bf16 can be quantised, not {dtype}"));
     }
     let matrix = Arc::new(Matrix { floats, dtype, layout, factors: OnceLock::new() });
@@ -50,21 +51,33 @@ pub fn to_int8(floats: Stored, dtype: DType, layout: Layout) -> Result<[Stored; 
     Ok(all.map(|contents| Stored { file: None, contents }))
 }
 
-impl Matrix {
-    fn read(&self, start: usize, floats: &mut [f32]) -> Result<(), String> {
-        let offset = start * self.dtype.size();
-        if self.dtype == DType::F32 {
-            return self.floats.contents.read(offset, bytemuck::cast_slice_mut(floats));
-        }
-        let mut bits = vec![0u16; floats.len()];
-        self.floats.contents.read(offset, bytemuck::cast_slice_mut(&mut bits))?;
-        match self.dtype {
-            DType::F16 => bytemuck::cast_slice::<_, f16>(&bits).convert_to_f32_slice(floats),
-            _ => bytemuck::cast_slice::<_, bf16>(&bits).convert_to_f32_slice(floats),
-        }
-        Ok(())
-    }
+/// The same floats in blocks of bytes, if they are floats.
+pub fn to_blocks(floats: Stored, dtype: DType) -> Option<(Stored, BlockFormat)> {
+    let stored = Stored { file: None, contents: Arc::new(Blocks { floats, dtype }) };
+    FLOATS.contains(&dtype).then_some((stored, Blocks::FORMAT))
+}
 
+/// Fills `floats` from the element `start` on.
+fn read(stored: &Stored, dtype: DType, start: usize, floats: &mut [f32]) -> Result<(), String> {
+    let offset = start * dtype.size();
+    if dtype == DType::F32 {
+        return stored.contents.read(offset, bytemuck::cast_slice_mut(floats));
+    }
+    let mut bits = vec![0u16; floats.len()];
+    stored.contents.read(offset, bytemuck::cast_slice_mut(&mut bits))?;
+    match dtype {
+        DType::F16 => bytemuck::cast_slice::<_, f16>(&bits).convert_to_f32_slice(floats),
+        _ => bytemuck::cast_slice::<_, bf16>(&bits).convert_to_f32_slice(floats),
+    }
+    Ok(())
+}
+
+/// The nearest byte. `round` is a call of the C library on a plain x86-64.
+fn nearest(value: f32) -> u8 {
+    ((value + 0.5f32.copysign(value)) as i8).cast_unsigned()
+}
+
+impl Matrix {
     /// Calls `visit` with the output, the input and the value of `count` elements from `start` on.
     fn for_each(
         &self,
@@ -78,7 +91,7 @@ impl Matrix {
             (start / width, start % width, vec![0.0; count.min(CHUNK)]);
         for done in (0..count).step_by(CHUNK) {
             let floats = &mut floats[..CHUNK.min(count - done)];
-            self.read(start + done, floats)?;
+            read(&self.floats, self.dtype, start + done, floats)?;
             for &value in &*floats {
                 visit(if outputs_first { [row, column] } else { [column, row] }, value);
                 (row, column) = if column + 1 == width { (row + 1, 0) } else { (row, column + 1) };
@@ -123,9 +136,7 @@ impl Contents for Integers {
     fn read(&self, offset: usize, bytes: &mut [u8]) -> Result<(), String> {
         let ([outputs, inputs], mut done) = (self.0.factors()?, 0);
         self.0.for_each(offset, bytes.len(), |[output, input], value| {
-            // `round` is a call of the C library on a plain x86-64.
-            let rounded = value / (outputs[output] * inputs[input]) + 0.5f32.copysign(value);
-            (bytes[done], done) = ((rounded as i8).cast_unsigned(), done + 1);
+            (bytes[done], done) = (nearest(value / (outputs[output] * inputs[input])), done + 1);
         })
     }
 }
@@ -135,6 +146,38 @@ impl Contents for Factors {
         bytes.copy_from_slice(
             &bytemuck::cast_slice(&self.0.factors()?[self.1])[offset..][..bytes.len()],
         );
+        Ok(())
+    }
+}
+
+struct Blocks {
+    floats: Stored,
+    dtype: DType,
+}
+
+impl Blocks {
+    const FORMAT: BlockFormat = BlockFormat::Q8_0;
+}
+
+impl Contents for Blocks {
+    fn read(&self, offset: usize, bytes: &mut [u8]) -> Result<(), String> {
+        let layout = Self::FORMAT.layout();
+        let (mut floats, mut blocks) = (Vec::new(), Vec::new());
+        for (start, bytes) in (offset..).step_by(CHUNK).zip(bytes.chunks_mut(CHUNK)) {
+            let (first, end) = (start / layout.bytes, (start + bytes.len()).div_ceil(layout.bytes));
+            floats.resize((end - first) * layout.elements, 0.0);
+            read(&self.floats, self.dtype, first * layout.elements, &mut floats)?;
+            if !floats.iter().all(|value| value.is_finite()) {
+                return Err("a weight is not finite".into());
+            }
+            blocks.clear();
+            for block in floats.chunks(layout.elements) {
+                let factor = block.iter().fold(1e-12, |most, value| value.abs().max(most)) / 127.0;
+                blocks.extend(f16::from_f32(factor).to_le_bytes());
+                blocks.extend(block.iter().map(|value| nearest(value / factor)));
+            }
+            bytes.copy_from_slice(&blocks[start % layout.bytes..][..bytes.len()]);
+        }
         Ok(())
     }
 }

@@ -24,7 +24,8 @@ impl<V: Bitwise> Block<V> {
     pub unsafe fn load(layout: BlockLayout, from: *const u8, stride: usize) -> Self {
         // SAFETY: every load lies inside the block.
         let load = inlined!(|at: usize| unsafe { V::load_transposed(from.add(at), stride) });
-        let (count, first) = (layout.bytes / 4, if layout.factor == 0 { layout.bytes % 4 } else { 0 });
+        let (count, first) =
+            (layout.bytes / 4, if layout.factor == 0 { layout.bytes % 4 } else { 0 });
         let (mut words, head) = ([V::zero(); MAX_WORDS], load(0));
         for at in 0..count % 4 {
             words[at] = match first {
@@ -96,7 +97,8 @@ impl<V: Bitwise> Block<V> {
         if low.width == 0 {
             return factor.mul(V::splat(-zero as f32));
         }
-        let bits = inlined!(|bits: Bits| self.lowered(bits).and(V::splat_bits(!(!0 << bits.width))));
+        let bits =
+            inlined!(|bits: Bits| self.lowered(bits).and(V::splat_bits(!(!0 << bits.width))));
         let mut integer = bits(low).xor(V::splat_bits(flip));
         if high.width > 0 {
             integer = integer.or(bits(high).shift_left(low.width));

@@ -80,8 +80,10 @@ impl Experts {
     /// The routes by expert, and bands of them with their experts. The contract is that of
     /// [`Prepared::run`].
     unsafe fn route<'a>(&self, context: &Context) -> (&'a [Route], &'a [(usize, Band)]) {
-        let (Mixture { tokens, choices, experts, .. }, shared) = (self.sizes, context.shared_scratch(0));
-        let (rows, max_rows) = (tokens * choices, self.multipliers.each_ref().map(|own| own.max_rows));
+        let (Mixture { tokens, choices, experts, .. }, shared) =
+            (self.sizes, context.shared_scratch(0));
+        let (rows, max_rows) =
+            (tokens * choices, self.multipliers.each_ref().map(|own| own.max_rows));
         // SAFETY: the views were checked and are dense, and the scratch has these sizes.
         unsafe {
             let expert_of = |at: usize| {
@@ -98,7 +100,8 @@ impl Experts {
                 ends[expert + 1] += ends[expert];
                 let most = max_rows.into_iter().fold(usize::MAX, usize::min);
                 for first in (ends[expert]..ends[expert + 1]).step_by(most) {
-                    bands[count] = (expert, Band { first, rows: most.min(ends[expert + 1] - first) });
+                    bands[count] =
+                        (expert, Band { first, rows: most.min(ends[expert + 1] - first) });
                     count += 1;
                 }
             }
@@ -162,10 +165,12 @@ impl Prepared for Experts {
     }
 
     unsafe fn run(&self, context: &Context) -> Result<(), BadIndex> {
-        let (Mixture { tokens, width, hidden, .. }, [gate, _, down]) = (self.sizes, &self.multipliers);
+        let (Mixture { tokens, width, hidden, .. }, [gate, _, down]) =
+            (self.sizes, &self.multipliers);
         // SAFETY: the contract is the same.
         let (routes, bands) = unsafe { self.route(context) };
-        let middle = || Matrix::row_major(self.hidden.within::<f32>(context.shared_scratch(0)), hidden);
+        let middle =
+            || Matrix::row_major(self.hidden.within::<f32>(context.shared_scratch(0)), hidden);
         for which in 0..2 - usize::from(self.shares_rows) {
             let x = || Matrix::row_major(context.address::<f32>(&self.operands[0]), width);
             // SAFETY: `x` was checked, and is dense.
@@ -179,14 +184,17 @@ impl Prepared for Experts {
             for task in tasks {
                 let (own @ (expert, band), first) = (bands[task / parts], task % parts * each);
                 for output in gate.panels(first..first + each) {
-                    let [gates, ups] = [0, 1].map(|which| self.weights(context, which, expert, output));
+                    let [gates, ups] =
+                        [0, 1].map(|which| self.weights(context, which, expert, output));
                     if ahead != gates {
                         gate.fetch(gates);
                     }
-                    ahead = match bands.get(task / parts + 1).filter(|_| output + gate.lanes >= hidden) {
-                        Some(&(next, _)) => self.weights(context, 0, next, 0),
-                        None => self.weights(context, 0, expert, output + gate.lanes),
-                    };
+                    ahead =
+                        match bands.get(task / parts + 1).filter(|_| output + gate.lanes >= hidden)
+                        {
+                            Some(&(next, _)) => self.weights(context, 0, next, 0),
+                            None => self.weights(context, 0, expert, output + gate.lanes),
+                        };
                     // SAFETY: the band has been prepared, and only this task writes these outputs.
                     unsafe {
                         let gates = self.multiply(context, (0, output), own, ups, scratch);
@@ -222,7 +230,12 @@ impl Prepared for Experts {
                             };
                             let sums = self.multiply(context, (2, output), own, ahead, scratch);
                             let count = down.lanes.min(end - output);
-                            (self.loops.add)(sums, &routes[band.first..], out.skip(0, output), count);
+                            (self.loops.add)(
+                                sums,
+                                &routes[band.first..],
+                                out.skip(0, output),
+                                count,
+                            );
                         }
                     }
                 }
@@ -244,7 +257,12 @@ impl Specialised for Loops {
     }
 }
 
-unsafe fn gate<S: Single>(activation: Activation, sums: [Sums; 2], to: Matrix<f32>, columns: usize) {
+unsafe fn gate<S: Single>(
+    activation: Activation,
+    sums: [Sums; 2],
+    to: Matrix<f32>,
+    columns: usize,
+) {
     // SAFETY: the arrays hold any vector, and the caller vouches for the matrix.
     S::enable(inlined!(move || unsafe {
         for row in 0..sums[0].len() {

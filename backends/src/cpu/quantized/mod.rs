@@ -74,7 +74,9 @@ impl Prepared for Matmul {
             for row in tasks.flat_map(own) {
                 let (band, prepared) = (self.band(row), context.shared_scratch(0));
                 // SAFETY: `x` was checked and is dense, and only this task writes this row.
-                unsafe { multiplier.prepare(x.add(row * inputs), prepared, band, row - band.first) };
+                unsafe {
+                    multiplier.prepare(x.add(row * inputs), prepared, band, row - band.first)
+                };
             }
         });
         let parts = outputs.div_ceil(task_outputs);
@@ -83,7 +85,8 @@ impl Prepared for Matmul {
             let weights = context.address::<u8>(&self.operands[1]).cast_const();
             let (out, mut ahead) = (context.address::<f32>(&self.out), std::ptr::null());
             for task in tasks {
-                let (band, first) = (self.band(task / parts * self.band_rows), task % parts * task_outputs);
+                let (band, first) =
+                    (self.band(task / parts * self.band_rows), task % parts * task_outputs);
                 for output in multiplier.panels(first..first + task_outputs) {
                     let own = weights.wrapping_add(output * stride);
                     if ahead != own {
@@ -96,7 +99,11 @@ impl Prepared for Matmul {
                     unsafe {
                         let sums = multiplier.multiply((weights, output), prepared, ahead, scratch);
                         for (row, sums) in (band.first..).zip(sums) {
-                            store(sums, out.add(row * outputs + output), lanes.min(outputs - output));
+                            store(
+                                sums,
+                                out.add(row * outputs + output),
+                                lanes.min(outputs - output),
+                            );
                         }
                     }
                 }
@@ -140,13 +147,17 @@ impl Prepared for Dequantize {
         const BLOCKS: usize = 64;
         let (layout, count) = (self.format.layout(), self.count);
         context.share(count.div_ceil(BLOCKS), 10 * count * layout.elements, |_, tasks| {
-            let (blocks, out) = (context.address::<u8>(&self.blocks), context.address::<f32>(&self.out));
+            let (blocks, out) =
+                (context.address::<u8>(&self.blocks), context.address::<f32>(&self.out));
             for at in tasks.flat_map(|task| task * BLOCKS..count.min((task + 1) * BLOCKS)) {
                 // SAFETY: the views were checked and are dense, and only this task has this block.
                 unsafe {
                     layout.dequantize(
                         std::slice::from_raw_parts(blocks.add(at * layout.bytes), layout.bytes),
-                        std::slice::from_raw_parts_mut(out.add(at * layout.elements), layout.elements),
+                        std::slice::from_raw_parts_mut(
+                            out.add(at * layout.elements),
+                            layout.elements,
+                        ),
                     );
                 }
             }

@@ -126,7 +126,9 @@ impl Multiplier {
 
     /// Asks for a panel that no other has fetched ahead.
     pub fn fetch(&self, panel: *const u8) {
-        (0..self.lanes * self.stride).step_by(CACHE_LINE).for_each(|at| prefetch(panel.wrapping_add(at)));
+        (0..self.lanes * self.stride)
+            .step_by(CACHE_LINE)
+            .for_each(|at| prefetch(panel.wrapping_add(at)));
     }
 
     /// The products of a `band` with the panel of `matrix` from this `output` on. They last until the

@@ -11,7 +11,8 @@ use hetr_graph::{BlockFormat, DType};
 use super::block::{Block, quant_bits, zero};
 use crate::cpu::matrix::Matrix;
 use crate::cpu::simd::{
-    Bitwise, ByteDot, CACHE_LINE, MAX_LANES, OverBytes, Single, UNIT_STEP, Vector, inlined, prefetch,
+    Bitwise, ByteDot, CACHE_LINE, MAX_LANES, OverBytes, Single, UNIT_STEP, Vector, inlined,
+    prefetch,
 };
 
 /// The most rows that meet a panel at once.
@@ -88,7 +89,12 @@ impl OverBytes for Table {
     }
 }
 
-unsafe fn round<D: ByteDot, const FORMAT: usize>(x: *const f32, len: usize, to: *mut u8, stride: usize) {
+unsafe fn round<D: ByteDot, const FORMAT: usize>(
+    x: *const f32,
+    len: usize,
+    to: *mut u8,
+    stride: usize,
+) {
     let layout = &const { BlockFormat::ALL[FORMAT].layout() };
     let zero = layout.min_factor.is_none().then_some(zero(layout, D::IS_UNSIGNED));
     // SAFETY: the contract is the same.
@@ -138,7 +144,8 @@ unsafe fn round_groups<V: Single>(
             let whole = V::fold_each(wholes, add);
             // What is not finite makes the sum NaN, and so reaches the result.
             let scale = whole.nan_or(most.div(V::splat(127.0)));
-            let second = if elements < ACTIVATION_GROUP { V::fold_each(sums[1], add) } else { V::zero() };
+            let second =
+                if elements < ACTIVATION_GROUP { V::fold_each(sums[1], add) } else { V::zero() };
             let term = inlined!(|sum: V| match zero {
                 Some(zero) => sum.mul(V::splat(-zero as f32)).float_to_int().lanes(),
                 None => sum.mul(scale).neg().lanes(),
@@ -310,7 +317,8 @@ unsafe fn on_unit<D: ByteDot>(
             let x = &*x.add(row);
             let mut integers = starts::<D::Register>(layout, D::IS_UNSIGNED, x);
             for half in 0..WORDS / words {
-                integers[half] = integers[half].add_int(Vector::load(products[half].at(row, 0), lanes));
+                integers[half] =
+                    integers[half].add_int(Vector::load(products[half].at(row, 0), lanes));
             }
             add(layout, weights, x, integers, panel.sum(row));
         }
@@ -322,16 +330,21 @@ unsafe fn floats<V: Bitwise, const FLOAT: usize>(panel: &Panel) {
     V::enable(inlined!(move || unsafe {
         let (panel, dtype) = (&Panel { ..*panel }, FLOATS[FLOAT]);
         let step = inlined!(|at: usize, from: *const u8| {
-            let (mut weights, words) = ([V::zero(); FLOAT_STEP], V::load_transposed(from, panel.stride));
+            let (mut weights, words) =
+                ([V::zero(); FLOAT_STEP], V::load_transposed(from, panel.stride));
             for (at, word) in words.into_iter().enumerate() {
                 let (places, pair) = match dtype {
                     DType::F32 => {
                         ([at, at + 4], [word, V::load_transposed(from.add(16), panel.stride)[at]])
                     }
-                    DType::F16 => {
-                        ([2 * at, 2 * at + 1], [word.half_to_float(), word.shift_right(16).half_to_float()])
-                    }
-                    _ => ([2 * at, 2 * at + 1], [word.shift_left(16), word.and(V::splat_bits(!0xffff))]),
+                    DType::F16 => (
+                        [2 * at, 2 * at + 1],
+                        [word.half_to_float(), word.shift_right(16).half_to_float()],
+                    ),
+                    _ => (
+                        [2 * at, 2 * at + 1],
+                        [word.shift_left(16), word.and(V::splat_bits(!0xffff))],
+                    ),
                 };
                 [weights[places[0]], weights[places[1]]] = pair;
             }

@@ -160,13 +160,16 @@ impl<const N: usize> Bitwise for Lanes<f32, N> {
     }
 
     fn look_up(self, table: [u8; 16]) -> Self {
-        self.with(self, |a, _| u32::from_le_bytes(a.to_le_bytes().map(|at| table[at as usize % 16])))
+        self.with(self, |a, _| {
+            u32::from_le_bytes(a.to_le_bytes().map(|at| table[at as usize % 16]))
+        })
     }
 
     unsafe fn load_transposed(from: *const u8, stride: usize) -> [Self; 4] {
         const { assert!(N <= MAX_LANES) };
         // SAFETY: the caller vouches for these bytes.
-        let word = |row, at| unsafe { from.add(row * stride).cast::<f32>().add(at).read_unaligned() };
+        let word =
+            |row, at| unsafe { from.add(row * stride).cast::<f32>().add(at).read_unaligned() };
         from_fn(|at| Self(from_fn(|row| word(row, at))))
     }
 }

@@ -168,7 +168,8 @@ impl Bitwise for F32 {
     #[inline(always)]
     unsafe fn load_transposed(from: *const u8, stride: usize) -> [Self; 4] {
         // SAFETY: the caller vouches for sixteen bytes of each row.
-        let row = |row: usize| Self(unsafe { vreinterpretq_f32_u8(vld1q_u8(from.add(row * stride))) });
+        let row =
+            |row: usize| Self(unsafe { vreinterpretq_f32_u8(vld1q_u8(from.add(row * stride))) });
         let (even, odd) = (row(0).interleave(row(2)), row(1).interleave(row(3)));
         let (early, late) = (even.0.interleave(odd.0), even.1.interleave(odd.1));
         [early.0, early.1, late.0, late.1]

@@ -89,7 +89,8 @@ impl Composite for PagedAttention {
         let [keys, values] = [1, 2].map(|at| {
             operands[at].permute(&[1, 0, 2]).gather(0, slots).cast(DType::F32).masked(is_seen)
         });
-        let mut scores = contract([(operands[0], b"thgd"), (keys, b"tkhd")], b"tkhg") * self.scale.0;
+        let mut scores =
+            contract([(operands[0], b"thgd"), (keys, b"tkhd")], b"tkhg") * self.scale.0;
         if let Some(Real(cap)) = self.cap {
             scores = (scores / cap).tanh() * cap;
         }
@@ -112,6 +113,7 @@ impl Tensor<'_> {
     #[track_caller]
     pub fn paged_attention(self, op: PagedAttention, cache: [Self; 2], indices: [Self; 3]) -> Self {
         let operands = [&[self][..], &cache, &indices].concat();
-        self.graph().build("attention", |builder| builder.op(op, &operands, DType::F32, &self.axes()))
+        self.graph()
+            .build("attention", |builder| builder.op(op, &operands, DType::F32, &self.axes()))
     }
 }

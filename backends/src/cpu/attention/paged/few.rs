@@ -38,7 +38,8 @@ pub(super) unsafe fn attend<S: Single>(task: &Task) {
                     for at in (0..padded_dim).step_by(S::LANES) {
                         let own = load(queries.at(query, at));
                         for lane in 0..S::LANES {
-                            products[lane] = load(keys.at(key + lane, at)).mul_add(own, products[lane]);
+                            products[lane] =
+                                load(keys.at(key + lane, at)).mul_add(own, products[lane]);
                         }
                     }
                     let own = task.scores(S::fold_each(products, inlined!(|a: S, b: S| a.add(b))));
@@ -49,12 +50,14 @@ pub(super) unsafe fn attend<S: Single>(task: &Task) {
                 }
                 let (top, mut total) = (top.fold(greater), S::zero());
                 for key in (0..chunk.len()).step_by(S::LANES) {
-                    let weights = math::exp_of_negative(load(scores.at(query, key)).sub(S::splat(top)));
+                    let weights =
+                        math::exp_of_negative(load(scores.at(query, key)).sub(S::splat(top)));
                     weights.store(scores.at(query, key), S::LANES);
                     total = total.add(weights);
                 }
                 decays[query] = math::exp_of_negative(S::splat(most[query] - top)).lanes()[0];
-                (most[query], totals[query]) = (top, totals[query] * decays[query] + total.fold(S::add));
+                (most[query], totals[query]) =
+                    (top, totals[query] * decays[query] + total.fold(S::add));
             }
             let values = task.widen::<S>(2, chunk.clone());
             for at in (0..padded_dim).step_by(S::LANES) {

@@ -23,7 +23,8 @@ unsafe fn multiply<S: Single>(
     let tile_rows = S::REGISTERS / 4;
     // SAFETY: the contract is the same.
     unsafe {
-        let load = inlined!(|from: Matrix<f32>, row, at| S::load(from.at(row, at * S::LANES), S::LANES));
+        let load =
+            inlined!(|from: Matrix<f32>, row, at| S::load(from.at(row, at * S::LANES), S::LANES));
         for first in (0..rows).step_by(tile_rows) {
             let mut sums = [[S::zero(); VECTORS]; MAX_TILE_ROWS];
             if let Some(decays) = decays {
@@ -80,7 +81,8 @@ pub(super) unsafe fn attend<S: Single>(task: &Task) {
                 let load = inlined!(|from: *const f32| S::load(from.add(first), S::LANES));
                 let limits = [load(limits[0].as_ptr()), load(limits[1].as_ptr())];
                 for key in 0..chunk.len() {
-                    let own = masked(task.scores(load(scores.at(key, 0))), S::splat(key as f32), limits);
+                    let own =
+                        masked(task.scores(load(scores.at(key, 0))), S::splat(key as f32), limits);
                     own.store(scores.at(key, first), S::LANES);
                     top = top.if_less(own, own, top);
                 }
@@ -98,7 +100,8 @@ pub(super) unsafe fn attend<S: Single>(task: &Task) {
         }
         let totals = [totals[0].lanes(), totals[1].lanes(), totals[2].lanes()];
         for query in 0..count {
-            let (out, share) = (task.rows(query)[1], share_of(totals[query / S::LANES][query % S::LANES]));
+            let (out, share) =
+                (task.rows(query)[1], share_of(totals[query / S::LANES][query % S::LANES]));
             (0..head_dim).for_each(|at| *out.add(at) = *sums.at(at, query) * share);
         }
     }));

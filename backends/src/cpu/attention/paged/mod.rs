@@ -77,7 +77,9 @@ impl Task<'_> {
     /// One of the positions, sequences or pages.
     unsafe fn index(&self, operand: usize, at: usize) -> i64 {
         // SAFETY: the view was checked, and is dense.
-        unsafe { (*self.context.address::<i32>(&self.kernel.problem.operands[operand]).add(at)).into() }
+        unsafe {
+            (*self.context.address::<i32>(&self.kernel.problem.operands[operand]).add(at)).into()
+        }
     }
 
     /// Where one of its queries is, and where its result goes.
@@ -111,7 +113,9 @@ impl Task<'_> {
         // SAFETY: the token exists, and the others are inside the table.
         let page = unsafe {
             match usize::try_from(self.index(4, self.queries.start / group)) {
-                Ok(own) if own < sequences && key / op.page < pages => self.index(5, own * pages + key / op.page),
+                Ok(own) if own < sequences && key / op.page < pages => {
+                    self.index(5, own * pages + key / op.page)
+                }
                 _ => 0,
             }
         };
@@ -122,12 +126,18 @@ impl Task<'_> {
     /// Meanwhile it fetches the same rows of the other, or the keys that follow.
     #[inline(always)]
     unsafe fn widen<S: Single>(&self, operand: usize, keys: Range<usize>) -> Matrix<f32> {
-        let Attention { problem: Paged { head_dim, slots, ref operands, .. }, padded_dim, chunk, .. } =
-            *self.kernel;
-        let (to, dtype) = (Matrix::row_major(chunk.within(self.scratch), padded_dim), operands[1].dtype);
+        let Attention {
+            problem: Paged { head_dim, slots, ref operands, .. },
+            padded_dim,
+            chunk,
+            ..
+        } = *self.kernel;
+        let (to, dtype) =
+            (Matrix::row_major(chunk.within(self.scratch), padded_dim), operands[1].dtype);
         let bytes = head_dim * dtype.size();
-        let [from, other] = [operand, 3 - operand]
-            .map(|at| self.context.address::<u8>(&operands[at]).wrapping_add(self.head * slots * bytes));
+        let [from, other] = [operand, 3 - operand].map(|at| {
+            self.context.address::<u8>(&operands[at]).wrapping_add(self.head * slots * bytes)
+        });
         let (mut slot, mut next, mut left) = (0, 0, 0);
         for (row, key) in keys.enumerate() {
             // SAFETY: a slot is used only if the cache has it, and the chunk has room for the row.
@@ -137,7 +147,9 @@ impl Task<'_> {
                     next = if operand == 1 { slot } else { self.slot(key + CHUNK).0 };
                 }
                 for line in (0..bytes).step_by(CACHE_LINE) {
-                    prefetch(other.wrapping_add((next as usize).wrapping_mul(bytes).wrapping_add(line)));
+                    prefetch(
+                        other.wrapping_add((next as usize).wrapping_mul(bytes).wrapping_add(line)),
+                    );
                 }
                 let len = if (0..slots as i64).contains(&slot) { head_dim } else { 0 };
                 let from = from.wrapping_add((slot as usize).wrapping_mul(bytes));
@@ -162,9 +174,8 @@ impl Task<'_> {
     fn scores<S: Single>(&self, products: S) -> S {
         let op = &self.kernel.problem.op;
         match op.cap {
-            Some(cap) => {
-                math::tanh(products.mul(S::splat((op.scale.0 / cap.0) as f32))).mul(S::splat(cap.0 as f32))
-            }
+            Some(cap) => math::tanh(products.mul(S::splat((op.scale.0 / cap.0) as f32)))
+                .mul(S::splat(cap.0 as f32)),
             None => products.mul(S::splat(op.scale.0 as f32)),
         }
     }
@@ -200,8 +211,9 @@ impl Prepared for Attention {
         }
         // SAFETY: the views were checked and are dense, and the scratch has a block for each query.
         let (positions, sequences, blocks) = unsafe {
-            let [positions, sequences] =
-                [3, 4].map(|at| std::slice::from_raw_parts(context.address::<i32>(&operands[at]), tokens));
+            let [positions, sequences] = [3, 4].map(|at| {
+                std::slice::from_raw_parts(context.address::<i32>(&operands[at]), tokens)
+            });
             let blocks = context.shared_scratch::<[usize; 2]>(0);
             (positions, sequences, std::slice::from_raw_parts_mut(blocks, tokens * group))
         };
@@ -224,7 +236,9 @@ impl Prepared for Attention {
                 let is_few = end - first <= few::MAX_QUERIES;
                 let attend = if is_few { self.routines.few } else { self.routines.many };
                 // SAFETY: the contract is the same, and only this task writes these results.
-                unsafe { attend(&Task { kernel: self, context, head, queries: first..end, scratch }) };
+                unsafe {
+                    attend(&Task { kernel: self, context, head, queries: first..end, scratch })
+                };
             }
         });
         Ok(())

@@ -1,0 +1,155 @@
+//! Running plans: feeding the devices, and joining what they return.
+
+use std::collections::BTreeSet;
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use hetr_graph::{Array, Function, Type};
+use hetr_launcher::{MAX_CALLS, Request, Timings};
+
+use super::{Session, replicas, sole_result};
+use crate::compile::Compiled;
+use crate::trace::Trace;
+use crate::{Device, Feed, Result};
+
+/// A plan, and feeds that have been checked for it.
+pub type Call<'a> = (&'a Arc<Compiled>, &'a [Feed<'a>]);
+
+/// Those that any of the calls uses, in order.
+fn devices<'a>(calls: &[Call<'a>]) -> BTreeSet<&'a Device> {
+    calls.iter().flat_map(|(compiled, _)| &compiled.devices).collect()
+}
+
+impl Session {
+    /// Runs a plan of `function` on feeds that have been checked.
+    pub fn run(
+        &mut self,
+        compiled: &Arc<Compiled>,
+        function: &Function,
+        feeds: &[Feed<'_>],
+    ) -> Result<Vec<Array>> {
+        Ok(self.run_all(&[(compiled, feeds)], function)?.remove(0))
+    }
+
+    /// Runs plans of `function` in order. A device starts each as soon as it has done its part of
+    /// the last, so the stages of a pipeline work on several at once.
+    pub fn run_all(&mut self, calls: &[Call<'_>], function: &Function) -> Result<Vec<Vec<Array>>> {
+        for &(compiled, _) in calls {
+            if !self.is_loaded(compiled) {
+                self.check_room(compiled)?;
+                self.agree(|| format!("starting {}", compiled.name()))?;
+                self.start(compiled.devices.iter().cloned())?;
+                self.settle(&compiled.homes, function)?;
+            }
+        }
+        let mut results = Vec::with_capacity(calls.len());
+        for calls in calls.chunks(if self.config.trace.is_some() { 1 } else { MAX_CALLS }) {
+            results.extend(self.execute(calls)?);
+        }
+        Ok(results)
+    }
+
+    /// Runs a plan that has run before, and returns each device's times in place of the results.
+    pub fn profile(
+        &mut self,
+        compiled: &Arc<Compiled>,
+        feeds: &[Feed<'_>],
+    ) -> Result<Vec<Timings>> {
+        Ok(self.timed((compiled, feeds))?.1)
+    }
+
+    /// Each device's results and times. Those go into the trace, if there is one.
+    fn timed(&mut self, call: Call<'_>) -> Result<(Vec<Vec<u8>>, Vec<Timings>)> {
+        self.config.trace.iter_mut().try_for_each(Trace::open)?;
+        let before = SystemTime::now();
+        let mut replies = self.feed(&[call], true)?;
+        let span = before..SystemTime::now();
+        let timings: Vec<_> = replies.iter_mut().map(Timings::take).collect();
+        if let Some(trace) = &mut self.config.trace {
+            trace.record(call.0, span, &timings);
+        }
+        Ok((replies, timings))
+    }
+
+    /// Has each device run on its inputs, and returns the replies.
+    fn feed(&mut self, calls: &[Call<'_>], is_timed: bool) -> Result<Vec<Vec<u8>>> {
+        for &(compiled, _) in calls {
+            if !self.is_loaded(compiled) {
+                self.load(compiled)?;
+            }
+        }
+        let first = calls[0].0;
+        let is_interruptible = calls.len() == 1 && first.is_interruptible;
+        let interrupt = self.config.interrupt.clone().filter(|_| is_interruptible);
+        let (is_spmd, mut checksums) = (self.is_spmd(), Vec::new());
+        let requests = devices(calls).into_iter().map(|device| {
+            // The reply comes back in it, and may become a result.
+            let buffer = match sole_result(first) {
+                Some(ty) => self.spare.take(ty.bytes()),
+                None => self.buffers.pop(),
+            };
+            let (mut ids, mut inputs) = (Vec::new(), Vec::new());
+            for (call, &(compiled, feeds)) in calls.iter().enumerate() {
+                if compiled.devices.binary_search(device).is_err() {
+                    continue;
+                }
+                ids.push(compiled.id);
+                for (name, region) in compiled.part(device).iter().flat_map(|part| &part.inputs) {
+                    let feed = feeds.iter().find(|feed| feed.name() == name);
+                    let bytes = feed.expect("the feeds were checked").bytes(region)?;
+                    if is_spmd {
+                        checksums.extend(replicas::checksums(
+                            (call, compiled),
+                            device,
+                            (name, region),
+                            &bytes,
+                        ));
+                    }
+                    inputs.push(bytes);
+                }
+            }
+            let (buffer, interrupt) = (buffer.unwrap_or_default(), interrupt.clone());
+            Ok((device, Request::Run { ids, inputs, is_timed, buffer, interrupt }))
+        });
+        let requests = requests.collect::<Result<_>>()?;
+        self.checksums = checksums;
+        self.call(requests, Some(first))
+    }
+
+    /// The results of each call. With a trace there is one.
+    pub(super) fn execute(&mut self, calls: &[Call<'_>]) -> Result<Vec<Vec<Array>>> {
+        let replies = match self.config.trace {
+            Some(_) => self.timed(calls[0])?.0,
+            None => self.feed(calls, false)?,
+        };
+        let array = |ty: &Type, buffer| Array::from_buffer(ty.dtype, ty.shape(), buffer);
+        if let [(compiled, _)] = calls
+            && let Some(ty) = sole_result(compiled)
+        {
+            return Ok(vec![replies.into_iter().map(|reply| array(ty, reply)).collect()]);
+        }
+        let room = |ty: &Type| {
+            array(ty, self.spare.take(ty.bytes()).unwrap_or_else(|| vec![0; ty.bytes()]))
+        };
+        let rooms = |(compiled, _): &Call<'_>| {
+            let module = &compiled.plan.placed.module;
+            Vec::from_iter(module.results.iter().map(|&id| room(&module[id].ty)))
+        };
+        let mut all = Vec::from_iter(calls.iter().map(rooms));
+        for (device, reply) in devices(calls).into_iter().zip(replies) {
+            let mut rest = &reply[..];
+            for ((compiled, _), results) in calls.iter().zip(&mut all) {
+                for (result, region) in compiled.plan.placed.results_on(device) {
+                    let (result, bytes) = (&mut results[result], rest);
+                    let len =
+                        region.iter().map(Range::len).product::<usize>() * result.dtype().size();
+                    result.write_region(&region, &bytes[..len]);
+                    rest = &bytes[len..];
+                }
+            }
+            self.buffers.push(reply);
+        }
+        Ok(all)
+    }
+}
