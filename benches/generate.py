@@ -1,4 +1,4 @@
-"""Checks `hetr generate` on two real models against Transformers, and times it.
+"""Checks `hetr generate` on real models against Transformers, and times it.
 
 llama.cpp joins in if `llama-bench` is on PATH; `peers/build_llama_cpp` builds it.
 """
@@ -21,6 +21,7 @@ GPT2 = "openai-community/gpt2"
 # What a token reads: all parameters, but for GPT-2's table of positions.
 WEIGHT_BYTES = {GPT2: 4 * 123_653_376, "HuggingFaceTB/SmolLM2-135M-Instruct": 2 * 134_515_008}
 MODELS = list(WEIGHT_BYTES)
+MIXTURE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 PROMPT, TOKENS = "The history of parallel computing begins", "64"
 # One token a word in both models.
 LONG_PROMPT_TOKENS = 512
@@ -53,7 +54,7 @@ def tokens() -> None:
             for way in ["tensor", "pipeline", "auto"]
             for devices in ["cpu:0,cpu:1", "cpu:0,cpu:1,cpu:2"]
         ]
-    for model in MODELS:
+    for model in [*MODELS, MIXTURE]:
         expected = transformers(model)["tokens"]
         for flags in placements:
             made = json.loads(output(hetr(model, *flags)))
@@ -111,11 +112,11 @@ def transformers_rates(model: str) -> Rates:
     return Rates(1e3 * LONG_PROMPT_TOKENS / read["prompt_ms"], 1e3 / made["token_ms"])
 
 
-def llama_cpp_rates(file: str) -> Rates:
+def llama_cpp_rates(file: str, *others: str) -> Rates:
     """The better of its two kinds of attention."""
     threads = str(len(os.sched_getaffinity(0)))
     flags = ["-p", str(LONG_PROMPT_TOKENS), "-n", TOKENS, "-t", threads, "-fa", "0,1", "-r", "1"]
-    tests = json.loads(output(["llama-bench", "-m", file, *flags, "-o", "json"]))
+    tests = json.loads(output(["llama-bench", "-m", file, *others, *flags, "-o", "json"]))
     keys = ["n_prompt", "n_gen"]
     return Rates(*(max(test["avg_ts"] for test in tests if test[key]) for key in keys))
 

@@ -2,16 +2,13 @@
 
 use std::io;
 
-use hetr_graph::op::Activation;
+use hetr_graph::op::{Activation, PagedAttention};
 use hetr_io::refuse;
 use serde::Deserialize;
 
 use super::family::{Family, Style};
 use super::keys::Keys;
 use super::rotary::Rotary;
-
-/// Far more than any model has. A kernel's scratch grows with it.
-const MAX_HEAD_DIM: usize = 4096;
 
 #[derive(Debug)]
 pub struct Description {
@@ -96,7 +93,8 @@ impl Description {
             divide(keys, ("hidden_size", width), ("num_attention_heads", queries))?;
         }
         let heads = keys.size("num_key_value_heads", queries)?;
-        let head_dim = keys.within("head_dim", Some(width / queries), MAX_HEAD_DIM)?;
+        let head_dim =
+            keys.within("head_dim", Some(width / queries), PagedAttention::MAX_HEAD_DIM)?;
         let context = keys.size("max_position_embeddings", None)?;
         let hidden = keys.size("intermediate_size", is_gpt2.then_some(4 * width))?;
         let experts = experts(keys, hidden)?;

@@ -5,10 +5,13 @@ use std::ops::ControlFlow;
 use std::path::PathBuf;
 
 use bytesize::ByteSize;
+use hetr_graph::Array;
 use hetr_runtime::internal::errors;
+use hetr_train::internal::ArraysExt;
 use serde_json::json;
 
 use super::{not_negative, print, printable, remark};
+use crate::data::Arrays;
 use crate::language::{Continuation, End, Generation, LanguageModel, Sampling};
 use crate::nn::Quantize;
 use crate::{DeviceCost, Devices, Flags, Result};
@@ -66,6 +69,9 @@ pub struct Generate {
     /// Divide the experts of a mixture among these devices, wherever the rest is
     #[arg(long, value_name = "cpu:0,cpu:1")]
     experts: Option<Devices>,
+    /// Write the first prompt's `tokens`, with its continuation, and the `logits` after each to this .npz or .safetensors file
+    #[arg(long, value_name = "FILE")]
+    logits: Option<PathBuf>,
     /// Print the texts, tokens and times as JSON, at the end
     #[arg(long)]
     json: bool,
@@ -109,6 +115,7 @@ impl Generate {
     }
 
     pub fn carry_out(self) -> Result<()> {
+        self.logits.iter().try_for_each(|path| hetr_io::check_writable(path))?;
         let model =
             self.lora.iter().try_fold(LanguageModel::open(&self.model)?, LanguageModel::lora)?;
         let model = self.quantize.into_iter().fold(model, LanguageModel::quantize);
@@ -134,6 +141,20 @@ impl Generate {
             }
         })?;
         let devices = generator.devices()?;
+        if let Some(path) = &self.logits {
+            let tokens =
+                [model.tokens(&self.prompt[0])?, generation.continuations[0].tokens.clone()]
+                    .concat();
+            let (logits, mut arrays) = (generator.logits(&tokens)?, Arrays::default());
+            arrays.insert(
+                "tokens",
+                Array::from_view(&Vec::from_iter(tokens.into_iter().map(i64::from))),
+            );
+            arrays.insert("logits", Array::from_view(&logits));
+            if crate::rank() == 0 {
+                arrays.write(path)?;
+            }
+        }
         if is_shown {
             let others = generation.continuations[1..]
                 .iter()

@@ -66,8 +66,8 @@ fn open(model: &str) -> (LanguageModel, TempDir) {
     (LanguageModel::open(&folder).unwrap(), folder)
 }
 
-fn tokens(generator: &mut Generator, prompts: &[String], sampling: Sampling) -> Vec<Vec<u32>> {
-    let generation = generator.generate(prompts, &sampling).unwrap();
+fn tokens(generator: &mut Generator, prompts: &[String], sampling: &Sampling) -> Vec<Vec<u32>> {
+    let generation = generator.generate(prompts, sampling).unwrap();
     generation.continuations.into_iter().map(|continuation| continuation.tokens).collect()
 }
 
@@ -122,7 +122,7 @@ fn every_split_gives_the_tokens_of_transformers(launcher: Launcher) {
 fn weights_keep_their_size_and_a_cache_is_split_and_never_copied() {
     let (model, _folder) = open("llama");
     // Three layers of keys and values, for three heads of 16.
-    let cache = |context: usize| 3 * 2 * 3 * 16 * 4 * context;
+    let cache = |context: usize| 3 * 2 * 3 * 16 * 4 * context.next_multiple_of(32);
     let costs = |model: &LanguageModel, context, settings| {
         model.clone().context(context).start(settings).unwrap().plan().unwrap().devices()
     };
@@ -139,7 +139,7 @@ fn weights_keep_their_size_and_a_cache_is_split_and_never_copied() {
         let held = |costs: &[hetr::DeviceCost]| {
             costs.iter().map(|cost| cost.variable_bytes).sum::<usize>()
         };
-        assert_eq!(held(&long) - held(&short), cache(140), "{split}");
+        assert_eq!(held(&long) - held(&short), cache(150) - cache(10), "{split}");
         // A copy of a head's keys would take an eighteenth.
         assert!(
             long.iter().all(|cost| cost.peak_bytes - cost.variable_bytes < cache(150) / 18),
@@ -208,11 +208,64 @@ fn a_seed_decides_the_draws_in_any_batch_and_placement() {
     let ((model, _folder), prompts) = (open("gpt2"), vec![String::from("Once"); 2]);
     let warm = Sampling::new(TWELVE).temperature(1.2).top_p(0.9).seed(7);
     let mut alone = model.start(Transformer::builder()).unwrap();
-    let drawn = tokens(&mut alone, &prompts, warm);
-    assert!(drawn[0] != drawn[1] && drawn != tokens(&mut alone, &prompts, warm.seed(8)));
+    let drawn = tokens(&mut alone, &prompts, &warm);
+    assert!(drawn[0] != drawn[1] && drawn != tokens(&mut alone, &prompts, &warm.seed(8)));
     let mut split = model.batch(2).start(placed(Launcher::Threads, "tensor", 3)).unwrap();
-    assert_eq!(tokens(&mut split, &prompts, warm), drawn);
+    assert_eq!(tokens(&mut split, &prompts, &warm), drawn);
     assert_fails_with(alone.generate(&prompts, &warm.top_p(0.0)), &["top-p"]);
+}
+
+#[test]
+fn a_stop_string_ends_the_text_and_is_never_streamed() {
+    let (Answers { prompts, cases }, (model, _folder)) = (answers(), open("llama"));
+    let letters = Vec::from_iter(cases[1].texts[0].chars());
+    let (whole, stop) = (&cases[1].texts[0], String::from_iter(&letters[4..7]));
+    let mut generator = model.start(Transformer::builder()).unwrap();
+    // The second starts alike, so text is held back and then let go.
+    for (stop, expected) in
+        [(stop.clone(), &whole[..whole.find(&stop).unwrap()]), (stop + "never", whole)]
+    {
+        let mut streamed = String::new();
+        let made =
+            generator.stream(&prompts[..1], &Sampling::new(TWELVE).stop(&stop), |_, text| {
+                streamed += text;
+                ControlFlow::Continue(())
+            });
+        assert_eq!([&made.unwrap().continuations[0].text, &streamed], [expected; 2]);
+    }
+}
+
+#[test]
+fn penalties_and_min_p_act_on_the_logits() {
+    let ((model, _folder), prompts) = (open("gpt2"), [String::from("Once")]);
+    let mut generator = model.start(Transformer::builder()).unwrap();
+    let greedy = tokens(&mut generator, &prompts, &Sampling::new(30));
+    assert_eq!(
+        tokens(&mut generator, &prompts, &Sampling::new(30).temperature(5.0).min_p(1.0)),
+        greedy
+    );
+
+    let sampling = Sampling::new(30).presence_penalty(-0.5).frequency_penalty(0.75);
+    let (prompt, made) =
+        (model.tokens("Once").unwrap(), tokens(&mut generator, &prompts, &sampling).remove(0));
+    let logits = generator.logits(&[&prompt[..], &made].concat()).unwrap();
+    for (at, &token) in made.iter().enumerate() {
+        let score = |token: u32| {
+            let count = made[..at].iter().filter(|&&own| own == token).count() as f32;
+            logits[[prompt.len() + at - 1, token as usize]] + 0.5 * count.min(1.0) - 0.75 * count
+        };
+        assert_eq!((0..257).max_by(|&a, &b| score(a).total_cmp(&score(b))), Some(token));
+    }
+    assert_ne!(made, greedy[0]);
+}
+
+#[test]
+fn more_prompts_than_the_batch_reuse_its_pages() {
+    let (Answers { prompts, cases }, (model, _folder)) = (answers(), open("llama"));
+    let order = [2, 1, 0, 2, 2, 1, 0];
+    let mut generator = model.batch(2).start(placed(Launcher::Threads, "pipeline", 3)).unwrap();
+    let made = tokens(&mut generator, &order.map(|at| prompts[at].clone()), &Sampling::new(TWELVE));
+    assert_eq!(made, order.map(|at| cases[1].tokens[at].clone()));
 }
 
 #[test]
@@ -237,8 +290,8 @@ fn a_continuation_says_why_it_ended() {
         &["17 tokens", "allows 160"],
     );
     assert_eq!(
-        tokens(&mut generator, &["".into()], Sampling::new(3)),
-        tokens(&mut generator, &["<end>".into()], Sampling::new(3))
+        tokens(&mut generator, &["".into()], &Sampling::new(3)),
+        tokens(&mut generator, &["<end>".into()], &Sampling::new(3))
     );
     assert_fails_with(start(161), &["from 1 to 160"]);
     let stopped =
@@ -275,7 +328,8 @@ fn what_cannot_be_run_is_named() {
         ("llama", json!({ "hidden_size": "20" }), "hidden_size: invalid type"),
         ("llama", json!({ "quantization_config": {} }), "quantization_config is not supported"),
         ("llama", json!({ "sliding_window": 4 }), "sliding_window is not supported"),
-        ("llama", rope(json!({ "rope_type": "longrope", "factor": 2 })), "\"longrope\" is not"),
+        ("llama", rope(json!({ "rope_type": "spiral", "factor": 2 })), "\"spiral\" is not"),
+        ("llama", rope(json!({ "rope_type": "longrope" })), "short_factor must be 8 numbers"),
         ("llama", rope(json!({ "partial_rotary_factor": 0.5 })), "partial_rotary_factor = 0.5"),
         ("llama", rope(json!({ "full_attention": { "rope_theta": 5 } })), "full_attention is not"),
         ("llama", json!({ "num_hidden_layers": 1 }), "and 25 more of the weights"),

@@ -248,3 +248,65 @@ pub fn read(file: impl Read, len: u64) -> io::Result<(Metadata, IndexMap<String,
     }
     Ok((metadata, tensors))
 }
+
+#[cfg(test)]
+mod tests {
+    use hetr_graph::random::threefry;
+
+    use super::*;
+
+    fn file() -> Vec<u8> {
+        let text = |text: &str| [&(text.len() as u64).to_le_bytes(), text.as_bytes()].concat();
+        let (short, long) = (|x: u32| x.to_le_bytes().to_vec(), |x: u64| x.to_le_bytes().to_vec());
+        #[rustfmt::skip]
+        let mut bytes = [
+            b"GGUF".to_vec(), short(3), long(2), long(3),
+            text(ALIGNMENT_KEY), short(4), short(64),
+            text("texts"), short(ARRAY), short(STRING), long(2), text("a"), text("bc"),
+            text("numbers"), short(ARRAY), short(5), long(2), short(7), short(!0),
+            text("blocks"), short(2), long(32), long(3), short(8), long(0),
+            text("floats"), short(1), long(5), short(0), long(128),
+        ]
+        .concat();
+        bytes.resize(bytes.len().next_multiple_of(64) + 128 + 20, 0);
+        bytes
+    }
+
+    #[test]
+    fn a_damaged_header_is_refused_or_has_its_tensors_inside_the_file() {
+        let whole = file();
+        let (metadata, tensors) = read(&whole[..], whole.len() as u64).unwrap();
+        assert!(metadata.numbers("numbers").unwrap().eq([7.0, -1.0]));
+        assert_eq!(
+            (metadata.texts["texts"].get(1), &tensors["blocks"].shape[..]),
+            (Some(&b"bc"[..]), &[3, 32][..])
+        );
+        assert!((0..whole.len()).all(|len| read(&whole[..len], len as u64).is_err()));
+        for seed in 0..20_000 {
+            let (mut bytes, draw) = (whole.clone(), |counter| threefry(seed, counter) as usize);
+            for change in 0..=seed % 3 {
+                let value = [0, 1, 8, 9, 0x7f, 0x80, 0xff, draw(9) as u8][draw(2 * change) % 8];
+                bytes[draw(2 * change + 1) % (whole.len() - 148)] = value;
+            }
+            for tensor in
+                read(&bytes[..], bytes.len() as u64).iter().flat_map(|(_, all)| all.values())
+            {
+                assert!(tensor.offset as usize + tensor.bytes().unwrap() <= bytes.len());
+            }
+        }
+    }
+
+    #[test]
+    fn what_is_over_a_limit_is_refused_before_it_is_read() {
+        for (at, saying) in [
+            (11, "tensors are over the limit"),
+            (19, "keys are over the limit"),
+            (28, "header is over the limit"),
+        ] {
+            let mut bytes = file();
+            bytes[at] = 1;
+            let error = read(&bytes[..], 1 << 40).unwrap_err().to_string();
+            assert!(error.contains(saying), "{error}");
+        }
+    }
+}

@@ -302,3 +302,36 @@ impl Vocabulary {
         String::from_utf8_lossy(&bytes).into()
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::path::PathBuf;
+
+    use super::*;
+
+    /// llama.cpp keeps the vocabularies of real models, with texts and its tokens for them.
+    #[test]
+    #[ignore = "needs the source of llama.cpp, which scripts/test fetches"]
+    fn the_tokens_are_those_of_llama_cpp() {
+        let folder = PathBuf::from(std::env::var_os("HETR_TEST_LLAMA_CPP").unwrap()).join("models");
+        for name in
+            ["llama-spm", "llama-bpe", "qwen2", "phi-3", "gpt-2", "refact", "starcoder", "mpt"]
+        {
+            let file = |suffix| folder.join(format!("ggml-vocab-{name}.gguf{suffix}"));
+            let metadata = hetr_io::gguf::Model::open(&file("")).unwrap().metadata;
+            let keys = Keys::of(metadata.values.clone());
+            let vocabulary =
+                Vocabulary { around: [None; 2], ..Vocabulary::new(metadata, keys).unwrap() };
+            let [texts, answers] =
+                [".inp", ".out"].map(|suffix| std::fs::read_to_string(file(suffix)).unwrap());
+            assert!(answers.lines().count() > 40);
+            for (text, answer) in texts.split("\n__ggml_vocab_test__\n").zip(answers.lines()) {
+                let expected =
+                    Vec::from_iter(answer.split_whitespace().map(|id| id.parse::<u32>().unwrap()));
+                assert_eq!(vocabulary.encode(text, true).unwrap(), expected, "{name}: {text:?}");
+                let decoded = vocabulary.decode(&expected, false);
+                assert!(decoded == text || decoded == format!(" {text}"), "{name}: {decoded:?}");
+            }
+        }
+    }
+}

@@ -7,11 +7,13 @@ use hetr_graph::{Device, Shard};
 use indexmap::IndexSet;
 
 use super::machine::Group;
-use super::{Link, Machine};
+use super::{Link, Machine, Speed};
 use crate::{Division, Split};
 
 /// Speeds that differ by less get equal shares.
 const ALIKE: f64 = 1.15;
+/// Stages that take turns are filled in the order of their speeds if those differ by more.
+const UNLIKE: f64 = 1.5;
 /// The share of the fastest among unequal devices.
 const FINEST: f64 = 24.0;
 /// The part of a budget that shares are made to fill, since cuts are coarse.
@@ -40,6 +42,16 @@ pub struct Totals {
     pub reductions: f64,
 }
 
+impl Totals {
+    /// How fast a device would do it all, as a rate of arithmetic. One that decodes mostly waits for
+    /// its weights, so then its bandwidth decides.
+    fn pace(&self, speed: &Speed) -> f64 {
+        let bytes_per_flop =
+            if self.is_training { 0.0 } else { self.weights / self.flops.max(1.0) };
+        1.0 / (1.0 / speed.flops + bytes_per_flop / speed.bandwidth)
+    }
+}
+
 /// A strategy, and the guess.
 #[derive(Clone, Debug)]
 pub struct Candidate {
@@ -63,12 +75,16 @@ impl Candidate {
 pub type Budget<'a> = &'a dyn Fn(&Device) -> u64;
 
 /// The sets of devices that are worth a thought, each in the order of their hosts.
-fn subsets(machine: &Machine, devices: &[Device], budget: Budget<'_>) -> IndexSet<Vec<Device>> {
+fn subsets(
+    totals: &Totals,
+    machine: &Machine,
+    devices: &[Device],
+    budget: Budget<'_>,
+) -> IndexSet<Vec<Device>> {
     let speed = |device: &Device| machine.speeds[device];
-    let mut fastest = devices.to_vec();
-    fastest.sort_by_key(|device| Reverse(speed(device).flops.log(ALIKE).round() as i32));
-    let is_alike =
-        |a: &Device, b: &Device| (speed(a).flops / speed(b).flops).log(ALIKE).abs() < 1.0;
+    let (mut fastest, pace) = (devices.to_vec(), |device: &Device| totals.pace(&speed(device)));
+    fastest.sort_by_key(|device| Reverse(pace(device).log(ALIKE).round() as i32));
+    let is_alike = |a: &Device, b: &Device| (pace(a) / pace(b)).log(ALIKE).abs() < 1.0;
     let mut counts: Vec<_> = (1..devices.len())
         .filter(|&at| at <= 8 || !is_alike(&fastest[at - 1], &fastest[at]))
         .collect();
@@ -123,7 +139,7 @@ pub fn candidates(
     budget: Budget<'_>,
 ) -> Vec<Candidate> {
     let mut all = Vec::new();
-    for devices in subsets(machine, &given.devices, budget) {
+    for devices in subsets(totals, machine, &given.devices, budget) {
         let (count, is_spare) = (devices.len(), |device: &&Device| {
             !device.is_accelerator() && !devices.contains(device)
         });
@@ -141,11 +157,19 @@ pub fn candidates(
         let shapes = meshes.flat_map(|sizes| {
             let gradients = totals.weights * f64::from(totals.is_training);
             let need = totals.weights + gradients + totals.state + totals.activations;
-            let [by_speed, by_room] =
-                [0.0, need].map(|need| Shape::new(sizes, &devices, &machine, budget, need));
-            [Some(by_room).filter(|shape| shape.shares != by_speed.shares), Some(by_speed)]
+            let shape = |need, takes_turns| {
+                Shape::new(sizes, &devices, totals, &machine, budget, need, takes_turns)
+            };
+            let mut shapes = vec![shape(need, false), shape(0.0, false)];
+            if sizes[0] > 1 && !totals.is_training {
+                shapes.insert(0, shape(need, true));
+            }
+            // Of those with the same shares, the last stays.
+            shapes.reverse();
+            shapes.dedup_by(|a, b| a.shares == b.shares);
+            shapes.into_iter().rev()
         });
-        for shape in shapes.flatten() {
+        for shape in shapes {
             let [stages, data, _] = shape.sizes;
             let shards: &[_] = match (data, totals.is_training) {
                 (1, _) => &[None],
@@ -207,6 +231,10 @@ struct Shape {
     /// Of the mesh as a whole, in which a slice goes at the pace of its slowest device.
     flops: f64,
     bandwidth: f64,
+    /// That with which it reads its weights.
+    weights_bandwidth: f64,
+    /// The time of the average stage over that of the slowest.
+    evenness: f64,
     overhead: f64,
     /// The first device's group along each axis; for stages, with the next one.
     groups: [Group; 3],
@@ -234,13 +262,16 @@ fn parts(speeds: &[f64], limits: &[f64]) -> Vec<f64> {
 }
 
 impl Shape {
-    /// Its shares follow the speeds, as far as a model that will `need` these bytes allows.
+    /// Its shares follow the speeds, as far as a model that will `need` these bytes allows. If
+    /// it `takes_turns`, as a pipeline that decodes does, the fastest gets all that it has room for.
     fn new(
         sizes: [usize; 3],
         devices: &[Device],
+        totals: &Totals,
         machine: &Machine,
         budget: Budget<'_>,
         need: f64,
+        takes_turns: bool,
     ) -> Self {
         let slices = sizes.into_iter().find(|&size| size > 1).unwrap_or(1);
         let least_of = |rate: &dyn Fn(&Device) -> f64| -> Vec<f64> {
@@ -256,7 +287,24 @@ impl Shape {
         // Replicas hold all weights, whatever their shares.
         let divides_weights = sizes[0] > 1 || sizes[1] == 1;
         let limit = |room: &f64| if divides_weights { room * HEADROOM / need } else { 1.0 };
-        let parts = parts(&flops, &Vec::from_iter(rooms.iter().map(limit)));
+        let bandwidths = least_of(&|device| machine.speeds[device].bandwidth);
+        let paces = if divides_weights {
+            least_of(&|device| totals.pace(&machine.speeds[device]))
+        } else {
+            flops.clone()
+        };
+        let fastest = paces.iter().copied().fold(0.0, f64::max);
+        let claim = |&pace: &f64| {
+            if takes_turns && pace * UNLIKE < fastest {
+                pace * (pace / fastest).powi(8)
+            } else {
+                pace
+            }
+        };
+        let parts = parts(
+            &Vec::from_iter(paces.iter().map(claim)),
+            &Vec::from_iter(rooms.iter().map(limit)),
+        );
         let most_within = |amounts: &[f64], part: &dyn Fn(usize) -> f64| {
             (0..slices).map(|at| amounts[at] / part(at)).fold(f64::MAX, f64::min)
         };
@@ -286,7 +334,16 @@ impl Shape {
             sizes,
             shares: (most / least > ALIKE).then_some(shares),
             flops: most_within(&flops, &|at| parts[at]),
-            bandwidth: least_of(&|device| machine.speeds[device].bandwidth).iter().sum(),
+            bandwidth: bandwidths.iter().sum(),
+            weights_bandwidth: most_within(&bandwidths, &held),
+            evenness: match stages {
+                1 => 1.0,
+                _ => {
+                    (0..slices).map(|at| parts[at] / paces[at]).sum::<f64>()
+                        * most_within(&paces, &|at| parts[at])
+                        / slices as f64
+                }
+            },
             room: most_within(&rooms, &held) / devices.len() as f64,
             overhead: machine.speeds[&devices[0]].overhead,
             groups: [group(data * tensor, stages.min(2)), group(tensor, data), group(1, tensor)],
@@ -320,7 +377,7 @@ impl Shape {
         let updates = 2.0 * (totals.weights + totals.state) * f64::from(totals.is_training);
         let flowing = (totals.traffic - passes * totals.weights - updates).max(0.0);
         let work = (totals.flops / self.flops + flowing * whole / self.bandwidth) * unevenness
-            + passes * totals.weights * data * micro_batches / self.bandwidth
+            + passes * totals.weights * data * micro_batches / self.weights_bandwidth
             + totals.kernels * micro_batches / stages * self.overhead;
         let (each, count) = (
             totals.reduced / totals.reductions.max(1.0) / data / micro_batches,
@@ -329,7 +386,8 @@ impl Shape {
         let talk = 2.0 * within.collective(each) * count
             + across.direct(2.0 * each) * micro_batches * (passes + 1.0) / 2.0;
         let pass =
-            (work + talk) * (1.0 + again / 3.0) * (micro_batches + stages - 1.0) / micro_batches;
+            (work + talk) * (1.0 + again / 3.0) * (micro_batches + stages * self.evenness - 1.0)
+                / micro_batches;
 
         let own = totals.weights / stages / tensor;
         let collectives = match (shard, totals.is_training) {

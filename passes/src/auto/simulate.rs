@@ -193,7 +193,8 @@ impl Simulation<'_> {
                     let (work, start) = (step.summary(), runner.clock);
                     let op = if let Kernel::Call(call) = kernel { Some(&call.op) } else { None };
                     let share = match op {
-                        Some(Op::Dot(_)) => 1.0,
+                        Some(op) if op.is_matmul() => 1.0,
+                        Some(Op::PagedAttention(_)) => ATTENTION_SHARE,
                         Some(Op::Convolution(_)) => CONVOLUTION_SHARE,
                         Some(op) if op.rules().multiplicands() > 0 => ATTENTION_SHARE,
                         _ => ELEMENTWISE_SHARE,

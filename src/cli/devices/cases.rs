@@ -3,9 +3,9 @@
 
 use std::cell::RefCell;
 
-use hetr_graph::op::Band;
+use hetr_graph::op::{Activation, Band, PagedAttention, Real};
 use hetr_graph::random::uniform_f32;
-use hetr_graph::{Array, Scalar};
+use hetr_graph::{Array, BlockFormat, Scalar};
 
 use crate::nn::{Cache, Convolution, Linear};
 use crate::optim::{AdamW, Optimizer};
@@ -76,6 +76,10 @@ pub const CASES: &[Case] = &[
     Case::new("matmul of bytes", bytes),
     Case::new("matrix-vector", |x| narrow_weights(x, 1)).both(),
     Case::new("matrix-vector, 7 rows", |x| narrow_weights(x, 7)),
+    Case::new("matrix-vector on blocks", |x| quantized(x, 2)),
+    Case::new("matmul on blocks", |x| quantized(x, 70)),
+    Case::new("experts, one token", |x| experts(x, 1)),
+    Case::new("experts, 70 tokens", |x| experts(x, 70)),
     Case::new("convolution 3x3 and gradients", |x| convolution(x, [32, 40, 1], |axes| Window::new(axes, 3).padding(1))).both(),
     Case::new("convolution 1x1, strided", |x| convolution(x, [64, 128, 1], |axes| Window::new(axes, 1).stride(2))).both(),
     Case::new("convolution 7x7 of 3 channels", |x| convolution(x, [3, 32, 1], |axes| Window::new(axes, 7).stride(2).padding(3))).both(),
@@ -87,6 +91,8 @@ pub const CASES: &[Case] = &[
     Case::new("attention with dropout", |x| attention(x, [70, 70, 40], Mask::Dropout)).both().varying(Variation::Stateful),
     Case::new("attention over a cache", |x| cached(x, 1, DType::F32)).varying(Variation::Stateful),
     Case::new("attention over a cache of f16, 20 queries", |x| cached(x, 20, DType::F16)).rounded().varying(Variation::Stateful),
+    Case::new("attention over pages, one token", |x| paged(x, 1)),
+    Case::new("attention over pages, 20 tokens", |x| paged(x, 20)),
     Case::new("optimizer step", training).varying(Variation::Stateful),
     Case::new("collectives", training).varying(Variation::Shared),
 ];
@@ -254,6 +260,64 @@ fn bytes<'g>(x: &Inputs<'g>) -> Vec<Tensor<'g>> {
     Vec::from(
         [DType::U8, DType::I8].map(|dtype| levels([m, k], dtype).dot(levels([k, n], DType::I8))),
     )
+}
+
+/// Rows of `inputs` in blocks. Bytes below 48 make factors that are finite and small.
+fn blocks<'g>(
+    x: &Inputs<'g>,
+    format: BlockFormat,
+    outer: &[Axis<'g>],
+    inputs: Axis<'g>,
+) -> Tensor<'g> {
+    let axes = format.axes_for(&[inputs]).expect("the inputs are whole blocks");
+    let axes = [outer, &axes].concat();
+    (x.indices(&axes, 48) + x.indices(&axes, 2) * 128).cast(DType::U8)
+}
+
+fn quantized<'g>(x: &Inputs<'g>, rows: usize) -> Vec<Tensor<'g>> {
+    let [m, k, n] = x.axes([("m", rows), ("k", 256), ("n", 67)]);
+    let a = x.random(&[m, k]);
+    let each = |format| {
+        let weights = blocks(x, format, &[n], k);
+        [a.quantized_matmul(weights, format, &[k]), weights.dequantize(format, &[k])]
+    };
+    BlockFormat::ALL.into_iter().flat_map(each).collect()
+}
+
+fn experts<'g>(x: &Inputs<'g>, tokens: usize) -> Vec<Tensor<'g>> {
+    let [token, choice, expert, width, hidden] =
+        x.axes([("token", tokens), ("choice", 2), ("expert", 5), ("width", 64), ("hidden", 70)]);
+    let [gate, up] = [BlockFormat::Q4_0, BlockFormat::Q5_1].map(|format| {
+        let bytes = x.g.axis("byte", 2 * format.layout().bytes);
+        (blocks(x, format, &[expert, hidden], width).reshape([expert, hidden, bytes]), Some(format))
+    });
+    let down = (x.random(&[expert, width, hidden]).cast(DType::BF16), None);
+    let routes = [x.indices(&[token, choice], 5), x.random(&[token, choice])];
+    vec![x.random(&[token, width]).experts(routes, [gate, up, down], Activation::Silu)]
+}
+
+fn paged<'g>(x: &Inputs<'g>, tokens: usize) -> Vec<Tensor<'g>> {
+    let [token, head, group, width, slot, sequence, page] = x.axes([
+        ("token", tokens),
+        ("head", 2),
+        ("group", 2),
+        ("width", 64),
+        ("slot", 800),
+        ("sequence", 2),
+        ("page", 22),
+    ]);
+    let cache = [(); 2].map(|()| x.random(&[head, slot, width]).cast(DType::F16));
+    let indices = [x.g.iota(token) + 600, x.g.iota(token) / 15, x.indices(&[sequence, page], 25)];
+    let (q, indices) =
+        (x.random(&[token, head, group, width]), indices.map(|own| own.cast(DType::I32)));
+    let each = |(window, cap)| {
+        q.paged_attention(
+            PagedAttention { page: 32, scale: Real(0.7), window, cap },
+            cache,
+            indices,
+        )
+    };
+    [(None, None), (Some(100), Some(Real(3.0)))].map(each).into()
 }
 
 fn images<'g>(x: &Inputs<'g>, channels: usize) -> (Tensor<'g>, [Axis<'g>; 4]) {

@@ -88,7 +88,7 @@ impl Variant {
 
 fn check_group(name: &str, sampling: Sampling) {
     for variant in group(name) {
-        variant.check(&variant.folder(), sampling, Transformer::builder());
+        variant.check(&variant.folder(), sampling.clone(), Transformer::builder());
     }
 }
 
@@ -134,7 +134,7 @@ fn draws_have_the_probabilities_that_transformers_gives() {
         let model = LanguageModel::open(&folder).unwrap().batch(100).context(2);
         let mut generator = model.start(Transformer::builder()).unwrap();
         let mut counts = BTreeMap::new();
-        for made in tokens(&mut generator, &vec![answer.prompt.clone(); DRAWS], Sampling::new(1)) {
+        for made in tokens(&mut generator, &vec![answer.prompt.clone(); DRAWS], &Sampling::new(1)) {
             *counts.entry(made[0]).or_insert(0.0) += 1.0;
         }
         let (expected, what) = (answer.probabilities.as_ref().unwrap(), json!(variant.files));

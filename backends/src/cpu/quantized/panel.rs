@@ -211,7 +211,7 @@ unsafe fn blocks<D: ByteDot, const FORMAT: usize>(panel: &Panel) {
         }
         let step = inlined!(|at: usize, weights: *const u8| {
             let block = Block::<D::Register>::load(layout, weights, panel.stride);
-            for group in 0..groups {
+            let meet = inlined!(|group: usize| {
                 let first = group * ACTIVATION_GROUP;
                 let factors = [
                     block.scale_and_min(first / layout.group),
@@ -226,6 +226,14 @@ unsafe fn blocks<D: ByteDot, const FORMAT: usize>(panel: &Panel) {
                     Some(_) => on_unit::<D>(panel, &layout, &weights, x),
                     None => on_vectors::<D>(panel, &layout, &weights, x),
                 }
+            });
+            // The compiler would not unroll so long a loop, and then every shift is a variable.
+            macro_rules! each {
+                ($($group:literal)*) => { $(meet($group);)* };
+            }
+            meet(0);
+            if const { BlockFormat::ALL[FORMAT].layout().elements > ACTIVATION_GROUP } {
+                each!(1 2 3 4 5 6 7);
             }
         });
         panel.sweep::<D::Register>(layout.bytes, step);

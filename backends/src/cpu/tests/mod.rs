@@ -7,6 +7,8 @@ mod epilogue;
 mod fused;
 mod indexed;
 mod matmul;
+mod paged;
+mod quantized;
 mod sort;
 mod weights;
 mod windows;
@@ -283,7 +285,8 @@ impl Case {
         // Those that differ only in how they multiply low precisions would repeat each other.
         let is_narrow = |input: &Operand| input.view.dtype.is_low_precision();
         let multiplies_narrow = matches!(kernel, Kernel::Call(call)
-            if call.op.rules().multiplicands() > 0 && is_narrow(&call.inputs[0]));
+            if call.op.rules().multiplicands() > 0 && is_narrow(&call.inputs[0])
+                || matches!(call.op, Op::QuantizedMatmul(_) | Op::Experts(_)));
         InstructionSet::all()
             .filter(|set| !self.is_for_gpus && (multiplies_narrow || set.is_basic()))
             .map(outcome)

@@ -15,6 +15,7 @@ mod matmul;
 mod matvec;
 mod pool;
 mod problem;
+mod quantized;
 mod scalar;
 mod scratch;
 mod tiled;
@@ -37,6 +38,7 @@ const PRELUDE: &str = concat!(
     include_str!("prelude.cuh"),
     include_str!("matmul.cuh"),
     include_str!("attention/scores.cuh"),
+    include_str!("quantized/blocks.cuh"),
     include_str!("tensor_cores.cuh"),
     include_str!("attention/flash.cuh"),
 );
@@ -57,11 +59,11 @@ type Render = fn(&mut Renderer, &Call);
 
 /// The ops that have kernels of their own.
 pub const KERNELS: &[(Claim, Render)] = {
-    use DType::{BF16, F16, F32, F64, I8};
+    use DType::{BF16, F16, F32, F64, I8, U8};
     use Layout::*;
     use OpKind::{
-        Attention, AttentionAt, AttentionGrad, CheckIndex, Dot, Gather, Pool, PoolGrad, Scatter,
-        ScatterAdd,
+        Attention, AttentionAt, AttentionGrad, CheckIndex, Dequantize, Dot, Experts, Gather,
+        PagedAttention, Pool, PoolGrad, QuantizedMatmul, Scatter, ScatterAdd,
     };
     const fn attention(op: OpKind, halves: &'static [&'static [DType]]) -> Claim {
         Claim::new(op, &[F32]).low_precision(halves).rounds().layout(LikeOperands)
@@ -90,6 +92,10 @@ pub const KERNELS: &[(Claim, Render)] = {
         (attention(AttentionGrad, &[&[BF16; 5]]), |to, call| to.attention(call)),
         (Claim::new(Attention, &[F64]).layout(LikeOperands), |to, call| to.attention(call)),
         (Claim::new(AttentionGrad, &[F64]).layout(LikeOperands), |to, call| to.attention(call)),
+        (Claim::new(PagedAttention, &[F32]).layout(Dense), |to, call| to.paged_attention(call)),
+        (Claim::new(Dequantize, &[U8]).layout(Dense), |to, call| to.dequantize(call)),
+        (Claim::new(QuantizedMatmul, &[F32]).layout(Dense), |to, call| to.quantized_matmul(call)),
+        (Claim::new(Experts, &[F32]).layout(Dense), |to, call| to.experts(call)),
     ]
 };
 

@@ -31,6 +31,9 @@ pub struct PagedAttention {
 }
 
 impl PagedAttention {
+    /// Twice what any model has. A GPU's shared memory sets it.
+    pub const MAX_HEAD_DIM: usize = 1024;
+
     fn usual_keys(&self, types: &Signature<'_>) -> usize {
         (types.operands[5].dims[1].len * self.page).min(USUAL_KEYS)
     }
@@ -44,6 +47,7 @@ impl Rules for PagedAttention {
         let head_dims = [keys.dims[2], types.result.dims[3]].map(|dim| dim.len);
         let is_alike = (keys.dtype, keys.shape()) == (values.dtype, values.shape());
         ensure!(is_alike && head_dims == [q.dims[3].len; 2], "the lengths do not fit");
+        ensure!(head_dims[0] <= Self::MAX_HEAD_DIM, "a head is longer than {}", Self::MAX_HEAD_DIM);
         let is_float = [DType::F32, DType::F16, DType::BF16].contains(&keys.dtype);
         ensure!(is_float && q.dtype == DType::F32, "it takes f32 queries and a cache of floats");
         let are_i32 = [positions, sequences, pages].iter().all(|ty| ty.dtype == DType::I32);

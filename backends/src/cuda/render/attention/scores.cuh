@@ -76,25 +76,38 @@ DEVICE void attention_slopes(const Masks<T>& masks, T* weights, T* slopes, u32 q
   }
 }
 
-// One query on the `part`th of `parts` of its keys, by 256 threads of which LANES share a key.
-// `store` gets each value's weighted sum, the greatest score, and the sum of the weights.
-template <int LANES, int HEAD_DIM, int VALUE_DIM, class T, class Store>
-DEVICE void attend_once(const Masks<f32>& masks, const T* q, Rows<T> k, Rows<T> v, u32 query,
-                        u32 part, u32 parts, Store store) {
+// The keys or values of one sequence in a paged cache. Outside the cache there is no row.
+template <class T> struct PagedRows {
+  Rows<T> slots;
+  // Without them, all are the first.
+  const i32* pages;
+  u32 page, count;
+  __device__ __forceinline__ T* operator[](u32 key) const {
+    const i64 slot = (i64)(pages ? pages[key / page] : 0) * page + key % page;
+    return (u64)slot < count ? slots[slot] : nullptr;
+  }
+};
+
+// One query on the `part`th of `parts` of the keys from `first` to `seen`, by 256 threads of which
+// LANES share a key. `score_of` gets a product and its key. `store` gets each value's weighted sum,
+// the greatest score, and the sum of the weights.
+template <int LANES, int HEAD_DIM, int VALUE_DIM, class Q, class Cache, class Score, class Store>
+DEVICE void attend_once(const Q* q, Cache k, Cache v, u32 first, u32 seen, u32 part, u32 parts,
+                        Score score_of, Store store) {
   constexpr int GROUPS = 256 / LANES;
   constexpr int KEY = (HEAD_DIM + LANES - 1) / LANES, VALUE = (VALUE_DIM + LANES - 1) / LANES;
-  const u32 lane = threadIdx.x % LANES, group = threadIdx.x / LANES, seen = seen_by(masks, query);
-  const auto element = [&](const T* row, int e, u32 len) {
-    return len % LANES == 0 || lane + e * LANES < len ? widen(row[lane + e * LANES]) : 0;
+  const u32 lane = threadIdx.x % LANES, group = threadIdx.x / LANES;
+  const auto element = [&](const auto* row, int e, u32 len) {
+    return row && (len % LANES == 0 || lane + e * LANES < len) ? widen(row[lane + e * LANES]) : 0;
   };
   f32 own[KEY], sums[VALUE] = {}, most = lowest(0.f), total = 0;
   EACH(e, KEY) own[e] = element(q, e, HEAD_DIM);
-  _Pragma("unroll 2") for (u32 start = part * GROUPS; start < seen; start += parts * GROUPS) {
+  _Pragma("unroll 2") for (u32 start = first + part * GROUPS; start < seen; start += parts * GROUPS) {
     const u32 key = smaller(start + group, seen - 1);
     f32 dot = 0, values[VALUE];
     EACH(e, KEY) dot = fmaf(own[e], element(k[key], e, HEAD_DIM), dot);
     EACH(e, VALUE) values[e] = element(v[key], e, VALUE_DIM);
-    const f32 score = biased(masks, combine<Sum, LANES, 1, 32>(dot) * masks.scale, query, key);
+    const f32 score = score_of(combine<Sum, LANES, 1, 32>(dot), key);
     if (start + group >= seen) continue;
     const f32 top = fmaxf(most, score), decay = expf(most - top), weight = expf(score - top);
     EACH(e, VALUE) sums[e] = fmaf(weight, values[e], sums[e] * decay);
@@ -106,10 +119,11 @@ DEVICE void attend_once(const Masks<f32>& masks, const T* q, Rows<T> k, Rows<T> 
   const f32 top = combine<Max, GROUPS, LANES, 256>(most), decay = expf(most - top);
   EACH(e, VALUE) if (lane + e * LANES < VALUE_DIM) all[group][lane + e * LANES] = sums[e] * decay;
   total = combine<Sum, GROUPS, LANES, 256>(total * decay);
-  if (threadIdx.x >= VALUE_DIM) return;
-  f32 sum = 0;
-  EACH(other, GROUPS) sum += all[other][threadIdx.x];
-  store(threadIdx.x, sum, top, total);
+  for (u32 value = threadIdx.x; value < VALUE_DIM; value += 256) {
+    f32 sum = 0;
+    EACH(other, GROUPS) sum += all[other][value];
+    store(value, sum, top, total);
+  }
 }
 
 // One value from what `attend_once` gave for each part: the sums, the greatest score, the total.

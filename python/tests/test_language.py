@@ -1,0 +1,177 @@
+"""`hetr generate` against Transformers, PEFT, and the tools of llama.cpp."""
+
+import json
+import random
+
+import numpy as np
+import peft
+import pytest
+import torch
+from language_models import FAMILIES, THREE, add_vocabulary, check, convert, generate, gguf, make
+
+# GGUF cannot say these.
+IN_GGUF = {
+    "mistral": dict(sliding_window=None),
+    "qwen3": dict(use_sliding_window=False),
+    "qwen3_moe": dict(mlp_only_layers=[], norm_topk_prob=True),
+}
+# The cache is f16.
+F16_CACHE = 3e-3
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_family_gives_the_logits_of_transformers(tmp_path, family):
+    model = make(tmp_path, family)
+    for flags in [], [*THREE, "--split", "tensor"], [*THREE, "--split", "pipeline"]:
+        check(model, tmp_path, *flags)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_its_gguf_does_too(tmp_path, family):
+    model = make(tmp_path, family, **IN_GGUF.get(family, {}))
+    check(model, convert(tmp_path), tolerance=F16_CACHE)
+
+
+def test_longrope_changes_its_rates_while_decoding(tmp_path):
+    check(make(tmp_path, "phi3"), tmp_path, prompt="x" * 61)
+
+
+@pytest.mark.parametrize("kind", ["MOSTLY_F16", "MOSTLY_BF16", "MOSTLY_Q8_0"])
+def test_a_split_file_in_a_narrow_type(tmp_path, kind):
+    model = make(tmp_path, "phi3")
+    last = convert(tmp_path, kind, split_max_tensors=9)
+    assert "-of-" in last.name
+    check(model, last, *THREE, "--split", "tensor", "--shares", "2,1,1", tolerance=0.08)
+    min(last.parent.glob("*.gguf")).unlink()
+    assert "this part of the model is missing" in generate(last).stderr
+
+
+@pytest.mark.parametrize("is_gguf", [False, True])
+def test_experts_are_placed_apart(tmp_path, is_gguf):
+    model = make(tmp_path, "granitemoe")
+    path, tolerance = (convert(tmp_path, "MOSTLY_Q8_0"), 0.1) if is_gguf else (tmp_path, 1e-4)
+    flags = ["--devices", "cpu:0", "--experts", "cpu:1,cpu:2"]
+    check(model, path, *flags, tolerance=tolerance)
+    devices = json.loads(generate(path, *flags, "--json", prompt="a").stdout)["devices"]
+    rest, three, two = (device["peak_bytes"] for device in devices)
+    assert three / two == pytest.approx(1.5, rel=0.05) and rest < three
+
+
+def requantize(source, target, changes, values=None):
+    """Copies a file, with each tensor that `changes` gives bytes and a type for replaced."""
+    reader = gguf.GGUFReader(source)
+    writer = gguf.GGUFWriter(target, "llama")
+    for key, field in reader.fields.items():
+        if key.startswith("llama."):
+            writer.add_key_value(key, field.contents(), field.types[0])
+    for key, value in (values or {}).items():
+        writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+    add_vocabulary(writer)
+    for tensor in reader.tensors:
+        data, kind = changes.get(tensor.name, (tensor.data, None))
+        writer.add_tensor(tensor.name, data, raw_dtype=kind)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return target
+
+
+def random_blocks(kind, rows, width):
+    """Random bytes that stand for numbers of a usual size, and those numbers."""
+    elements, size = gguf.GGML_QUANT_SIZES[kind]
+    blocks = np.random.default_rng(0).integers(0, 256, (100_000, size), dtype=np.uint8)
+    with np.errstate(all="ignore"):
+        largest = np.abs(gguf.dequantize(blocks, kind)).max(axis=1)
+    blocks = blocks[(largest > 0.05) & (largest < 0.5)]
+    blocks = np.resize(blocks, (rows, width // elements * size))
+    return blocks, torch.from_numpy(gguf.dequantize(blocks, kind))
+
+
+@pytest.fixture(scope="module")
+def wide(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("wide")
+    make(folder, "llama2", hidden_size=256, head_dim=16, intermediate_size=768, num_hidden_layers=1)
+    return folder, convert(folder)
+
+
+@pytest.mark.parametrize(
+    "name", "Q8_0 Q4_0 Q4_1 Q5_0 Q5_1 Q2_K Q3_K Q4_K Q5_K Q6_K IQ4_NL IQ4_XS".split()
+)
+def test_blocks_mean_what_they_do_to_the_gguf_package(tmp_path, wide, name):
+    from transformers import AutoModelForCausalLM
+
+    model, kind = AutoModelForCausalLM.from_pretrained(wide[0]), gguf.GGMLQuantizationType[name]
+    blocks, model.model.embed_tokens.weight.data = random_blocks(kind, 257, 256)
+    changes = {"token_embd.weight": (blocks, kind)}
+    check(model, requantize(wide[1], tmp_path / "a.gguf", changes), tolerance=F16_CACHE)
+
+    # A matmul rounds its activations. This one is cut along its blocks.
+    blocks, model.model.layers[0].mlp.down_proj.weight.data = random_blocks(kind, 256, 768)
+    file = requantize(
+        wide[1], tmp_path / "b.gguf", changes | {"blk.0.ffn_down.weight": (blocks, kind)}
+    )
+    check(model, file, "--devices", "cpu:0,cpu:1", "--split", "tensor", tolerance=0.03)
+
+
+def test_what_a_gguf_cannot_be_run_for_is_named(tmp_path, wide):
+    other = np.zeros((257, 66), np.uint8), gguf.GGMLQuantizationType.IQ2_XXS
+    for changes, values, saying in [
+        ({"output.weight": other}, {}, 'tensor "output.weight": its type IQ2_XXS is not supported'),
+        ({}, {"llama.attention.clamp_kqv": 8.0}, "llama.attention.clamp_kqv"),
+        ({}, {"llama.rope.scaling.type": "spiral"}, '"spiral" is not supported'),
+        ({}, {"general.architecture": "mamba"}, 'architecture "mamba" is not supported'),
+        ({"output_norm.weight": (np.ones(7, np.float32), None)}, {}, "has the shape [7]"),
+    ]:
+        done = generate(requantize(wide[1], tmp_path / "a.gguf", changes, values))
+        assert done.returncode == 1 and saying in done.stderr and "a.gguf" in done.stderr, (
+            done.stderr
+        )
+
+
+def test_a_damaged_gguf_is_run_or_refused(tmp_path):
+    make(tmp_path, "granitemoe", num_hidden_layers=1)
+    file = convert(tmp_path, "MOSTLY_Q8_0")
+    reader, whole, draws = gguf.GGUFReader(file), file.read_bytes(), random.Random(0)
+    # Where the values of keys, and the shapes, types and offsets of tensors are.
+    fields = [*reader.fields.values(), *(tensor.field for tensor in reader.tensors)]
+    places = [
+        field.offset + sum(part.nbytes for part in field.parts[:at]) + byte
+        for field in fields
+        for at, part in enumerate(field.parts[:6])
+        if part.dtype != np.uint8
+        for byte in range(part.nbytes)
+    ]
+    refused = 0
+    for _ in range(150):
+        damaged = bytearray(whole)
+        damaged[draws.choice(places)] = draws.choice([0, 1, 2, 3, 0x20, 0x7F, 0x80, 0xFF])
+        (tmp_path / "a.gguf").write_bytes(damaged)
+        done = generate(tmp_path / "a.gguf", prompt="a")
+        assert done.returncode in (0, 1) and "panic" not in done.stderr, done.stderr
+        refused += done.returncode
+    assert 20 < refused < 150
+
+
+@pytest.mark.parametrize("family", ["llama3", "phi3"])
+def test_lora_adapters_add_to_a_model(tmp_path, family):
+    model, adapter = make(tmp_path, family), tmp_path / "adapter"
+    file = convert(tmp_path)
+    config = peft.LoraConfig(
+        r=4,
+        target_modules="all-linear",
+        use_rslora=True,
+        rank_pattern={"o_proj": 2},
+        alpha_pattern={"down_proj": 3},
+    )
+    model = peft.get_peft_model(model, config).eval()
+    for name, parameter in model.named_parameters():
+        if "lora_B" in name:
+            parameter.data.normal_(0, 0.1)
+    model.save_pretrained(adapter)
+    check(model, tmp_path, "--lora", adapter, *THREE, "--split", "tensor")
+    check(model, file, "--lora", adapter, tolerance=F16_CACHE)
+
+    settings = adapter / "adapter_config.json"
+    settings.write_text(json.dumps(json.loads(settings.read_text()) | {"use_dora": True}))
+    assert "use_dora = true is not supported" in generate(file, "--lora", adapter).stderr
