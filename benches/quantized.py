@@ -32,7 +32,8 @@ TYPES = ["Q8_0", "Q4_0", "Q4_K_M"]
 THREADS = str(len(os.sched_getaffinity(0)))
 TEXTS = [
     "Grüße aus Köln! Ça va? Привет, мир. 你好，世界。こんにちは 안녕하세요 مرحبا שלום नमस्ते ไทย",
-    "👩‍👩‍👧 🇩🇪 ✌🏽 e\u0301 \u200b\u00a0\u3000 x² ½ ٣ 1234567 3.14e-10 I'M he's <|im_end|><|end_of_text|>",
+    "👩‍👩‍👧 🇩🇪 ✌🏽 e\u0301 \u200b\u00a0\u3000 x² ½ ٣ 1234567 3.14e-10",
+    "I'M sure he's <|im_end|> or<|end_of_text|>, not <|im_end",
     "a  b   c\t\td \n \n\n  e\r\n" + " " * 100 + "f" + "\n" * 20 + "  ",
 ]
 # Passages of Python's manual. llama.cpp scores the second half of a context.

@@ -16,7 +16,7 @@ use super::pages::Pages;
 use super::{LanguageModel, tensors};
 
 /// The most tokens in one call.
-const CHUNK: usize = 256;
+pub const CHUNK: usize = 256;
 /// In a pipeline a prompt is about this many chunks for each stage, and none is shorter than this.
 const CHUNKS_PER_STAGE: usize = 4;
 const MIN_CHUNK: usize = 48;

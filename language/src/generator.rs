@@ -7,7 +7,7 @@ use hetr_runtime::{DeviceCost, Error, Plan, Result};
 use ndarray::Array2;
 
 use super::decoding::Decoding;
-use super::engine::{Engine, Token};
+use super::engine::{CHUNK, Engine, Token};
 use super::penalties::Sequence;
 use super::text::{Cursor, Tokenizer, Transcript};
 use super::{LanguageModel, Sampling};
@@ -181,7 +181,7 @@ impl Generator {
         let rows = batch.iter().enumerate().filter_map(|(at, row)| Some((at, row.as_ref()?)));
         let mut rows = Vec::from_iter(rows.filter(|(_, row)| !prompts || row.cached == 0));
         // A short prompt need not wait for a long one.
-        rows.sort_by_key(|(_, row)| row.tokens.len() - row.cached);
+        rows.sort_by_key(|(_, row)| (row.tokens.len() - row.cached) / CHUNK);
         let unread = rows.into_iter().flat_map(|(sequence, Row { tokens, cached, .. })| {
             // Keys that were turned at other rates are of no more use.
             let is_long = description.is_long(tokens.len());

@@ -149,6 +149,10 @@ impl Files {
             !bytes.starts_with(b"PK\x03\x04"),
             "it is a zip archive and not an ONNX model; what torch.save wrote needs torch.onnx.export"
         );
+        ensure!(
+            !bytes.starts_with(b"GGUF"),
+            "it is a GGUF file and not an ONNX model; `hetr generate` runs those"
+        );
         let model = proto::Model::decode(bytes.clone())
             .map_err(|error| format!("it is truncated, damaged or not an ONNX model ({error})"))?;
         let folders = folders(path)?;

@@ -133,7 +133,7 @@ def generate(model, *flags, prompt=PROMPT):
 
 
 def check(oracle, model, *flags, tolerance=1e-4, prompt=PROMPT):
-    """The logits are those of the oracle, and so is each choice of decoding, as far as it is clear."""
+    """The logits are those of the oracle, and so is each clear choice of decoding."""
     file = (model if model.is_dir() else model.parent) / "logits.npz"
     done = generate(model, "--logits", file, *flags, prompt=prompt)
     assert done.returncode == 0, done.stderr

@@ -1,12 +1,19 @@
 """`hetr generate` against Transformers, PEFT, and the tools of llama.cpp."""
 
+import contextlib
+import hashlib
+import http.server
 import json
 import random
+import re
+import subprocess
+import threading
 
 import numpy as np
 import peft
 import pytest
 import torch
+from common import COMMAND
 from language_models import FAMILIES, THREE, add_vocabulary, check, convert, generate, gguf, make
 
 # GGUF cannot say these.
@@ -57,6 +64,63 @@ def test_experts_are_placed_apart(tmp_path, is_gguf):
     assert three / two == pytest.approx(1.5, rel=0.05) and rest < three
 
 
+@contextlib.contextmanager
+def node(*flags):
+    command = [COMMAND, "node", "--listen", "127.0.0.1:0", "--cache-size", "0", *flags]
+    with subprocess.Popen(
+        command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+    ) as process:
+        try:
+            yield next(
+                found[1]
+                for line in process.stdout
+                if (found := re.match(r"listening at (\S+)", line))
+            )
+        finally:
+            process.terminate()
+
+
+def test_nodes_share_the_layers_or_the_experts(tmp_path, monkeypatch):
+    monkeypatch.setenv("HETR_CLUSTER_KEY", "0123456789abcdef" * 2)
+    model = make(tmp_path, "mixtral")
+    file = convert(tmp_path, "MOSTLY_Q8_0")
+    with node() as first, node() as second:
+        nodes = ["--nodes", f"local,{first},{second}"]
+        said = check(model, file, *nodes, "--split", "pipeline", tolerance=0.2)
+        own, *others = re.findall(r"^(cpu:\S+): ", said, re.MULTILINE)
+        assert len(others) == 2
+        flags = ["--devices", own, "--experts", ",".join(others)]
+        said = check(model, file, *nodes, *flags, tolerance=0.2)
+        assert all(f"{device}: " in said for device in others)
+
+
+def test_all_parts_of_a_file_come_from_the_hub(tmp_path, monkeypatch):
+    make(tmp_path, "qwen2")
+    last = convert(tmp_path, split_max_tensors=20)
+
+    class Hub(http.server.BaseHTTPRequestHandler):
+        def do_HEAD(self):
+            content = (last.parent / self.path.rsplit("/", 1)[1]).read_bytes()
+            self.send_response(200)
+            self.send_header("x-repo-commit", "a" * 40)
+            self.send_header("etag", hashlib.sha256(content).hexdigest())
+            self.send_header("content-length", len(content))
+            self.end_headers()
+            return content
+
+        def do_GET(self):
+            self.wfile.write(self.do_HEAD())
+
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{server.server_port}")
+        monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "cache"))
+        monkeypatch.delenv("HF_HUB_OFFLINE", raising=False)
+        done = generate(f"a/b/f32/{last.name}")
+        server.shutdown()
+    assert (done.returncode, done.stdout) == (0, generate(last).stdout), done.stderr
+
+
 def requantize(source, target, changes, values=None):
     """Copies a file, with each tensor that `changes` gives bytes and a type for replaced."""
     reader = gguf.GGUFReader(source)
@@ -91,7 +155,8 @@ def random_blocks(kind, rows, width):
 @pytest.fixture(scope="module")
 def wide(tmp_path_factory):
     folder = tmp_path_factory.mktemp("wide")
-    make(folder, "llama2", hidden_size=256, head_dim=16, intermediate_size=768, num_hidden_layers=1)
+    heads = dict(num_attention_heads=4, num_key_value_heads=2)
+    make(folder, "llama2", hidden_size=256, intermediate_size=768, num_hidden_layers=1, **heads)
     return folder, convert(folder)
 
 

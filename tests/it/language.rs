@@ -322,7 +322,7 @@ fn what_cannot_be_run_is_named() {
         ("gpt2", json!({ "n_head": 5 }), "n_embd = 24 is no multiple of n_head = 5"),
         ("gpt2", json!({ "n_head": 0 }), "n_head must be from 1"),
         ("gpt2", json!({ "n_layer": 4 }), "has no tensor \"h.3.ln_1.weight\""),
-        ("gpt2", json!({ "n_layer": 2 }), "no place for the tensor \"h.2."),
+        ("gpt2", json!({ "n_layer": 2 }), "no place for the tensor \"transformer.h.2."),
         ("gpt2", json!({ "n_inner": 41 }), "has the shape [24, 40], not [width=24, hidden=41]"),
         ("llama", json!({ "attention_bias": false }), "no place for the tensor"),
         ("llama", json!({ "hidden_size": "20" }), "hidden_size: invalid type"),
