@@ -1,95 +1,127 @@
 //! Decodes one block of each row of a panel, with a row in each lane. After one transposition all of
 //! it is shifts and masks, which the format's layout gives at compile time.
 
+use hetr_graph::BlockFormat;
 use hetr_graph::blocks::{Bits, BlockLayout, NON_LINEAR, Packed};
+use hetr_graph::op::ACTIVATION_GROUP;
 
 use crate::cpu::simd::{Bitwise, inlined};
 
 /// The words of the largest block.
 const MAX_WORDS: usize = 52;
 const EACH_BYTE: u32 = 0x0101_0101;
+/// The words of a group's quants.
+pub const WORDS: usize = ACTIVATION_GROUP / 4;
 
-pub struct Block<V> {
-    layout: BlockLayout,
-    /// The byte at which the words start. Two that are left over are the factor.
-    first: usize,
+/// Repeats an expression with `$name` as each of these constants. The compiler does not unroll long
+/// loops, and in one that is left, every index and shift is a variable.
+macro_rules! unroll {
+    ($name:ident in [$($value:literal)*] $body:expr) => {{
+        $({
+            const $name: usize = $value;
+            $body;
+        })*
+    }};
+}
+pub(super) use unroll;
+
+pub struct Block<V, const FORMAT: usize> {
     words: [V; MAX_WORDS],
     /// That of the scales, and that of the minimums.
     factors: [V; 2],
 }
 
-impl<V: Bitwise> Block<V> {
+/// The weights that meet one group of activations.
+pub struct Weights<V> {
+    /// Four in the bytes of each word. They are [`zero`] too large.
+    pub quants: [V; WORDS],
+    /// The scale and the minimum of each half, or only of the whole.
+    pub factors: [[V; 2]; 2],
+}
+
+impl<V: Bitwise, const FORMAT: usize> Block<V, FORMAT> {
+    const LAYOUT: BlockLayout = BlockFormat::ALL[FORMAT].layout();
+    /// The byte at which the words start. Two that are left over are the factor.
+    const FIRST: usize = if Self::LAYOUT.factor == 0 { Self::LAYOUT.bytes % 4 } else { 0 };
+    const COUNT: usize = Self::LAYOUT.bytes / 4;
+
     /// Reads a block from each of `V::LANES` rows, which the caller vouches for.
     #[inline(always)]
-    pub unsafe fn load(layout: BlockLayout, from: *const u8, stride: usize) -> Self {
+    pub unsafe fn load(from: *const u8, stride: usize) -> Self {
         // SAFETY: every load lies inside the block.
         let load = inlined!(|at: usize| unsafe { V::load_transposed(from.add(at), stride) });
-        let (count, first) =
-            (layout.bytes / 4, if layout.factor == 0 { layout.bytes % 4 } else { 0 });
         let (mut words, head) = ([V::zero(); MAX_WORDS], load(0));
-        for at in 0..count % 4 {
-            words[at] = match first {
+        for at in 0..Self::COUNT % 4 {
+            words[at] = match Self::FIRST {
                 0 => head[at],
                 _ => head[at].shift_right(16).or(head[at + 1].shift_left(16)),
             };
         }
-        for chunk in 0..count / 4 {
-            let at = count % 4 + 4 * chunk;
-            [words[at], words[at + 1], words[at + 2], words[at + 3]] = load(first + 4 * at);
-        }
+        unroll!(CHUNK in [0 1 2 3 4 5 6 7 8 9 10 11 12] if const { CHUNK < Self::COUNT / 4 } {
+            let at = Self::COUNT % 4 + 4 * CHUNK;
+            [words[at], words[at + 1], words[at + 2], words[at + 3]] = load(Self::FIRST + 4 * at);
+        });
         let half = inlined!(|byte: usize| {
             let word = match byte {
                 0 => head[0],
-                _ if byte < 4 * count => words[byte / 4].shift_right(byte as u32 % 4 * 8),
-                _ => load(layout.bytes - 16)[3].shift_right(16),
+                _ if byte < 4 * Self::COUNT => words[byte / 4].shift_right(byte as u32 % 4 * 8),
+                _ => load(Self::LAYOUT.bytes - 16)[3].shift_right(16),
             };
             word.half_to_float()
         });
-        let factors = match layout.min_factor {
-            Some(byte) => [half(layout.factor), half(byte)],
-            None => [half(layout.factor), V::zero()],
+        let factors = match Self::LAYOUT.min_factor {
+            Some(byte) => [half(Self::LAYOUT.factor), half(byte)],
+            None => [half(Self::LAYOUT.factor), V::zero()],
         };
-        Self { layout, first, words, factors }
+        Self { words, factors }
+    }
+
+    #[inline(always)]
+    pub fn group<const GROUP: usize>(&self, is_unsigned: bool) -> Weights<V> {
+        let mut weights = Weights { quants: [V::zero(); WORDS], factors: [[V::zero(); 2]; 2] };
+        unroll!(WORD in [0 1 2 3 4 5 6 7] {
+            let packed = const { Self::LAYOUT.quant(GROUP * ACTIVATION_GROUP + 4 * WORD) };
+            weights.quants[WORD] = self.quants(packed, is_unsigned);
+        });
+        unroll!(HALF in [0 1] {
+            let [scale, min] = const {
+                Self::LAYOUT.scale_and_min((2 * GROUP + HALF) * ACTIVATION_GROUP / 2 / Self::LAYOUT.group)
+            };
+            weights.factors[HALF] = [self.times(scale, self.factors[0]), self.times(min, self.factors[1])];
+        });
+        weights
     }
 
     /// `bits` at the bottom of a word, and whatever is above them.
     #[inline(always)]
     fn lowered(&self, Bits { byte, shift, .. }: Bits) -> V {
-        let byte = byte - self.first;
+        let byte = byte - Self::FIRST;
         self.words[byte / 4].shift_right(byte as u32 % 4 * 8 + shift)
     }
 
-    /// The quants of four elements from `element` on, in the bytes of a word. They are
-    /// [`zero`] too large.
+    /// This quant and the next three.
     #[inline(always)]
-    pub fn quants(&self, element: usize, is_unsigned: bool) -> V {
-        let Packed { low, high, flip, .. } = self.layout.quant(element);
+    fn quants(&self, Packed { low, high, flip, .. }: Packed, is_unsigned: bool) -> V {
         let masked = inlined!(|x: V, mask: u32| x.and(V::splat_bits(mask * EACH_BYTE)));
         let mut quants = masked(self.lowered(low), !(!0 << low.width));
-        if high.width > 0 {
-            let moved = match self.layout.high.run {
+        if const { Self::LAYOUT.high.width > 0 } {
+            let moved = if const { Self::LAYOUT.high.run == 1 } {
                 // The product has each of four neighbouring bits in a byte of its own.
-                1 => {
-                    let spread = V::splat_bits(0x0020_4081 << low.width);
-                    self.lowered(high).and(V::splat_bits(15)).mul_int(spread)
-                }
-                _ => self.lowered(high).shift_left(low.width),
+                let spread = V::splat_bits(0x0020_4081 << low.width);
+                self.lowered(high).and(V::splat_bits(15)).mul_int(spread)
+            } else {
+                self.lowered(high).shift_left(low.width)
             };
             quants = quants.or(masked(moved, !(!0 << high.width) << low.width));
         }
-        match (self.layout.is_non_linear, is_unsigned) {
-            (true, true) => quants.look_up(const { table(128) }),
-            (true, false) => quants.look_up(const { table(0) }),
-            (false, true) => quants.xor(V::splat_bits(flip * EACH_BYTE)),
-            (false, false) => quants,
+        if const { Self::LAYOUT.is_non_linear } {
+            return quants.look_up(if is_unsigned {
+                const { table(128) }
+            } else {
+                const { table(0) }
+            });
         }
-    }
-
-    /// The scale and the minimum of a group, with their factors.
-    #[inline(always)]
-    pub fn scale_and_min(&self, group: usize) -> [V; 2] {
-        let [scale, min] = self.layout.scale_and_min(group);
-        [self.times(scale, self.factors[0]), self.times(min, self.factors[1])]
+        if is_unsigned { quants.xor(V::splat_bits(flip * EACH_BYTE)) } else { quants }
     }
 
     #[inline(always)]

@@ -8,7 +8,7 @@ use hetr_graph::blocks::BlockLayout;
 use hetr_graph::op::{ACTIVATION_GROUP, MIN_ACTIVATION};
 use hetr_graph::{BlockFormat, DType};
 
-use super::block::{Block, quant_bits, zero};
+use super::block::{Block, WORDS, Weights, quant_bits, unroll, zero};
 use crate::cpu::matrix::Matrix;
 use crate::cpu::simd::{
     Bitwise, ByteDot, CACHE_LINE, MAX_LANES, OverBytes, Single, UNIT_STEP, Vector, inlined,
@@ -19,7 +19,6 @@ use crate::cpu::simd::{
 pub const MAX_ROWS: usize = 256;
 /// The float weights of a row that are in registers at once.
 pub const FLOAT_STEP: usize = 8;
-const WORDS: usize = ACTIVATION_GROUP / 4;
 
 /// Activations that were rounded together.
 #[repr(C)]
@@ -175,68 +174,50 @@ impl Panel {
         self.sums.cast::<f32>().wrapping_add(row * MAX_LANES)
     }
 
-    /// Clears the sums, and calls `step` with the weights of each, which are `bytes` a row.
     #[inline(always)]
-    unsafe fn sweep<V: Single>(&self, bytes: usize, mut step: impl FnMut(usize, *const u8)) {
+    unsafe fn clear<V: Single>(&self) {
         for row in 0..self.rows {
             // SAFETY: there is a vector for each row.
             unsafe { V::zero().store(self.sum(row), V::LANES) };
         }
-        for at in 0..self.steps {
-            // The processor cannot foresee so many short streams, but the next panel is one range.
-            let ahead = self.ahead.wrapping_add(at * V::LANES * bytes);
-            for line in 0..(V::LANES * bytes).div_ceil(CACHE_LINE) {
-                prefetch(ahead.wrapping_add(line * CACHE_LINE));
-            }
-            step(at, self.weights.wrapping_add(at * bytes));
+    }
+
+    /// Asks for one `part` of the next panel, each of which has so many `bytes`. The processor cannot
+    /// foresee so many short streams, but a panel is one range.
+    #[inline(always)]
+    fn fetch(&self, part: usize, bytes: usize) {
+        for line in 0..bytes.div_ceil(CACHE_LINE) {
+            prefetch(self.ahead.wrapping_add(part * bytes + line * CACHE_LINE));
         }
     }
-}
-
-/// The weights that meet one [`Group`], decoded.
-struct Weights<V> {
-    quants: [V; WORDS],
-    /// The scale and the minimum of each half, or only of the whole.
-    factors: [[V; 2]; 2],
 }
 
 unsafe fn blocks<D: ByteDot, const FORMAT: usize>(panel: &Panel) {
     // SAFETY: the caller vouches for the panel, and the unit is configured while it is used.
     D::enable(inlined!(move || unsafe {
-        let (panel, layout) = (&Panel { ..*panel }, const { BlockFormat::ALL[FORMAT].layout() });
+        let (panel, layout) = (&Panel { ..*panel }, const { &BlockFormat::ALL[FORMAT].layout() });
         let groups = layout.elements / ACTIVATION_GROUP;
         if let Some(unit) = D::UNIT {
             (unit.configure)();
             (*panel.tiles).weights.0 = Default::default();
         }
-        let step = inlined!(|at: usize, weights: *const u8| {
-            let block = Block::<D::Register>::load(layout, weights, panel.stride);
-            let meet = inlined!(|group: usize| {
-                let first = group * ACTIVATION_GROUP;
-                let factors = [
-                    block.scale_and_min(first / layout.group),
-                    block.scale_and_min((first + ACTIVATION_GROUP / 2) / layout.group),
-                ];
-                let mut weights = Weights { quants: [Vector::zero(); WORDS], factors };
-                for word in 0..WORDS {
-                    weights.quants[word] = block.quants(first + 4 * word, D::IS_UNSIGNED);
-                }
-                let x = panel.x.cast::<Group>().add((at * groups + group) * panel.rows);
-                match D::UNIT {
-                    Some(_) => on_unit::<D>(panel, &layout, &weights, x),
-                    None => on_vectors::<D>(panel, &layout, &weights, x),
+        panel.clear::<D::Register>();
+        for step in 0..panel.steps {
+            let from = panel.weights.add(step * layout.bytes);
+            let block = Block::<D::Register, FORMAT>::load(from, panel.stride);
+            unroll!(GROUP in [0 1 2 3 4 5 6 7] {
+                if const { GROUP * ACTIVATION_GROUP < BlockFormat::ALL[FORMAT].layout().elements } {
+                    let (weights, at) = (block.group::<GROUP>(D::IS_UNSIGNED), step * groups + GROUP);
+                    panel.fetch(at, D::Register::LANES * layout.bytes / groups);
+                    let x = panel.x.cast::<Group>().add(at * panel.rows);
+                    if const { D::UNIT.is_some() } {
+                        on_unit::<D>(panel, layout, &weights, x);
+                    } else {
+                        on_vectors::<D>(panel, layout, &weights, x);
+                    }
                 }
             });
-            // The compiler would not unroll so long a loop, and then every shift is a variable.
-            macro_rules! each {
-                ($($group:literal)*) => { $(meet($group);)* };
-            }
-            meet(0);
-            if const { BlockFormat::ALL[FORMAT].layout().elements > ACTIVATION_GROUP } {
-                each!(1 2 3 4 5 6 7);
-            }
-        });
-        panel.sweep::<D::Register>(layout.bytes, step);
+        }
         D::UNIT.iter().for_each(|unit| (unit.release)());
     }));
 }
@@ -337,7 +318,10 @@ unsafe fn floats<V: Bitwise, const FLOAT: usize>(panel: &Panel) {
     // SAFETY: the caller vouches for the panel.
     V::enable(inlined!(move || unsafe {
         let (panel, dtype) = (&Panel { ..*panel }, FLOATS[FLOAT]);
-        let step = inlined!(|at: usize, from: *const u8| {
+        panel.clear::<V>();
+        for at in 0..panel.steps {
+            panel.fetch(at, V::LANES * FLOAT_STEP * dtype.size());
+            let from = panel.weights.add(at * FLOAT_STEP * dtype.size());
             let (mut weights, words) =
                 ([V::zero(); FLOAT_STEP], V::load_transposed(from, panel.stride));
             for (at, word) in words.into_iter().enumerate() {
@@ -364,7 +348,6 @@ unsafe fn floats<V: Bitwise, const FLOAT: usize>(panel: &Panel) {
                 }
                 sum.add(V::load(panel.sum(row), V::LANES)).store(panel.sum(row), V::LANES);
             }
-        });
-        panel.sweep::<V>(FLOAT_STEP * dtype.size(), step);
+        }
     }));
 }
