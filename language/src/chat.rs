@@ -118,6 +118,8 @@ fn environment() -> Result<Environment<'static>, minijinja::Error> {
     jinja.set_fuel(Some(FUEL));
     jinja.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
     jinja.add_filter("tojson", tojson);
+    // In Python, none is not.
+    jinja.add_test("iterable", |value: &Value| !value.is_none() && value.try_iter().is_ok());
     jinja.add_function("raise_exception", move |message: String| Err::<(), _>(failure(message)));
     jinja.add_function("strftime_now", move |format: &str| {
         jiff::fmt::strtime::format(format, &jiff::ZonedDateTime::now())

@@ -11,7 +11,7 @@ use hetr_train::nn::{Embedding, LayerNorm, Linear, Weights};
 use super::LanguageModel;
 use super::description::{Description, Experts, Layer};
 use super::family::Style;
-use super::pages::PAGE;
+use super::pages::{PAGE, Pool};
 use super::tensors::HEAD_WEIGHT;
 
 /// The open axis of the tokens of a call.
@@ -24,6 +24,11 @@ pub const KEYS: &str = "cache.keys";
 /// The inputs that turn the first and the second element of each pair of a rotary.
 pub fn rotary_inputs(rotary: usize) -> [String; 2] {
     ["first", "second"].map(|element| format!("rotary.{rotary}.{element}"))
+}
+
+/// The inputs that say where each token goes in a pool, and where the pages of each sequence are.
+pub fn pool_inputs(pool: usize) -> [String; 2] {
+    ["slots", "pages"].map(|name| format!("{name}.{pool}"))
 }
 
 /// The first value of a cache.
@@ -47,19 +52,22 @@ struct Decoder<'a, 'g> {
     cache_dtype: DType,
     tokens: Axis<'g>,
     width: Axis<'g>,
-    /// The positions, sequences and pages.
-    indices: [Tensor<'g>; 3],
-    /// Where each token goes in the cache.
-    slots: Tensor<'g>,
+    positions: Tensor<'g>,
+    sequences: Tensor<'g>,
+    pools: Vec<(Pool, [Tensor<'g>; 2])>,
     rotaries: Vec<[Tensor<'g>; 2]>,
 }
 
 /// The logits of the tokens that the input `outputs` picks.
 pub fn build<'g>(g: &'g Graph, model: &LanguageModel, cache_dtype: DType) -> Tensor<'g> {
     let (description, tokens) = (&*model.description, g.open_axis(TOKENS));
-    let [ids, positions, sequences, slots] =
-        ["tokens", "positions", "sequences", "slots"].map(|name| g.input::<i32>(name, tokens));
+    let [ids, positions, sequences] =
+        ["tokens", "positions", "sequences"].map(|name| g.input::<i32>(name, tokens));
     let table = [g.axis("sequence", model.batch), g.axis("page", model.context.div_ceil(PAGE))];
+    let pools = model.pools().into_iter().enumerate().map(|(at, pool)| {
+        let [slots, pages] = pool_inputs(at);
+        (pool, [g.input::<i32>(&slots, tokens), g.input::<i32>(&pages, table)])
+    });
     let rotaries = description.rotaries.iter().enumerate().map(|(at, rotary)| {
         let axes = [tokens, g.axis("element", 2), g.axis("pair", rotary.pairs())];
         rotary_inputs(at).map(|name| g.input::<f32>(&name, axes))
@@ -71,8 +79,9 @@ pub fn build<'g>(g: &'g Graph, model: &LanguageModel, cache_dtype: DType) -> Ten
         cache_dtype,
         tokens,
         width: g.axis("width", description.width),
-        indices: [positions, sequences, g.input::<i32>("pages", table)],
-        slots,
+        positions,
+        sequences,
+        pools: pools.collect(),
         rotaries: rotaries.collect(),
     };
     decoder.logits(ids, g.input::<i32>("outputs", g.open_axis(OUTPUTS)))
@@ -101,7 +110,7 @@ impl<'g> Decoder<'_, 'g> {
         let mut x = scaled(table.apply(ids).cast(DType::F32), description.embedding_scale);
         if description.family.style == Style::Gpt2 {
             let places = Embedding::new("wpe", g.axis("place", description.context), width);
-            x = x + places.weights(&weights).apply(self.indices[0]).cast(DType::F32);
+            x = x + places.weights(&weights).apply(self.positions).cast(DType::F32);
         }
         for (number, layer) in description.layers.iter().enumerate() {
             x = g.scope(&format!("{}.{number}", names.layers), || self.layer(layer, x));
@@ -196,14 +205,16 @@ impl<'g> Decoder<'_, 'g> {
         let (queries, keys) = (turned("q", &grouped), turned("k", &[head, head_dim]));
         let values = self.linear("v_proj", [&[width], &[head, head_dim]], biases.qkv, x);
 
-        let slot = g.axis("slot", self.model.pages() * PAGE);
+        let pool = self.pools.iter().find(|(pool, _)| pool.window == layer.window);
+        let &(Pool { total, .. }, [slots, pages]) = pool.expect("each window has a pool");
+        let slot = g.axis("slot", total * PAGE);
         let cache = [(KEYS, keys), ("cache.values", values)].map(|(name, new)| {
             let blank = Stored { file: None, contents: Arc::new(Blank) };
             let held = g.variable_from(
                 name,
                 g.stored(name, blank, self.cache_dtype, &[head, slot, head_dim]),
             );
-            let slots = self.slots.broadcast([head, self.tokens]);
+            let slots = slots.broadcast([head, self.tokens]);
             let all = held.freeze().scatter(slot, slots, new.cast(self.cache_dtype));
             all.with_update(held.assign(all))
         });
@@ -213,7 +224,7 @@ impl<'g> Decoder<'_, 'g> {
             window: layer.window,
             cap: description.score_cap.map(Real),
         };
-        let mixed = queries.paged_attention(op, cache, self.indices);
+        let mixed = queries.paged_attention(op, cache, [self.positions, self.sequences, pages]);
         self.linear(description.family.names.output, [&grouped, &[width]], biases.output, mixed)
     }
 

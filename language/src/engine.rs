@@ -39,7 +39,8 @@ pub struct Token {
 
 pub struct Engine {
     pub model: LanguageModel,
-    pub pages: Pages,
+    /// Those of each pool, with the names of its inputs.
+    pages: Vec<(Pages, [String; 2])>,
     graph: Graph,
     computation: Computation,
     stages: usize,
@@ -53,6 +54,8 @@ pub struct Engine {
 /// The inputs of one call.
 struct Inputs {
     integers: Vec<(&'static str, Array1<i32>)>,
+    /// For each pool.
+    slots: Vec<Array1<i32>>,
     factors: Vec<(String, Array3<f32>)>,
     lengths: [usize; 2],
 }
@@ -94,6 +97,9 @@ impl Engine {
         let logits = decoder::build(&graph, &model, cache_dtype).named(LOGITS);
         // The user wrote the files and not the graph, so where the op was made is of no help.
         graph.check().map_err(|error| match error {
+            GraphError::Op { problem, .. } if problem.contains(".lora_") => {
+                Error::Setting(format!("an adapter is for another model: {problem}"))
+            }
             GraphError::Op { problem, .. } => errors::file(
                 model.config.clone(),
                 format!("it does not fit the weights: {problem}"),
@@ -102,8 +108,10 @@ impl Engine {
         })?;
         check_used(&model.weights, &model.config, "it has no place for", tensors::is_spare)?;
         for adapter in &model.adapters {
-            let problem = "an adapter may only change linear layers outside experts, so not by";
-            check_used(&adapter.weights, &adapter.path, problem, |_| false)?;
+            let problem = "it is for another model, or changes more than linear layers outside experts: there is no place for";
+            // PEFT saves a frozen copy of an output layer that it adapts.
+            let is_spare = |name: &str| name == "lm_head.base_layer.weight";
+            check_used(&adapter.weights, &adapter.path, problem, is_spare)?;
         }
 
         // The first plan decides the placement, so it is that of the call that is made most.
@@ -114,7 +122,9 @@ impl Engine {
             let caches = session.homes.iter().filter(|(name, _)| name.ends_with(KEYS));
             HashSet::<_>::from_iter(caches.map(|(_, home)| &home.placement.mesh)).len()
         };
-        let pages = Pages::new(model.batch, model.context, model.pages());
+        let pages =
+            |(at, pool)| (Pages::new(model.batch, model.context, pool), decoder::pool_inputs(at));
+        let pages = model.pools().into_iter().enumerate().map(pages).collect();
         let mut engine = Self {
             model,
             pages,
@@ -128,6 +138,11 @@ impl Engine {
         let nothing = engine.inputs(&[], [step; 2])?;
         engine.computation.run(engine.feeds(&nothing))?;
         Ok(engine)
+    }
+
+    /// Forgets a sequence.
+    pub fn release(&mut self, sequence: usize) {
+        self.pages.iter_mut().for_each(|(pages, _)| pages.release(sequence));
     }
 
     /// That of one step of decoding.
@@ -192,10 +207,6 @@ impl Engine {
 
     /// Padding is at the position and the slot -1, so it sees no key and leaves none.
     fn inputs(&mut self, tokens: &[Token], lengths @ [len, outputs]: [usize; 2]) -> Result<Inputs> {
-        let slots = tokens.iter().map(|token| self.pages.slot(token.sequence, token.position));
-        let slots = slots.collect::<Option<Vec<_>>>();
-        let slots =
-            slots.ok_or_else(|| Error::Data("the cache has no room for more tokens".into()))?;
         let array = |len, values: &mut dyn Iterator<Item = i32>| {
             Array1::from_iter(values.chain(std::iter::repeat(-1)).take(len))
         };
@@ -207,9 +218,15 @@ impl Engine {
             ("tokens", of(|token| token.id as usize)),
             ("positions", of(|token| token.position)),
             ("sequences", of(|token| token.sequence)),
-            ("slots", array(len, &mut slots.into_iter())),
             ("outputs", array(outputs, &mut wanted.map(|(at, _)| at))),
         ];
+        let slots = self.pages.iter_mut().map(|(pages, _)| {
+            let slots = tokens.iter().map(|token| pages.slot(token.sequence, token.position));
+            Some(array(len, &mut slots.collect::<Option<Vec<_>>>()?.into_iter()))
+        });
+        let slots = slots.collect::<Option<_>>();
+        let slots =
+            slots.ok_or_else(|| Error::Data("the cache has no room for more tokens".into()))?;
         let mut factors = Vec::new();
         for (number, rotary) in self.model.description.rotaries.iter().enumerate() {
             let [mut first, mut second] = [(); 2].map(|()| Array3::zeros((len, 2, rotary.pairs())));
@@ -221,12 +238,15 @@ impl Engine {
             }
             factors.extend(decoder::rotary_inputs(number).into_iter().zip([first, second]));
         }
-        Ok(Inputs { integers, factors, lengths })
+        Ok(Inputs { integers, slots, factors, lengths })
     }
 
     fn feeds<'a>(&'a self, inputs: &'a Inputs) -> Vec<Feed<'a>> {
         let integers = inputs.integers.iter().map(|(name, array)| Feed::new(name, array));
         let factors = inputs.factors.iter().map(|(name, array)| Feed::new(name, array));
-        integers.chain(factors).chain([Feed::new("pages", &self.pages.table)]).collect()
+        let pools = self.pages.iter().zip(&inputs.slots).flat_map(|((pages, names), slots)| {
+            [Feed::new(&names[0], slots), Feed::new(&names[1], &pages.table)]
+        });
+        integers.chain(factors).chain(pools).collect()
     }
 }

@@ -147,7 +147,7 @@ impl Generator {
         loop {
             for (sequence, row) in batch.iter_mut().enumerate() {
                 if row.as_ref().is_none_or(|row| row.end.is_some()) {
-                    self.engine.pages.release(sequence);
+                    self.engine.release(sequence);
                     *row = waiting.next();
                 }
             }
@@ -200,9 +200,8 @@ impl Generator {
 
     /// Reads one sequence, and calls `take` with the position and the logits of each token.
     fn score(&mut self, tokens: &[u32], mut take: impl FnMut(usize, &[f32])) -> Result<()> {
-        let (model, is_long) =
-            (&self.engine.model, self.engine.model.description.is_long(tokens.len()));
-        (0..model.batch).for_each(|sequence| self.engine.pages.release(sequence));
+        let is_long = self.engine.model.description.is_long(tokens.len());
+        (0..self.engine.model.batch).for_each(|sequence| self.engine.release(sequence));
         let token =
             |(position, &id)| Token { id, sequence: 0, position, is_long, wants_logits: true };
         self.engine.read(&Vec::from_iter(tokens.iter().enumerate().map(token)), |token, logits| {

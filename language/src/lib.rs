@@ -27,6 +27,7 @@ mod tojson;
 mod tokenizer_class;
 mod tokenizer_config;
 
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -39,10 +40,10 @@ use self::chat::ChatTemplate;
 use self::config::Config;
 use self::decoding::Decoding;
 use self::description::Description;
-use self::engine::Engine;
+use self::engine::{CHUNK, Engine};
 use self::generation_config::GenerationConfig;
 pub use self::generator::{Continuation, End, Generation, Generator};
-use self::pages::PAGE;
+use self::pages::{PAGE, Pool};
 pub use self::sampling::Sampling;
 use self::text::Tokenizer;
 use self::tokenizer_config::TokenizerConfig;
@@ -199,8 +200,16 @@ impl LanguageModel {
         }
     }
 
-    fn pages(&self) -> usize {
-        self.pages.unwrap_or(self.batch * self.context.div_ceil(PAGE))
+    /// One for each window that its layers have.
+    fn pools(&self) -> Vec<Pool> {
+        let windows = BTreeSet::from_iter(self.description.layers.iter().map(|layer| layer.window));
+        let pool = |window: Option<usize>| {
+            // A call writes all of its keys before its first token attends.
+            let reach = window.map_or(self.context, |window| window + CHUNK + PAGE);
+            let each = reach.min(self.context).div_ceil(PAGE);
+            Pool { window, each, total: (self.batch * each).min(self.pages.unwrap_or(usize::MAX)) }
+        };
+        windows.into_iter().map(pool).collect()
     }
 
     /// Places the model as `settings` say, and has the devices load their weights.

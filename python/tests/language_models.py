@@ -128,7 +128,8 @@ def convert(folder, kind="ALL_F32", **options):
 
 
 def generate(model, *flags, prompt=PROMPT):
-    command = [COMMAND, "generate", model, "--prompt", prompt, "--max-tokens", "8", *flags]
+    command = [COMMAND, "generate", model, "--prompt", prompt, *flags]
+    command += ["--max-tokens", "8"] * ("--max-tokens" not in flags)
     return subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=120)
 
 

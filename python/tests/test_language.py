@@ -6,6 +6,7 @@ import http.server
 import json
 import random
 import re
+import shutil
 import subprocess
 import threading
 
@@ -14,7 +15,18 @@ import peft
 import pytest
 import torch
 from common import COMMAND
-from language_models import FAMILIES, THREE, add_vocabulary, check, convert, generate, gguf, make
+from language_models import (
+    FAMILIES,
+    PROMPT,
+    THREE,
+    add_vocabulary,
+    check,
+    convert,
+    generate,
+    gguf,
+    make,
+)
+from transformers import AutoModelForCausalLM
 
 # GGUF cannot say these.
 IN_GGUF = {
@@ -37,6 +49,20 @@ def test_a_family_gives_the_logits_of_transformers(tmp_path, family):
 def test_its_gguf_does_too(tmp_path, family):
     model = make(tmp_path, family, **IN_GGUF.get(family, {}))
     check(model, convert(tmp_path), tolerance=F16_CACHE)
+
+
+@pytest.mark.parametrize("family", ["mistral", "gemma2"])
+def test_a_window_keeps_only_its_latest_pages(tmp_path, family):
+    model = make(tmp_path, family, max_position_embeddings=4096)
+    for flags in [], [*THREE, "--split", "pipeline"]:
+        check(model, tmp_path, *flags, prompt=PROMPT * 6)
+
+    def peak(count):
+        done = generate(tmp_path, "--json", "--stop", "a", "--max-tokens", str(count), prompt="a")
+        return json.loads(done.stdout)["devices"][0]["peak_bytes"]
+
+    whole_layers = model.config.layer_types.count("full_attention") if family == "gemma2" else 0
+    assert peak(1023) - peak(511) == pytest.approx(whole_layers * 512 * 2 * 3 * 32 * 4, abs=1000)
 
 
 def test_longrope_changes_its_rates_while_decoding(tmp_path):
@@ -83,15 +109,24 @@ def node(*flags):
 def test_nodes_share_the_layers_or_the_experts(tmp_path, monkeypatch):
     monkeypatch.setenv("HETR_CLUSTER_KEY", "0123456789abcdef" * 2)
     model = make(tmp_path, "mixtral")
-    file = convert(tmp_path, "MOSTLY_Q8_0")
+    file = convert(tmp_path)
     with node() as first, node() as second:
         nodes = ["--nodes", f"local,{first},{second}"]
-        said = check(model, file, *nodes, "--split", "pipeline", tolerance=0.2)
+        said = check(model, file, *nodes, "--split", "pipeline", tolerance=F16_CACHE)
         own, *others = re.findall(r"^(cpu:\S+): ", said, re.MULTILINE)
         assert len(others) == 2
         flags = ["--devices", own, "--experts", ",".join(others)]
-        said = check(model, file, *nodes, *flags, tolerance=0.2)
+        said = check(model, file, *nodes, *flags, tolerance=F16_CACHE)
         assert all(f"{device}: " in said for device in others)
+
+        # Blocks are sent as they are, and a pipeline changes no bit.
+        shutil.rmtree(file.parent)
+        file, saved = convert(tmp_path, "MOSTLY_Q8_0"), tmp_path / "logits.npz"
+        logits = []
+        for flags in [], [*nodes, "--split", "pipeline"]:
+            assert generate(file, "--logits", saved, *flags).returncode == 0
+            logits.append(np.load(saved)["logits"])
+        np.testing.assert_array_equal(*logits)
 
 
 def test_all_parts_of_a_file_come_from_the_hub(tmp_path, monkeypatch):
@@ -164,8 +199,6 @@ def wide(tmp_path_factory):
     "name", "Q8_0 Q4_0 Q4_1 Q5_0 Q5_1 Q2_K Q3_K Q4_K Q5_K Q6_K IQ4_NL IQ4_XS".split()
 )
 def test_blocks_mean_what_they_do_to_the_gguf_package(tmp_path, wide, name):
-    from transformers import AutoModelForCausalLM
-
     model, kind = AutoModelForCausalLM.from_pretrained(wide[0]), gguf.GGMLQuantizationType[name]
     blocks, model.model.embed_tokens.weight.data = random_blocks(kind, 257, 256)
     changes = {"token_embd.weight": (blocks, kind)}
@@ -192,6 +225,21 @@ def test_what_a_gguf_cannot_be_run_for_is_named(tmp_path, wide):
         assert done.returncode == 1 and saying in done.stderr and "a.gguf" in done.stderr, (
             done.stderr
         )
+
+
+def test_the_keys_of_another_family_mean_nothing(tmp_path, wide):
+    values = {"llama.logit_scale": 4.0, "llama.final_logit_softcapping": 1.0}
+    model = AutoModelForCausalLM.from_pretrained(wide[0])
+    check(model, requantize(wide[1], tmp_path / "a.gguf", {}, values), tolerance=F16_CACHE)
+
+
+def test_a_file_brings_its_chat_template(tmp_path, wide):
+    template = "{% if tools is iterable %}{{ tools|length }}{% endif %}[{{ messages[0].content }}]"
+    file = requantize(wide[1], tmp_path / "a.gguf", {}, {"tokenizer.chat_template": template})
+    done = generate(file, "--json", prompt="Hi")
+    assert done.returncode == 0, done.stderr
+    raw = generate(file, "--json", "--raw", prompt="[Hi]")
+    assert json.loads(done.stdout)["continuations"] == json.loads(raw.stdout)["continuations"]
 
 
 def test_a_damaged_gguf_is_run_or_refused(tmp_path):
@@ -224,7 +272,7 @@ def test_lora_adapters_add_to_a_model(tmp_path, family):
     file = convert(tmp_path)
     config = peft.LoraConfig(
         r=4,
-        target_modules="all-linear",
+        target_modules=r".*_proj|lm_head",
         use_rslora=True,
         rank_pattern={"o_proj": 2},
         alpha_pattern={"down_proj": 3},
@@ -233,10 +281,12 @@ def test_lora_adapters_add_to_a_model(tmp_path, family):
     for name, parameter in model.named_parameters():
         if "lora_B" in name:
             parameter.data.normal_(0, 0.1)
-    model.save_pretrained(adapter)
+    model.save_pretrained(adapter, save_embedding_layers=True)
     check(model, tmp_path, "--lora", adapter, *THREE, "--split", "tensor")
     check(model, file, "--lora", adapter, tolerance=F16_CACHE)
 
+    make(tmp_path / "other", family, intermediate_size=64)
+    assert "for another model" in generate(tmp_path / "other", "--lora", adapter).stderr
     settings = adapter / "adapter_config.json"
     settings.write_text(json.dumps(json.loads(settings.read_text()) | {"use_dora": True}))
     assert "use_dora = true is not supported" in generate(file, "--lora", adapter).stderr

@@ -70,7 +70,7 @@ pub struct Generate {
     #[arg(long, value_name = "cpu:0,cpu:1")]
     experts: Option<Devices>,
     /// Write the first prompt's `tokens`, with its continuation, and the `logits` after each to this .npz or .safetensors file
-    #[arg(long, value_name = "FILE")]
+    #[arg(long, value_name = "FILE", value_parser = archive)]
     logits: Option<PathBuf>,
     /// Print the texts, tokens and times as JSON, at the end
     #[arg(long)]
@@ -86,6 +86,12 @@ fn probability(text: &str) -> Result<f64, &'static str> {
         .ok_or("write a number above 0 and at most 1")
 }
 
+fn archive(text: &str) -> Result<PathBuf, &'static str> {
+    let holds_several =
+        [".npz", ".safetensors"].iter().any(|suffix| text.to_lowercase().ends_with(suffix));
+    holds_several.then(|| text.into()).ok_or("name a .npz or .safetensors file")
+}
+
 fn share(text: &str) -> Result<f64, &'static str> {
     not_negative(text).ok().filter(|&number| number <= 1.0).ok_or("write a number from 0 to 1")
 }
@@ -98,8 +104,8 @@ impl Generate {
     fn sampling(&self) -> Sampling {
         let mut sampling =
             self.max_tokens.map_or_else(Sampling::default, Sampling::new).seed(self.seed);
-        let numbers: [(_, fn(&Sampling, f64) -> Sampling); 6] = [
-            (self.temperature, Sampling::temperature),
+        let numbers = [
+            (self.temperature, Sampling::temperature as fn(&Sampling, f64) -> Sampling),
             (self.top_p, Sampling::top_p),
             (self.min_p, Sampling::min_p),
             (self.repetition_penalty, Sampling::repetition_penalty),

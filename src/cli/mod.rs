@@ -64,9 +64,10 @@ enum Command {
 To train the very parameters that a PyTorch module has, export it with optimize=False, or with
 do_constant_folding=False in the older exporter.")]
     Train(train::Train),
-    /// Continue a text with a GPT-2 or Llama model
+    /// Continue a text with a language model
     #[command(after_help = "Examples:
   hetr generate openai-community/gpt2 --prompt 'The history of computing'
+  hetr generate model.gguf --prompt 'Once' --nodes local,desktop:7000
   hetr generate ./llama --prompt 'Once' --temperature 0.8 --hostfile hosts --memory 4GiB")]
     Generate(Generate),
     /// List the devices and launchers of this machine, and say why any is missing

@@ -23,8 +23,10 @@ const BOOL: u32 = 7;
 const STRING: u32 = 8;
 const ARRAY: u32 = 9;
 
+type ReadNumber = fn(&[u8]) -> f64;
+
 /// The size of each type of number, and how it is read.
-fn number_type(code: u32) -> io::Result<(usize, fn(&[u8]) -> f64)> {
+fn number_type(code: u32) -> io::Result<(usize, ReadNumber)> {
     macro_rules! number {
         ($ty:ty) => {
             (size_of::<$ty>(), |bytes| {

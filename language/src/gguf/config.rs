@@ -53,6 +53,15 @@ const UNSUPPORTED: [&str; 9] = [
     "rope.scaling.yarn_ext_factor",
 ];
 
+/// Keys that mean something only to the architectures whose names start so.
+const OWN_KEYS: [(&str, &[&str]); 2] = [
+    (
+        "granite",
+        &["attention_multiplier", "embedding_multiplier", "residual_multiplier", "logits_scaling"],
+    ),
+    ("gemma", &["attn_logit_softcapping", "final_logit_softcapping", "rope_local_base_freq"]),
+];
+
 /// Also gives `weights` the names that the decoder reads.
 pub fn describe(metadata: &Metadata, weights: &mut Weights) -> io::Result<Description> {
     // To llama.cpp, a zero means that a key is not set.
@@ -82,6 +91,9 @@ pub fn describe(metadata: &Metadata, weights: &mut Weights) -> io::Result<Descri
             }
             None => {}
         }
+    }
+    for (_, foreign) in OWN_KEYS.iter().filter(|(start, _)| !architecture.starts_with(start)) {
+        foreign.iter().for_each(|key| _ = keys.remove(key));
     }
     UNSUPPORTED.into_iter().try_for_each(|key| keys.only(&own(key), Value::Null))?;
     keys.only(&own("attention.causal"), json!(true))?;

@@ -20,7 +20,9 @@ const MAX_SPECIAL: usize = 1 << 16;
 /// SentencePiece's space.
 const SPACE: &str = "▁";
 /// These end a turn, though files often name only one token that does.
-const ENDS: [&str; 9] = [
+const ENDS: [&str; 11] = [
+    "<EOT>",
+    "▁<EOT>",
     "<|eot_id|>",
     "<|eom_id|>",
     "<|im_end|>",
@@ -161,7 +163,12 @@ impl Vocabulary {
         let mut ends =
             Vec::from_iter(ENDS.iter().filter_map(|text| ids.get(text.as_bytes()).copied()));
         ends.iter().for_each(|&end| kinds[end as usize] = Kind::Control);
-        ends.extend([end, id("eot", None)?, id("eom", None)?].into_iter().flatten());
+        // To Qwen it is a tag of HTML like any other.
+        ends.extend(ids.get(&b"</s>"[..]).filter(|&&id| kinds[id as usize] == Kind::Control));
+        ends.extend(end);
+        for name in ["eot", "eom", "fim_pad", "fim_rep", "fim_sep"] {
+            ends.extend(id(name, None)?);
+        }
         let text = |id: u32| {
             String::from_utf8_lossy(tokens.get(id as usize).unwrap_or_default()).into_owned()
         };
