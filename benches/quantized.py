@@ -84,13 +84,16 @@ def perplexity(file: str, _: int) -> str:
 
 
 def cost(command: list[str]) -> tuple[float, float]:
-    """Its milliseconds, and its peak resident MB."""
+    """The milliseconds to the first byte that it prints, and its peak resident MB."""
     since, quiet = time.perf_counter(), subprocess.DEVNULL
-    process = subprocess.Popen(command, stdin=quiet, stdout=quiet, stderr=quiet)
+    process = subprocess.Popen(command, stdin=quiet, stdout=subprocess.PIPE, stderr=quiet)
+    assert process.stdout
+    process.stdout.read(1)
+    elapsed = time.perf_counter() - since
     _, status, usage = os.wait4(process.pid, 0)
     if status != 0:
         sys.exit(f"{' '.join(command[:3])} failed")
-    return 1e3 * (time.perf_counter() - since), usage.ru_maxrss * 1024 / 1e6
+    return 1e3 * elapsed, usage.ru_maxrss * 1024 / 1e6
 
 
 def race(names: list[str], sides: list[Callable[[], tuple[float, ...]]], rounds: int) -> str:
@@ -112,16 +115,17 @@ def speed(file: str, rounds: int) -> str:
 
 
 def start(file: str, rounds: int) -> str:
-    """A whole run to the first token of a short prompt, and the memory with a long one."""
+    """The time to the first token of a short prompt, and the memory with a long one."""
 
     def ours() -> tuple[float, float]:
-        short, long = (cost(hetr(file, prompt=text, count="1")) for text in (PROMPT, LONG_PROMPT))
+        command = [HETR, "generate", file, "--raw", "--max-tokens", "1", "--prompt"]
+        short, long = (cost([*command, text]) for text in (PROMPT, LONG_PROMPT))
         return short[0], long[1]
 
     def theirs() -> tuple[float, float]:
         """The best of its ways to load, for each figure."""
         command = ["llama-completion", "-m", file, "-t", THREADS, "-n", "1", "-c", "576"]
-        command += ["-no-cnv", "--no-warmup", "--fit", "off"]
+        command += ["-no-cnv", "--no-warmup", "--no-display-prompt", "--fit", "off"]
         ways: list[list[str]] = [[], ["--no-repack"]]
         short, long = (
             [cost([*command, *way, "-p", text]) for way in ways] for text in (PROMPT, LONG_PROMPT)
