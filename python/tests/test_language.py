@@ -285,7 +285,7 @@ def test_lora_adapters_add_to_a_model(tmp_path, family):
     check(model, tmp_path, "--lora", adapter, *THREE, "--split", "tensor")
     check(model, file, "--lora", adapter, tolerance=F16_CACHE)
 
-    make(tmp_path / "other", family, intermediate_size=64)
+    make(tmp_path / "other", family, num_hidden_layers=2)
     assert "for another model" in generate(tmp_path / "other", "--lora", adapter).stderr
     settings = adapter / "adapter_config.json"
     settings.write_text(json.dumps(json.loads(settings.read_text()) | {"use_dora": True}))
