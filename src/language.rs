@@ -1,4 +1,5 @@
-//! Generating text with a pretrained language model, on any placement.
+//! Generating text with a pretrained language model, on any placement. A [`Generator`] continues
+//! a list of prompts, and an [`Engine`] answers conversations as they come.
 //!
 //! ```
 //! use hetr::language::{LanguageModel, Sampling};
@@ -13,5 +14,13 @@
 //! # Ok::<(), hetr::Error>(())
 //! ```
 
+#[cfg(feature = "serve")]
 #[doc(inline)]
-pub use hetr_language::{Continuation, End, Generation, Generator, LanguageModel, Sampling};
+pub use hetr_language::Server;
+#[doc(inline)]
+pub use hetr_language::{
+    Candidate, Continuation, End, Engine, Generation, Generator, LanguageModel, Logprobs, Message,
+    Reply, Request, Sampling, Status, Stream, ToolCall, ToolChoice,
+};
+#[doc(no_inline)]
+pub use serde_json::json;

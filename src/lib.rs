@@ -36,8 +36,8 @@
 //! - [`onnx`] imports a model, and [`language`] generates text with a pretrained one.
 //! - [`collective`], [`kvstore`] and [`federated`] are for programs that communicate by hand.
 //!
-//! The cargo features `onnx`, `language`, `distributed`, `hub`, `cli` and `cuda` are on by default,
-//! and `mpi` is off.
+//! The cargo features `onnx`, `language`, `serve`, `distributed`, `hub`, `cli` and `cuda` are on by
+//! default, and `mpi` is off.
 //!
 //! The manual is the repository's `docs` folder. Unoptimised kernels are very slow, so build with
 //! `--release`, or set `opt-level = 3` under `[profile.dev.package."*"]` in your `Cargo.toml`.

@@ -58,8 +58,14 @@ struct Decoder<'a, 'g> {
     rotaries: Vec<[Tensor<'g>; 2]>,
 }
 
-/// The logits of the tokens that the input `outputs` picks.
-pub fn build<'g>(g: &'g Graph, model: &LanguageModel, cache_dtype: DType) -> Tensor<'g> {
+/// The logits of the tokens that the input `outputs` picks. If it `copies_table`, an output layer
+/// that is tied to the embedding has a variable of its own.
+pub fn build<'g>(
+    g: &'g Graph,
+    model: &LanguageModel,
+    cache_dtype: DType,
+    copies_table: bool,
+) -> Tensor<'g> {
     let (description, tokens) = (&*model.description, g.open_axis(TOKENS));
     let [ids, positions, sequences] =
         ["tokens", "positions", "sequences"].map(|name| g.input::<i32>(name, tokens));
@@ -84,7 +90,7 @@ pub fn build<'g>(g: &'g Graph, model: &LanguageModel, cache_dtype: DType) -> Ten
         pools: pools.collect(),
         rotaries: rotaries.collect(),
     };
-    decoder.logits(ids, g.input::<i32>("outputs", g.open_axis(OUTPUTS)))
+    decoder.logits(ids, g.input::<i32>("outputs", g.open_axis(OUTPUTS)), copies_table)
 }
 
 fn scaled(x: Tensor<'_>, factor: f64) -> Tensor<'_> {
@@ -96,7 +102,7 @@ impl<'g> Decoder<'_, 'g> {
         &self.model.weights
     }
 
-    fn logits(&self, ids: Tensor<'g>, outputs: Tensor<'g>) -> Tensor<'g> {
+    fn logits(&self, ids: Tensor<'g>, outputs: Tensor<'g>, copies_table: bool) -> Tensor<'g> {
         let &Self { g, description, width, .. } = self;
         let (names, vocabulary) =
             (&description.family.names, g.axis("token", description.vocabulary));
@@ -117,7 +123,14 @@ impl<'g> Decoder<'_, 'g> {
         }
         let x = self.norm(names.last_norm, width, x.gather(self.tokens, outputs));
         let head = Linear::new("lm_head", width, vocabulary).no_bias().outputs_first();
-        let logits = if is_tied { table.scores(x) } else { head.weights(&weights).apply(x) };
+        let logits = match (is_tied, copies_table) {
+            (false, _) => head.weights(&weights).apply(x),
+            (true, false) => table.scores(x),
+            (true, true) => {
+                let weights = weights.or_from(HEAD_WEIGHT, &table_weight);
+                Embedding::new("lm_head", vocabulary, width).weights(&weights).scores(x)
+            }
+        };
         let logits = self
             .deltas("lm_head", [&[width], &[vocabulary]], x)
             .fold(logits, |sum, delta| sum + delta);

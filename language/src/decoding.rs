@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use hetr_graph::random::{threefry, uniform_f64};
 use hetr_runtime::internal::errors;
 use hetr_runtime::{Error, Result};
+use llguidance::toktrie::SimpleVob;
 
 use super::Sampling;
 use super::distribution::{Distribution, Truncation};
@@ -49,6 +50,9 @@ impl Decoding {
             check("the presence penalty", sampling.presence_penalty, "finite", |_| true)?;
         let frequency =
             check("the frequency penalty", sampling.frequency_penalty, "finite", |_| true)?;
+        for &(_, bias) in &sampling.biases {
+            check("a logit bias", Some(bias), "finite", |_| true)?;
+        }
         if sampling.stop_strings.iter().any(String::is_empty) {
             return Err(Error::Setting("a stop string cannot be empty".into()));
         }
@@ -61,8 +65,9 @@ impl Decoding {
             );
             return Err(errors::file(model.path, problem));
         }
+        let biases = sampling.biases.iter().map(|&(token, bias)| (vec![token], bias as f32));
         Ok(Self {
-            ends: model.ends,
+            ends: if sampling.ignores_end_tokens { Vec::new() } else { model.ends },
             stop_strings: sampling.stop_strings.clone(),
             last_strings: model.stop_strings,
             path: model.path,
@@ -79,6 +84,7 @@ impl Decoding {
                 repetition: repetition.map_or(model.penalties.repetition, |penalty| penalty as f32),
                 presence: presence.unwrap_or(0.0) as f32,
                 frequency: frequency.unwrap_or(0.0) as f32,
+                biases: model.penalties.biases.into_iter().chain(biases).collect(),
                 ..model.penalties
             },
             seed: sampling.seed,
@@ -100,12 +106,14 @@ impl Decoding {
         }
     }
 
-    /// The token that follows `sequence`, which is that of the prompt with this `number`.
+    /// The token that follows `sequence`, which is that of the prompt with this `number`. It is
+    /// one of the `allowed`, if those are given.
     pub fn choose(
         &self,
         mut logits: Vec<f32>,
         sequence: Sequence<'_>,
         number: usize,
+        allowed: Option<&SimpleVob>,
     ) -> Result<u32> {
         let position = sequence.tokens.len();
         let is_damaged = logits
@@ -117,6 +125,10 @@ impl Decoding {
             )));
         }
         self.penalties.apply(&mut logits, sequence, &self.ends);
+        if let Some(allowed) = allowed {
+            let forbidden = (0..).zip(&mut logits).filter(|(token, _)| !allowed.is_allowed(*token));
+            forbidden.for_each(|(_, logit)| *logit = f32::NEG_INFINITY);
+        }
         let (mut likeliest, mut top) = (0, f32::NEG_INFINITY);
         for (token, &logit) in (0..).zip(&logits) {
             if logit > top {
@@ -146,6 +158,7 @@ mod tests {
             logits.into(),
             sequence,
             number,
+            None,
         )
     }
 

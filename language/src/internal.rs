@@ -1,7 +1,8 @@
-//! What the `hetr` command needs, and users must not see.
+//! What the `hetr` command and the Python package need, and users must not see.
 
 use hetr_runtime::Result;
 
+pub use crate::openai::{Endpoint, Exchange};
 use crate::pages::PAGE;
 use crate::{LanguageModel, Sampling};
 
@@ -20,4 +21,19 @@ pub fn sized_for(
     let model = LanguageModel { pages, ..model.batch(lengths.len()).context(context) };
     lengths.iter().try_for_each(|&len| model.check_prompt(len))?;
     Ok((model, context))
+}
+
+/// The batch of a server, unless it is told.
+pub const SERVING_BATCH: usize = 16;
+/// Its context and that of a chat, unless they are told or the model has less.
+const SERVING_CONTEXT: usize = 8192;
+
+/// `model` with a context for conversations, and a cache for two of them unless one is given.
+pub fn sized_for_serving(
+    model: LanguageModel,
+    context: Option<usize>,
+    cache: Option<usize>,
+) -> LanguageModel {
+    let context = context.unwrap_or(model.max_context().min(SERVING_CONTEXT));
+    model.context(context).cache(cache.unwrap_or(context.saturating_mul(2)))
 }

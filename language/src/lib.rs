@@ -1,7 +1,8 @@
-//! The language models of hetr: decoders, tokenizers and sampling. Internal: depend on `hetr`
+//! The language models of hetr: decoders, tokenizers, sampling and serving. Internal: depend on `hetr`
 //! instead.
 
 mod adapter;
+mod cache;
 mod chat;
 mod config;
 mod decoder;
@@ -9,23 +10,37 @@ mod decoding;
 mod description;
 mod distribution;
 mod engine;
+mod escape;
 mod family;
 mod files;
 mod generation_config;
 mod generator;
 mod gguf;
+mod grammar;
+#[cfg(feature = "serve")]
+mod http;
+mod intake;
 #[doc(hidden)]
 pub mod internal;
 mod keys;
+mod openai;
 mod pages;
 mod penalties;
+mod pieces;
+mod reply;
+mod request;
 mod rotary;
+mod row;
+mod runner;
 mod sampling;
+mod scheduler;
+mod stream;
 mod tensors;
 mod text;
 mod tojson;
 mod tokenizer_class;
 mod tokenizer_config;
+mod tools;
 
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
@@ -36,20 +51,29 @@ use hetr_runtime::{Builder, Devices, Error, Result};
 use hetr_train::nn::{Quantize, Weights};
 
 use self::adapter::Adapter;
+use self::cache::Cache;
 use self::chat::ChatTemplate;
 use self::config::Config;
 use self::decoding::Decoding;
 use self::description::Description;
-use self::engine::{CHUNK, Engine};
+pub use self::engine::{Engine, Status};
 use self::generation_config::GenerationConfig;
-pub use self::generator::{Continuation, End, Generation, Generator};
+pub use self::generator::{Continuation, Generation, Generator};
+#[cfg(feature = "serve")]
+pub use self::http::Server;
 use self::pages::{PAGE, Pool};
+pub use self::reply::{Candidate, End, Logprobs, Reply, ToolCall};
+pub use self::request::{Message, Request, ToolChoice};
+use self::runner::{CHUNK, Runner};
 pub use self::sampling::Sampling;
+pub use self::stream::Stream;
 use self::text::Tokenizer;
 use self::tokenizer_config::TokenizerConfig;
 
 /// The context that a generator has room for, unless it is told or the model has less.
 const USUAL_CONTEXT: usize = 2048;
+/// The replies that may wait for an engine, unless it is told.
+const USUAL_QUEUE: usize = 128;
 /// The most tokens of all sequences together.
 const MAX_CACHE: usize = 1 << 28;
 
@@ -69,8 +93,9 @@ pub struct LanguageModel {
     expert_devices: Option<Devices>,
     batch: usize,
     context: usize,
-    /// Those of the cache, if it is known that the batch needs less than a whole context each.
+    /// Those of the cache, if it has less than a whole context for each of the batch.
     pages: Option<usize>,
+    queue: usize,
 }
 
 /// What the files of a model hold.
@@ -119,6 +144,7 @@ impl LanguageModel {
             batch: 1,
             context: description.context.min(USUAL_CONTEXT),
             pages: None,
+            queue: USUAL_QUEUE,
             description: description.into(),
             config,
             is_gguf,
@@ -151,6 +177,17 @@ impl LanguageModel {
     /// [`max_context`](Self::max_context) if that is less.
     pub fn context(self, context: usize) -> Self {
         Self { context, ..self }
+    }
+
+    /// How many tokens the cache holds for the whole batch: at least one context, and by default one
+    /// for each prompt. When it is full, the latest prompts wait.
+    pub fn cache(self, tokens: usize) -> Self {
+        Self { pages: Some(tokens.div_ceil(PAGE)), ..self }
+    }
+
+    /// How many replies may wait for a place in the batch of an [`Engine`]. The default is 128.
+    pub fn queue(self, queue: usize) -> Self {
+        Self { queue, ..self }
     }
 
     /// The longest context that the model is made for.
@@ -212,8 +249,28 @@ impl LanguageModel {
         windows.into_iter().map(pool).collect()
     }
 
+    fn new_cache(&self) -> Cache {
+        Cache::new(self.batch, self.context, self.pools())
+    }
+
     /// Places the model as `settings` say, and has the devices load their weights.
     pub fn start(&self, settings: Builder) -> Result<Generator> {
+        self.check()?;
+        Ok(Generator { runner: Runner::start(self, settings)? })
+    }
+
+    /// The same for requests that come at any time. It compiles every plan that they can need.
+    pub fn engine(&self, settings: Builder) -> Result<Engine> {
+        self.check()?;
+        if hetr_runtime::ranks() > 1 {
+            return Err(Error::Setting(
+                "an engine runs in one process, and not in each rank; place it with --nodes or --hostfile".into(),
+            ));
+        }
+        Engine::start(self.clone(), settings)
+    }
+
+    fn check(&self) -> Result<()> {
         let (batch, context, most) = (self.batch, self.context, self.max_context());
         if batch == 0 || !(1..=most).contains(&context) {
             return Err(Error::Setting(format!(
@@ -230,6 +287,11 @@ impl LanguageModel {
                 "devices were given for experts, but the model has none".into(),
             ));
         }
-        Ok(Generator { engine: Engine::start(self.clone(), settings.build()?)? })
+        match self.pages.map(|pages| pages.saturating_mul(PAGE)) {
+            Some(cache) if cache < context => Err(Error::Setting(format!(
+                "a cache of {cache} tokens cannot hold the context of {context}"
+            ))),
+            _ => Ok(()),
+        }
     }
 }

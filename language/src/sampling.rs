@@ -14,6 +14,8 @@ pub struct Sampling {
     pub(super) presence_penalty: Option<f64>,
     pub(super) frequency_penalty: Option<f64>,
     pub(super) stop_strings: Vec<String>,
+    pub(super) biases: Vec<(u32, f64)>,
+    pub(super) ignores_end_tokens: bool,
     pub(super) ignores_generation_config: bool,
     pub(super) seed: u64,
 }
@@ -63,6 +65,11 @@ impl Sampling {
     /// Ends the text just before `text` would appear in it. There may be several.
     pub fn stop(&self, text: &str) -> Self {
         Self { stop_strings: [&self.stop_strings[..], &[text.into()]].concat(), ..self.clone() }
+    }
+
+    /// Adds `bias` to the logit of a token. There may be several.
+    pub fn logit_bias(&self, token: u32, bias: f64) -> Self {
+        Self { biases: [&self.biases[..], &[(token, bias)]].concat(), ..self.clone() }
     }
 
     /// Takes nothing from `generation_config.json` but the tokens that start and end a text.

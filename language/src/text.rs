@@ -7,8 +7,11 @@ use std::{fmt, io, panic};
 use hetr_io::{read_text, refuse};
 use hetr_runtime::internal::at;
 use hetr_runtime::{Error, Result};
+use tokenizers::{Model, OffsetType, PreTokenizer};
 
+use super::escape::ESCAPES;
 use super::gguf::Vocabulary;
+use super::pieces::{of_byte_level, of_sentencepiece};
 use super::tokenizer_config::TokenizerConfig;
 
 const MAX_BYTES: u64 = 256 << 20;
@@ -22,6 +25,8 @@ pub struct Tokenizer {
     /// The token that starts a text.
     pub start: Option<u32>,
     cleans_up_spaces: bool,
+    /// Whether a `tokenizer.json` spells bytes as letters.
+    is_byte_level: bool,
 }
 
 enum Inner {
@@ -31,6 +36,29 @@ enum Inner {
 
 fn failed(error: tokenizers::Error) -> Error {
     Error::Data(format!("the tokenizer failed: {error}"))
+}
+
+/// The steps of `encode`, with the escapes taken out once the special tokens have been found.
+fn encode_escaped(inner: &tokenizers::Tokenizer, text: &str) -> tokenizers::Result<Vec<u32>> {
+    let (added, model) = (inner.get_added_vocabulary(), inner.get_model());
+    let mut words = added.extract_and_normalize(inner.get_normalizer(), text);
+    words.normalize(|text| ESCAPES.iter().try_for_each(|&(from, to)| text.replace(from, to)))?;
+    inner.get_pre_tokenizer().iter().try_for_each(|steps| steps.pre_tokenize(&mut words))?;
+    words.tokenize(|word| {
+        let mut tokens = Vec::new();
+        for token in model.tokenize(word.get())? {
+            // Merges may spell a special token too.
+            if !added.is_special_token(&token.value) || !word.get().contains(&token.value) {
+                tokens.push(token);
+                continue;
+            }
+            for letter in token.value.chars() {
+                tokens.extend(model.tokenize(&letter.to_string())?);
+            }
+        }
+        Ok(tokens)
+    })?;
+    Ok(words.into_encoding(None, 0, OffsetType::None)?.get_ids().into())
 }
 
 impl Tokenizer {
@@ -43,8 +71,10 @@ impl Tokenizer {
                 .map_err(io::Error::other)?;
             // Some files keep these from training, and they would change a prompt.
             inner.with_padding(None).with_truncation(None).map_err(io::Error::other)?;
-            config.apply(&mut inner, text.contains("\"ByteLevel\"")).map_err(io::Error::other)?;
+            let is_byte_level = text.contains("\"ByteLevel\"");
+            config.apply(&mut inner, is_byte_level).map_err(io::Error::other)?;
             Ok(Self {
+                is_byte_level,
                 start: config
                     .named
                     .get("bos_token")
@@ -58,7 +88,7 @@ impl Tokenizer {
 
     pub fn of_gguf(path: &Path, vocabulary: Vocabulary) -> Self {
         let (start, inner) = (vocabulary.start, Inner::Gguf(vocabulary.into()));
-        Self { inner, path: path.into(), start, cleans_up_spaces: false }
+        Self { inner, path: path.into(), start, cleans_up_spaces: false, is_byte_level: false }
     }
 
     /// With the tokens that the tokenizer puts around a text, unless the text starts with them.
@@ -77,9 +107,12 @@ impl Tokenizer {
     }
 
     /// For a text in a chat template. Transformers adds no token to that, and llama.cpp only the one
-    /// that starts a text.
+    /// that starts a text. What was [escaped](crate::escape) stays text.
     pub fn encode_rendered(&self, text: &str) -> Result<Vec<u32>> {
         match &self.inner {
+            Inner::HuggingFace(inner) if text.contains(super::escape::MARK) => {
+                encode_escaped(inner, text)
+            }
             Inner::HuggingFace(inner) => {
                 inner.encode_fast(text, false).map(|all| all.get_ids().into())
             }
@@ -98,7 +131,33 @@ impl Tokenizer {
         }
     }
 
-    fn text_of(&self, tokens: &[u32], skips_special: bool) -> Result<String> {
+    /// Those that steer the model, and are no part of a text.
+    pub fn special_tokens(&self) -> Vec<(u32, &str)> {
+        match &self.inner {
+            Inner::HuggingFace(inner) => {
+                let added = inner.get_added_vocabulary().get_added_tokens_decoder().iter();
+                let special = added.filter(|(_, token)| token.special);
+                special.map(|(&id, token)| (id, &*token.content)).collect()
+            }
+            Inner::Gguf(vocabulary) => vocabulary.control_tokens().collect(),
+        }
+    }
+
+    /// What a token stands for in the middle of a text, or its name if it is special.
+    pub fn bytes(&self, token: u32) -> Vec<u8> {
+        let inner = match &self.inner {
+            Inner::HuggingFace(inner) => inner,
+            Inner::Gguf(vocabulary) => return vocabulary.bytes(token),
+        };
+        let piece = inner.id_to_token(token).unwrap_or_default();
+        match inner.get_added_vocabulary().get_added_tokens_decoder().contains_key(&token) {
+            true => piece.into(),
+            false if self.is_byte_level => of_byte_level(&piece),
+            false => of_sentencepiece(&piece),
+        }
+    }
+
+    pub fn text_of(&self, tokens: &[u32], skips_special: bool) -> Result<String> {
         match &self.inner {
             Inner::HuggingFace(inner) => inner.decode(tokens, skips_special).map_err(failed),
             Inner::Gguf(vocabulary) => Ok(vocabulary.decode(tokens, skips_special)),
@@ -155,6 +214,11 @@ impl Cursor {
         Self { start: 0, end: prompt.len() }
     }
 
+    /// For a text that is decoded without the prompt.
+    pub fn apart_from(prompt: &[u32]) -> Self {
+        Self { start: prompt.len(), end: prompt.len() }
+    }
+
     /// The text that is new. Half a character waits for the rest, unless the sequence `is_whole`.
     pub fn advance(
         &mut self,
@@ -179,7 +243,7 @@ impl Cursor {
 /// one is held back.
 #[derive(Default)]
 pub struct Transcript {
-    pub text: String,
+    text: String,
     /// How much of it has been passed on.
     released: usize,
 }
@@ -193,6 +257,10 @@ impl Transcript {
             self.text.truncate(self.released + at);
             ControlFlow::Break(())
         })
+    }
+
+    pub fn held(&self) -> &str {
+        &self.text[self.released..]
     }
 
     /// The text that has become certain.

@@ -39,8 +39,8 @@ fn refusal(cause: &'static str) -> Error {
 }
 
 impl Style {
-    fn write(&self, value: &Value, head_dim: usize) -> Result<String, Error> {
-        if head_dim > MAX_DEPTH {
+    fn write(&self, value: &Value, depth: usize) -> Result<String, Error> {
+        if depth > MAX_DEPTH {
             return Err(refusal("the value for tojson is nested too deeply"));
         }
         let items = || value.try_iter().map(Vec::from_iter);
@@ -50,8 +50,8 @@ impl Style {
             ValueKind::Number => value.to_string(),
             ValueKind::String => self.quote(&value.to_string()),
             ValueKind::Seq | ValueKind::Iterable => {
-                let items = items()?.into_iter().map(|item| self.write(&item, head_dim + 1));
-                self.enclose(['[', ']'], items.collect::<Result<_, _>>()?, head_dim)
+                let items = items()?.into_iter().map(|item| self.write(&item, depth + 1));
+                self.enclose(['[', ']'], items.collect::<Result<_, _>>()?, depth)
             }
             ValueKind::Map => {
                 let mut keys = items()?;
@@ -61,26 +61,25 @@ impl Style {
                 let entry = |key: &Value| {
                     let name = key
                         .as_str()
-                        .map_or_else(|| self.write(key, head_dim + 1), |name| Ok(name.into()))?;
-                    let item = self.write(&value.get_item(key)?, head_dim + 1)?;
+                        .map_or_else(|| self.write(key, depth + 1), |name| Ok(name.into()))?;
+                    let item = self.write(&value.get_item(key)?, depth + 1)?;
                     Ok(format!("{}{}{item}", self.quote(&name), self.separators[1]))
                 };
                 self.enclose(
                     ['{', '}'],
                     keys.iter().map(entry).collect::<Result<_, Error>>()?,
-                    head_dim,
+                    depth,
                 )
             }
             _ => return Err(refusal("the value for tojson is undefined, or has no form in JSON")),
         })
     }
 
-    fn enclose(&self, [open, close]: [char; 2], items: Vec<String>, head_dim: usize) -> String {
+    fn enclose(&self, [open, close]: [char; 2], items: Vec<String>, depth: usize) -> String {
         let indent = self.indent.as_ref().filter(|_| !items.is_empty());
-        let line = |head_dim| {
-            indent.map(|indent| format!("\n{}", indent.repeat(head_dim))).unwrap_or_default()
-        };
-        let (inner, outer) = (line(head_dim + 1), line(head_dim));
+        let line =
+            |depth| indent.map(|indent| format!("\n{}", indent.repeat(depth))).unwrap_or_default();
+        let (inner, outer) = (line(depth + 1), line(depth));
         format!(
             "{open}{inner}{}{outer}{close}",
             items.join(&format!("{}{inner}", self.separators[0]))

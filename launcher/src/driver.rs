@@ -3,6 +3,7 @@
 //! The driver is the coordinator of the job, and has one more channel to each child, for requests.
 //! On that it sends a `Setup` and then messages, each of which the child answers with an `Outcome`.
 
+use std::collections::VecDeque;
 use std::sync::mpsc;
 use std::thread;
 use std::time::Duration;
@@ -24,6 +25,8 @@ pub struct Driver {
     pub devices: Vec<Device>,
     senders: Vec<Sender>,
     outcomes: mpsc::Receiver<(usize, Result<Outcome, channel::Error>)>,
+    /// What each rank has answered, and no call has taken yet.
+    replies: Vec<VecDeque<Reply>>,
     coordinator: Coordinator,
 }
 
@@ -35,7 +38,8 @@ impl Driver {
         mut call: impl FnMut(&Coordinator, usize) -> Result<Channel, channel::Error>,
     ) -> Result<Self, LaunchError> {
         let (arrivals, outcomes) = mpsc::channel();
-        let mut driver = Self { devices, senders: Vec::new(), outcomes, coordinator };
+        let replies = devices.iter().map(|_| VecDeque::new()).collect();
+        let mut driver = Self { devices, senders: Vec::new(), outcomes, replies, coordinator };
         for rank in 0..driver.devices.len() {
             let connected = call(&driver.coordinator, rank).and_then(|channel| {
                 let (mut channel, arrivals) = (wire::prepare(channel), arrivals.clone());
@@ -67,20 +71,31 @@ impl Driver {
         &mut self,
         messages: Vec<(usize, impl Message<'a>)>,
     ) -> Result<Vec<Reply>, LaunchError> {
-        let mut replies: Vec<Option<Reply>> = self.devices.iter().map(|_| None).collect();
         let ranks = Vec::from_iter(messages.iter().map(|(rank, _)| *rank));
+        self.send(messages)?;
+        self.receive(&ranks)
+    }
+
+    pub fn send<'a>(
+        &mut self,
+        messages: Vec<(usize, impl Message<'a>)>,
+    ) -> Result<(), LaunchError> {
         for (rank, message) in messages {
             if message.send(&self.senders[rank]).is_err() {
                 return Err(self.fail(rank, DIED.into(), None));
             }
         }
-        let mut awaited = ranks.len();
-        while awaited > 0 {
+        Ok(())
+    }
+
+    /// The next reply of each of these ranks.
+    pub fn receive(&mut self, ranks: &[usize]) -> Result<Vec<Reply>, LaunchError> {
+        while ranks.iter().any(|&rank| self.replies[rank].is_empty()) {
             let arrived = poll(|| self.outcomes.try_recv().ok())
                 .or_else(|| self.outcomes.recv_timeout(AbortSignal::PERIOD).ok());
             let (rank, cause, op) = match arrived {
                 Some((rank, Ok(Ok(reply)))) => {
-                    (replies[rank], awaited) = (Some(reply), awaited - 1);
+                    self.replies[rank].push_back(reply);
                     continue;
                 }
                 Some((rank, Ok(Err(Fault { cause: Cause::Own(cause), op })))) => (rank, cause, op),
@@ -94,7 +109,7 @@ impl Driver {
             };
             return Err(self.fail(rank, cause, op));
         }
-        Ok(ranks.into_iter().filter_map(|rank| replies[rank].take()).collect())
+        Ok(ranks.iter().filter_map(|&rank| self.replies[rank].pop_front()).collect())
     }
 
     /// Ends the job. An earlier failure wins over this one.

@@ -21,6 +21,7 @@ mod threads;
 mod wire;
 pub mod world;
 
+use std::collections::VecDeque;
 use std::sync::Arc;
 
 pub use child::{CommStep, Interrupt, MAX_CALLS, Refusal, Reply, Request, Timings};
@@ -128,11 +129,28 @@ trait Children: Send {
     fn call_alone(&mut self, rank: usize, request: Request) -> Result<Reply, LaunchError> {
         Ok(self.call(vec![(rank, request)])?.remove(0))
     }
+
+    /// Sends the requests of a call. Children that can only answer at once return their replies.
+    fn send(
+        &mut self,
+        requests: Vec<(usize, Request<'static>)>,
+    ) -> Result<Option<Vec<Reply>>, LaunchError> {
+        self.call(requests).map(Some)
+    }
+
+    /// The replies of these ranks to the oldest call that [`send`](Self::send) left unanswered.
+    fn receive(&mut self, _ranks: &[usize]) -> Result<Vec<Reply>, LaunchError> {
+        unreachable!("every call was answered at once")
+    }
 }
+
+const HAS_CHILDREN: &str = "only dropping takes the children";
 
 /// One child per device, for as long as this lives.
 pub struct Job {
     children: Option<Box<dyn Children>>,
+    /// The calls that were submitted and not yet collected: their ranks, and any replies.
+    submitted: VecDeque<(Vec<usize>, Option<Vec<Reply>>)>,
     /// The process that started the children, and the only one that may stop them.
     owner: u32,
 }
@@ -161,7 +179,7 @@ impl Job {
             Method::Ranks(ranks) => Box::new(ranks.start(&devices, options)?),
             Method::Nodes(nodes) => Box::new(nodes.start(&devices, options)?),
         };
-        Ok(Self { children: Some(children), owner: std::process::id() })
+        Ok(Self { children: Some(children), submitted: VecDeque::new(), owner: std::process::id() })
     }
 
     /// The rank of `device`, if it is in the job.
@@ -172,12 +190,36 @@ impl Job {
     /// Gives each request to the child of that rank, at most one each, and returns their replies in
     /// the same order. After an error the job is of no more use.
     pub fn call(&mut self, requests: Vec<(usize, Request)>) -> Result<Vec<Reply>, LaunchError> {
-        self.children.as_mut().expect("only dropping takes the children").call(requests)
+        self.idle()?.call(requests)
     }
 
     /// One request that involves no other child. A rank asks only its own, and tells no one.
     pub fn call_alone(&mut self, rank: usize, request: Request) -> Result<Reply, LaunchError> {
-        self.children.as_mut().expect("only dropping takes the children").call_alone(rank, request)
+        self.idle()?.call_alone(rank, request)
+    }
+
+    /// Starts a [`call`](Self::call) without waiting for it. Each child takes its requests in the
+    /// order of the calls, so several at once cannot deadlock.
+    pub fn submit(&mut self, requests: Vec<(usize, Request<'static>)>) -> Result<(), LaunchError> {
+        let ranks = requests.iter().map(|(rank, _)| *rank).collect();
+        let replies = self.children.as_mut().expect(HAS_CHILDREN).send(requests)?;
+        self.submitted.push_back((ranks, replies));
+        Ok(())
+    }
+
+    /// The replies to the oldest call that was submitted.
+    pub fn collect(&mut self) -> Result<Vec<Reply>, LaunchError> {
+        let (ranks, replies) = self.submitted.pop_front().expect("a call was submitted");
+        replies.map_or_else(|| self.children.as_mut().expect(HAS_CHILDREN).receive(&ranks), Ok)
+    }
+
+    /// The children, once they have answered all calls.
+    fn idle(&mut self) -> Result<&mut dyn Children, LaunchError> {
+        let children = self.children.as_mut().expect(HAS_CHILDREN);
+        for (ranks, replies) in self.submitted.iter_mut().filter(|(_, replies)| replies.is_none()) {
+            *replies = Some(children.receive(ranks)?);
+        }
+        Ok(&mut **children)
     }
 }
 

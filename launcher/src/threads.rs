@@ -1,8 +1,8 @@
 //! Children as threads of the caller. The first child runs on the calling thread, which would
-//! otherwise only wait.
+//! otherwise only wait, until a call is sent that the caller does not wait for.
 
-use std::sync::Arc;
-use std::sync::mpsc::{Receiver, SyncSender, TryRecvError, sync_channel};
+use std::sync::mpsc::{Receiver, Sender, TryRecvError, channel};
+use std::sync::{Arc, OnceLock};
 use std::thread::{self, JoinHandle};
 
 use hetr_comm::group::RankInfo;
@@ -16,12 +16,20 @@ use crate::{Children, LaunchError, Options, Reply, Request, rank_mapping};
 /// A child that wakes its peers if it fails.
 struct Member {
     child: Child<ThreadTransport>,
+    rank: usize,
     fabric: Arc<Fabric>,
+    first_fault: FirstFault,
 }
+
+/// With its rank. It may be in a later call than one that it cuts short.
+type FirstFault = Arc<OnceLock<(usize, Fault)>>;
 
 impl Member {
     fn handle(&mut self, request: Request) -> Outcome {
-        self.child.handle(request).inspect_err(|_| self.fabric.abort())
+        self.child.handle(request).inspect_err(|fault| {
+            self.first_fault.get_or_init(|| (self.rank, fault.clone()));
+            self.fabric.abort()
+        })
     }
 }
 
@@ -36,14 +44,14 @@ fn receive<T>(receiver: &Receiver<T>) -> Option<T> {
 }
 
 struct Worker {
-    requests: SyncSender<Request<'static>>,
+    requests: Sender<Request<'static>>,
     outcomes: Receiver<Outcome>,
     thread: JoinHandle<()>,
 }
 
 impl Worker {
     fn start(mut member: Member, device: &Device) -> std::io::Result<Self> {
-        let ((requests, inbox), (outbox, outcomes)) = (sync_channel(1), sync_channel(1));
+        let ((requests, inbox), (outbox, outcomes)) = (channel(), channel());
         let serve = move || {
             _ = std::iter::from_fn(|| receive(&inbox))
                 .try_for_each(|request| outbox.send(member.handle(request)))
@@ -58,9 +66,11 @@ impl Worker {
 
 pub struct Threads {
     devices: Vec<Device>,
-    first: Member,
-    /// Ranks 1 and up.
+    /// Rank 0, while it runs on the calling thread.
+    first: Option<Member>,
+    /// The other ranks.
     workers: Vec<Worker>,
+    first_fault: FirstFault,
 }
 
 impl Threads {
@@ -69,10 +79,11 @@ impl Threads {
         let (infos, (fabric, ends)) =
             (vec![RankInfo::here(); devices.len()], Fabric::with_ends(devices.len()));
         let failed = |rank: usize, cause| LaunchError::Start(format!("{}: {cause}", devices[rank]));
+        let first_fault = FirstFault::default();
         let open = |rank, end| {
             let setup = rank_mapping::setup(rank, &devices, &infos, options, true);
             let child = Child::open(setup, end).map_err(|cause| failed(rank, cause))?;
-            Ok(Member { child, fabric: fabric.clone() })
+            Ok(Member { child, rank, fabric: fabric.clone(), first_fault: first_fault.clone() })
         };
         let members = thread::scope(|scope| {
             let start = |(rank, end)| {
@@ -87,8 +98,9 @@ impl Threads {
             Vec::from_iter(threads.into_iter().map(|thread| thread.and_then(join)))
         });
         let mut members = members.into_iter();
-        let first = members.next().expect("a job has a device")?;
-        let mut threads = Self { devices: devices.clone(), first, workers: Vec::new() };
+        let first = Some(members.next().expect("a job has a device")?);
+        let mut threads =
+            Self { devices: devices.clone(), first, workers: Vec::new(), first_fault };
         for (member, rank) in members.zip(1..) {
             threads.workers.push(
                 Worker::start(member?, &devices[rank])
@@ -96,6 +108,37 @@ impl Threads {
             );
         }
         Ok(threads)
+    }
+
+    fn worker(&self, rank: usize) -> Option<&Worker> {
+        Some(&self.workers[rank.checked_sub(self.first.iter().len())?])
+    }
+
+    /// The next reply of each of these ranks, of which one on this thread has given its `own`.
+    fn replies(
+        &self,
+        ranks: &[usize],
+        mut own: Option<Outcome>,
+    ) -> Result<Vec<Reply>, LaunchError> {
+        let outcome = |&rank: &usize| {
+            let outcome =
+                self.worker(rank).map_or_else(|| own.take(), |worker| receive(&worker.outcomes));
+            let outcome = outcome.unwrap_or_else(|| Err(Fault::own("its thread ended")));
+            outcome.map_err(|fault| (rank, fault))
+        };
+        let outcomes = Vec::from_iter(ranks.iter().map(outcome));
+        let faults = outcomes.iter().filter_map(|outcome| outcome.as_ref().err());
+        let is_secondary = |(_, fault): &&(usize, Fault)| matches!(fault.cause, Cause::Peer(_));
+        let first = self.first_fault.get().filter(|_| outcomes.iter().any(Result::is_err));
+        let Some((rank, Fault { cause, op })) = faults.chain(first).min_by_key(is_secondary) else {
+            return Ok(outcomes.into_iter().flatten().collect());
+        };
+        let cause = match cause {
+            Cause::Own(cause) => cause.clone(),
+            Cause::Peer(error) => error.to_string(),
+        };
+        let (device, host) = (self.devices[*rank].clone(), net::host_name());
+        Err(LaunchError::Failed { device, host, op: op.clone(), cause })
     }
 }
 
@@ -108,35 +151,39 @@ impl Children for Threads {
     fn call(&mut self, requests: Vec<(usize, Request)>) -> Result<Vec<Reply>, LaunchError> {
         let (ranks, mut own): (Vec<_>, _) =
             (requests.iter().map(|(rank, _)| *rank).collect(), None);
-        assert!(ranks.iter().all(|&rank| rank <= self.workers.len()));
+        assert!(ranks.iter().all(|&rank| rank < self.devices.len()));
         for (rank, request) in requests {
-            let Some(worker) = rank.checked_sub(1) else {
+            let Some(worker) = self.worker(rank) else {
                 own = Some(request);
                 continue;
             };
-            // SAFETY: a worker drops a request before it answers or ends. Every worker's answer is
-            // awaited below, and nothing before that can unwind: a child catches its panics.
+            // SAFETY: a worker drops a request before it answers or ends, and a job makes this call
+            // only when earlier ones are answered. Every worker's answer is awaited below, and
+            // nothing before that can unwind: a child catches its panics.
             let request = unsafe { std::mem::transmute::<Request<'_>, Request<'static>>(request) };
             // A worker that is gone shows when its outcome is awaited.
-            _ = self.workers[worker].requests.send(request);
+            _ = worker.requests.send(request);
         }
-        let mut own = own.map(|request| self.first.handle(request));
-        let outcome = |&rank: &usize| {
-            if rank == 0 { own.take() } else { receive(&self.workers[rank - 1].outcomes) }
-        };
-        let outcomes: Vec<_> = ranks.iter().map(outcome).collect();
-        let (mut replies, mut failure) = (Vec::with_capacity(ranks.len()), None);
-        for (rank, outcome) in ranks.into_iter().zip(outcomes) {
-            match outcome.unwrap_or_else(|| Err(Fault::own("its thread ended"))) {
-                Ok(reply) => replies.push(reply),
-                Err(Fault { cause: Cause::Own(cause), op }) => {
-                    let (device, host) = (self.devices[rank].clone(), net::host_name());
-                    failure = failure.or(Some(LaunchError::Failed { device, host, op, cause }))
-                }
-                Err(Fault { cause: Cause::Peer(_), .. }) => {}
-            }
+        let own = own.zip(self.first.as_mut()).map(|(request, first)| first.handle(request));
+        self.replies(&ranks, own)
+    }
+
+    fn send(
+        &mut self,
+        requests: Vec<(usize, Request<'static>)>,
+    ) -> Result<Option<Vec<Reply>>, LaunchError> {
+        if let Some(first) = self.first.take() {
+            let worker = Worker::start(first, &self.devices[0]).map_err(LaunchError::start)?;
+            self.workers.insert(0, worker);
         }
-        failure.map_or(Ok(replies), Err)
+        for (rank, request) in requests {
+            _ = self.workers[rank].requests.send(request);
+        }
+        Ok(None)
+    }
+
+    fn receive(&mut self, ranks: &[usize]) -> Result<Vec<Reply>, LaunchError> {
+        self.replies(ranks, None)
     }
 }
 
@@ -185,6 +232,20 @@ mod tests {
         };
         assert_eq!(device, Device::cpu(7));
         assert!(cause.starts_with("it panicked"), "{cause}");
+    }
+
+    #[test]
+    fn submitted_calls_are_answered_in_order_and_a_failure_in_one_is_named() {
+        let devices = vec![Device::cpu(0), Device::cpu(7)];
+        let mut job = Job::start(&Method::Threads, devices, Default::default()).unwrap();
+        let load = || Request::Load { id: 1, program: Program::default(), stale: vec![] };
+        job.submit(vec![(0, load())]).unwrap();
+        job.submit(vec![run(0), (1, Request::Memory)]).unwrap();
+        assert_eq!(job.call(vec![run(0)]).unwrap().len(), 1);
+        job.submit(vec![run(1)]).unwrap();
+        assert_eq!([(); 2].map(|()| job.collect().unwrap().len()), [1, 2]);
+        let Err(LaunchError::Failed { device, .. }) = job.collect() else { panic!() };
+        assert_eq!(device, Device::cpu(7));
     }
 
     #[test]

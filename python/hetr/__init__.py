@@ -5,13 +5,14 @@
         loss = step(**batch)
 
 `collective`, `kvstore`, `federated` and `onnx` work on NumPy's arrays too, and need no PyTorch.
+Neither does `language`, which runs language models from their files.
 """
 
 from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from . import _hetr, collective, federated, kvstore, onnx
+from . import _hetr, collective, federated, kvstore, language, onnx
 from .errors import (
     Error,
     LaunchError,
@@ -43,6 +44,7 @@ __all__ = [
     "compile",
     "federated",
     "kvstore",
+    "language",
     "onnx",
     "rank",
     "ranks",

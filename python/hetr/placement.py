@@ -63,6 +63,10 @@ class Placement(TypedDict, total=False):
 
 
 def _transformer(placement: Placement) -> _hetr.Transformer:
+    return _hetr.Transformer(_flags(placement))
+
+
+def _flags(placement: Placement) -> list[str]:
     flags = []
     for name, value in placement.items():
         if name not in Placement.__annotations__:
@@ -79,7 +83,7 @@ def _transformer(placement: Placement) -> _hetr.Transformer:
         else:
             text = ",".join(map(str, items))
             flags.append(f"{flag}={text.lower() if isinstance(value, bool) else text}")
-    return _hetr.Transformer(flags)
+    return flags
 
 
 class Plan:

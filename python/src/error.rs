@@ -30,6 +30,8 @@ impl From<Error> for Failure {
             | Error::Setting(_)
             | Error::Codec(_)
             | Error::Strategy(_)
+            | Error::Request { .. }
+            | Error::PromptTooLong { .. }
             | Error::Placement { .. } => class::UsageError::new_err(message),
             Error::Launch(_) | Error::Rank { .. } => class::LaunchError::new_err(message),
             Error::Closed => class::Error::new_err("the devices have been closed"),

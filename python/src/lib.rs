@@ -6,6 +6,7 @@ mod error;
 mod federated;
 mod interrupt;
 mod kvstore;
+mod language;
 mod layouts;
 mod session;
 mod snapshot;
@@ -26,6 +27,8 @@ mod _hetr {
     use crate::federated::{partition, run_clients, run_server};
     #[pymodule_export]
     use crate::kvstore::{KvStore, serve_store};
+    #[pymodule_export]
+    use crate::language::{Answer, Engine};
     #[pymodule_export]
     use crate::layouts::Layouts;
     #[pymodule_export]

@@ -25,6 +25,15 @@ struct Placement {
     flags: Flags,
 }
 
+/// From the flags of the command.
+pub fn placement(flags: Vec<String>) -> Result<Flags> {
+    Placement::try_parse_from(flags).map(|placement| placement.flags).map_err(|error| {
+        let message = error.to_string();
+        let first = message.split("\n\n").next().unwrap_or_default();
+        misuse(first.trim_start_matches("error: ").replace("'--", "'"))
+    })
+}
+
 /// Every method lets go of the GIL before it locks the session, since a call may take the GIL.
 #[pyclass(module = "hetr._hetr", frozen)]
 pub struct Transformer {
@@ -36,14 +45,9 @@ pub struct Transformer {
 
 #[pymethods]
 impl Transformer {
-    /// `flags` are those of the command.
     #[new]
     fn new(py: Python<'_>, flags: Vec<String>) -> Result<Self> {
-        let Placement { flags } = Placement::try_parse_from(flags).map_err(|error| {
-            let message = error.to_string();
-            let first = message.split("\n\n").next().unwrap_or_default();
-            misuse(first.trim_start_matches("error: ").replace("'--", "'"))
-        })?;
+        let flags = placement(flags)?;
         let (hetr, watch) = (py.detach(|| flags.builder().build())?, Watch::default());
         hetr.session()?.config.interrupt = Some(watch.interrupt());
         Ok(Self { hetr, loans: Mutex::default(), watch })

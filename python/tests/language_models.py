@@ -1,7 +1,9 @@
 """Tiny random language models, in the files of Transformers and of llama.cpp."""
 
+import contextlib
 import json
 import os
+import re
 import subprocess
 import sys
 
@@ -100,7 +102,9 @@ def make(folder, family, **changes):
     return model.eval()
 
 
-def add_vocabulary(writer):
+def add_vocabulary(writer, template=None):
+    if template:
+        writer.add_chat_template(template)
     tokens = json.loads(TOKENIZER.read_text())["model"]["vocab"]
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre("gpt-2")
@@ -110,7 +114,7 @@ def add_vocabulary(writer):
     writer.add_eos_token_id(256)
 
 
-def convert(folder, kind="ALL_F32", **options):
+def convert(folder, kind="ALL_F32", template=None, **options):
     """Runs llama.cpp's converter, which knows only the vocabularies of real models."""
     if not SOURCE:
         pytest.skip("HETR_TEST_LLAMA_CPP is not set")
@@ -122,7 +126,7 @@ def convert(folder, kind="ALL_F32", **options):
         converter = conversion.get_model_class(name)(
             folder, gguf.LlamaFileType[kind], folder / "gguf/model.gguf", **options
         )
-        converter.set_vocab = lambda: add_vocabulary(converter.gguf_writer)
+        converter.set_vocab = lambda: add_vocabulary(converter.gguf_writer, template)
         converter.write()
     return max((folder / "gguf").iterdir())
 
@@ -149,3 +153,22 @@ def check(oracle, model, *flags, tolerance=1e-4, prompt=PROMPT):
     for step, token in zip(steps, tokens[length:], strict=True):
         assert step.max() - step[token] < 5 * tolerance * size, flags
     return done.stderr
+
+
+@contextlib.contextmanager
+def listening(*arguments, **options):
+    """The process of a command, with what it has `said`, and the address that it listens at."""
+    pipes = dict(stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+    with subprocess.Popen([COMMAND, *arguments], **pipes, **options) as process:
+        try:
+            process.said = ""
+            while not (found := re.search(r"^(listening|serving .*) at (\S+)", process.said, re.M)):
+                assert (line := process.stdout.readline()), process.said
+                process.said += line
+            yield process, found[2]
+        finally:
+            process.kill()
+
+
+def node(*flags, address="127.0.0.1:0"):
+    return listening("node", "--listen", address, "--cache-size", "0", *flags)

@@ -1,20 +1,17 @@
 """`hetr generate` against Transformers, PEFT, and the tools of llama.cpp."""
 
-import contextlib
 import hashlib
 import http.server
 import json
 import random
 import re
 import shutil
-import subprocess
 import threading
 
 import numpy as np
 import peft
 import pytest
 import torch
-from common import COMMAND
 from language_models import (
     FAMILIES,
     PROMPT,
@@ -25,6 +22,7 @@ from language_models import (
     generate,
     gguf,
     make,
+    node,
 )
 from transformers import AutoModelForCausalLM
 
@@ -90,27 +88,11 @@ def test_experts_are_placed_apart(tmp_path, is_gguf):
     assert three / two == pytest.approx(1.5, rel=0.05) and rest < three
 
 
-@contextlib.contextmanager
-def node(*flags):
-    command = [COMMAND, "node", "--listen", "127.0.0.1:0", "--cache-size", "0", *flags]
-    with subprocess.Popen(
-        command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
-    ) as process:
-        try:
-            yield next(
-                found[1]
-                for line in process.stdout
-                if (found := re.match(r"listening at (\S+)", line))
-            )
-        finally:
-            process.terminate()
-
-
 def test_nodes_share_the_layers_or_the_experts(tmp_path, monkeypatch):
     monkeypatch.setenv("HETR_CLUSTER_KEY", "0123456789abcdef" * 2)
     model = make(tmp_path, "mixtral")
     file = convert(tmp_path)
-    with node() as first, node() as second:
+    with node() as (_, first), node() as (_, second):
         nodes = ["--nodes", f"local,{first},{second}"]
         said = check(model, file, *nodes, "--split", "pipeline", tolerance=F16_CACHE)
         own, *others = re.findall(r"^(cpu:\S+): ", said, re.MULTILINE)

@@ -7,7 +7,7 @@ use indexmap::IndexMap;
 
 use crate::compile::Compiled;
 use crate::internal::ComputationExt;
-use crate::session::Session;
+use crate::session::{Session, Submitted};
 use crate::transformer::Shared;
 use crate::{Error, Feed, Plan, Result, Results};
 
@@ -116,16 +116,31 @@ impl ComputationExt for Computation {
         Ok(nodes.iter().any(|node| matches!(node.ty.dtype, crate::DType::F16 | crate::DType::BF16)))
     }
 
-    fn run_all(&self, feeds: &[Vec<Feed<'_>>]) -> Result<Vec<Results>> {
+    fn prepare(&self, lengths: &[(&str, usize)]) -> Result<()> {
+        self.session()?.in_step(|session| {
+            let compiled = self.compiled(session, binding(&self.function, lengths)?)?;
+            session.prepare(&compiled, &self.function)
+        })
+    }
+
+    fn submit(&self, feeds: &[Vec<Feed<'_>>], overlaps: bool) -> Result<Submitted> {
         self.session()?.in_step(|session| {
             let plans = feeds.iter().map(|feeds| Ok(self.compiled_for(session, feeds)?.1));
             let plans = plans.collect::<Result<Vec<_>>>()?;
             let calls = Vec::from_iter(plans.iter().zip(feeds.iter().map(Vec::as_slice)));
-            let all = session.run_all(&calls, &self.function)?.into_iter();
-            let results =
-                |values| Results::new(self.function.clone(), values, session.spare.clone());
-            Ok(all.map(results).collect())
+            match overlaps {
+                true => session.submit(&calls, &self.function),
+                false => session.run_all(&calls, &self.function).map(Submitted::Done),
+            }
         })
+    }
+
+    fn collect(&self, submitted: Submitted) -> Result<Vec<Results>> {
+        let mut session = self.session()?;
+        let all = session.collect(submitted)?.into_iter();
+        Ok(all
+            .map(|values| Results::new(self.function.clone(), values, session.spare.clone()))
+            .collect())
     }
 
     fn function(&self) -> &Arc<Function> {

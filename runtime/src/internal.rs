@@ -11,6 +11,7 @@ pub use crate::key::Batch;
 use crate::passes::Bound;
 pub use crate::results::{Spare, variable_source_op, variable_value};
 use crate::session::Session;
+pub use crate::session::Submitted;
 use crate::{Builder, Computation, Devices, Plan, Result, Tensor, Transformer};
 
 pub mod checkpoint {
@@ -32,8 +33,13 @@ pub trait ComputationExt {
     fn function(&self) -> &Arc<Function>;
     /// The session of its transformer, if that can still be used.
     fn session(&self) -> Result<MutexGuard<'_, Session>>;
-    /// Runs it on each set of feeds in order, with the stages of a pipeline on several at once.
-    fn run_all(&self, feeds: &[Vec<crate::Feed<'_>>]) -> Result<Vec<crate::Results>>;
+    /// Compiles the plan for these lengths and has the devices load it, so that no call waits.
+    fn prepare(&self, lengths: &[(&str, usize)]) -> Result<()>;
+    /// Runs it on each set of feeds in order, with the stages of a pipeline on several at once. If
+    /// it `overlaps`, it may return before they are done.
+    fn submit(&self, feeds: &[Vec<crate::Feed<'_>>], overlaps: bool) -> Result<Submitted>;
+    /// The results of what was submitted first.
+    fn collect(&self, submitted: Submitted) -> Result<Vec<crate::Results>>;
     fn plan_of(&self, binding: Binding) -> Result<Plan>;
     /// Whether a call with these feeds has a value in f16 or bf16.
     fn has_16_bit_floats(&self, feeds: &[crate::Feed<'_>]) -> Result<bool>;

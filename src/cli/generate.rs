@@ -1,6 +1,6 @@
 //! `hetr generate`
 
-use std::io::{self, IsTerminal, Write};
+use std::io::{self, IsTerminal};
 use std::ops::ControlFlow;
 use std::path::PathBuf;
 
@@ -10,65 +10,24 @@ use hetr_runtime::internal::errors;
 use hetr_train::internal::ArraysExt;
 use serde_json::json;
 
-use super::{not_negative, print, printable, remark};
+use super::language::{ModelFlags, SamplingFlags, settings, write};
+use super::{print, remark};
 use crate::data::Arrays;
-use crate::language::{Continuation, End, Generation, LanguageModel, Sampling};
-use crate::nn::Quantize;
-use crate::{DeviceCost, Devices, Flags, Result};
+use crate::language::{Continuation, End, Generation, LanguageModel};
+use crate::{DeviceCost, Flags, Result};
 
 #[derive(clap::Args)]
 pub struct Generate {
-    /// A GGUF file, a folder with config.json, tokenizer.json and safetensors, or
-    /// OWNER/REPO[@REVISION][/FILE.gguf] on Hugging Face
-    model: PathBuf,
+    #[command(flatten)]
+    model: ModelFlags,
     /// The text to continue, or the message to a chat model; several share a batch
     #[arg(long, value_name = "TEXT", required = true, allow_hyphen_values = true)]
     prompt: Vec<String>,
     /// Continue the prompt as it is written, without the model's chat template
     #[arg(long)]
     raw: bool,
-    /// Stop after this many tokens [default: the model's, or 128]
-    #[arg(long, value_name = "N")]
-    max_tokens: Option<usize>,
-    /// 0 always takes the likeliest token [default: the model's, or 0]
-    #[arg(long, value_name = "T", value_parser = not_negative)]
-    temperature: Option<f64>,
-    /// Draw among this many of the likeliest tokens; 0 is all [default: the model's, or 0]
-    #[arg(long, value_name = "K")]
-    top_k: Option<usize>,
-    /// Draw among the fewest tokens that have this much probability together [default: the model's, or 1]
-    #[arg(long, value_name = "P", value_parser = probability)]
-    top_p: Option<f64>,
-    /// Draw among the tokens with at least this share of the likeliest's probability [default: the model's, or 0]
-    #[arg(long, value_name = "P", value_parser = share)]
-    min_p: Option<f64>,
-    /// Above 1, tokens that the text already has become less likely [default: the model's, or 1]
-    #[arg(long, value_name = "R", value_parser = positive)]
-    repetition_penalty: Option<f64>,
-    /// Take this from the logit of each token that the continuation already has
-    #[arg(long, value_name = "X", allow_negative_numbers = true)]
-    presence_penalty: Option<f64>,
-    /// The same for each time that it has the token
-    #[arg(long, value_name = "X", allow_negative_numbers = true)]
-    frequency_penalty: Option<f64>,
-    /// End the text just before this would appear in it; may be repeated
-    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
-    stop: Vec<String>,
-    /// Take none of the model's defaults but the tokens that start and end a text
-    #[arg(long)]
-    ignore_generation_config: bool,
-    /// The seed of the draws
-    #[arg(long, value_name = "S", default_value_t = 0)]
-    seed: u64,
-    /// Keep the weights in a smaller form
-    #[arg(long, value_enum, value_name = "FORM")]
-    quantize: Option<Quantize>,
-    /// A LoRA adapter from PEFT, as a folder or a Hugging Face id; may be repeated
-    #[arg(long, value_name = "ADAPTER")]
-    lora: Vec<PathBuf>,
-    /// Divide the experts of a mixture among these devices, wherever the rest is
-    #[arg(long, value_name = "cpu:0,cpu:1")]
-    experts: Option<Devices>,
+    #[command(flatten)]
+    sampling: SamplingFlags,
     /// Write the first prompt's `tokens`, with its continuation, and the `logits` after each to this .npz or .safetensors file
     #[arg(long, value_name = "FILE", value_parser = archive)]
     logits: Option<PathBuf>,
@@ -79,59 +38,21 @@ pub struct Generate {
     placement: Flags,
 }
 
-fn probability(text: &str) -> Result<f64, &'static str> {
-    not_negative(text)
-        .ok()
-        .filter(|&number| number > 0.0 && number <= 1.0)
-        .ok_or("write a number above 0 and at most 1")
-}
-
 fn archive(text: &str) -> Result<PathBuf, &'static str> {
     let holds_several =
         [".npz", ".safetensors"].iter().any(|suffix| text.to_lowercase().ends_with(suffix));
     holds_several.then(|| text.into()).ok_or("name a .npz or .safetensors file")
 }
 
-fn share(text: &str) -> Result<f64, &'static str> {
-    not_negative(text).ok().filter(|&number| number <= 1.0).ok_or("write a number from 0 to 1")
-}
-
-fn positive(text: &str) -> Result<f64, &'static str> {
-    not_negative(text).ok().filter(|&number| number > 0.0).ok_or("write a number above 0")
-}
-
 impl Generate {
-    fn sampling(&self) -> Sampling {
-        let mut sampling =
-            self.max_tokens.map_or_else(Sampling::default, Sampling::new).seed(self.seed);
-        let numbers = [
-            (self.temperature, Sampling::temperature as fn(&Sampling, f64) -> Sampling),
-            (self.top_p, Sampling::top_p),
-            (self.min_p, Sampling::min_p),
-            (self.repetition_penalty, Sampling::repetition_penalty),
-            (self.presence_penalty, Sampling::presence_penalty),
-            (self.frequency_penalty, Sampling::frequency_penalty),
-        ];
-        for (number, set) in numbers {
-            sampling = number.iter().fold(sampling, |sampling, &number| set(&sampling, number));
-        }
-        sampling = self.top_k.iter().fold(sampling, |sampling, &count| sampling.top_k(count));
-        sampling = self.stop.iter().fold(sampling, |sampling, text| sampling.stop(text));
-        if self.ignore_generation_config { sampling.ignore_generation_config() } else { sampling }
-    }
-
     pub fn carry_out(self) -> Result<()> {
         self.logits.iter().try_for_each(|path| hetr_io::check_writable(path))?;
-        let model =
-            self.lora.iter().try_fold(LanguageModel::open(&self.model)?, LanguageModel::lora)?;
-        let model = self.quantize.into_iter().fold(model, LanguageModel::quantize);
-        let model = self.experts.iter().cloned().fold(model, LanguageModel::experts_on);
-        let (model, sampling) = (if self.raw { model.raw() } else { model }, self.sampling());
+        let (model, sampling) = (self.model.open()?, self.sampling.sampling());
+        let model = if self.raw { model.raw() } else { model };
         let lengths = self.prompt.iter().map(|prompt| Ok(model.tokens(prompt)?.len()));
         let lengths = lengths.collect::<Result<Vec<_>>>()?;
         let (model, context) = hetr_language::internal::sized_for(model, &lengths, &sampling)?;
-        let mut generator =
-            model.start(self.placement.or_sharing("pipeline".parse()?).builder())?;
+        let mut generator = model.start(settings(self.placement)?)?;
 
         // The first continuation is shown as it comes, and the others when all have ended.
         let (is_shown, mut written) = (crate::rank() == 0 && !self.json, Ok(()));
@@ -212,13 +133,6 @@ fn why_blank(continuation: &Continuation, model: &LanguageModel, is_raw: bool) -
         _ if text.is_empty() => "the model made only special tokens, which --json shows".into(),
         _ => "the model made only white space".into(),
     })
-}
-
-/// A file or a pipe gets the very text.
-fn write(text: &str) -> io::Result<()> {
-    let mut stdout = io::stdout();
-    let text = if stdout.is_terminal() { printable(text) } else { text.into() };
-    stdout.write_all(text.as_bytes()).and_then(|()| stdout.flush())
 }
 
 /// The tokens after the first of each prompt.

@@ -1,14 +1,20 @@
 //! The `hetr` command. Results go to stdout or to files, and everything else to stderr.
 
+#[cfg(feature = "language")]
+mod chat;
 mod devices;
 #[cfg(feature = "language")]
 mod generate;
 mod inputs;
+#[cfg(feature = "language")]
+mod language;
 mod launch;
 mod model;
 mod node;
 mod plan;
 mod run;
+#[cfg(feature = "serve")]
+mod serve;
 mod train;
 
 use std::ffi::OsString;
@@ -18,12 +24,18 @@ use std::path::Path;
 use std::time::Duration;
 
 use clap::{CommandFactory, Parser};
-#[cfg(feature = "language")]
-use generate::Generate;
 use hetr_launcher::signal;
 use hetr_runtime::internal::errors;
 use hetr_train::internal::ArraysExt;
 
+#[cfg(not(feature = "serve"))]
+use self::LeftOut as Serve;
+#[cfg(feature = "serve")]
+use self::serve::Serve;
+#[cfg(not(feature = "language"))]
+use self::{LeftOut as Chat, LeftOut as Generate};
+#[cfg(feature = "language")]
+use self::{chat::Chat, generate::Generate};
 use crate::data::Arrays;
 use crate::{DType, Error, Result};
 
@@ -70,6 +82,21 @@ do_constant_folding=False in the older exporter.")]
   hetr generate model.gguf --prompt 'Once' --nodes local,desktop:7000
   hetr generate ./llama --prompt 'Once' --temperature 0.8 --hostfile hosts --memory 4GiB")]
     Generate(Generate),
+    /// Talk with a language model
+    #[command(after_help = "Examples:
+  hetr chat HuggingFaceTB/SmolLM2-360M-Instruct --system 'Answer in one sentence.'
+  hetr chat model.gguf --nodes local,desktop:7000")]
+    Chat(Chat),
+    /// Offer a language model through the OpenAI API
+    #[command(
+        after_help = "The API key is in HETR_API_KEY. Where one is needed and none is set, it makes one and prints it.
+Ctrl-C or SIGTERM lets running requests finish, and the exit status is then 0.
+
+Examples:
+  hetr serve model.gguf
+  hetr serve model.gguf --listen 0.0.0.0:8000 --context 32768 --nodes local,desktop:7000"
+    )]
+    Serve(Serve),
     /// List the devices and launchers of this machine, and say why any is missing
     #[command(after_help = "Examples:
   hetr devices --test
@@ -122,15 +149,15 @@ Example:
 }
 
 /// Takes any arguments, so that the error can name the feature.
-#[cfg(not(feature = "language"))]
+#[cfg(not(feature = "serve"))]
 #[derive(clap::Args)]
-struct Generate {
+struct LeftOut {
     #[arg(hide = true, allow_hyphen_values = true)]
     _arguments: Vec<OsString>,
 }
 
 /// Refuses `what`, which this build has left out.
-#[cfg(not(all(feature = "distributed", feature = "language", feature = "onnx")))]
+#[cfg(not(all(feature = "distributed", feature = "onnx", feature = "serve")))]
 fn needs_feature<T>(what: &str, feature: &str) -> Result<T> {
     Err(Error::Setting(format!(
         "{what} needs the cargo feature `{feature}`, which this hetr was built without"
@@ -154,6 +181,14 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>) -> u8 {
         Command::Generate(command) => command.carry_out(),
         #[cfg(not(feature = "language"))]
         Command::Generate(_) => needs_feature("generating text", "language"),
+        #[cfg(feature = "language")]
+        Command::Chat(command) => command.carry_out(),
+        #[cfg(not(feature = "language"))]
+        Command::Chat(_) => needs_feature("a chat", "language"),
+        #[cfg(feature = "serve")]
+        Command::Serve(command) => command.carry_out(),
+        #[cfg(not(feature = "serve"))]
+        Command::Serve(_) => needs_feature("serving a model", "serve"),
         Command::Devices(command) => command.carry_out(),
         Command::Completions { shell } => {
             let mut script = Vec::new();

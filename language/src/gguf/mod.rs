@@ -29,9 +29,11 @@ pub fn open(path: &Path) -> Result<Contents> {
         let description = config::describe(&model.metadata, &mut weights)?;
         let mut keys = Keys::of(model.metadata.values.clone());
         let (source, settings) = (keys.take("tokenizer.chat_template")?, sampling(&mut keys)?);
+        let for_tools = keys.take("tokenizer.chat_template.tool_use")?;
         let vocabulary = Vocabulary::new(model.metadata, keys)?;
-        let template =
-            |source| ChatTemplate::new(path.into(), Ok(source), vocabulary.named.clone());
+        let template = |source| {
+            ChatTemplate::new(path.into(), Ok(source), for_tools, vocabulary.named.clone())
+        };
         let (start, ends) = (vocabulary.start, vocabulary.ends.clone());
         Ok(Contents {
             description,

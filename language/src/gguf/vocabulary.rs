@@ -1,8 +1,8 @@
 //! The tokenizer in a GGUF file. It gives the tokens that llama.cpp gives.
 
+use std::borrow::Cow;
 use std::cmp::Reverse;
 use std::io;
-use std::sync::LazyLock;
 
 use foldhash::HashMap;
 use hetr_io::gguf::{Metadata, Texts};
@@ -11,14 +11,14 @@ use serde_json::json;
 
 use super::merge::merge;
 use super::words::Words;
+use crate::escape::unescape;
 use crate::keys::Keys;
+use crate::pieces::{LETTERS, SPACE, of_byte_level, of_sentencepiece};
 
 /// The most tokens, merges, and tokens that are read whole. Real files have a tenth of each.
 const MAX_TOKENS: usize = 1 << 21;
 const MAX_MERGES: usize = 1 << 22;
 const MAX_SPECIAL: usize = 1 << 16;
-/// SentencePiece's space.
-const SPACE: &str = "▁";
 /// These end a turn, though files often name only one token that does.
 const ENDS: [&str; 11] = [
     "<EOT>",
@@ -34,15 +34,6 @@ const ENDS: [&str; 11] = [
     "<｜end▁of▁sentence｜>",
 ];
 
-/// The printable character that stands for each byte in a vocabulary of bytes.
-static LETTERS: LazyLock<[char; 256]> = LazyLock::new(|| {
-    let mut others = '\u{100}'..;
-    std::array::from_fn(|byte| match byte as u8 {
-        own @ (b'!'..=b'~' | 0xa1..=0xac | 0xae..) => own.into(),
-        _ => others.next().unwrap_or_default(),
-    })
-});
-
 #[derive(Clone, Copy, PartialEq)]
 enum Kind {
     Normal,
@@ -51,8 +42,6 @@ enum Kind {
     /// Read whole, and written as it is.
     UserDefined,
     Unused,
-    /// Such as `<0x0A>`.
-    Byte,
 }
 
 enum Model {
@@ -148,7 +137,6 @@ impl Vocabulary {
                 Some(2 | 3) => Kind::Control,
                 Some(4) => Kind::UserDefined,
                 Some(5) => Kind::Unused,
-                Some(6) => Kind::Byte,
                 _ => Kind::Normal,
             }
         })?;
@@ -206,6 +194,11 @@ impl Vocabulary {
         self.special.iter().map(|(text, _)| &**text)
     }
 
+    pub fn control_tokens(&self) -> impl Iterator<Item = (u32, &str)> {
+        let all = self.special.iter().map(|(text, id)| (*id, &**text));
+        all.filter(|&(id, _)| self.kinds[id as usize] == Kind::Control)
+    }
+
     fn id(&self, text: impl AsRef<[u8]>) -> Option<u32> {
         self.ids.get(text.as_ref()).copied()
     }
@@ -231,19 +224,20 @@ impl Vocabulary {
     }
 
     /// With any token that the file wants before a text, unless the text starts with it. The one that
-    /// it wants after a text comes only if that `is_whole`.
+    /// it wants after a text comes only if that `is_whole`, and is not from a chat template.
     pub fn encode(&self, text: &str, is_whole: bool) -> tokenizers::Result<Vec<u32>> {
         let mut tokens = Vec::new();
+        let plain = |text| if is_whole { Cow::from(text) } else { unescape(text) };
         for fragment in self.fragments(text) {
             match (fragment, &self.model) {
                 (Fragment::Token(id), _) => tokens.push(id),
                 (Fragment::Text(""), _) => {}
                 (Fragment::Text(text), Model::SentencePiece { scores, adds_space }) => {
-                    let text = format!("{}{text}", if *adds_space { " " } else { "" });
+                    let text = format!("{}{}", if *adds_space { " " } else { "" }, plain(text));
                     self.by_scores(&text.replace(' ', SPACE), scores, &mut tokens);
                 }
                 (Fragment::Text(text), Model::Bytes { merges, words }) => {
-                    for word in words.split(text)? {
+                    for word in words.split(&plain(text))? {
                         let word =
                             String::from_iter(word.bytes().map(|byte| LETTERS[usize::from(byte)]));
                         match self.id(&word).filter(|_| words.is_like_llama3) {
@@ -261,7 +255,8 @@ impl Vocabulary {
     fn by_scores(&self, text: &str, scores: &[f32], tokens: &mut Vec<u32>) {
         // The bits of a float are in its order, once those of negative ones are turned round.
         let rank = |pair: &str, _| {
-            let score = scores[self.id(pair)? as usize];
+            let id = self.id(pair).filter(|&id| self.kinds[id as usize] != Kind::Control)?;
+            let score = scores[id as usize];
             Some(i64::from(score.abs().to_bits()) * if score < 0.0 { 1 } else { -1 })
         };
         for piece in merge(text, rank).into_iter().map(|piece| &text[piece]) {
@@ -287,26 +282,24 @@ impl Vocabulary {
         }
     }
 
-    pub fn decode(&self, tokens: &[u32], skips_special: bool) -> String {
-        let mut bytes = Vec::new();
-        for &token in tokens {
-            let Some(text) = self.texts.get(token as usize).map(String::from_utf8_lossy) else {
-                continue;
-            };
-            match (self.kinds[token as usize], &self.model) {
-                (Kind::Control, _) if skips_special => {}
-                (Kind::Unused, _) => {}
-                (Kind::Control | Kind::UserDefined, _) => bytes.extend(text.bytes()),
-                (Kind::Byte, Model::SentencePiece { .. }) => bytes
-                    .extend(text.get(3..5).and_then(|digits| u8::from_str_radix(digits, 16).ok())),
-                (_, Model::SentencePiece { .. }) => bytes.extend(text.replace(SPACE, " ").bytes()),
-                (_, Model::Bytes { .. }) => {
-                    let byte = |letter| LETTERS.iter().position(|&own| own == letter);
-                    bytes.extend(text.chars().filter_map(byte).map(|byte| byte as u8));
-                }
-            }
+    pub fn bytes(&self, token: u32) -> Vec<u8> {
+        let Some(text) = self.texts.get(token as usize).map(String::from_utf8_lossy) else {
+            return Vec::new();
+        };
+        match (self.kinds[token as usize], &self.model) {
+            (Kind::Unused, _) => Vec::new(),
+            (Kind::Control | Kind::UserDefined, _) => text.bytes().collect(),
+            (_, Model::SentencePiece { .. }) => of_sentencepiece(&text),
+            (_, Model::Bytes { .. }) => of_byte_level(&text),
         }
-        String::from_utf8_lossy(&bytes).into()
+    }
+
+    pub fn decode(&self, tokens: &[u32], skips_special: bool) -> String {
+        let is_shown = |&&token: &&u32| {
+            !skips_special || self.kinds.get(token as usize) != Some(&Kind::Control)
+        };
+        let bytes = tokens.iter().filter(is_shown).flat_map(|&token| self.bytes(token));
+        String::from_utf8_lossy(&Vec::from_iter(bytes)).into()
     }
 }
 

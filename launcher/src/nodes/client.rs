@@ -207,6 +207,24 @@ impl Children for Client {
         };
         requests.into_iter().map(in_turn).collect()
     }
+
+    fn send(
+        &mut self,
+        requests: Vec<(usize, Request<'static>)>,
+    ) -> Result<Option<Vec<Reply>>, LaunchError> {
+        // Others may take a second round, for what a cache lacks.
+        if !requests.iter().all(|(_, request)| matches!(request, Request::Run { .. })) {
+            return self.call(requests).map(Some);
+        }
+        let errands = requests.into_iter().map(|(rank, request)| self.errand(rank, request));
+        let parcels = errands.map(|(rank, order, bodies)| (rank, Parcel(Some(order), bodies)));
+        let parcels = parcels.collect();
+        self.driver.send(parcels).map(|()| None)
+    }
+
+    fn receive(&mut self, ranks: &[usize]) -> Result<Vec<Reply>, LaunchError> {
+        self.driver.receive(ranks)
+    }
 }
 
 impl Drop for Client {

@@ -136,6 +136,18 @@ impl Children for Servers {
         let messages = requests.into_iter().map(|(rank, request)| (rank, Some(request))).collect();
         self.driver.ask(messages).map_err(|error| self.explain(error))
     }
+
+    fn send(
+        &mut self,
+        requests: Vec<(usize, Request<'static>)>,
+    ) -> Result<Option<Vec<Reply>>, LaunchError> {
+        let messages = requests.into_iter().map(|(rank, request)| (rank, Some(request))).collect();
+        self.driver.send(messages).map(|()| None).map_err(|error| self.explain(error))
+    }
+
+    fn receive(&mut self, ranks: &[usize]) -> Result<Vec<Reply>, LaunchError> {
+        self.driver.receive(ranks).map_err(|error| self.explain(error))
+    }
 }
 
 impl Drop for Servers {

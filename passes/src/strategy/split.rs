@@ -43,6 +43,11 @@ impl Split {
         self.ways.is_empty()
     }
 
+    #[doc(hidden)]
+    pub fn may_be_pipeline(&self) -> bool {
+        self.is_auto() || self.ways.iter().any(|&(way, _)| WAYS[way].1 == PIPELINE || way == HYBRID)
+    }
+
     /// The split for a mesh of these sizes.
     pub(crate) fn of(sizes: [usize; 3], shard: Option<Shard>) -> Self {
         let way = |axis| {

@@ -22,6 +22,9 @@ constructors! {
     batch => Error::Batch { step: u64, cause: InputError }
     interrupted => Error::Interrupted { signal: i32, step: u64, checkpoint: Option<PathBuf> }
     backend => Error::Backend { device: Device, problem: String }
+    request => Error::Request { field: String, problem: String }
+    prompt_too_long => Error::PromptTooLong { context: usize }
+    queue_full => Error::QueueFull { queue: usize }
     store_key => StoreError::Key { key: Key, problem: String }
     store_worker => StoreError::Worker { rank: usize, problem: String }
     store_server => StoreError::Server { rank: usize, server: usize, address: String, problem: String }

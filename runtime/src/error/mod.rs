@@ -226,6 +226,29 @@ pub enum Error {
         /// What is wrong.
         problem: String,
     },
+    /// A request to a language model has a mistake.
+    #[error("{field}: {problem}")]
+    #[non_exhaustive]
+    Request {
+        /// Where, under its name in the OpenAI API.
+        field: String,
+        /// What is wrong.
+        problem: String,
+    },
+    /// A request's prompt leaves no room in a language model's context.
+    #[error("the prompt leaves no room in the maximum context length of {context} tokens")]
+    #[non_exhaustive]
+    PromptTooLong {
+        /// The most tokens of a prompt and its reply.
+        context: usize,
+    },
+    /// A language model has as many requests waiting as it allows.
+    #[error("the queue of {queue} replies is full; try again soon")]
+    #[non_exhaustive]
+    QueueFull {
+        /// How many replies may wait.
+        queue: usize,
+    },
     /// The transformer was closed or dropped.
     #[error("the transformer was closed or dropped")]
     Closed,

@@ -6,15 +6,21 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use hetr_graph::{Array, Function, Type};
-use hetr_launcher::{MAX_CALLS, Request, Timings};
+use hetr_launcher::{Job, MAX_CALLS, Request, Timings};
 
-use super::{Session, replicas, sole_result};
+use super::{Session, answers, by_rank, replicas, sole_result};
 use crate::compile::Compiled;
 use crate::trace::Trace;
 use crate::{Device, Feed, Result};
 
 /// A plan, and feeds that have been checked for it.
 pub type Call<'a> = (&'a Arc<Compiled>, &'a [Feed<'a>]);
+
+/// Calls that have been started. They are collected in the order in which they were submitted.
+pub enum Submitted {
+    Done(Vec<Vec<Array>>),
+    Running(Vec<Arc<Compiled>>),
+}
 
 /// Those that any of the calls uses, in order.
 fn devices<'a>(calls: &[Call<'a>]) -> BTreeSet<&'a Device> {
@@ -35,19 +41,59 @@ impl Session {
     /// Runs plans of `function` in order. A device starts each as soon as it has done its part of
     /// the last, so the stages of a pipeline work on several at once.
     pub fn run_all(&mut self, calls: &[Call<'_>], function: &Function) -> Result<Vec<Vec<Array>>> {
-        for &(compiled, _) in calls {
-            if !self.is_loaded(compiled) {
-                self.check_room(compiled)?;
-                self.agree(|| format!("starting {}", compiled.name()))?;
-                self.start(compiled.devices.iter().cloned())?;
-                self.settle(&compiled.homes, function)?;
-            }
-        }
+        calls.iter().try_for_each(|(compiled, _)| self.prepare(compiled, function))?;
         let mut results = Vec::with_capacity(calls.len());
         for calls in calls.chunks(if self.config.trace.is_some() { 1 } else { MAX_CALLS }) {
             results.extend(self.execute(calls)?);
         }
         Ok(results)
+    }
+
+    /// Whether calls can run while their caller goes on. Ranks must agree on each, and a trace
+    /// times each alone.
+    pub fn can_overlap_calls(&self) -> bool {
+        !self.is_spmd() && self.config.trace.is_none()
+    }
+
+    /// Starts what [`run_all`](Self::run_all) does, and leaves it running if it can.
+    pub fn submit(&mut self, calls: &[Call<'_>], function: &Function) -> Result<Submitted> {
+        if !self.can_overlap_calls() || calls.len() > MAX_CALLS {
+            return self.run_all(calls, function).map(Submitted::Done);
+        }
+        calls.iter().try_for_each(|(compiled, _)| self.prepare(compiled, function))?;
+        let owned = |(device, request)| {
+            let Request::Run { ids, inputs, is_timed, buffer, .. } = request else {
+                unreachable!()
+            };
+            let inputs = inputs.into_iter().map(|bytes| bytes.into_owned().into()).collect();
+            (device, Request::Run { ids, inputs, is_timed, buffer, interrupt: None })
+        };
+        let requests = self.requests(calls, false)?.into_iter().map(owned).collect();
+        self.on_job(Some(calls[0].0), |job| job.submit(by_rank(job, requests)))?;
+        Ok(Submitted::Running(calls.iter().map(|&(compiled, _)| compiled.clone()).collect()))
+    }
+
+    /// The results of each call.
+    pub fn collect(&mut self, submitted: Submitted) -> Result<Vec<Vec<Array>>> {
+        let plans = match submitted {
+            Submitted::Done(results) => return Ok(results),
+            Submitted::Running(plans) => plans,
+        };
+        let calls = Vec::from_iter(plans.iter().map(|compiled| (compiled, &[][..])));
+        let replies = self.on_job(Some(&plans[0]), Job::collect)?;
+        Ok(self.join(&calls, answers(devices(&calls), replies, Some(&plans[0]))?))
+    }
+
+    /// Does all that comes before the first run of a plan.
+    pub fn prepare(&mut self, compiled: &Arc<Compiled>, function: &Function) -> Result<()> {
+        if !self.is_loaded(compiled) {
+            self.check_room(compiled)?;
+            self.agree(|| format!("starting {}", compiled.name()))?;
+            self.start(compiled.devices.iter().cloned())?;
+            self.settle(&compiled.homes, function)?;
+            self.load(compiled)?;
+        }
+        Ok(())
     }
 
     /// Runs a plan that has run before, and returns each device's times in place of the results.
@@ -79,6 +125,15 @@ impl Session {
                 self.load(compiled)?;
             }
         }
+        let requests = self.requests(calls, is_timed)?;
+        self.call(requests, Some(calls[0].0))
+    }
+
+    fn requests<'a>(
+        &mut self,
+        calls: &[Call<'a>],
+        is_timed: bool,
+    ) -> Result<Vec<(&'a Device, Request<'a>)>> {
         let first = calls[0].0;
         let is_interruptible = calls.len() == 1 && first.is_interruptible;
         let interrupt = self.config.interrupt.clone().filter(|_| is_interruptible);
@@ -114,7 +169,7 @@ impl Session {
         });
         let requests = requests.collect::<Result<_>>()?;
         self.checksums = checksums;
-        self.call(requests, Some(first))
+        Ok(requests)
     }
 
     /// The results of each call. With a trace there is one.
@@ -123,11 +178,16 @@ impl Session {
             Some(_) => self.timed(calls[0])?.0,
             None => self.feed(calls, false)?,
         };
+        Ok(self.join(calls, replies))
+    }
+
+    /// Makes whole results of the devices' shards.
+    fn join(&mut self, calls: &[Call<'_>], replies: Vec<Vec<u8>>) -> Vec<Vec<Array>> {
         let array = |ty: &Type, buffer| Array::from_buffer(ty.dtype, ty.shape(), buffer);
         if let [(compiled, _)] = calls
             && let Some(ty) = sole_result(compiled)
         {
-            return Ok(vec![replies.into_iter().map(|reply| array(ty, reply)).collect()]);
+            return vec![replies.into_iter().map(|reply| array(ty, reply)).collect()];
         }
         let room = |ty: &Type| {
             array(ty, self.spare.take(ty.bytes()).unwrap_or_else(|| vec![0; ty.bytes()]))
@@ -150,6 +210,6 @@ impl Session {
             }
             self.buffers.push(reply);
         }
-        Ok(all)
+        all
     }
 }

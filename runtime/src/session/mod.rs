@@ -23,6 +23,7 @@ use hetr_launcher::signal::SIGINT;
 use hetr_launcher::{Job, Method, Refusal, Reply, Request};
 use hetr_passes::Homes;
 
+pub use self::calls::Submitted;
 use crate::checkpoint::origin::Values;
 use crate::compile::{Compiled, check_variable};
 use crate::config::Config;
@@ -198,12 +199,16 @@ impl Session {
         };
         let checksums = std::mem::take(&mut self.checksums);
         self.agree_on_inputs(doing, checksums)?;
-        let job = self.job.as_mut().ok_or(Error::Closed)?;
-        let by_rank = requests.into_iter().map(|(device, request)| {
-            (job.rank(device).expect("the job has every device"), request)
-        });
-        let by_rank = by_rank.collect();
-        job.call(by_rank).map_err(|mut error| {
+        self.on_job(plan, |job| job.call(by_rank(job, requests)))
+    }
+
+    /// Ends the session if `work` fails.
+    fn on_job<T>(
+        &mut self,
+        plan: Option<&Compiled>,
+        work: impl FnOnce(&mut Job) -> Result<T, LaunchError>,
+    ) -> Result<T> {
+        work(self.job.as_mut().ok_or(Error::Closed)?).map_err(|mut error| {
             if let LaunchError::Failed { op: op @ None, .. } = &mut error {
                 *op = plan.map(Compiled::purpose);
             }
@@ -212,29 +217,41 @@ impl Session {
         })
     }
 
-    /// The same, with any refusal as an error. `running` explains a bad index.
+    /// The [`replies`](Self::replies), with any refusal as an error. `running` explains a bad index.
     pub(crate) fn call(
         &mut self,
         requests: Vec<(&Device, Request)>,
         running: Option<&Compiled>,
     ) -> Result<Vec<Vec<u8>>> {
         let devices: Vec<_> = requests.iter().map(|(device, _)| *device).collect();
-        let replies = self.replies(requests, running)?;
-        let (mut answers, mut refusals) = (Vec::with_capacity(replies.len()), Vec::new());
-        for (device, reply) in devices.into_iter().zip(replies) {
-            match reply {
-                Ok(bytes) => answers.push(bytes.into_vec()),
-                Err(refusal) => refusals.push((device, refusal)),
-            }
-        }
-        // One device's interruption gives others bad indices, and either stops the rest.
-        let cause = refusals.into_iter().min_by_key(|(_, refusal)| match refusal {
-            Refusal::Interrupted => 0,
-            Refusal::Stopped => 2,
-            _ => 1,
-        });
-        cause.map_or(Ok(answers), |(device, refusal)| Err(refused(device, refusal, running)))
+        answers(devices, self.replies(requests, running)?, running)
     }
+}
+
+fn by_rank<'a>(job: &Job, requests: Vec<(&Device, Request<'a>)>) -> Vec<(usize, Request<'a>)> {
+    let rank = |device| job.rank(device).expect("the job has every device");
+    requests.into_iter().map(|(device, request)| (rank(device), request)).collect()
+}
+
+fn answers<'a>(
+    devices: impl IntoIterator<Item = &'a Device>,
+    replies: Vec<Reply>,
+    running: Option<&Compiled>,
+) -> Result<Vec<Vec<u8>>> {
+    let (mut answers, mut refusals) = (Vec::with_capacity(replies.len()), Vec::new());
+    for (device, reply) in devices.into_iter().zip(replies) {
+        match reply {
+            Ok(bytes) => answers.push(bytes.into_vec()),
+            Err(refusal) => refusals.push((device, refusal)),
+        }
+    }
+    // One device's interruption gives others bad indices, and either stops the rest.
+    let cause = refusals.into_iter().min_by_key(|(_, refusal)| match refusal {
+        Refusal::Interrupted => 0,
+        Refusal::Stopped => 2,
+        _ => 1,
+    });
+    cause.map_or(Ok(answers), |(device, refusal)| Err(refused(device, refusal, running)))
 }
 
 fn refused(device: &Device, refusal: Refusal, running: Option<&Compiled>) -> Error {

@@ -1,0 +1,98 @@
+"""Runs a language model from its files, with the requests and answers of the OpenAI API."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Generator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Literal, overload
+
+from . import _hetr
+from .errors import UsageError
+from .placement import Path, Placement, _flags
+
+if TYPE_CHECKING:
+    from typing_extensions import Self, Unpack
+
+__all__ = ["Engine"]
+
+Body = dict[str, Any]
+Chunks = Generator[Body, None, None]
+Messages = Sequence[Mapping[str, Any]]
+Prompt = str | Sequence[str] | Sequence[int] | Sequence[Sequence[int]]
+
+
+class Engine:
+    """A model on its devices. Requests from any threads share one batch and its cache.
+
+    Args:
+        model: A GGUF file, a folder of Transformers, or an id on Hugging Face.
+        context: The most tokens of a prompt and its reply: 8192, or the model's if less.
+        batch: How many replies are made at once: 16.
+        cache: How many tokens the cache holds for all of them: two contexts.
+        queue: How many more replies may wait: 128.
+        lora: One or more LoRA adapters from PEFT.
+        quantize: Keeps float weights in a smaller form.
+        experts: The devices for the experts of a mixture.
+    """
+
+    def __init__(
+        self,
+        model: Path,
+        *,
+        context: int | None = None,
+        batch: int | None = None,
+        cache: int | None = None,
+        queue: int | None = None,
+        lora: Path | list[Path] | None = None,
+        quantize: Literal["int8"] | None = None,
+        experts: str | None = None,
+        **placement: Unpack[Placement],
+    ) -> None:
+        if placement.get("shares") and not placement.get("split"):
+            placement["split"] = "pipeline"
+        adapters = lora if isinstance(lora, list) else [lora] if lora else []
+        sizes = {"context": context, "batch": batch, "cache": cache, "queue": queue}
+        weights = {"lora": adapters, "quantize": quantize, "experts": experts}
+        self._engine = _hetr.Engine(model, {**sizes, **weights}, _flags(placement))
+
+    @overload
+    def chat(self, messages: Messages, *, stream: Literal[True], **fields: Any) -> Chunks: ...
+    @overload
+    def chat(self, messages: Messages, *, stream: Literal[False] = ..., **fields: Any) -> Body: ...
+    def chat(self, messages: Messages, *, stream: bool = False, **fields: Any) -> Body | Chunks:
+        """Answers as `/v1/chat/completions` does. Closing a stream ends its request."""
+        return self._answer(True, {"messages": messages, "stream": stream, **fields})
+
+    @overload
+    def complete(self, prompt: Prompt, *, stream: Literal[True], **fields: Any) -> Chunks: ...
+    @overload
+    def complete(self, prompt: Prompt, *, stream: Literal[False] = ..., **fields: Any) -> Body: ...
+    def complete(self, prompt: Prompt, *, stream: bool = False, **fields: Any) -> Body | Chunks:
+        """Answers as `/v1/completions` does."""
+        return self._answer(False, {"prompt": prompt, "stream": stream, **fields})
+
+    def _answer(self, is_chat: bool, body: Body) -> Body | Chunks:
+        try:
+            text = json.dumps(body, allow_nan=False)
+        except (TypeError, ValueError) as error:
+            raise UsageError(f"the request is not JSON: {error}") from error
+        chunks = self._chunks(self._engine.start(is_chat, text))
+        return chunks if body["stream"] else next(chunks)
+
+    def _chunks(self, answer: _hetr.Answer) -> Chunks:
+        """As a method, it keeps the engine alive."""
+        try:
+            while (text := answer.next()) is not None:
+                yield json.loads(text)
+        finally:
+            answer.close()
+
+    def close(self) -> None:
+        """Ends its requests and stops its devices."""
+        self._engine.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
