@@ -146,22 +146,29 @@ def node(port: int, *before: str) -> list[str]:
     return [*before, HETR, "node", "--listen", f"127.0.0.1:{port}", "--cache-size", "0"]
 
 
-def pipeline(file: str, rounds: int) -> str:
-    """Two nodes with a core each, against one of them."""
-    ports = [free_port(), free_port()]
-    names = [f"127.0.0.1:{port}" for port in ports]
+def cpu_seconds(process: "subprocess.Popen[bytes]") -> float:
+    ticks = Path(f"/proc/{process.pid}/stat").read_text().split()[13:15]
+    return sum(map(int, ticks)) / os.sysconf("SC_CLK_TCK")
 
-    def on(*flags: str) -> tuple[float, float]:
-        return load(lambda port: hetr(file, port, *flags), 75, temperature=0)
 
+def pipeline(file: str, _: int) -> str:
+    """How much of the time two nodes with a core each work, while clients decode."""
+    port, ports, lines = free_port(), [free_port(), free_port()], []
+    names = ",".join(f"127.0.0.1:{own}" for own in ports)
     with contextlib.ExitStack() as stack:
-        for core, port in enumerate(ports):
-            stack.enter_context(running(*node(port, "taskset", "-c", str(core))))
+        commands = (node(own, "taskset", "-c", str(core)) for core, own in enumerate(ports))
+        nodes = [stack.enter_context(running(*command)) for command in commands]
         time.sleep(1)
-        two = partial(on, "--nodes", ",".join(names), "--split", "pipeline")
-        return race(
-            ["tokens/s", "first token, ms"], [two, partial(on, "--nodes", names[0])], rounds
-        )
+        stack.enter_context(running(*hetr(file, port, "--nodes", names, "--split", "pipeline")))
+        wait_until_ready(port)
+        for count in (1, CLIENTS):
+            since, before = time.perf_counter(), sum(map(cpu_seconds, nodes))
+            timed(port, [question(0, 1)], max_tokens=256, n=count, temperature=0)
+            elapsed, worked = time.perf_counter() - since, sum(map(cpu_seconds, nodes)) - before
+            lines.append(
+                f"{count}: {256 * count / elapsed:.0f} tokens/s, {worked / elapsed / 2:.0%} busy"
+            )
+    return "; ".join(lines)
 
 
 def resident_mb(process: "subprocess.Popen[bytes]") -> float:

@@ -84,6 +84,7 @@ pub use ndarray;
 #[doc = include_str!("../docs/placement.md")]
 #[doc = include_str!("../docs/auto.md")]
 #[doc = include_str!("../docs/language.md")]
+#[doc = include_str!("../docs/serving.md")]
 #[doc = include_str!("../docs/nodes.md")]
 #[doc = include_str!("../docs/launchers.md")]
 #[doc = include_str!("../docs/communication.md")]

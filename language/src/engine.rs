@@ -173,16 +173,26 @@ impl Worker {
             });
             drop(scheduler);
             drop(runner);
-            runner = loop {
-                if let Err(RecvTimeoutError::Disconnected) = self.rows.recv_timeout(PERIOD) {
-                    return;
-                } else if let Ok(runner) = Runner::start_for_serving(&self.model, &self.settings) {
-                    break runner;
-                }
-            };
+            let Some(new) = self.restart() else { return };
             hetr_comm::warn!("the model is placed again");
-            lock(&self.status).failure = None;
+            (runner, lock(&self.status).failure) = (new, None);
         }
+    }
+
+    /// Tries until the devices are back, or the engine is dropped.
+    fn restart(&self) -> Option<Runner> {
+        let mut last = None;
+        while let Err(RecvTimeoutError::Timeout) = self.rows.recv_timeout(PERIOD) {
+            match Runner::start_for_serving(&self.model, &self.settings) {
+                Ok(runner) => return Some(runner),
+                Err(error) if last.as_ref() != Some(&error) => {
+                    hetr_comm::warn!("{error}; trying again");
+                    last = Some(error);
+                }
+                Err(_) => {}
+            }
+        }
+        None
     }
 
     /// Until the engine is dropped, or the devices fail.

@@ -1,7 +1,8 @@
 //! Keeping a reply within a grammar, by ruling out tokens. `llguidance` does the parsing.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
+use std::thread;
 
 use hetr_runtime::internal::errors;
 use hetr_runtime::{Error, Result};
@@ -14,6 +15,30 @@ use super::LanguageModel;
 
 /// What may stand between the parts of JSON. A model that is given no limit may never stop.
 pub const SPACE: &str = r"\x20|\x0A[\x20\x09]{0,20}";
+
+/// The compiler recurses through a schema and its references. This bounds how far, and its stack
+/// has room for that.
+const MAX_DEPTH: usize = 4096;
+const STACK_BYTES: usize = 256 << 20;
+
+/// Refuses a schema from this `field` of a request that might be too deep.
+pub fn check_depth(schema: &Value, field: &str) -> Result<()> {
+    fn nesting<'a>(value: &'a Value, targets: &mut HashSet<&'a str>) -> usize {
+        targets.extend(value["$ref"].as_str());
+        let fields = value.as_object().into_iter().flat_map(|all| all.values());
+        let parts = value.as_array().into_iter().flatten().chain(fields);
+        parts.map(|part| 1 + nesting(part, targets)).max().unwrap_or(0)
+    }
+    let mut targets = HashSet::new();
+    let (depth, count) = (nesting(schema, &mut targets), targets.len());
+    if depth * (count + 1) <= MAX_DEPTH {
+        return Ok(());
+    }
+    let problem = format!(
+        "its depth of {depth} times its {count} references is over the limit of {MAX_DEPTH}"
+    );
+    Err(refusal(field, problem))
+}
 
 /// The rule for JSON that fits `schema`. A keyword that cannot be enforced is refused if it
 /// `is_strict`, and otherwise passed over.
@@ -60,7 +85,13 @@ impl Grammars {
     /// For a grammar in Lark's syntax, from this `field` of a request. One that `waits` applies only
     /// once it is [started](Guide::start_at).
     pub fn guide(&self, grammar: String, field: &'static str, waits: bool) -> Result<Guide> {
-        let matcher = Matcher::new(self.factory.create_parser(TopLevelGrammar::from_lark(grammar)));
+        let compile =
+            || Matcher::new(self.factory.create_parser(TopLevelGrammar::from_lark(grammar)));
+        let matcher = thread::scope(|scope| {
+            let thread =
+                thread::Builder::new().stack_size(STACK_BYTES).spawn_scoped(scope, compile);
+            thread.map_err(Error::data)?.join().map_err(|_| refusal(field, "it cannot be compiled"))
+        })?;
         if let Some(problem) = matcher.get_error() {
             return Err(refusal(field, problem));
         }

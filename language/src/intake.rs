@@ -3,12 +3,12 @@
 
 use std::sync::Arc;
 
+use hetr_runtime::Result;
 use hetr_runtime::internal::errors;
-use hetr_runtime::{Error, Result};
 use serde_json::{Value, json};
 
 use super::escape::Escaper;
-use super::grammar::{Grammars, Guide, json_rule};
+use super::grammar::{Grammars, Guide, check_depth, json_rule};
 use super::request::{Message, Prompt, Request, ToolChoice};
 use super::row::Row;
 use super::tools::{Arguments, CallReader, Format, Tool, call_rules};
@@ -106,6 +106,7 @@ impl Intake {
         if schema.as_ref().is_some_and(|schema| !schema.is_object()) {
             return refuse("response_format", "a schema must be an object");
         }
+        schema.iter().try_for_each(|schema| check_depth(schema, "response_format"))?;
         self.check_known("logit_bias", sampling.biases.iter().map(|&(token, _)| token))
     }
 
@@ -197,7 +198,7 @@ impl Intake {
     }
 }
 
-fn tool((at, tool): (usize, &Value)) -> Result<Tool, Error> {
+fn tool((at, tool): (usize, &Value)) -> Result<Tool> {
     let (function, field) = (&tool["function"], |key| format!("tools[{at}].function.{key}"));
     let is_name = |name: &&str| {
         (1..=128).contains(&name.len())
@@ -211,6 +212,7 @@ fn tool((at, tool): (usize, &Value)) -> Result<Tool, Error> {
         schema @ Value::Object(_) => schema.clone(),
         _ => return refuse(&field("parameters"), "a schema must be an object"),
     };
+    check_depth(&parameters, &field("parameters"))?;
     parameters["type"] = "object".into();
     Ok(Tool { name: name.into(), parameters, is_strict: function["strict"] == true })
 }

@@ -140,6 +140,19 @@ def test_a_second_turn_reads_only_what_is_new(tmp_path, family):
     oracle.check_prompt(body, oracle.tokens(second))
 
 
+def test_a_chain_of_references_is_followed_up_to_the_limit(tmp_path):
+    def chain(count):
+        links = {f"a{at}": {"$ref": f"#/$defs/a{at + 1}"} for at in range(count)}
+        schema = {"$ref": "#/$defs/a0", "$defs": links | {f"a{count}": {"const": 7}}}
+        return {"type": "json_schema", "json_schema": {"schema": schema}}
+
+    Oracle(tmp_path)
+    with Engine(tmp_path, batch=1) as engine:
+        assert text_of(engine.chat(user("Hi"), response_format=chain(1360))) == "7"
+        with pytest.raises(hetr.UsageError, match="over the limit"):
+            engine.chat(user("Hi"), response_format=chain(7000))
+
+
 def test_streams_end_with_their_engine(tmp_path):
     Oracle(tmp_path)
     engine = Engine(tmp_path, batch=1, queue=0)
@@ -160,7 +173,8 @@ def test_a_piped_chat_keeps_its_turns_and_their_cache(tmp_path):
     one = oracle.answer(start, 6)
     two = oracle.answer([*start, {"role": "assistant", "content": one}, *user("Two")], 6)
     assert done.stdout.decode() == f"{one}\n{two}\n{one}\n", done.stderr
-    assert re.findall(rb"(\d+) cached.* tokens/s", done.stderr) == [b"0", b"160", b"160"]
+    counts = list(map(int, re.findall(rb"(\d+) cached.* tokens/s", done.stderr)))
+    assert counts == [0, *[len(oracle.tokens(start)) // 32 * 32] * 2] != [0, 0, 0]
 
 
 def test_ctrl_c_stops_a_reply_and_history_brings_a_line_back(tmp_path):

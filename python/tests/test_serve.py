@@ -22,6 +22,8 @@ from common import COMMAND
 from langchain_openai import ChatOpenAI
 from language_models import PROMPT, listening, node
 
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
+
 KEY = "0123456789abcdef"
 HI = dict(model="tiny", messages=user("Hi"))
 GREEDY = dict(model="tiny", temperature=0, max_tokens=16)
@@ -313,15 +315,20 @@ def test_replies_that_outgrow_the_cache_wait_and_go_on(oracle):
     assert [choice.text for choice in choices] == expected
 
 
-def test_sigterm_finishes_what_runs_and_no_prompt_is_logged(oracle):
+def test_sigterm_finishes_what_runs_and_nothing_is_compiled_or_logged(oracle):
     with serving(oracle.folder, env=os.environ | {"HETR_LOG": "trace"}) as server:
+        log = ThreadPoolExecutor().submit(server.process.stdout.read)
+        for length in range(1, 300, 13):
+            server.chat(
+                **HI | dict(messages=user(str(length) * length)), max_tokens=2, n=length % 9 + 1
+            )
         options = dict(messages=user("confidential"), max_tokens=500, n=4)
         stream = server.chat(**ENDLESS | options, stream_options={"include_usage": True})
-        log = ThreadPoolExecutor().submit(server.process.stdout.read)
         server.process.send_signal(signal.SIGTERM)
         assert list(stream)[-1].usage.completion_tokens == 2000
         assert server.process.wait(60) == 0
-        assert "confidential" not in log.result()
+        assert "compiled a plan" in server.process.said
+        assert not re.search("confidential|compiled a plan", log.result())
 
 
 def test_a_lost_node_is_named_and_service_returns_with_it(oracle, monkeypatch):

@@ -97,6 +97,7 @@ impl Computation {
                 let module = session.bind(&self.function, &key.1)?;
                 let compiled = session.config.compile(&module, &module.hints(), &session.homes)?;
                 session.register(&compiled, &self.function)?;
+                tracing::debug!(plan = compiled.id, "compiled a plan");
                 Arc::new(compiled)
             }
         };

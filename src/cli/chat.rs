@@ -80,7 +80,8 @@ impl Chat {
                     {
                         remark(format!("error: {error}"))
                     }
-                    said => said?,
+                    Ok(false) => return Ok(()),
+                    said => _ = said?,
                 },
             }
         }
@@ -110,28 +111,30 @@ impl Conversation {
         Ok(stream)
     }
 
-    fn say(&mut self, text: &str, is_interactive: bool) -> Result<()> {
+    /// Returns whether anyone still reads the replies.
+    fn say(&mut self, text: &str, is_interactive: bool) -> Result<bool> {
         let (message, since, catcher) = (Message::user(text), Instant::now(), Catcher::start());
         let (mut stream, mut reply, mut first) = (self.ask(&message)?, Reply::default(), None);
-        let show = |text: &str| {
-            write(text).map_err(|error| errors::file("stdout".into(), error.to_string()))
-        };
-        while catcher.received().is_none() && reply.end.is_none() {
+        let mut shown = Ok(());
+        while catcher.received().is_none() && reply.end.is_none() && shown.is_ok() {
             if stream.wait(TICK)
                 && let Some(piece) = stream.next().transpose()?
             {
                 first.get_or_insert(since.elapsed());
-                show(&piece.text)?;
+                shown = write(&piece.text);
                 reply.push(piece);
             }
         }
-        show("\n")?;
+        match shown.and_then(|()| write("\n")) {
+            Err(error) if error.kind() == io::ErrorKind::BrokenPipe => return Ok(false),
+            shown => shown.map_err(|error| errors::file("stdout".into(), error.to_string()))?,
+        }
         if let Some(signal) =
             catcher.received().filter(|&signal| signal != SIGINT || !is_interactive)
         {
             return Err(errors::interrupted(signal, 0, None));
         }
-        let Some(first) = first else { return Ok(()) };
+        let Some(first) = first else { return Ok(true) };
         let (prompt, cached, new) =
             (stream.prompt_tokens(), reply.cached_tokens, reply.tokens.len());
         let rate = new.saturating_sub(1) as f64 / (since.elapsed() - first).as_secs_f64();
@@ -141,6 +144,6 @@ impl Conversation {
             if is_cut { "; the context is full" } else { "" }
         ));
         self.turns.push([message, Message::from(&reply)]);
-        Ok(())
+        Ok(true)
     }
 }

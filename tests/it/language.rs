@@ -7,7 +7,7 @@ use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Output};
 
-use hetr::language::{End, Generator, LanguageModel, Sampling};
+use hetr::language::{End, Generator, LanguageModel, Request, Sampling};
 use hetr::nn::Quantize;
 use hetr::{Builder, Devices, Launcher, Precision, Transformer};
 use serde::Deserialize;
@@ -116,6 +116,26 @@ fn every_split_gives_the_tokens_of_transformers(launcher: Launcher) {
             .for_each(|case| check(case, &prompts, batch, placed(launcher, split, devices)));
     }
     check(&cases[1], &prompts, 3, placed(launcher, "pipeline", 2).micro_batches(2).overlap(true));
+}
+
+on_both_launchers!(an_engine_gives_them_to_requests_that_overlap);
+fn an_engine_gives_them_to_requests_that_overlap(launcher: Launcher) {
+    let Answers { prompts, cases } = answers();
+    for case in &cases[..2] {
+        let folder = copy(&case.model, &case.changes);
+        let model = LanguageModel::open(folder.path()).unwrap().batch(4);
+        let engine = model.engine(placed(launcher, "pipeline", 2)).unwrap();
+        let request = |prompt: &String| Request::text(prompt).sampling(Sampling::new(TWELVE));
+        let start = |prompt| engine.stream(&request(prompt).replies(2)).unwrap();
+        drop(start(&prompts[0]));
+        let streams = Vec::from_iter(prompts.iter().map(start));
+        for (stream, expected) in streams.into_iter().zip(&case.tokens) {
+            let replies = stream.finish().unwrap();
+            assert_eq!([&replies[0].tokens, &replies[1].tokens], [expected; 2]);
+        }
+        let status = engine.status();
+        assert_eq!((status.running, status.waiting, status.cache_usage), (0, 0, 0.0));
+    }
 }
 
 #[test]

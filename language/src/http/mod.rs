@@ -26,9 +26,8 @@ const READ_TIMEOUT: Duration = Duration::from_secs(30);
 /// When stopping, how long clients may take to fetch replies that are complete.
 const LINGER: Duration = Duration::from_secs(5);
 const TICK: Duration = Duration::from_millis(50);
-/// Those that tokenise prompts and compile schemas, and the stack that a deep schema needs.
+/// Those that tokenise prompts and compile schemas.
 const INTAKE_THREADS: usize = 4;
-const INTAKE_STACK_BYTES: usize = 16 << 20;
 
 /// Offers an [`Engine`] through the OpenAI API.
 #[derive(Debug)]
@@ -88,7 +87,6 @@ impl Server {
         let runtime = tokio::runtime::Builder::new_current_thread()
             .enable_all()
             .max_blocking_threads(INTAKE_THREADS)
-            .thread_stack_size(INTAKE_STACK_BYTES)
             .build();
         runtime
             .and_then(|runtime| {

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use super::{ARGS, CALL_ID, CALLS, CLOSE, Format, OPEN, PYTHON, Tool, is_plain_text};
+use super::{ARGS, CALL_ID, CALLS, CLOSE, Format, OPEN, PYTHON, TYPED, Tool, is_plain_text};
 use crate::grammar::{SPACE, json_rule};
 
 /// Whose arguments must fit their schema. Those of others are any object.
@@ -39,17 +39,15 @@ pub fn call_rules(format: Format, tools: &[&Tool], enforced: Arguments, are_many
         let is_enforced = tool.is_strict || enforced == Arguments::OfAll;
         let (name, schema) = (quoted(&tool.name), is_enforced.then_some(&tool.parameters));
         let field = |key: &str, value: &str| format!(r#"{} ":" WS? {value}"#, quoted(&quoted(key)));
-        let object = |kind: &str, key: &str| {
+        let object = |start: &str, key: &str| {
             let (name, arguments) =
                 (field("name", &quoted(&name)), field(key, &format!("arguments_{at}")));
-            format!(r#""{{" WS? {kind} {name} "," WS? {arguments} WS? "}}""#)
+            format!(r#"{start} {name} "," WS? {arguments} WS? "}}""#)
         };
         let call = match format {
-            Format::Tagged | Format::Listed(_) => object("", "arguments"),
-            Format::Bare => object(
-                &format!(r#"({} "," WS?)?"#, field("type", r#""\"function\"""#)),
-                "parameters",
-            ),
+            Format::Tagged | Format::Listed(_) => object(r#""{" WS?"#, "arguments"),
+            // Its start is all that tells it from text.
+            Format::Bare => object(&format!(r#"("{{" | {} "," WS?)"#, quoted(TYPED)), "parameters"),
             Format::Named => {
                 format!(
                     "{name} ({} /[a-zA-Z0-9]{{9}}/)? {} arguments_{at}",

@@ -31,6 +31,7 @@ const CALL_ID: &str = "[CALL_ID]";
 const ARGS: &str = "[ARGS]";
 const GRANITE: &str = "<|tool_call|>";
 const PYTHON: &str = "<|python_tag|>";
+const TYPED: &str = "{\"type\": \"function\"";
 
 impl Format {
     /// The one that a chat template asks for, or writes earlier calls in.
@@ -63,7 +64,7 @@ impl Format {
         match self {
             Self::Tagged | Self::Xml | Self::Named => &self.markers()[..1],
             Self::Listed(markers) => markers,
-            Self::Bare => &[PYTHON, "{\"name\"", "{\"type\": \"function\""],
+            Self::Bare => &[PYTHON, "{\"name\"", TYPED],
         }
     }
 }
