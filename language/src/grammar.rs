@@ -1,54 +1,23 @@
 //! Keeping a reply within a grammar, by ruling out tokens. `llguidance` does the parsing.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::thread;
 
-use hetr_runtime::internal::errors;
 use hetr_runtime::{Error, Result};
 use llguidance::api::TopLevelGrammar;
 use llguidance::toktrie::{ApproximateTokEnv, SimpleVob, TokEnv, TokRxInfo, TokTrie};
 use llguidance::{Matcher, ParserFactory};
-use serde_json::{Value, json};
 
 use super::LanguageModel;
+use super::schema::unenforceable;
 
-/// What may stand between the parts of JSON. A model that is given no limit may never stop.
-pub const SPACE: &str = r"\x20|\x0A[\x20\x09]{0,20}";
-
-/// The compiler recurses through a schema and its references. This bounds how far, and its stack
-/// has room for that.
-const MAX_DEPTH: usize = 4096;
+/// The compiler recurses through a schema. This has room for the deepest that is allowed.
 const STACK_BYTES: usize = 256 << 20;
-
-/// Refuses a schema from this `field` of a request that might be too deep.
-pub fn check_depth(schema: &Value, field: &str) -> Result<()> {
-    fn nesting<'a>(value: &'a Value, targets: &mut HashSet<&'a str>) -> usize {
-        targets.extend(value["$ref"].as_str());
-        let fields = value.as_object().into_iter().flat_map(|all| all.values());
-        let parts = value.as_array().into_iter().flatten().chain(fields);
-        parts.map(|part| 1 + nesting(part, targets)).max().unwrap_or(0)
-    }
-    let mut targets = HashSet::new();
-    let (depth, count) = (nesting(schema, &mut targets), targets.len());
-    if depth * (count + 1) <= MAX_DEPTH {
-        return Ok(());
-    }
-    let problem = format!(
-        "its depth of {depth} times its {count} references is over the limit of {MAX_DEPTH}"
-    );
-    Err(refusal(field, problem))
-}
-
-/// The rule for JSON that fits `schema`. A keyword that cannot be enforced is refused if it
-/// `is_strict`, and otherwise passed over.
-pub fn json_rule(schema: &Value, is_strict: bool) -> String {
-    let mut schema = schema.as_object().cloned().unwrap_or_default();
-    let options =
-        json!({ "whitespace_pattern": SPACE, "lenient": !is_strict, "coerce_one_of": !is_strict });
-    schema.insert("x-guidance".into(), options);
-    format!("%json {}", Value::from(schema))
-}
+/// What the parser may have open at once. An optional property takes four.
+const MAX_ITEMS: usize = 20_000;
+/// A model may never end a number, so after this many digits it has to.
+const MAX_DIGITS: usize = 32;
 
 /// A model's vocabulary, ready for any grammar.
 pub struct Grammars {
@@ -77,7 +46,9 @@ impl Grammars {
         let tokens: TokEnv = Arc::new(ApproximateTokEnv::new(trie));
         let mut factory = ParserFactory::new_simple(&tokens).map_err(Error::data)?;
         // Its logs and long errors quote the text.
-        factory.quiet().limits_mut().verbose_errors = false;
+        let limits = factory.quiet().limits_mut();
+        limits.verbose_errors = false;
+        (limits.max_items_in_row, limits.step_max_items) = (MAX_ITEMS, 25 * MAX_ITEMS);
         let markers = shown.into_iter().map(|(token, text)| (token, text.into()));
         Ok(Self { factory, markers: Arc::new(markers.collect()) })
     }
@@ -96,16 +67,26 @@ impl Grammars {
             return Err(refusal(field, problem));
         }
         let state = if waits { State::Waiting } else { State::Active };
-        Ok(Guide { matcher, state, field, markers: self.markers.clone() })
+        Ok(Guide {
+            matcher,
+            state,
+            field,
+            digits: 0,
+            tokens: self.factory.tok_env().clone(),
+            markers: self.markers.clone(),
+        })
     }
 }
 
-/// Without the grammar's line that follows the cause, since the user did not write it.
+/// Without the lines that quote the grammar, since the user did not write that.
 fn refusal(field: &str, problem: impl ToString) -> Error {
-    let problem = problem.to_string();
-    let cause = problem.lines().next().unwrap_or_default();
-    let cause = cause.rsplit("failed to compile JSON schema: ").next().unwrap_or(cause);
-    errors::request(field.into(), format!("the schema cannot be enforced: {cause:.300}"))
+    let problem = problem.to_string().replace("NoExtensionBias", "nothing fits it");
+    let cause = problem.rsplit("failed to compile JSON schema: ").next().unwrap_or_default();
+    let is_quote = |line: &&str| {
+        line.trim_start().trim_start_matches(char::is_numeric).trim_start().starts_with(['|', '^'])
+    };
+    let lines = cause.lines().filter(|line| !is_quote(line)).map(str::trim);
+    unenforceable(field, format!("{:.300}", Vec::from_iter(lines).join(" ")))
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -121,13 +102,17 @@ pub struct Guide {
     matcher: Matcher,
     state: State,
     field: &'static str,
+    /// How many the text ends with.
+    digits: usize,
+    tokens: TokEnv,
     markers: Arc<HashMap<u32, String>>,
 }
 
 impl Guide {
     /// For another reply, with limits of its own.
     pub fn fork(&self) -> Self {
-        Self { matcher: self.matcher.deep_clone(), markers: self.markers.clone(), ..*self }
+        let (tokens, markers) = (self.tokens.clone(), self.markers.clone());
+        Self { matcher: self.matcher.deep_clone(), tokens, markers, ..*self }
     }
 
     /// The text of a token that decoding leaves out, but the grammar knows.
@@ -137,8 +122,20 @@ impl Guide {
 
     /// The tokens that may come next, unless all may.
     pub fn mask(&mut self) -> Result<Option<SimpleVob>> {
-        let mask = (self.state == State::Active).then(|| self.matcher.compute_mask_or_eos());
-        mask.transpose().map_err(|error| refusal(self.field, error))
+        if self.state != State::Active {
+            return Ok(None);
+        }
+        let mask =
+            self.matcher.compute_mask_or_eos().map_err(|error| refusal(self.field, error))?;
+        let trie = self.tokens.tok_trie();
+        // Where a letter may follow, the digits are in a string.
+        if self.digits < MAX_DIGITS || trie.token_id(b"x").is_some_and(|x| mask.is_allowed(x)) {
+            return Ok(Some(mask));
+        }
+        let mut others = mask.clone();
+        let is_digit = |&token: &u32| trie.token(token).first().is_some_and(u8::is_ascii_digit);
+        mask.iter().filter(is_digit).for_each(|token| others.disallow_token(token));
+        Ok(Some(if others.num_set() > 0 { others } else { mask }))
     }
 
     /// Returns whether nothing can follow the token.
@@ -147,15 +144,15 @@ impl Guide {
             return Ok(false);
         }
         self.matcher.consume_token(token).map_err(|error| refusal(self.field, error))?;
+        let count = |digits, byte: &u8| if byte.is_ascii_digit() { digits + 1 } else { 0 };
+        self.digits = self.tokens.tok_trie().token(token).iter().fold(self.digits, count);
         Ok(self.matcher.is_stopped())
     }
 
     /// If it waits, applies the grammar from the start of `text`, which the model has just written.
     pub fn start_at(&mut self, text: &str) {
-        if self.state == State::Waiting
-            && let Ok(tokens) = self.matcher.tok_env()
-        {
-            let fits = self.matcher.consume_tokens(&tokens.tokenize(text)).is_ok();
+        if self.state == State::Waiting {
+            let fits = self.matcher.consume_tokens(&self.tokens.tokenize(text)).is_ok();
             self.state = if fits { State::Active } else { State::GivenUp };
         }
     }

@@ -8,9 +8,10 @@ use hetr_runtime::internal::errors;
 use serde_json::{Value, json};
 
 use super::escape::Escaper;
-use super::grammar::{Grammars, Guide, check_depth, json_rule};
+use super::grammar::{Grammars, Guide};
 use super::request::{Message, Prompt, Request, ToolChoice};
 use super::row::Row;
+use super::schema::{check_depth, json_rule};
 use super::tools::{Arguments, CallReader, Format, Tool, call_rules};
 use super::{LanguageModel, Sampling};
 
@@ -19,11 +20,15 @@ const MAX_MESSAGES: usize = 8192;
 const MAX_TOOLS: usize = 128;
 /// Of a schema, and of all tools together.
 const MAX_SCHEMA_BYTES: usize = 256 << 10;
-const MAX_LOGPROBS: usize = 20;
+pub const MAX_TOP_LOGPROBS: usize = 20;
+/// Of all tokens of all replies together.
+const MAX_LOGPROBS: usize = 1 << 18;
 const MAX_STOPS: usize = 16;
 const MAX_STOP_BYTES: usize = 1024;
 /// A text with more bytes for each token of the context is most likely too long.
-const BYTES_PER_TOKEN: usize = 16;
+const BYTES_PER_TOKEN: usize = 8;
+/// Cutting a text may give its start this many more tokens.
+const CUT_TOKENS: usize = 256;
 
 pub fn refuse<T>(field: &str, problem: impl ToString) -> Result<T> {
     Err(errors::request(field.into(), problem.to_string()))
@@ -85,6 +90,9 @@ impl Intake {
                 rows.push(row);
             }
         }
+        let tokens: usize = rows.iter().map(|row| row.limit - row.tokens.len()).sum();
+        let logprobs = request.logprobs.map_or(0, |top| tokens * (top + 1));
+        check_limit("max_tokens", logprobs, MAX_LOGPROBS, "log-probabilities")?;
         Ok((rows, prompts.iter().map(Vec::len).sum()))
     }
 
@@ -95,7 +103,7 @@ impl Intake {
             return refuse("n", "ask for at least one reply");
         }
         check_limit("n", replies, MAX_REPLIES, "replies")?;
-        check_limit("top_logprobs", request.logprobs.unwrap_or(0), MAX_LOGPROBS, "tokens")?;
+        check_limit("top_logprobs", request.logprobs.unwrap_or(0), MAX_TOP_LOGPROBS, "tokens")?;
         check_limit("stop", sampling.stop_strings.len(), MAX_STOPS, "strings")?;
         let longest = sampling.stop_strings.iter().map(String::len).max().unwrap_or(0);
         check_limit("stop", longest, MAX_STOP_BYTES, "bytes")?;
@@ -125,12 +133,14 @@ impl Intake {
         let too_long = || errors::prompt_too_long(model.context);
         let encode = |text: &str, encode: &dyn Fn(&str) -> Result<Vec<u32>>| {
             // Its start shows that, without the time for all of it.
-            let enough = BYTES_PER_TOKEN * model.context;
-            let start = (enough..text.len()).find_map(|end| text.get(..end));
-            match start.map(encode).transpose()? {
-                Some(tokens) if tokens.len() > 2 * model.context => Err(too_long()),
-                _ => encode(text),
+            let mut len = BYTES_PER_TOKEN * model.context;
+            while let Some(start) = (len..text.len()).find_map(|end| text.get(..end)) {
+                if encode(start)?.len() > model.context + CUT_TOKENS {
+                    return Err(too_long());
+                }
+                len *= 2;
             }
+            encode(text)
         };
         let tokens = match prompt {
             Prompt::Chat(messages) => {
@@ -156,11 +166,17 @@ impl Intake {
             return refuse("messages", "there must be at least one");
         }
         check_limit("messages", messages.len(), MAX_MESSAGES, "messages")?;
-        let escape = |value| self.escaper.value(value);
-        let messages = Vec::from_iter(messages.iter().map(|Message(message)| escape(message)));
-        let variables = request.variables.iter().map(|(name, value)| (name.clone(), escape(value)));
-        template
-            .render(&messages, &Vec::from_iter(tools.iter().map(escape)), &variables.collect())
+        let render = |escape: &dyn Fn(&Value) -> Value| {
+            let messages = Vec::from_iter(messages.iter().map(|Message(message)| escape(message)));
+            let variables = request.variables.iter().map(|(name, own)| (name.clone(), escape(own)));
+            template.render(
+                &messages,
+                &Vec::from_iter(tools.iter().map(escape)),
+                &variables.collect(),
+            )
+        };
+        self.escaper
+            .render(render)
             .or_else(|problem| refuse("messages", format!("the chat template fails: {problem}")))
     }
 
@@ -188,7 +204,7 @@ impl Intake {
             None => "start: calls".into(),
         };
         let compile = |enforced| {
-            let grammar = format!("{start}\n{}", call_rules(format, &tools, enforced, are_many));
+            let grammar = format!("{start}\n{}", call_rules(format, &tools, enforced, are_many)?);
             self.grammars.guide(grammar, "tools", !is_forced && guide.is_none())
         };
         // A schema fixes the order of arguments, which may cost a model that chose the call an

@@ -34,6 +34,7 @@ mod row;
 mod runner;
 mod sampling;
 mod scheduler;
+mod schema;
 mod stream;
 mod tensors;
 mod text;

@@ -97,10 +97,13 @@ impl Row {
         let new =
             self.cursor.advance(tokenizer, &self.tokens, end.is_some() || marker.is_some())?;
         let new = new + marker.unwrap_or_default();
-        if self.transcript.push(&new, &decoding.stop_strings).is_break() {
+        // A stop string would only break a call.
+        let is_in_call = self.calls.as_ref().is_some_and(|calls| calls.begun().is_some());
+        let stops = if is_in_call { &[][..] } else { &decoding.stop_strings };
+        if self.transcript.push(&new, stops).is_break() {
             end = Some(End::Text);
         }
-        let text = self.transcript.release(&decoding.stop_strings, end.is_some());
+        let text = self.transcript.release(stops, end.is_some());
         let (text, tool_calls) = match &mut self.calls {
             Some(calls) => calls.read(text, end.is_some()),
             None => (text.into(), Vec::new()),

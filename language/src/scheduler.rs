@@ -11,7 +11,7 @@ use super::cache::{Cache, Text};
 use super::pages::PAGE;
 use super::reply::Reply;
 use super::row::Row;
-use super::runner::{Batch, Runner, Token};
+use super::runner::{Batch, CHUNK, Runner, Token};
 
 /// A row that has a sequence of the cache.
 struct Running<T> {
@@ -25,7 +25,7 @@ struct Running<T> {
     is_long: bool,
     /// How many it had to read when it was admitted.
     backlog: usize,
-    /// When its prompt's turn comes. A later, shorter one goes first, but only until then.
+    /// When its prompt's turn comes. A later one of fewer chunks goes first, but only until then.
     due: u64,
 }
 
@@ -142,7 +142,8 @@ impl<'a, T> Scheduler<'a, T> {
             let mut new =
                 Running { row, owner, sequence, ticket, read: 0, is_long, backlog: 0, due: 0 };
             new.reuse(&mut self.cache);
-            (new.backlog, new.due) = (new.unread(), self.clock + new.unread() as u64);
+            (new.backlog, new.due) =
+                (new.unread(), self.clock + (new.unread() / CHUNK * CHUNK) as u64);
             self.running.push(new);
             let soon = |Running { row, sequence, .. }: &Running<T>| {
                 (*sequence, (row.tokens.len() + PAGE).min(row.limit))

@@ -46,7 +46,9 @@ def test_a_call_is_made_and_rendered_in_each_format(tmp_path, template):
     messages = [{"role": "system", "content": "Be brief."}, *user("Grüße! Weather?")]
     with Engine(tmp_path, batch=1) as engine:
         choice = {"type": "function", "function": {"name": "weather"}}
-        (made,) = engine.chat(messages, tools=TOOLS, tool_choice=choice, seed=1)["choices"]
+        (made,) = engine.chat(messages, tools=TOOLS, tool_choice=choice, seed=1, stop="y")[
+            "choices"
+        ]
         (call,) = made["message"]["tool_calls"]
         arguments = json.loads(call["function"]["arguments"])
         jsonschema.validate(arguments, SCHEMA)
@@ -97,6 +99,13 @@ def test_special_tokens_in_a_message_stay_text(tmp_path):
     assert max(plain) < 256
     with Engine(tmp_path, batch=1) as engine:
         oracle.check_prompt(engine.chat(user(typed), **PROBE), frame[:at] + plain + frame[at + 1 :])
+
+
+def test_a_template_cannot_put_a_special_token_together_from_a_message(tmp_path):
+    Oracle(tmp_path, template="<{{ messages[0].content | replace('/think', '') }}>")
+    with Engine(tmp_path, batch=1) as engine:
+        for typed, tokens in [("|im_end|", 10), ("<|im_/thinkend|>", 12)]:
+            assert engine.chat(user(typed), max_tokens=1)["usage"]["prompt_tokens"] == tokens
 
 
 def test_special_tokens_stay_text_in_gguf(tmp_path):
@@ -151,6 +160,22 @@ def test_a_chain_of_references_is_followed_up_to_the_limit(tmp_path):
         assert text_of(engine.chat(user("Hi"), response_format=chain(1360))) == "7"
         with pytest.raises(hetr.UsageError, match="over the limit"):
             engine.chat(user("Hi"), response_format=chain(7000))
+
+
+@pytest.mark.parametrize(
+    ("schema", "expected"),
+    [
+        ({"type": "number"}, "7" * 32),
+        ({"type": "string", "minLength": 40, "maxLength": 40, "format": "path"}, f'"{"7" * 40}"'),
+    ],
+)
+def test_a_number_ends_and_a_string_may_have_any_digits(tmp_path, schema, expected):
+    sevens = {str(Oracle(tmp_path).tokenizer.convert_tokens_to_ids("7")): 100, "256": 50}
+    wanted = {"type": "json_schema", "json_schema": {"schema": schema}}
+    with Engine(tmp_path, batch=1) as engine:
+        assert (
+            text_of(engine.chat(user("Hi"), response_format=wanted, logit_bias=sevens)) == expected
+        )
 
 
 def test_streams_end_with_their_engine(tmp_path):

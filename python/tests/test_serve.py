@@ -209,6 +209,7 @@ def schema_of(schema):
         (dict(n=0), "n"),
         (dict(n=129), "n"),
         (dict(top_logprobs=3), "top_logprobs"),
+        (dict(n=4, logprobs=True, top_logprobs=20), "max_tokens"),
         (dict(logit_bias={"9999": 1}), "logit_bias"),
         (dict(stop=["a"] * 17), "stop"),
         (dict(reasoning_effort="high"), "reasoning_effort"),
@@ -234,7 +235,7 @@ def test_other_refusals(server):
     for size in (4096, 1_000_000):
         with pytest.raises(openai.BadRequestError) as caught:
             server.chat(model="tiny", messages=user("a " * size))
-        assert caught.value.code == "context_length_exceeded"
+        assert (caught.value.code, caught.value.param) == ("context_length_exceeded", "messages")
     with pytest.raises(openai.NotFoundError, match="tiny"):
         server.chat(model="other", messages=user("Hi"))
     path = "/v1/chat/completions"

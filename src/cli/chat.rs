@@ -105,7 +105,10 @@ impl Conversation {
             }
         };
         if forgotten > 0 {
-            remark(format!("the context is full, so {forgotten} earlier turns are forgotten"));
+            remark(format!(
+                "the context is full, so it forgets {forgotten} of {} turns",
+                self.turns.len()
+            ));
             self.turns.drain(..forgotten);
         }
         Ok(stream)

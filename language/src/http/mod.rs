@@ -17,17 +17,20 @@ use hyper::server::conn::http1;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::server::graceful::GracefulShutdown;
 use hyper_util::service::TowerToHyperService;
+use tokio_io_timeout::TimeoutStream;
 
 use self::access::Access;
 use crate::Engine;
 
-/// How long a client may take over the head of a request, and again over its body.
-const READ_TIMEOUT: Duration = Duration::from_secs(30);
+/// How long a client may take over the head of a request, over its body, and to read on.
+const TIMEOUT: Duration = Duration::from_secs(30);
+/// Further ones wait in the system's backlog.
+const MAX_CONNECTIONS: usize = 512;
 /// When stopping, how long clients may take to fetch replies that are complete.
 const LINGER: Duration = Duration::from_secs(5);
 const TICK: Duration = Duration::from_millis(50);
-/// Those that tokenise prompts and compile schemas.
-const INTAKE_THREADS: usize = 4;
+/// Those that tokenise prompts, compile schemas and write long bodies.
+const WORKER_THREADS: usize = 4;
 
 /// Offers an [`Engine`] through the OpenAI API.
 #[derive(Debug)]
@@ -86,7 +89,7 @@ impl Server {
         };
         let runtime = tokio::runtime::Builder::new_current_thread()
             .enable_all()
-            .max_blocking_threads(INTAKE_THREADS)
+            .max_blocking_threads(WORKER_THREADS)
             .build();
         runtime
             .and_then(|runtime| {
@@ -107,13 +110,22 @@ async fn serve(
     let (mut listener, connections) =
         (tokio::net::TcpListener::from_std(listener)?, GracefulShutdown::new());
     while !should_stop() {
+        if connections.count() >= MAX_CONNECTIONS {
+            tokio::time::sleep(TICK).await;
+            continue;
+        }
         let accepting = axum::serve::Listener::accept(&mut listener);
         let Ok((socket, _)) = tokio::time::timeout(TICK, accepting).await else { continue };
         _ = socket.set_nodelay(true);
+        let mut socket = TimeoutStream::new(socket);
+        socket.set_write_timeout(Some(TIMEOUT));
         let connection = http1::Builder::new()
             .timer(TokioTimer::new())
-            .header_read_timeout(READ_TIMEOUT)
-            .serve_connection(TokioIo::new(socket), TowerToHyperService::new(router.clone()));
+            .header_read_timeout(TIMEOUT)
+            .serve_connection(
+                TokioIo::new(Box::pin(socket)),
+                TowerToHyperService::new(router.clone()),
+            );
         tokio::spawn(connections.watch(connection));
     }
     drop(listener);

@@ -19,7 +19,7 @@ use hetr_runtime::internal::errors;
 use serde_json::{Value, json};
 use tokio::sync::Semaphore;
 
-use super::READ_TIMEOUT;
+use super::TIMEOUT;
 use super::access::Access;
 use super::metrics::{self, Metrics};
 use super::refusal::Refusal;
@@ -112,7 +112,15 @@ impl Service {
             )
         })?;
         body["model"].as_str().map_or(Ok(()), |name| self.check_name(name))?;
-        Ok(Exchange::start(&self.engine, &self.name, endpoint, body)?)
+        Exchange::start(&self.engine, &self.name, endpoint, body).map_err(|error| {
+            let is_too_long = matches!(error, Error::PromptTooLong { .. });
+            let mut refusal = Refusal::from(error);
+            if is_too_long {
+                refusal.param =
+                    Some(if endpoint == Endpoint::Chat { "messages" } else { "prompt" }.into());
+            }
+            refusal
+        })
     }
 }
 
@@ -144,7 +152,7 @@ async fn read_body(request: Request) -> Outcome<Bytes> {
     if axum::body::HttpBody::size_hint(request.body()).lower() > MAX_BODY_BYTES as u64 {
         return Err(too_large());
     }
-    match tokio::time::timeout(READ_TIMEOUT, Bytes::from_request(request, &())).await {
+    match tokio::time::timeout(TIMEOUT, Bytes::from_request(request, &())).await {
         Ok(Ok(bytes)) => Ok(bytes),
         Ok(Err(error)) if error.status() == StatusCode::PAYLOAD_TOO_LARGE => Err(too_large()),
         Ok(Err(error)) => Err(Refusal::new(StatusCode::BAD_REQUEST, "invalid_body", error)),
@@ -154,25 +162,30 @@ async fn read_body(request: Request) -> Outcome<Bytes> {
     }
 }
 
+/// Does long work on another thread than the connections'.
+async fn apart<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> Outcome<T> {
+    Ok(tokio::task::spawn_blocking(work)
+        .await
+        .map_err(|error| Error::Internal(error.to_string()))?)
+}
+
 /// If the client leaves, this or the response is dropped, and so the request ends.
 async fn answer(service: Arc<Service>, endpoint: Endpoint, request: Request) -> Outcome<Response> {
     let since = Instant::now();
     let place = service.arriving.clone().try_acquire_owned();
     let place = place.map_err(|_| errors::queue_full(MAX_ARRIVING))?;
     let (bytes, own) = (read_body(request).await?, service.clone());
-    let starting = tokio::task::spawn_blocking(move || (own.start(endpoint, &bytes), place).0);
-    let mut exchange = starting.await.map_err(|error| Error::Internal(error.to_string()))??;
+    let mut exchange = apart(move || (own.start(endpoint, &bytes), place).0).await??;
 
     // Until the first token, a failure can still have its status.
     let mut piece = exchange.stream.next_async().await.transpose()?;
     service.metrics.first_token.observe(since.elapsed().as_secs_f64());
     if !exchange.is_streamed {
-        loop {
-            if let Some(body) = exchange.push(piece) {
-                return Ok(Json(body).into_response());
-            }
+        while piece.is_some() {
+            exchange.push(piece);
             piece = exchange.stream.next_async().await.transpose()?;
         }
+        return apart(move || Json(exchange.push(None)).into_response()).await;
     }
     let first = exchange.push(piece);
     let later = stream::unfold(Some(exchange), |exchange| async {

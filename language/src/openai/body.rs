@@ -8,6 +8,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::fields::Fields;
+use crate::intake::MAX_TOP_LOGPROBS;
 use crate::request::Prompt;
 use crate::{LanguageModel, Message, Request, Sampling, ToolChoice};
 
@@ -106,6 +107,9 @@ pub fn completion(body: &mut Fields, model: &LanguageModel) -> Result<(Request, 
     let mut request = common(body, prompts, model)?;
     request.sampling.max_tokens.get_or_insert(USUAL_COMPLETION_TOKENS);
     request.logprobs = body.take("logprobs")?;
+    if request.logprobs > Some(MAX_TOP_LOGPROBS) {
+        return body.refuse("logprobs", format!("it must be at most {MAX_TOP_LOGPROBS}"));
+    }
     if body.take::<usize>("best_of")?.is_some_and(|count| count > request.replies) {
         return body.refuse("best_of", "more than n is not supported");
     }
@@ -184,8 +188,10 @@ fn message(mut message: Fields) -> Result<Message> {
 }
 
 fn text_part(mut part: Fields) -> Result<String> {
-    part.only("type", json!("text"))?;
-    part.need("text")
+    match &*part.need::<String>("type")? {
+        kind @ ("text" | "refusal") => part.need(kind),
+        _ => part.refuse("type", "only text is supported"),
+    }
 }
 
 /// The API has the arguments as a text, and templates as an object.

@@ -1,9 +1,10 @@
 //! The grammar of calls, in Lark's syntax.
 
-use serde_json::{Value, json};
+use hetr_runtime::Result;
+use serde_json::json;
 
-use super::{ARGS, CALL_ID, CALLS, CLOSE, Format, OPEN, PYTHON, TYPED, Tool, is_plain_text};
-use crate::grammar::{SPACE, json_rule};
+use super::{ARGS, CALL_ID, CALLS, CLOSE, Format, OPEN, PYTHON, TYPED, Tool, quoted, xml};
+use crate::schema::{SPACE, json_rule};
 
 /// Whose arguments must fit their schema. Those of others are any object.
 #[derive(Clone, Copy, PartialEq)]
@@ -12,12 +13,13 @@ pub enum Arguments {
     OfStrict,
 }
 
-fn quoted(text: &str) -> String {
-    Value::from(text).to_string()
-}
-
 /// The rule `calls`, for calls of these tools.
-pub fn call_rules(format: Format, tools: &[&Tool], enforced: Arguments, are_many: bool) -> String {
+pub fn call_rules(
+    format: Format,
+    tools: &[&Tool],
+    enforced: Arguments,
+    are_many: bool,
+) -> Result<String> {
     let repeated = |gap: &str, rule: &str| match are_many {
         true => format!("{rule} ({gap} {rule})*"),
         false => rule.into(),
@@ -58,40 +60,13 @@ pub fn call_rules(format: Format, tools: &[&Tool], enforced: Arguments, are_many
             Format::Xml => format!(r#""<function=" {name} ">\n" arguments_{at} "</function>""#),
         };
         let arguments = match (format, schema) {
-            (Format::Xml, Some(schema)) => xml_parameters(schema, tool.is_strict, &mut rules),
-            (Format::Xml, None) => r#"("<parameter=" /[^<>\n]+/ ">\n" text)*"#.into(),
+            (Format::Xml, Some(schema)) => xml::parameters(schema, tool.is_strict, &mut rules)?,
+            (Format::Xml, None) => xml::ANY_PARAMETERS.into(),
             (_, Some(schema)) => json_rule(schema, tool.is_strict),
             (_, None) => json_rule(&json!({ "type": "object" }), true),
         };
         rules.extend([format!("call_{at}: {call}"), format!("arguments_{at}: {arguments}")]);
     }
-    rules.push(r"text[lazy]: /(.|\n)*<\/parameter>\n/".into());
-    rules.join("\n")
-}
-
-/// The properties of `schema` in order. It adds the `rules` that they need.
-fn xml_parameters(schema: &Value, is_strict: bool, rules: &mut Vec<String>) -> String {
-    let mut parts = vec![r#""""#.to_owned()];
-    for (key, own) in schema["properties"].as_object().into_iter().flatten() {
-        let value = match own["enum"].as_array() {
-            None if is_plain_text(own) => "text".into(),
-            Some(texts) if is_plain_text(own) => {
-                let texts = Vec::from_iter(texts.iter().filter_map(Value::as_str).map(quoted));
-                format!(r#"({}) "\n</parameter>\n""#, texts.join(" | "))
-            }
-            _ => {
-                // References start from the root.
-                let shared = ["$defs", "definitions"].into_iter();
-                let shared = shared.filter_map(|key| Some((key, schema.get(key)?.clone())));
-                let whole = shared.chain([("allOf", json!([own]))]).collect();
-                rules.push(format!("value_{}: {}", rules.len(), json_rule(&whole, is_strict)));
-                format!(r#"value_{} "\n</parameter>\n""#, rules.len() - 1)
-            }
-        };
-        let is_required =
-            schema["required"].as_array().is_some_and(|all| all.contains(&json!(key)));
-        let start = quoted(&format!("<parameter={key}>\n"));
-        parts.push(format!("({start} {value}){}", if is_required { "" } else { "?" }));
-    }
-    parts.join(" ")
+    rules.push(xml::TEXT_RULE.into());
+    Ok(rules.join("\n"))
 }

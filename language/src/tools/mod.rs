@@ -2,6 +2,7 @@
 
 mod grammar;
 mod parse;
+mod xml;
 
 use std::sync::Arc;
 
@@ -78,10 +79,9 @@ pub struct Tool {
     pub is_strict: bool,
 }
 
-/// Whether XML holds a value of this schema as it is, and not as JSON.
-fn is_plain_text(schema: &Value) -> bool {
-    let limits = ["const", "format", "maxLength", "minLength", "pattern"];
-    schema["type"] == "string" && limits.iter().all(|key| schema.get(key).is_none())
+/// As a literal of a grammar.
+fn quoted(text: &str) -> String {
+    Value::from(text).to_string()
 }
 
 /// Tells the text of a reply from its calls, as it comes.

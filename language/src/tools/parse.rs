@@ -3,7 +3,7 @@
 use hetr_comm::channel::random;
 use serde_json::{Map, Value};
 
-use super::{ARGS, CALL_ID, CALLS, CLOSE, Format, OPEN, PYTHON, Tool, is_plain_text};
+use super::{ARGS, CALL_ID, CALLS, CLOSE, Format, OPEN, PYTHON, Tool, xml};
 use crate::reply::ToolCall;
 
 /// The text that is still to be read. White space before a part is passed over.
@@ -37,22 +37,10 @@ impl<'a> Rest<'a> {
             let (key, text) = (self.until(">")?, self.until("</parameter>")?);
             let text = text.strip_prefix('\n').unwrap_or(text);
             let text = text.strip_suffix('\n').unwrap_or(text);
-            arguments.insert(key.into(), typed(text, &tool.parameters["properties"][key]));
+            arguments.insert(key.into(), xml::value(text, &tool.parameters, key));
         }
         self.skip("</function>").map(|()| (name.into(), arguments.into()))
     }
-}
-
-/// The value that a text in XML stands for. The template writes some as Python does.
-fn typed(text: &str, schema: &Value) -> Value {
-    let json = match text {
-        "True" => "true",
-        "False" => "false",
-        "None" => "null",
-        other => other,
-    };
-    let value = serde_json::from_str::<Value>(json).ok().filter(|_| !is_plain_text(schema));
-    value.filter(|value| value.is_string() || schema["type"] != "string").unwrap_or(text.into())
 }
 
 fn of_object(call: &Value) -> Option<(String, Value)> {
