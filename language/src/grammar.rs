@@ -80,7 +80,10 @@ impl Grammars {
 
 /// Without the lines that quote the grammar, since the user did not write that.
 fn refusal(field: &str, problem: impl ToString) -> Error {
-    let problem = problem.to_string().replace("NoExtensionBias", "nothing fits it");
+    let problem = problem
+        .to_string()
+        .replace("NoExtensionBias", "nothing fits it")
+        .replace("<non-verbose/>", "");
     let cause = problem.rsplit("failed to compile JSON schema: ").next().unwrap_or_default();
     let is_quote = |line: &&str| {
         line.trim_start().trim_start_matches(char::is_numeric).trim_start().starts_with(['|', '^'])
@@ -120,9 +123,13 @@ impl Guide {
         self.markers.get(&token).map(String::as_str)
     }
 
+    pub fn is_active(&self) -> bool {
+        self.state == State::Active
+    }
+
     /// The tokens that may come next, unless all may.
     pub fn mask(&mut self) -> Result<Option<SimpleVob>> {
-        if self.state != State::Active {
+        if !self.is_active() {
             return Ok(None);
         }
         let mask =
@@ -140,7 +147,7 @@ impl Guide {
 
     /// Returns whether nothing can follow the token.
     pub fn consume(&mut self, token: u32) -> Result<bool> {
-        if self.state != State::Active {
+        if !self.is_active() {
             return Ok(false);
         }
         self.matcher.consume_token(token).map_err(|error| refusal(self.field, error))?;

@@ -25,10 +25,9 @@ pub const MAX_TOP_LOGPROBS: usize = 20;
 const MAX_LOGPROBS: usize = 1 << 18;
 const MAX_STOPS: usize = 16;
 const MAX_STOP_BYTES: usize = 1024;
-/// A text with more bytes for each token of the context is most likely too long.
-const BYTES_PER_TOKEN: usize = 8;
-/// Cutting a text may give its start this many more tokens.
-const CUT_TOKENS: usize = 256;
+/// A prompt's bytes for each token of the context, which bounds the time to tokenise it. Real text
+/// has about four.
+const MAX_BYTES_PER_TOKEN: usize = 32;
 
 pub fn refuse<T>(field: &str, problem: impl ToString) -> Result<T> {
     Err(errors::request(field.into(), problem.to_string()))
@@ -131,23 +130,14 @@ impl Intake {
     fn tokens(&self, prompt: &Prompt, tools: &[Value], request: &Request) -> Result<Vec<u32>> {
         let Self { model, .. } = self;
         let too_long = || errors::prompt_too_long(model.context);
-        let encode = |text: &str, encode: &dyn Fn(&str) -> Result<Vec<u32>>| {
-            // Its start shows that, without the time for all of it.
-            let mut len = BYTES_PER_TOKEN * model.context;
-            while let Some(start) = (len..text.len()).find_map(|end| text.get(..end)) {
-                if encode(start)?.len() > model.context + CUT_TOKENS {
-                    return Err(too_long());
-                }
-                len *= 2;
-            }
-            encode(text)
-        };
+        let most = MAX_BYTES_PER_TOKEN * model.context;
         let tokens = match prompt {
-            Prompt::Chat(messages) => {
-                let text = self.render(messages, tools, request)?;
-                encode(&text, &|text| model.tokenizer.encode_rendered(text))?
-            }
-            Prompt::Text(text) => encode(text, &|text| model.tokenizer.encode(text))?,
+            Prompt::Chat(messages) => match self.render(messages, tools, request)? {
+                text if text.len() > most => return Err(too_long()),
+                text => model.tokenizer.encode_rendered(&text)?,
+            },
+            Prompt::Text(text) if text.len() > most => return Err(too_long()),
+            Prompt::Text(text) => model.tokenizer.encode(text)?,
             Prompt::Tokens(tokens) => {
                 self.check_known("prompt", tokens.iter().copied()).map(|()| tokens.clone())?
             }

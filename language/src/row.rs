@@ -98,7 +98,7 @@ impl Row {
             self.cursor.advance(tokenizer, &self.tokens, end.is_some() || marker.is_some())?;
         let new = new + marker.unwrap_or_default();
         // A stop string would only break a call.
-        let is_in_call = self.calls.as_ref().is_some_and(|calls| calls.begun().is_some());
+        let is_in_call = self.calls.is_some() && self.guide.as_ref().is_some_and(Guide::is_active);
         let stops = if is_in_call { &[][..] } else { &decoding.stop_strings };
         if self.transcript.push(&new, stops).is_break() {
             end = Some(End::Text);
