@@ -174,6 +174,8 @@ impl Worker {
             drop(scheduler);
             drop(runner);
             let Some(new) = self.restart() else { return };
+            // New threads hold the new weights, so the allocator would keep the old beside them.
+            hetr_launcher::nodes::trim_memory();
             hetr_comm::warn!("the model is placed again");
             (runner, lock(&self.status).failure) = (new, None);
         }

@@ -11,3 +11,12 @@ pub fn return_freed_memory() {
         libc::mallopt(libc::M_TRIM_THRESHOLD, 1 << 20);
     }
 }
+
+/// Gives back what earlier jobs have freed, and leaves the allocator's settings alone.
+pub fn trim_memory() {
+    #[cfg(all(target_os = "linux", target_env = "gnu"))]
+    // SAFETY: it only touches free memory, under the allocator's locks.
+    unsafe {
+        libc::malloc_trim(0);
+    }
+}

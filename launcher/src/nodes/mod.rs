@@ -14,6 +14,7 @@ mod rank;
 mod roster;
 
 pub use address::LOCAL;
+pub use allocator::trim_memory;
 pub use node::{Node, Settings};
 pub use protocol::Survey;
 pub use roster::Nodes;
