@@ -92,6 +92,8 @@ pub struct Heads {
     /// `[batch.., queries, keys]`
     pub bias: Option<View>,
     pub dropout: Option<Dropout>,
+    /// For the gradient of a block of the keys, the result and the log-sum-exp over all of them.
+    pub totals: Option<[View; 2]>,
 }
 
 /// A weight is kept if its uniform f32 draw is at least the rate.
@@ -132,6 +134,8 @@ impl Heads {
             last,
             bias,
             dropout,
+            totals: matches!(&call.op, Op::AttentionGrad(op) if op.is_block)
+                .then(|| [4, 5].map(|at| view(&call.inputs[at]))),
         }
     }
 

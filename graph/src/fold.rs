@@ -16,7 +16,7 @@ const MAX_PREFIXES: usize = 256;
 
 /// Evaluates nodes of one growing module on demand, with the reference interpreter.
 #[derive(Default)]
-pub(crate) struct Folder {
+pub struct Folder {
     /// Whether the module will be thrown away, so that only its types matter.
     pub is_probe: bool,
     values: RefCell<HashMap<NodeId, Arc<Array>>>,
@@ -30,7 +30,7 @@ pub(crate) struct Folder {
 }
 
 impl Folder {
-    pub fn new(computed: &[Arc<Array>], is_probe: bool) -> Self {
+    pub(crate) fn new(computed: &[Arc<Array>], is_probe: bool) -> Self {
         Self { is_probe, computed: computed.into(), ..Self::default() }
     }
 

@@ -51,6 +51,7 @@ pub use dtype::{DType, Element, Kind, Scalar};
 pub use emit::{Combine, Emitter, MAX_NODES, Val, Windows, contract};
 pub use error::{GraphError, InputError};
 pub use feed::{Binding, Feed};
+pub use fold::Folder;
 pub use half;
 pub use hint::{Devices, Hint, MicroBatches, Shard};
 pub use imported::{Head, ImportedOp};

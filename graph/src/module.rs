@@ -172,6 +172,15 @@ impl Module {
         matches!(source.op, Op::Variable(_)) && source.origin.source_op == node.origin.source_op
     }
 
+    /// What `id` is a broadcast of, and the axis that each axis of that has become.
+    pub fn broadcast_base(&self, mut id: NodeId) -> (NodeId, Vec<usize>) {
+        let mut axes = Vec::from_iter(0..self[id].ty.rank());
+        while let Op::Broadcast(broadcast) = &self[id].op {
+            (id, axes) = (self[id].inputs[0], crate::op::pick(&axes, &broadcast.axes));
+        }
+        (id, axes)
+    }
+
     /// The hint of each source op, with the devices of followers filled in.
     pub fn hints(&self) -> Vec<Hint> {
         let mut hints: Vec<Hint> = Vec::with_capacity(self.source_ops.len());

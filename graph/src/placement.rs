@@ -38,11 +38,14 @@ pub struct Cut {
     pub along: Vec<usize>,
     /// The member at position `p` along them holds `bounds[p]..bounds[p + 1]`.
     pub bounds: Arc<[usize]>,
+    /// If it is the operand of a window, the part that each position holds instead. Parts may
+    /// overlap and leave gaps, so no transfer starts from such a cut.
+    pub halos: Option<Arc<[Range<usize>]>>,
 }
 
 impl PartialEq for Cut {
     fn eq(&self, other: &Self) -> bool {
-        self.along == other.along
+        (&self.along, &self.halos) == (&other.along, &other.halos)
             && (Arc::ptr_eq(&self.bounds, &other.bounds) || self.bounds == other.bounds)
     }
 }
@@ -54,9 +57,14 @@ impl Hash for Cut {
 }
 
 impl Cut {
+    /// Parts that lie end to end.
+    pub fn new(along: Vec<usize>, bounds: impl Into<Arc<[usize]>>) -> Self {
+        Self { along, bounds: bounds.into(), halos: None }
+    }
+
     /// An axis that is not split.
     pub fn whole(len: usize) -> Self {
-        Self { along: Vec::new(), bounds: Arc::new([0, len]) }
+        Self::new(Vec::new(), [0, len])
     }
 
     /// Whether the axis is not split.
@@ -71,7 +79,23 @@ impl Cut {
 
     /// The part at `position`.
     pub fn part(&self, position: usize) -> Range<usize> {
-        self.bounds[position]..self.bounds[position + 1]
+        match &self.halos {
+            Some(parts) => parts[position].clone(),
+            None => self.bounds[position]..self.bounds[position + 1],
+        }
+    }
+
+    /// All parts, by position.
+    pub fn parts(&self) -> impl Iterator<Item = Range<usize>> {
+        (0..self.bounds.len() - 1).map(|position| self.part(position))
+    }
+
+    /// The split along the same mesh axes of an axis whose length is unrelated.
+    pub fn resized(&self, mesh: &Mesh, len: usize) -> Self {
+        match self.extent() == len {
+            true => self.clone(),
+            false => self.along.iter().fold(Self::whole(len), |cut, &axis| cut.refined(mesh, axis)),
+        }
     }
 
     /// Splits each part further along `axis`, by its shares.
@@ -81,7 +105,7 @@ impl Cut {
             let inner = apportion(part[1] - part[0], &mesh.axes[axis].shares);
             bounds.extend(inner[1..].iter().map(|end| part[0] + end));
         }
-        Self { along: [&self.along[..], &[axis]].concat(), bounds: bounds.into() }
+        Self::new([&self.along[..], &[axis]].concat(), bounds)
     }
 
     /// The split by the first `depth` mesh axes alone.
@@ -90,12 +114,21 @@ impl Cut {
             return self.clone();
         }
         let bounds = self.bounds.iter().step_by(mesh.count(&self.along[depth..]));
-        Self { along: self.along[..depth].to_vec(), bounds: bounds.copied().collect() }
+        Self::new(self.along[..depth].to_vec(), Vec::from_iter(bounds.copied()))
     }
 
-    /// Whether this is `outer`, or `outer` split further.
+    /// Whether each part lies within the matching part of `outer`.
     pub fn refines(&self, mesh: &Mesh, outer: &Self) -> bool {
-        self.along.starts_with(&outer.along) && self.prefix(mesh, outer.along.len()) == *outer
+        if !self.along.starts_with(&outer.along) {
+            return false;
+        } else if self.halos.is_none() {
+            return self.prefix(mesh, outer.along.len()) == *outer;
+        }
+        let inner = mesh.count(&self.along[outer.along.len()..]);
+        self.parts().enumerate().all(|(position, part)| {
+            let around = outer.part(position / inner);
+            part.is_empty() || around.start <= part.start && part.end <= around.end
+        })
     }
 
     /// The finest split that both refine.
@@ -116,7 +149,7 @@ impl Cut {
             let product = bound as u128 * len as u128;
             (product.checked_rem(extent)? == 0).then(|| (product / extent) as usize)
         });
-        Some(Self { along: self.along.clone(), bounds: scaled.collect::<Option<_>>()? })
+        Some(Self::new(self.along.clone(), scaled.collect::<Option<Vec<_>>>()?))
     }
 }
 
@@ -152,6 +185,11 @@ impl Placement {
         self.with_partial(MeshAxes::default(), Reduction::Sum)
     }
 
+    /// Whether members hold other parts than their bounds say.
+    pub fn has_halos(&self) -> bool {
+        self.cuts.iter().any(|cut| cut.halos.is_some())
+    }
+
     /// The mesh axes that split some tensor axis.
     pub fn split_axes(&self) -> MeshAxes {
         self.cuts.iter().flat_map(|cut| cut.along.iter().copied()).collect()
@@ -181,13 +219,14 @@ impl Placement {
         };
         let mut text = self.mesh.to_string();
         for (cut, dim) in self.cuts.iter().zip(&ty.dims).filter(|(cut, _)| !cut.is_whole()) {
-            let sizes = cut.bounds.windows(2).map(|part| (part[1] - part[0]).to_string());
-            let sizes = match sizes.len() {
+            let sizes = cut.parts().map(|part| part.len().to_string());
+            let sizes = match cut.bounds.len() - 1 {
                 ..=8 => sizes.collect::<Vec<_>>().join("+"),
                 count => format!("in {count}"),
             };
             let name = &axis_names[dim.label.index()];
             text += &format!(" split {name}{} {sizes}", along(&cut.along));
+            text += if cut.halos.is_some() { " with halos" } else { "" };
         }
         if !self.partial.is_empty() {
             text += &format!(" partial {}{}", self.reduction, along(&self.partial.to_vec()));

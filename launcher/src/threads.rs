@@ -220,7 +220,7 @@ mod tests {
         let mut job =
             Job::start(&Method::Threads, vec![Device::cpu(0), Device::cpu(7)], Default::default())
                 .unwrap();
-        let steps = vec![Step::Exchange { sends: vec![], receives: vec![(Device::cpu(7), 0..4)] }];
+        let steps = vec![Step::exchange(vec![], vec![(Device::cpu(7), 0..4)])];
         let program = Program { steps, arena_bytes: 64, ..Program::default() };
         job.call(vec![(0, Request::Load { id: 1, program, stale: vec![] })]).unwrap()[0]
             .as_ref()
@@ -254,7 +254,7 @@ mod tests {
         let mut job = Job::start(&Method::Threads, devices, Default::default()).unwrap();
         let load = |rank, sends, receives| {
             let (steps, labels) =
-                (vec![Step::Exchange { sends, receives }], vec!["the transfer of x".into()]);
+                (vec![Step::exchange(sends, receives)], vec!["the transfer of x".into()]);
             let program = Program { steps, labels, arena_bytes: 64, ..Program::default() };
             (rank, Request::Load { id: 1, program, stale: vec![] })
         };

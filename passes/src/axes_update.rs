@@ -16,7 +16,7 @@ pub fn axes_update(mut distributed: Distributed) -> Distributed {
         let starts: Vec<_> = assignment
             .cuts
             .iter()
-            .map(|cut| cut.bounds[mesh.position(member, &cut.along)])
+            .map(|cut| cut.part(mesh.position(member, &cut.along)).start)
             .collect();
         clone.ty = node.ty.with_shape(assignment.placement.region(member).iter().map(Range::len));
         if let Some(shifted) = node.op.rules().shifted(&starts, &clone.ty) {

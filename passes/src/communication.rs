@@ -8,7 +8,7 @@ use hetr_graph::op::Identity;
 use hetr_graph::{Kind, Mesh, Node, NodeId, Op, Origin, Placement, Shard};
 
 use crate::placed::{Assignment, Placed};
-use crate::transfer::route;
+use crate::transfer::{Transfer, route};
 use crate::verify;
 
 /// A result is fetched from wherever it lies, so it needs a transfer only to combine its partials.
@@ -56,14 +56,48 @@ impl Output {
         self.bring(value, &Placement::replicated(first, ty), reader)
     }
 
+    /// The broadcast `value` made again as `need`, so that only its operand travels.
+    fn repeat(
+        &mut self,
+        value: NodeId,
+        axes: &[usize],
+        need: &Placement,
+        reader: Origin,
+    ) -> NodeId {
+        let key = (value, need.clone(), None);
+        if let Some(&made) = self.arrived.get(&key) {
+            return made;
+        }
+        let cuts = axes.iter().map(|&axis| need.cuts[axis].clone()).collect();
+        let (operand, node) =
+            (Placement { cuts, ..need.clone() }, self.placed.module[value].clone());
+        let inputs = vec![self.bring(node.inputs[0], &operand, reader)];
+        let assignment = Assignment {
+            cuts: need.cuts.clone(),
+            placement: need.clone(),
+            operands: vec![operand],
+        };
+        let made = self.placed.push(Node { inputs, ..node }, assignment);
+        self.arrived.insert(key, made);
+        made
+    }
+
     /// A node that has the value of `value`, placed as `need`.
     fn bring(&mut self, value: NodeId, need: &Placement, reader: Origin) -> NodeId {
         let from = self.placed.placement(value);
         if from == need {
             return value;
         }
-        // A parameter is sharded to save memory, so a gathered copy must not outlive its one use.
         let node = &self.placed.module[value];
+        if let Op::Broadcast(broadcast) = &node.op
+            && node.ty.elements() > self.placed.module[node.inputs[0]].ty.elements()
+            && from.mesh == need.mesh
+            && from.partial.or(need.partial).is_empty()
+            && !(Transfer { from, to: need }).is_local()
+        {
+            return self.repeat(value, &broadcast.axes.clone(), need, reader);
+        }
+        // A parameter is sharded to save memory, so a gathered copy must not outlive its one use.
         let sharding = self
             .placed
             .module
@@ -74,7 +108,15 @@ impl Output {
             .and_then(|devices| devices.sharding());
         let is_sharded = matches!(sharding, Some((Shard::Parameters, _)))
             && self.placed.module.is_parameter(node);
-        let user = is_sharded.then_some(reader);
+        // Nor must a shard with halos, unless lowering can make the shard itself a part of it.
+        let mut inner = need
+            .region(0)
+            .into_iter()
+            .zip(&need.cuts)
+            .skip_while(|(part, cut)| part.len() == 1 && cut.halos.is_none())
+            .skip(1);
+        let is_copy = inner.any(|(_, cut)| cut.halos.is_some());
+        let user = (is_sharded || is_copy).then_some(reader);
 
         route(from, need).into_iter().fold(value, |at, stop| {
             *self.arrived.entry((value, stop.clone(), user)).or_insert_with(|| {

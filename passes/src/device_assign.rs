@@ -3,35 +3,44 @@
 //! Inputs and constants *float*: they are made afresh wherever and however they are read, so they
 //! are never transferred and couple nothing.
 
+use std::borrow::Cow;
 use std::collections::HashMap;
 
-use hetr_graph::{Device, Devices, Hint, Module, Node, NodeId, Op, Placement};
+use hetr_graph::op::Composite;
+use hetr_graph::{Device, Devices, Emitter, Hint, Module, Node, NodeId, Op, Placement, Val};
 
-use crate::placed::{Homes, Placed};
-use crate::propagate::{Choice, propagate};
+use crate::choice::Choice;
+use crate::placed::{Assignment, Homes, Placed};
+use crate::propagate::propagate;
 use crate::verify;
 
 /// `hints` has one entry per source op. A variable that is in `homes` stays where it is.
 pub fn device_assign(module: &Module, hints: &[Hint], default: &Device, homes: &Homes) -> Placed {
     let default = Devices::from(default.clone());
     let hint = |node: &Node| hints[node.origin.source_op.index()].devices.as_deref();
-    let floats = |node: &Node| {
-        let source = if let Op::Broadcast(_) = node.op { &module[node.inputs[0]] } else { node };
-        match source.op {
-            Op::Constant(_) | Op::Iota(_) => true,
-            Op::Input(_) => hint(source).is_none() && hint(node).is_none(),
-            _ => false,
-        }
+    let assign = |module: &Module| {
+        let floats = |node: &Node| {
+            let source =
+                if let Op::Broadcast(_) = node.op { &module[node.inputs[0]] } else { node };
+            match source.op {
+                Op::Constant(_) | Op::Iota(_) => true,
+                Op::Input(_) => hint(source).is_none() && hint(node).is_none(),
+                _ => false,
+            }
+        };
+        let devices =
+            module.nodes.iter().map(|node| (!floats(node)).then(|| hint(node).unwrap_or(&default)));
+        propagate(module, &Vec::from_iter(devices), homes)
     };
-    let devices: Vec<_> = module
-        .nodes
-        .iter()
-        .map(|node| (!floats(node)).then(|| hint(node).unwrap_or(&default)))
-        .collect();
+    let (mut module, mut assignments) = (Cow::Borrowed(module), assign(module));
+    while let Some(simpler) = without_split_norms(&module, &assignments) {
+        (assignments, module) = (assign(&simpler), Cow::Owned(simpler));
+    }
 
+    let module = &*module;
     let mut output =
         Output { module, placed: Placed::blank(module), moved: Vec::new(), copies: HashMap::new() };
-    for (node, assignment) in module.nodes.iter().zip(propagate(module, &devices, homes)) {
+    for (node, assignment) in module.nodes.iter().zip(assignments) {
         let moved = assignment.map(|assignment| {
             let inputs = output.operands(node, &assignment.operands);
             output.placed.push(Node { inputs, ..node.clone() }, assignment)
@@ -45,6 +54,29 @@ pub fn device_assign(module: &Module, hints: &[Hint], default: &Device, homes: &
     }
     debug_assert_eq!(verify::placed(&output.placed), Ok(()));
     output.placed
+}
+
+/// `module` with each layer norm whose axis is split as its decomposition, whose sums are then
+/// reduced like any others. `None` if there is no such norm.
+fn without_split_norms(module: &Module, assignments: &[Option<Assignment>]) -> Option<Module> {
+    let split_norm = |(id, node): (NodeId, &Node)| match (&node.op, &assignments[id.index()]) {
+        (Op::LayerNorm(norm), Some(own)) if !own.placement.cuts[norm.axis].is_whole() => {
+            Some(norm.clone())
+        }
+        _ => None,
+    };
+    module.iter().find_map(split_norm)?;
+    let (emitter, mut values) = (Emitter::new(module.blank()), Vec::<Val<'_>>::new());
+    for (id, node) in module.iter() {
+        let operands = Vec::from_iter(node.inputs.iter().map(|input| values[input.index()]));
+        emitter.set_origin(node.origin);
+        values.push(match split_norm((id, node)) {
+            Some(norm) => norm.decompose(&operands, &node.ty),
+            None => emitter.push(node.op.clone(), &operands, node.ty.clone()),
+        });
+    }
+    let results = module.results.iter().map(|result| values[result.index()].id).collect();
+    Some(emitter.finish(results))
 }
 
 struct Output<'a> {

@@ -17,6 +17,7 @@
 
 pub mod auto;
 mod axes_update;
+mod choice;
 mod communication;
 mod compress;
 mod device_assign;
@@ -30,7 +31,9 @@ mod plan;
 mod propagate;
 mod recompute;
 mod report;
+mod resample;
 mod schedule;
+mod sequence;
 mod simplify;
 mod split;
 mod strategy;

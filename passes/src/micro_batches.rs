@@ -51,7 +51,7 @@ impl<'e> Unroller<'e> {
         let by_name = factors.named(&types, &wanted.axis, &self.module.axis_names).map(|factor| {
             let mut bounds = apportion(lengths[factor], &wanted.shares);
             bounds.dedup();
-            (factor, Cut { along: Vec::new(), bounds: bounds.into() })
+            (factor, Cut::new(Vec::new(), bounds))
         });
         let inherited = || {
             node.inputs.iter().zip(&factors.operands).find_map(|(input, factors)| {

@@ -22,6 +22,15 @@ pub struct Assignment {
     pub cuts: Vec<Cut>,
 }
 
+/// An op that exchanges parts of its operands and results itself. `shared` are the mesh axes that
+/// split both of its [crossing](hetr_graph::op::Exchanged::crossing) factors.
+pub(crate) enum Crossing {
+    /// Attention on split queries or keys. The axes `apart` split only the keys.
+    Ring { shared: Vec<usize>, apart: Vec<usize> },
+    /// Tokens go to their experts, and come back.
+    Dispatch { shared: Vec<usize> },
+}
+
 /// Where a variable lives between calls.
 #[derive(Clone, Debug)]
 pub struct Home {
@@ -98,9 +107,62 @@ impl Placed {
         self.transfer(id).filter(|transfer| !transfer.is_local())
     }
 
-    /// The size of the value of `id` if that is a transfer between devices, and otherwise 0.
+    /// How `id` exchanges what its parts need, if it does that itself.
+    pub(crate) fn crossing(&self, id: NodeId) -> Option<Crossing> {
+        let (node, operands) = (&self.module[id], &self.assignments[id.index()].operands);
+        let (is_ring, own, other) = match node.op {
+            Op::Attention(_) | Op::AttentionAt(_) | Op::AttentionGrad(_) => {
+                let along = |at: usize| {
+                    operands[at]
+                        .cuts
+                        .iter()
+                        .rev()
+                        .nth(1)
+                        .into_iter()
+                        .flat_map(|cut| cut.along.clone())
+                };
+                (true, Vec::from_iter(along(0)), Vec::from_iter(along(1)))
+            }
+            Op::Experts(_) | Op::ExpertsGrad(_) => {
+                (false, operands[0].split_axes().to_vec(), operands[3].cuts[0].along.clone())
+            }
+            _ => return None,
+        };
+        let (shared, apart): (Vec<_>, _) = other.iter().partition(|axis| own.contains(axis));
+        match is_ring {
+            true => (own.len() + other.len() > 0).then_some(Crossing::Ring { shared, apart }),
+            false => (!shared.is_empty()).then_some(Crossing::Dispatch { shared }),
+        }
+    }
+
+    /// The kind and the size of what `id` moves between devices, if anything. That is the whole of
+    /// each value, but only the halos of a halo exchange.
+    pub(crate) fn traffic(&self, id: NodeId) -> Option<(&'static str, usize)> {
+        let node = &self.module[id];
+        if let Some(transfer) = self.remote_transfer(id) {
+            let elements =
+                if transfer.is_halo() { transfer.halo_elements() } else { node.ty.elements() };
+            return Some((transfer.name(), elements.saturating_mul(node.ty.dtype.size())));
+        }
+        let bytes = |operand: usize| self.module[node.inputs[operand]].ty.bytes();
+        // One of the results of an op stands for all.
+        let is_first = node.op.rules().results().first().is_none_or(|first| *first == node.op);
+        let passes = if matches!(node.op, Op::AttentionGrad(_)) { 2 } else { 1 };
+        match self.crossing(id).filter(|_| is_first)? {
+            Crossing::Ring { shared, .. } if !shared.is_empty() => {
+                Some(("ring", passes * (bytes(1) + bytes(2))))
+            }
+            Crossing::Ring { apart, .. } if !apart.is_empty() && passes == 1 => {
+                Some(("merge", node.ty.bytes()))
+            }
+            Crossing::Ring { .. } => None,
+            Crossing::Dispatch { .. } => Some(("dispatch", bytes(0) * (node.inputs.len() - 4))),
+        }
+    }
+
+    /// That size, or 0.
     pub fn travelling_bytes(&self, id: NodeId) -> usize {
-        self.remote_transfer(id).map_or(0, |_| self.module[id].ty.bytes())
+        self.traffic(id).map_or(0, |(_, bytes)| bytes)
     }
 
     /// The devices in use, in order.
@@ -159,7 +221,12 @@ impl Placed {
         line.note = self.placement(id).describe(&node.ty, &self.module.axis_names);
         if let Some(transfer) = self.transfer(id) {
             line.op = transfer.name().into();
-        } else if let Some(micro_batch) = node.origin.micro_batch {
+            return line;
+        }
+        if let Some((kind, _)) = self.traffic(id) {
+            line.note += &format!(", by {kind}");
+        }
+        if let Some(micro_batch) = node.origin.micro_batch {
             line.note += &format!(", micro-batch {micro_batch}");
         }
         line

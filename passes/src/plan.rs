@@ -9,6 +9,7 @@ use indexmap::IndexSet;
 use crate::micro_batches::unroll;
 use crate::overlap::{Buckets, prefetch};
 use crate::recompute::recompute;
+use crate::resample::find_resampling;
 use crate::schedule::commit_late;
 use crate::simplify::{absorb_casts, simplify};
 use crate::split::split_with;
@@ -26,6 +27,9 @@ pub fn prepare(module: &Module, hints: &[Hint]) -> Module {
     }
     if distinct.iter().any(|hint| hint.micro_batches.is_some()) {
         module = unroll(&module, hints);
+    }
+    if distinct.iter().flat_map(|hint| &hint.devices).any(|devices| devices.splits().count() > 0) {
+        module = find_resampling(module);
     }
     debug_assert_eq!(module.check(), Ok(()));
     module

@@ -3,100 +3,16 @@
 //! Any choice gives the right answer, because each op is valid under any split of its factors and
 //! Communication mends every edge. The sweeps only try to make that mending cheap.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
-use hetr_graph::op::Factors;
 use hetr_graph::{
-    Cut, Devices, Mesh, MeshAxes, Module, Node, NodeId, Op, Phase, Placement, Reduction, Shard,
-    Type,
+    Cut, Devices, Dim, Mesh, MeshAxes, Module, NodeId, Op, Phase, Placement, Reduction, Shard,
 };
 
+use crate::choice::Choice;
 use crate::placed::{Assignment, Homes};
-
-/// The split of one op.
-pub struct Choice {
-    mesh: Arc<Mesh>,
-    factors: Factors,
-    /// The split of each factor.
-    cuts: Vec<Cut>,
-    /// The mesh axes along which the op works on its operands' partials, leaving the sum for later.
-    deferred: MeshAxes,
-}
-
-impl Choice {
-    fn whole(module: &Module, node: &Node, mesh: Arc<Mesh>) -> Self {
-        let types = module.signature(node);
-        let factors = node.op.rules().factors(&types);
-        let cuts = factors.lengths(&types).into_iter().map(Cut::whole).collect();
-        Self { mesh, factors, cuts, deferred: MeshAxes::default() }
-    }
-
-    /// For an op whose factors are the axes of a value placed so.
-    pub fn like(module: &Module, node: &Node, placement: &Placement) -> Self {
-        Self { cuts: placement.cuts.clone(), ..Self::whole(module, node, placement.mesh.clone()) }
-    }
-
-    fn split_axes(&self) -> MeshAxes {
-        self.cuts.iter().flat_map(|cut| cut.along.iter().copied()).collect()
-    }
-
-    fn is_free(&self, axis: usize) -> bool {
-        self.mesh.size(axis) > 1 && !self.split_axes().or(self.deferred).contains(axis)
-    }
-
-    /// Takes as much of the split of a tensor's axes as does not conflict with what is chosen.
-    fn adopt(&mut self, axes: &[Option<usize>], cuts: &[Cut]) {
-        for (factor, cut) in axes.iter().zip(cuts).filter(|(_, cut)| !cut.is_whole()) {
-            let Some(factor) = *factor else { continue };
-            let own = &self.cuts[factor];
-            let Some(new) = cut.along.strip_prefix(&own.along[..]) else { continue };
-            let free = new.iter().take_while(|&&axis| self.is_free(axis)).count();
-            let wider = cut.prefix(&self.mesh, own.along.len() + free).rescaled(own.extent());
-            if let Some(wider) = wider.filter(|wider| wider.refines(&self.mesh, own)) {
-                self.cuts[factor] = wider;
-            }
-        }
-    }
-
-    fn place(&self, axes: &[Option<usize>], ty: &Type) -> Placement {
-        let cut = |(factor, dim): (&Option<usize>, &hetr_graph::Dim)| match factor {
-            Some(factor) => {
-                self.cuts[*factor].rescaled(dim.len).expect("a factor divides its axes")
-            }
-            None => Cut::whole(dim.len),
-        };
-        let cuts = axes.iter().zip(&ty.dims).map(cut).collect();
-        Placement {
-            mesh: self.mesh.clone(),
-            cuts,
-            partial: self.deferred,
-            reduction: Reduction::Sum,
-        }
-    }
-
-    pub fn result(&self, node: &Node) -> Placement {
-        let reduced = (0..self.cuts.len()).filter(|&factor| self.factors.is_reduced(factor));
-        let partials: MeshAxes =
-            reduced.flat_map(|factor| self.cuts[factor].along.iter().copied()).collect();
-        let partial =
-            if node.op.has_value() { partials.or(self.deferred) } else { MeshAxes::default() };
-        self.place(&self.factors.result, &node.ty).with_partial(partial, self.factors.reduction)
-    }
-
-    fn operands(&self, module: &Module, node: &Node) -> Vec<Placement> {
-        let operands = self.factors.operands.iter().zip(&node.inputs);
-        operands.map(|(axes, &input)| self.place(axes, &module[input].ty)).collect()
-    }
-
-    pub fn into_assignment(self, module: &Module, node: &Node) -> Assignment {
-        Assignment {
-            placement: self.result(node),
-            operands: self.operands(module, node),
-            cuts: self.cuts,
-        }
-    }
-}
+use crate::sequence;
 
 /// Splits that keep their meaning from one mesh to the other, as between the stages of a pipeline.
 fn are_alike(a: &Arc<Mesh>, b: &Arc<Mesh>) -> bool {
@@ -124,6 +40,8 @@ pub fn propagate(
         // What is added to a gradient, such as that of a penalty on the weights, is sharded too.
         sweeps.follow_readers();
     }
+    // Last, so that the ops around attention keep their split of the sequence.
+    sequence::choose_methods(module, &mut sweeps.choices);
     sweeps.finish()
 }
 
@@ -155,7 +73,7 @@ impl Sweeps<'_> {
     /// Each op takes the splits that its hint names, then those of its operands, largest first.
     fn follow_operands(&mut self) {
         let module = self.module;
-        let mut readers = vec![0; module.nodes.len()];
+        let (mut readers, taps) = (vec![0; module.nodes.len()], filter_taps(module));
         module
             .nodes
             .iter()
@@ -168,10 +86,15 @@ impl Sweeps<'_> {
             };
             let mut choice = Choice::whole(module, node, devices.grid().clone());
             for (name, axis) in devices.splits() {
-                let factor =
-                    choice.factors.named(&module.signature(node), name, &module.axis_names);
-                if let Some(factor) = factor.filter(|_| choice.is_free(axis)) {
-                    self.refine(&mut choice, factor, axis);
+                let types = module.signature(node);
+                let is_named = |(_, dim): &(usize, Dim)| {
+                    module.axis_names[dim.label.index()] == name && !taps.contains(dim)
+                };
+                for (factor, _) in Vec::from_iter(choice.factors.carriers(&types).filter(is_named))
+                {
+                    if choice.may_split(factor, axis) {
+                        self.refine(&mut choice, factor, axis);
+                    }
                 }
             }
 
@@ -195,7 +118,7 @@ impl Sweeps<'_> {
                     .as_ref()
                     .filter(|placement| are_alike(&placement.mesh, &choice.mesh))
                 {
-                    choice.adopt(&choice.factors.operands[operand].clone(), &placement.cuts);
+                    choice.follow_operand(operand, &placement.cuts);
                 }
             }
             self.choices.push(Some(choice));
@@ -209,7 +132,7 @@ impl Sweeps<'_> {
         for (id, node) in module.iter().rev() {
             let Some(choice) = &mut self.choices[id.index()] else { continue };
             if let Some(cuts) = wanted[id.index()].take().filter(|_| choice.deferred.is_empty()) {
-                choice.adopt(&choice.factors.result.clone(), &cuts);
+                choice.follow_readers(&cuts);
             }
             let needs: Vec<_> = match node.op {
                 // Until the variable has a home, what is assigned to it may be split in any way.
@@ -287,6 +210,20 @@ impl Sweeps<'_> {
     }
 }
 
+/// The axes of space in filters. They have the names of the images' axes, which are what a hint means.
+fn filter_taps(module: &Module) -> HashSet<Dim> {
+    let (mut taps, mut images) = (HashSet::new(), HashSet::new());
+    for node in &module.nodes {
+        if let Op::Convolution(op) = &node.op {
+            let operands = [0, 1].map(|at| &module[node.inputs[at]].ty);
+            let [input, filter, _] = op.by_role(operands, &node.ty);
+            taps.extend(&filter.dims[..op.window_axes.len()]);
+            images.extend(&input.dims);
+        }
+    }
+    &taps - &images
+}
+
 /// Devices of different kinds divide the update among them unasked: each new weight must be
 /// computed on only one of them anyway, and this sends no more than an all-reduce would.
 fn sharding(devices: &Devices) -> Option<(Shard, usize)> {
@@ -305,7 +242,11 @@ fn summed_axes(placement: Option<&Placement>, mesh: &Arc<Mesh>) -> MeshAxes {
 /// The outermost factor that `axis` splits evenly, or else the one with the most left to split.
 fn evenest_factor(choice: &Choice, axis: usize) -> Option<usize> {
     let Choice { mesh, cuts, factors, .. } = choice;
-    let carried = || (0..cuts.len()).filter(|&factor| factors.is_carried(factor));
+    let carried = || {
+        (0..cuts.len()).filter(|factor| {
+            factors.is_carried(*factor) && !factors.exchanged.added.contains(factor)
+        })
+    };
     let parts = |factor: usize| mesh.count(&cuts[factor].along) * mesh.size(axis);
     let even = carried().find(|&factor| cuts[factor].extent().is_multiple_of(parts(factor)));
     let left = |&factor: &usize| cuts[factor].extent() * mesh.size(axis) / parts(factor);

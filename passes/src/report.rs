@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashMap};
 
 use hetr_graph::codec::Codec;
-use hetr_graph::program::Step;
+use hetr_graph::program::{Sparse, Step};
 use hetr_graph::{Device, NodeId, Phase, SourceOpId};
 use indexmap::IndexSet;
 
@@ -35,13 +35,13 @@ pub struct DeviceCost {
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct TransferCost {
-    /// Its kind, such as `send`, `scatter` or `all-reduce`.
+    /// Its kind, such as `send`, `all-reduce`, `halo`, `ring` or `dispatch`.
     pub kind: &'static str,
     /// The name of the op whose value, or gradient, it moves.
     pub value: String,
     /// Whether it belongs to the forward pass.
     pub forward: bool,
-    /// The size of the whole value. [`DeviceCost::sent`] has what crosses each link.
+    /// The size of the whole value, or of the halos alone. [`DeviceCost::sent`] has what crosses each link.
     pub bytes: usize,
     /// What it is compressed with.
     pub codec: Codec,
@@ -65,9 +65,9 @@ impl Part {
         let mut send = |to: &Device, bytes| *sent.entry(to.clone()).or_default() += bytes;
         for step in &program.steps {
             match step {
-                Step::Exchange { sends, .. } => {
-                    sends.iter().for_each(|(to, bytes)| send(to, bytes.len()))
-                }
+                Step::Exchange { sends, sparse, .. } => sends
+                    .iter()
+                    .for_each(|(to, bytes)| send(to, Sparse::bytes_sent(*sparse, bytes.len()))),
                 Step::Collective { collective, .. } => {
                     let own = collective
                         .group
@@ -102,7 +102,7 @@ impl Plan {
         let (placed, module) = (&self.placed, &self.placed.module);
         let mut no_rule: HashMap<NodeId, (String, String)> = HashMap::new();
         for reader in &module.nodes {
-            let factors = || reader.op.rules().factors(&module.signature(reader));
+            let factors = || reader.op.rules().mesh_factors(&module.signature(reader));
             for (operand, &input) in reader.inputs.iter().enumerate() {
                 let Some(transfer) = placed.transfer(input) else { continue };
                 let lost = |&axis: &usize| {
@@ -124,12 +124,12 @@ impl Plan {
         }
         let compressed = compressions(placed);
         let cost = |(id, node): (NodeId, &hetr_graph::Node)| {
-            let transfer = placed.remote_transfer(id)?;
+            let (kind, bytes) = placed.traffic(id)?;
             Some(TransferCost {
-                kind: transfer.name(),
+                kind,
                 value: module.source_op(node).name.clone(),
                 forward: node.origin.phase == Phase::Forward,
-                bytes: node.ty.bytes(),
+                bytes,
                 codec: compressed.get(&id).map_or(Codec::None, |how| how.codec),
                 no_rule: no_rule.remove(&id),
             })

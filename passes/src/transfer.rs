@@ -14,6 +14,11 @@ use hetr_graph::{MeshAxes, Placement, Region};
 pub fn route(from: &Placement, to: &Placement) -> Vec<Placement> {
     let (mut stops, mut at) = (Vec::new(), from.clone());
     let partials = |at: &Placement| at.partial.without(to.partial);
+    if to.has_halos() && !partials(from).is_empty() {
+        let mut plain = to.clone();
+        plain.cuts.iter_mut().for_each(|cut| cut.halos = None);
+        return [route(from, &plain), vec![to.clone()]].concat();
+    }
     if from.mesh == to.mesh {
         for (axis, wanted) in to.cuts.iter().enumerate() {
             let depth = at.cuts[axis].along.len();
@@ -79,10 +84,28 @@ impl Transfer<'_> {
             && cuts.all(|(to, from)| to.refines(&self.to.mesh, from))
     }
 
+    /// Whether members only exchange the edges of their shards.
+    pub fn is_halo(self) -> bool {
+        let mut cuts = self.to.cuts.iter().zip(&self.from.cuts);
+        self.to.has_halos()
+            && !self.crosses_meshes()
+            && cuts.all(|(to, from)| to.along == from.along)
+    }
+
+    /// Of a halo exchange, the elements that members get from others.
+    pub fn halo_elements(self) -> usize {
+        let elements = |region: &Region| region.iter().map(Range::len).product::<usize>();
+        let fetched = |member| {
+            let wanted = self.to.region(member);
+            elements(&wanted) - elements(&intersection(&wanted, &self.from.region(member)))
+        };
+        (0..self.to.mesh.devices.len()).map(fetched).sum()
+    }
+
     /// The collective that does it, if one does.
     pub fn collective(self) -> Option<Pattern> {
         let Self { from, to } = self;
-        if self.crosses_meshes() {
+        if self.crosses_meshes() || to.has_halos() {
             return None;
         }
         let changed: Vec<_> =
@@ -115,6 +138,7 @@ impl Transfer<'_> {
         match self.collective().map(|pattern| pattern.kind) {
             Some(kind) => kind.name(),
             None if self.is_local() => "keep-slice",
+            None if self.is_halo() => "halo",
             None if !self.partials().is_empty() => "reduce",
             None if !self.crosses_meshes() && from.split_axes() == to.split_axes() => "all-to-all",
             None if is_split && will_be_split => "reshard",

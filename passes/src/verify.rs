@@ -113,7 +113,7 @@ fn waits(program: &Program) -> Result<(), &'static str> {
 /// The k-th send from one device to another meets the k-th receive, and has its size.
 fn match_messages(steps: &[(&Device, &Step)], events: &mut UnionFind<usize>) -> Result<(), String> {
     let exchanges = steps.iter().enumerate().filter_map(|(at, (device, step))| match step {
-        Step::Exchange { sends, receives } => Some((at, *device, sends, receives)),
+        Step::Exchange { sends, receives, .. } => Some((at, *device, sends, receives)),
         _ => None,
     });
     let mut sent: HashMap<_, VecDeque<_>> = HashMap::new();
@@ -185,11 +185,11 @@ mod tests {
     use super::*;
 
     fn send(to: u32, bytes: usize) -> Step {
-        Step::Exchange { sends: vec![(Device::cpu(to), 0..bytes)], receives: vec![] }
+        Step::exchange(vec![(Device::cpu(to), 0..bytes)], vec![])
     }
 
     fn receive(from: u32, bytes: usize) -> Step {
-        Step::Exchange { sends: vec![], receives: vec![(Device::cpu(from), 0..bytes)] }
+        Step::exchange(vec![], vec![(Device::cpu(from), 0..bytes)])
     }
 
     fn commit() -> Step {

@@ -94,9 +94,7 @@ impl Computation {
         let compiled = match plans.shift_remove(&key) {
             Some(compiled) => compiled,
             None => {
-                let module = session.bind(&self.function, &key.1)?;
-                let compiled = session.config.compile(&module, &module.hints(), &session.homes)?;
-                session.register(&compiled, &self.function)?;
+                let compiled = session.compile_within_budget(&self.function, &key.1)?;
                 tracing::debug!(plan = compiled.id, "compiled a plan");
                 Arc::new(compiled)
             }

@@ -49,6 +49,12 @@ fn any_mix_of_cpus_and_gpus_gives_the_reference_answer(launcher: Launcher) {
     random_graphs::run_cases(seeds, launcher, gpus());
 }
 
+#[test]
+#[ignore = "needs a GPU or scripts/test-cuda"]
+fn long_axes_split_over_cpus_and_gpus_give_the_reference_answer() {
+    crate::long_axes::random::run_cases(0..6, Launcher::Threads, gpus());
+}
+
 on_both_launchers!(
     a_gpu_and_a_cpu_share_a_batch_and_hold_identical_weights,
     ignore = "needs a GPU or scripts/test-cuda"

@@ -6,6 +6,8 @@ mod common;
 mod classifiers;
 #[path = "../../examples/models/gpt.rs"]
 mod gpt;
+#[path = "../../examples/models/large.rs"]
+mod large;
 
 mod acceptance;
 mod array_files;
@@ -31,6 +33,7 @@ mod huggingface;
 mod kvstore;
 mod language;
 mod layers;
+mod long_axes;
 mod manual;
 mod onnx;
 mod ops;

@@ -3,15 +3,17 @@
 //! A case is a function of its seed alone. `HETR_SEEDS=FIRST..END` chooses other cases.
 
 use std::ops::Range;
+use std::panic::RefUnwindSafe;
 
 use fastrand::Rng;
 use hetr::ndarray::ArrayD;
+use hetr::nn::Experts;
 use hetr::optim::{AdamW, Optimizer, Sgd};
 use hetr::{Axis, DType, Device, Devices, Graph, Init, Launcher, Reference, Shard, Tensor, Window};
 
 use crate::common::*;
 
-const SPLITS: [(&str, u32); 7] = [
+const SPLITS: [(&str, u32); 9] = [
     ("data", 3),
     ("tensor", 2),
     ("pipeline", 3),
@@ -19,6 +21,8 @@ const SPLITS: [(&str, u32); 7] = [
     ("zero1,tensor=2", 4),
     ("zero2,pipeline=2", 4),
     ("tensor,pipeline=2", 4),
+    ("sequence", 3),
+    ("expert,space=2", 4),
 ];
 /// Lengths that reach the blocks and the edges of the tuned kernels, yet leave the reference quick.
 const LARGE: [[usize; 4]; 6] = [
@@ -53,14 +57,14 @@ struct Case<'g> {
     names: usize,
 }
 
-fn subset<T: Clone>(random: &mut Rng, all: &[T], sizes: Range<usize>) -> Vec<T> {
+pub fn subset<T: Clone>(random: &mut Rng, all: &[T], sizes: Range<usize>) -> Vec<T> {
     let mut chosen = all.to_vec();
     random.shuffle(&mut chosen);
     chosen.truncate(random.usize(sizes));
     chosen
 }
 
-fn shares(random: &mut Rng, count: usize) -> Vec<u32> {
+pub fn shares(random: &mut Rng, count: usize) -> Vec<u32> {
     let mut shares: Vec<_> = (0..count).map(|_| random.u32(0..4)).collect();
     shares[random.usize(..count)] += 1;
     shares
@@ -198,7 +202,7 @@ impl<'g> Case<'g> {
         let (len, rest): (_, Vec<_>) =
             (axis.len().unwrap(), own.iter().copied().filter(|&other| other != axis).collect());
         let others: Vec<_> = self.axes.iter().copied().filter(|&other| other != axis).collect();
-        match self.random.u8(..27) {
+        match self.random.u8(..28) {
             0 => x + self.operand(),
             1 => -x - self.operand(),
             2 => (x * self.operand()).tanh(),
@@ -274,6 +278,15 @@ impl<'g> Case<'g> {
                     if self.random.bool() { x.top_k(axis, k) } else { x.sort(axis) };
                 self.exact.extend(Some(positions).filter(|_| self.random.bool()));
                 values.pad(axis, len, 0).slice(axis, shape(&[axis.as_in(values)])[0]..).reshape(own)
+            }
+            25 if self.dtype == DType::F64 && len > 0 && !shape(&others).contains(&0) => {
+                let [expert, hidden] = subset(&mut self.random, &others, 2..3)[..] else {
+                    unreachable!()
+                };
+                let top_k = self.random.usize(1..=expert.len().unwrap());
+                let layer = Experts::new(&self.name(), expert, axis, hidden, top_k);
+                let x = if rest.contains(&expert) { x.sum(expert) } else { x };
+                layer.apply(x + self.noise(&x.axes()))
             }
             _ if self.dtype == DType::F64 => self.discontinuous(x, some),
             _ => x * g.iota(axis).cast(self.dtype).cos(),
@@ -356,7 +369,7 @@ impl<'g> Case<'g> {
 }
 
 /// Five devices in a random order, of which 1 to `gpus` are GPUs if there are any.
-fn mix(seed: u64, gpus: u32) -> Vec<Device> {
+pub fn mix(seed: u64, gpus: u32) -> Vec<Device> {
     let (mut random, mut devices) =
         (Rng::with_seed(!seed), Vec::from_iter((0..5).map(Device::cpu)));
     if gpus > 0 {
@@ -438,13 +451,16 @@ fn any_placement_gives_the_reference_answer(launcher: Launcher) {
 }
 
 pub fn run_cases(seeds: Range<u64>, launcher: Launcher, gpus: u32) {
+    for_each_seed(seeds, |seed| run_case(seed, launcher, gpus));
+}
+
+pub fn for_each_seed(seeds: Range<u64>, case: impl Fn(u64) -> Result<(), String> + RefUnwindSafe) {
     let chosen = std::env::var("HETR_SEEDS").ok().map(|range| {
         let (first, end) = range.split_once("..").expect("HETR_SEEDS is FIRST..END");
         first.parse().unwrap()..end.parse().unwrap()
     });
     for seed in chosen.unwrap_or(seeds) {
-        let outcome = std::panic::catch_unwind(|| run_case(seed, launcher, gpus))
-            .unwrap_or(Err("it panicked".into()));
+        let outcome = std::panic::catch_unwind(|| case(seed)).unwrap_or(Err("it panicked".into()));
         outcome.unwrap_or_else(|problem| panic!("case {seed}: {problem}"));
     }
 }

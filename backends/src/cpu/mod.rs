@@ -10,6 +10,7 @@ mod convert;
 mod convolution;
 mod element;
 mod epilogue;
+mod experts_gradient;
 mod float_mode;
 mod fused;
 mod grid;
@@ -97,6 +98,7 @@ const KERNELS: &[(Claim, Prepare)] = {
         (Claim::new(Dequantize, &[U8]).layout(Dense), quantized::dequantize),
         (Claim::new(QuantizedMatmul, &[F32]).layout(Dense), quantized::matmul),
         (Claim::new(Experts, &[F32]).layout(Dense), quantized::experts),
+        (Claim::new(ExpertsGrad, &[F32]).layout(Dense), experts_gradient::prepare),
         (Claim::new(PagedAttention, &[F32]).layout(Dense), attention::paged),
     ]
 };

@@ -167,6 +167,6 @@ impl Member<'_> {
             )
         };
         let [sends, receives] = [sends, receives].map(|all| all.iter().map(message).collect());
-        self.steps.push(Step::Exchange { sends, receives });
+        self.steps.push(Step::exchange(sends, receives));
     }
 }

@@ -241,7 +241,7 @@ impl Router<'_> {
         let linked = self.target.linked;
         let rank = |peer: &Device| linked.iter().position(|other| other == peer);
         let is_linked = |step: &Step| match step {
-            Step::Exchange { sends, receives } => {
+            Step::Exchange { sends, receives, .. } => {
                 sends.iter().chain(receives).any(|(peer, _)| rank(peer).is_some())
             }
             _ => false,
@@ -250,7 +250,7 @@ impl Router<'_> {
             self.flush();
             let mut stages = Vec::new();
             for part in &mut parts {
-                let Step::Exchange { sends, receives } = part else {
+                let Step::Exchange { sends, receives, .. } = part else {
                     let Step::Kernel(kernel) = part else {
                         unreachable!("collectives expand to these")
                     };
@@ -290,7 +290,7 @@ impl Router<'_> {
         let is_near = |peer: &Device| shares_process && peer.kind() == device.kind();
         let mut point = SyncPoint::default();
         let step = match step {
-            Step::Exchange { mut sends, mut receives } => {
+            Step::Exchange { mut sends, mut receives, .. } => {
                 for (peer, range) in &mut sends {
                     *range = if is_near(peer) {
                         let (staged, address) = point.stage(range, size_of::<u64>());
@@ -309,7 +309,7 @@ impl Router<'_> {
                         point.upload(range)
                     };
                 }
-                Step::Exchange { sends, receives }
+                Step::exchange(sends, receives)
             }
             Step::Collective { collective, input, output } => {
                 let (input, output) = (point.download(&input), point.upload(&output));
@@ -334,10 +334,10 @@ impl Router<'_> {
 
 /// The exchange of one byte by which GPUs tell each other that they have taken what was offered.
 fn receipts(step: &Step, is_near: impl Fn(&Device) -> bool) -> Option<Step> {
-    let Step::Exchange { sends, receives } = step else { return None };
+    let Step::Exchange { sends, receives, .. } = step else { return None };
     let [sends, receives]: [Vec<_>; 2] = [(receives, 0), (sends, 1)].map(|(messages, byte)| {
         let peers = messages.iter().map(|(peer, _)| peer).filter(|peer| is_near(peer));
         peers.map(|peer| (peer.clone(), byte..byte + 1)).collect()
     });
-    (sends.len() + receives.len() > 0).then_some(Step::Exchange { sends, receives })
+    (sends.len() + receives.len() > 0).then_some(Step::exchange(sends, receives))
 }

@@ -8,6 +8,7 @@ pub(crate) mod all_reduce;
 pub(crate) mod block;
 mod by_hosts;
 pub(crate) mod spans;
+mod sparse;
 #[cfg(test)]
 pub mod tests;
 mod topology;
@@ -80,11 +81,22 @@ impl<T: Transport> Communicator<T> {
         let (rank, size) = self.transport.place();
         for (to, from) in rounds(rank, size) {
             let (sent, room) = memory.lend(span_of(sends, to), span_of(receives, from));
-            let (mut sent, mut room) = (sent.chunks(PIECE), room.chunks_mut(PIECE));
-            for _ in 0..sent.len().max(room.len()) {
-                let receive = room.next().and_then(|piece| Receive::fill(from, piece));
-                self.transport.send_receive(sent.next().map(|piece| (to, piece)), receive)?;
-            }
+            self.round((to, from), sent, room)?;
+        }
+        Ok(())
+    }
+
+    /// Sends to one rank and receives from another, in pieces.
+    fn round(
+        &mut self,
+        (to, from): (usize, usize),
+        sent: &[u8],
+        room: &mut [u8],
+    ) -> Result<(), Error> {
+        let (mut sent, mut room) = (sent.chunks(PIECE), room.chunks_mut(PIECE));
+        for _ in 0..sent.len().max(room.len()) {
+            let receive = room.next().and_then(|piece| Receive::fill(from, piece));
+            self.transport.send_receive(sent.next().map(|piece| (to, piece)), receive)?;
         }
         Ok(())
     }

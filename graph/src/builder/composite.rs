@@ -76,7 +76,7 @@ impl<'g> OpBuilder<'g> {
             }
             Sight::UpTo(positions) => {
                 operands.push(self.expand(positions, &queries)?);
-                AttentionAt { scale }.into()
+                AttentionAt { scale, log_sum_exp: false }.into()
             }
         };
         let mixed = self.op(op, &operands, q.dtype(), &axes(q, value)?)?;

@@ -6,10 +6,11 @@
 //! same op in another role.
 
 use std::fmt;
+use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Applied, Canonical, Composite, Dot, Factors, Rules, Signature, WindowAxis};
+use super::{Applied, Canonical, Composite, Dot, Factors, Part, Rules, Signature, WindowAxis};
 use super::{centred, ensure, with_one_batch_axis};
 use crate::types::MAX_RANK;
 use crate::{Dim, Kind, Op, Type, Val};
@@ -71,6 +72,11 @@ impl Convolution {
         self.by_role([types.operands[0], types.operands[1]], types.result)
     }
 
+    /// The axes of space in the input, and in the output.
+    fn space(&self, input: &Type) -> Range<usize> {
+        input.rank() - 2 - self.window_axes.len()..input.rank() - 2
+    }
+
     /// Whether an axis of space is empty.
     fn lacks_space(&self, input: &Type) -> bool {
         input.dims.iter().rev().skip(2).take(self.window_axes.len()).any(|dim| dim.len == 0)
@@ -115,7 +121,6 @@ impl Rules for Convolution {
         types.of_kind(&[Kind::Int, Kind::Float])
     }
 
-    /// Space stays whole: a window may reach into any shard.
     fn factors(&self, types: &Signature<'_>) -> Factors {
         let (space, rank) = (self.window_axes.len(), self.types(types)[0].rank());
         let batch = rank - space - 2;
@@ -129,6 +134,60 @@ impl Rules for Convolution {
             Role::Output => image(channel_out),
         };
         Factors::of_product(types, self.operand_roles().map(of), of(self.result))
+    }
+
+    /// Each axis of space is split by the elements of the input if that is the result, and
+    /// otherwise by its windows.
+    fn mesh_factors(&self, types: &Signature<'_>) -> Factors {
+        let mut factors = self.factors(types);
+        for axis in self.space(self.types(types)[0]) {
+            match self.result {
+                Role::Input => factors.add(Some(axis), &[], &[(1, axis)]),
+                Role::Filter => factors.add(None, &[(1, axis)], &[(0, axis)]),
+                Role::Output => factors.add(Some(axis), &[], &[(0, axis)]),
+            };
+        }
+        factors
+    }
+
+    fn reach(
+        &self,
+        types: &Signature<'_>,
+        (_, axis): (usize, usize),
+        part: Range<usize>,
+    ) -> Range<usize> {
+        let [input, filter, output] = self.types(types);
+        let own = axis - self.space(input).start;
+        let (window_axis, size) = (self.window_axes[own], filter.dims[own].len);
+        match self.result {
+            Role::Input => window_axis.over(&part, size, output.dims[axis].len),
+            _ => window_axis.under(&part, size, input.dims[axis].len),
+        }
+    }
+
+    fn part<'e>(&self, part: &Part<'_, 'e>) -> Val<'e> {
+        let [input, filter, _] = self.types(part.whole);
+        let [elements, _, windows] = self.by_role([&part.held[0], &part.held[1]], part.wanted);
+        let (mut op, mut computed) = (self.clone(), part.wanted.clone());
+        for (own, axis) in self.space(input).enumerate() {
+            let (window_axis, size) = (self.window_axes[own], filter.dims[own].len);
+            let (mut elements, windows) = (elements[axis].clone(), &windows[axis]);
+            if self.result == Role::Input {
+                // What no window spans stays zero.
+                let spanned = window_axis.under(windows, size, input.dims[axis].len);
+                let end = spanned.end + window_axis.stride - 1;
+                elements = elements.start.max(spanned.start)..elements.end.min(end);
+                if elements.is_empty() || spanned.is_empty() {
+                    return part.zeros();
+                }
+                computed[axis] = elements.clone();
+            } else if windows.is_empty() {
+                return part.zeros();
+            }
+            op.window_axes[own] = window_axis.part(windows, size, &elements);
+        }
+        let ty = part.whole.result.with_shape(computed.iter().map(Range::len));
+        part.fitted(part.operands[0].emitter.push(op, part.operands, ty), &computed)
     }
 
     fn gradient<'e>(&self, applied: &Applied<'_, 'e>, operand: usize) -> Option<Val<'e>> {

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use super::{Applied, Factors, Rules, Signature, Terminal, ensure};
-use crate::program::Collective;
+use crate::program::{Collective, Sparse};
 use crate::{Device, Dim, InputError, Kind, Module, Node, Val};
 
 /// `(variable, value)`: the variable has the value once the call ends.
@@ -73,6 +73,8 @@ pub enum Message {
         transfer: usize,
         /// The receiver.
         to: Device,
+        /// See [`Step::Exchange`](crate::program::Step::Exchange).
+        sparse: Option<Sparse>,
     },
     /// Its value arrives from another device.
     Receive {
@@ -80,6 +82,8 @@ pub enum Message {
         transfer: usize,
         /// The sender.
         from: Device,
+        /// As for the send.
+        sparse: Option<Sparse>,
     },
     /// Its value is this device's result of a collective on the operand.
     Collective(Collective),
@@ -112,8 +116,10 @@ impl Rules for Message {
 impl fmt::Display for Message {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Send { transfer, to } => write!(f, "send #{transfer} to {}", to.transformer()),
-            Self::Receive { transfer, from } => {
+            Self::Send { transfer, to, .. } => {
+                write!(f, "send #{transfer} to {}", to.transformer())
+            }
+            Self::Receive { transfer, from, .. } => {
                 write!(f, "receive #{transfer} from {}", from.transformer())
             }
             Self::Collective(collective) => write!(f, "{collective}"),

@@ -1,7 +1,7 @@
 //! Factors: the one rule from which every way of splitting an op follows.
 
 use super::Signature;
-use crate::{Dim, Reduction};
+use crate::{Dim, Reduction, Type};
 
 /// Labels on the axes of an op's operands and result, like the letters of an einsum.
 ///
@@ -16,11 +16,59 @@ pub struct Factors {
     pub result: Vec<Option<usize>>,
     /// How partials combine.
     pub reduction: Reduction,
+    /// What only [devices](super::Rules::mesh_factors) can split.
+    pub exchanged: Exchanged,
+}
+
+/// The factors whose parts need something of each other.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Exchanged {
+    /// Those that the op has only on a mesh.
+    pub added: Vec<usize>,
+    /// Each operand and axis of which a part reads its [reach](super::Rules::reach). Their lengths
+    /// are not their factors'.
+    pub windows: Vec<(usize, usize)>,
+    /// A factor that may be split along the same mesh axes as one that is on none of its tensors.
+    /// Each part of the one must then meet each part of the other.
+    pub crossing: Option<usize>,
+    /// Whether the op merges the partials of that factor itself.
+    pub merges: bool,
 }
 
 impl Factors {
     pub(super) fn new(operands: Vec<Vec<Option<usize>>>, result: Vec<Option<usize>>) -> Self {
-        Self { operands, result, reduction: Reduction::Sum }
+        Self { operands, result, reduction: Reduction::Sum, exchanged: Exchanged::default() }
+    }
+
+    /// Adds a factor to an axis of the `result`, if to any, to the `exact` axes of operands, and to
+    /// those that are read through `windows`.
+    pub(super) fn add(
+        &mut self,
+        result: Option<usize>,
+        exact: &[(usize, usize)],
+        windows: &[(usize, usize)],
+    ) -> usize {
+        let all = self.operands.iter().chain([&self.result]).flatten().flatten();
+        let factor = all.max().map_or(0, |last| last + 1);
+        result.into_iter().for_each(|axis| self.result[axis] = Some(factor));
+        for &(operand, axis) in exact.iter().chain(windows) {
+            self.operands[operand][axis] = Some(factor);
+        }
+        self.exchanged.added.push(factor);
+        self.exchanged.windows.extend(windows);
+        factor
+    }
+
+    /// Whether an axis of an operand is read through windows.
+    pub fn is_window(&self, operand: usize, axis: usize) -> bool {
+        self.exchanged.windows.contains(&(operand, axis))
+    }
+
+    /// Whether two factors may be split along one mesh axis.
+    pub fn may_cross(&self, pair: [usize; 2]) -> bool {
+        let has_both = |axes: &Vec<_>| pair.iter().all(|&factor| axes.contains(&Some(factor)));
+        self.exchanged.crossing.is_some_and(|factor| pair.contains(&factor))
+            && !self.operands.iter().chain([&self.result]).any(has_both)
     }
 
     /// Those of an op whose operands after the first two are scalars.
@@ -44,15 +92,20 @@ impl Factors {
         )
     }
 
-    /// Every axis that has a factor, with it: the result's first, then the operands'.
+    /// Every axis that has a factor, with it: the result's first, then the operands'. Windows are
+    /// left out.
     pub fn carriers<'a>(
         &'a self,
         types: &'a Signature<'_>,
     ) -> impl Iterator<Item = (usize, Dim)> + 'a {
-        let operands = self.operands.iter().zip(types.operands.iter().copied());
-        let tensors = std::iter::once((&self.result, types.result)).chain(operands);
-        let axes = tensors.flat_map(|(factors, ty)| factors.iter().zip(&ty.dims));
-        axes.filter_map(|(factor, dim)| Some(((*factor)?, *dim)))
+        let axes = move |operand: Option<usize>, factors: &'a [Option<usize>], ty: &'a Type| {
+            let all = factors.iter().zip(&ty.dims).enumerate();
+            all.filter(move |(axis, _)| operand.is_none_or(|own| !self.is_window(own, *axis)))
+                .filter_map(|(_, (factor, dim))| Some(((*factor)?, *dim)))
+        };
+        let operands = self.operands.iter().zip(&types.operands).enumerate();
+        axes(None, &self.result, types.result)
+            .chain(operands.flat_map(move |(at, (factors, ty))| axes(Some(at), factors, ty)))
     }
 
     /// The length of each factor: the greatest that divides those of all its axes. A number that no

@@ -63,7 +63,7 @@ impl Rules for Gather {
         let [table, indices, result] = factors(self.batch, types.operands[1], types.result);
         let is_bool = types.result.dtype == DType::Bool;
         let reduction = if is_bool { Reduction::Max } else { Reduction::Sum };
-        Factors { operands: vec![table, indices], result, reduction }
+        Factors { reduction, ..Factors::new(vec![table, indices], result) }
     }
 
     fn gradient<'e>(&self, applied: &Applied<'_, 'e>, _: usize) -> Option<Val<'e>> {

@@ -19,6 +19,7 @@ mod normalise;
 mod pool;
 mod quantized;
 mod reduce;
+mod resample;
 mod scan;
 mod shape;
 mod sort;
@@ -27,6 +28,7 @@ mod window;
 
 use std::borrow::Cow;
 use std::fmt;
+use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
@@ -35,20 +37,21 @@ pub use convolution::{Convolution, Role};
 pub use dot::Dot;
 pub use effect::{Assign, CheckIndex, Message};
 pub use elementwise::{Binary, Compare, Elementwise, GELU_CUBIC, GELU_LINEAR, Reduction, Unary};
-pub use experts::{Activation, Experts};
-pub use factors::{Factors, gcd};
+pub use experts::{Activation, Experts, ExpertsGrad};
+pub use factors::{Exchanged, Factors, gcd};
 pub use indexed::{Gather, Scatter, ScatterAdd};
 pub use normalise::{CrossEntropy, LayerNorm, Softmax};
 pub use pool::{Pool, PoolGrad};
 pub use quantized::{ACTIVATION_GROUP, Dequantize, MIN_ACTIVATION, QuantizedMatmul};
 pub use reduce::Reduce;
+pub use resample::Resample;
 pub use scan::CumulativeSum;
 pub use shape::{Broadcast, Concat, Identity, Reshape, Slice};
 pub use sort::TopK;
 pub use source::{Constant, Input, Iota, Variable};
 pub use window::WindowAxis;
 
-use crate::{Array, DType, Kind, Type, Val, ensure};
+use crate::{Array, DType, Kind, Region, Type, Val, ensure};
 
 /// The types of an op's operands and result.
 pub struct Signature<'a> {
@@ -68,6 +71,42 @@ pub struct Applied<'a, 'e> {
     pub grad: Val<'e>,
 }
 
+/// One device's part of an op whose [windows](Exchanged::windows) are split.
+pub struct Part<'a, 'e> {
+    /// The types of the whole op.
+    pub whole: &'a Signature<'a>,
+    /// What the device has of each operand.
+    pub operands: &'a [Val<'e>],
+    /// Where that lies in the whole operand.
+    pub held: &'a [Region],
+    /// What it is to compute, which is not empty.
+    pub wanted: &'a Region,
+}
+
+impl<'e> Part<'_, 'e> {
+    fn ty(&self) -> Type {
+        self.whole.result.with_shape(self.wanted.iter().map(Range::len))
+    }
+
+    fn zeros(&self) -> Val<'e> {
+        self.operands[0].emitter.full(&self.ty(), 0)
+    }
+
+    /// What is wanted of `x`, which is the box `computed` of a result that is zero elsewhere.
+    fn fitted(&self, x: Val<'e>, computed: &[Range<usize>]) -> Val<'e> {
+        computed.iter().zip(self.wanted).enumerate().fold(x, |x, (axis, (own, wanted))| {
+            let (kept, place) = (within(wanted, own), within(own, wanted));
+            x.slice(axis, kept).pad(axis, [place.start, wanted.len() - place.end], 0)
+        })
+    }
+}
+
+/// What `outer` has of `range`, counted from its start.
+pub fn within(range: &Range<usize>, outer: &Range<usize>) -> Range<usize> {
+    let place = |index: usize| index.clamp(outer.start, outer.end) - outer.start;
+    place(range.start)..place(range.end)
+}
+
 /// How an op may be used and rewritten.
 pub trait Rules: fmt::Display {
     /// Checks the operand count, dtypes, ranks and parameters, and the lengths of axes that have no
@@ -76,6 +115,27 @@ pub trait Rules: fmt::Display {
 
     /// Along which axes the op can be computed in parts.
     fn factors(&self, types: &Signature<'_>) -> Factors;
+
+    /// The same, with those that devices can split by exchanging what their parts need.
+    fn mesh_factors(&self, types: &Signature<'_>) -> Factors {
+        self.factors(types)
+    }
+
+    /// What a `part` of a factor, which is not empty, reads of an operand's axis that is a
+    /// [window](Exchanged::windows).
+    fn reach(
+        &self,
+        _types: &Signature<'_>,
+        _of: (usize, usize),
+        part: Range<usize>,
+    ) -> Range<usize> {
+        part
+    }
+
+    /// The value of a part that has windows.
+    fn part<'e>(&self, part: &Part<'_, 'e>) -> Val<'e> {
+        part.operands[0]
+    }
 
     /// What one float operand adds to the gradient; `None` for zero.
     fn gradient<'e>(&self, applied: &Applied<'_, 'e>, operand: usize) -> Option<Val<'e>>;
@@ -275,7 +335,9 @@ ops! {
     PagedAttention "paged attention" Composite,
     Assign "assign" External,
     CheckIndex "check indices" External,
+    ExpertsGrad "experts gradient" Composite,
     // These stay last: serde does not count a skipped variant when it reads by number.
+    #[serde(skip)] Resample "resample" Composite,
     #[serde(skip)] Variable "variable" External,
     #[serde(skip)] Message "message" External,
 }
@@ -344,7 +406,10 @@ impl Op {
 
     /// Whether only binding and the passes make it, so that it is no part of the JSON format.
     pub(crate) fn is_internal(&self) -> bool {
-        matches!(self, Self::AttentionGrad(_) | Self::PoolGrad(_) | Self::CheckIndex(_))
+        matches!(
+            self,
+            Self::AttentionGrad(_) | Self::PoolGrad(_) | Self::ExpertsGrad(_) | Self::CheckIndex(_)
+        )
     }
 
     /// Whether the op works on low-precision dtypes as they are stored, because it only moves
@@ -358,6 +423,7 @@ impl Op {
             | Self::Slice(_)
             | Self::Concat(_)
             | Self::Gather(_)
+            | Self::Resample(_)
             | Self::Scatter(_) => true,
             Self::Dequantize(_)
             | Self::QuantizedMatmul(_)

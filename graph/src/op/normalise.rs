@@ -100,6 +100,13 @@ impl Rules for LayerNorm {
         Factors::aligned(types, Some(self.axis))
     }
 
+    /// Devices that split the axis run its decomposition, and so reduce their statistics.
+    fn mesh_factors(&self, types: &Signature<'_>) -> Factors {
+        let mut factors = self.factors(types);
+        factors.add(Some(self.axis), &[(0, self.axis)], &[]);
+        factors
+    }
+
     // Normalising again costs less than storing the result, and needs only `x` to be kept.
     fn gradient<'e>(&self, applied: &Applied<'_, 'e>, _: usize) -> Option<Val<'e>> {
         let (centred, scale) = self.centred(applied.operands[0]);

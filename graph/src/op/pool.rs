@@ -1,13 +1,14 @@
 //! Pooling: the maximum or the sum of each window of a tensor `[batch.., space.., channel]`.
 
 use std::fmt;
+use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Applied, Canonical, Composite, Factors, Rules, Signature, WindowAxis};
+use super::{Applied, Canonical, Composite, Factors, Part, Rules, Signature, WindowAxis};
 use super::{ensure, with_one_batch_axis};
 use crate::types::MAX_RANK;
-use crate::{Binary, Compare, DType, Dim, Kind, Op, Reduction, Type, Val, autodiff};
+use crate::{Binary, Compare, DType, Dim, Kind, Op, Reduction, Region, Type, Val, autodiff};
 
 /// Combines the elements of each window. Padding takes no part.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -33,13 +34,35 @@ impl Pool {
         })
     }
 
-    /// Space stays whole: a window may reach into any shard.
     fn factors_of(&self, types: &Signature<'_>) -> Factors {
         let mut factors = Factors::aligned(types, None);
         for axes in factors.operands.iter_mut().chain([&mut factors.result]) {
             self.space(axes.len()).for_each(|(axis, _)| axes[axis] = None);
         }
         factors
+    }
+
+    /// With space, which is split as the result is. All operands are read through windows.
+    fn mesh_factors_of(&self, types: &Signature<'_>) -> Factors {
+        let mut factors = self.factors_of(types);
+        for (axis, _) in self.space(types.result.rank()) {
+            let operands = (0..types.operands.len()).map(|operand| (operand, axis));
+            factors.add(Some(axis), &[], &Vec::from_iter(operands));
+        }
+        factors
+    }
+
+    /// The size of the windows along `axis` of a tensor of this rank, and how they move.
+    fn along(&self, axis: usize, rank: usize) -> (usize, WindowAxis) {
+        self.windows[axis + self.windows.len() + 1 - rank]
+    }
+
+    /// The op that makes some `windows` from the `elements` under them.
+    fn of_part(&self, windows: &Region, elements: &Region) -> Self {
+        let along = |(axis, (size, window_axis)): (usize, (usize, WindowAxis))| {
+            (size, window_axis.part(&windows[axis], size, &elements[axis]))
+        };
+        Self { windows: self.space(windows.len()).map(along).collect(), ..*self }
     }
 
     /// `op` with one batch axis.
@@ -83,6 +106,28 @@ impl Rules for Pool {
 
     fn factors(&self, types: &Signature<'_>) -> Factors {
         self.factors_of(types)
+    }
+
+    fn mesh_factors(&self, types: &Signature<'_>) -> Factors {
+        self.mesh_factors_of(types)
+    }
+
+    fn reach(
+        &self,
+        types: &Signature<'_>,
+        (_, axis): (usize, usize),
+        part: Range<usize>,
+    ) -> Range<usize> {
+        let (size, window_axis) = self.along(axis, types.result.rank());
+        window_axis.under(&part, size, types.operands[0].dims[axis].len)
+    }
+
+    fn part<'e>(&self, part: &Part<'_, 'e>) -> Val<'e> {
+        let emitter = part.operands[0].emitter;
+        match part.operands[0].elements() {
+            0 => emitter.full(&part.ty(), self.reduction.identity(part.whole.result.dtype)),
+            _ => emitter.push(self.of_part(part.wanted, &part.held[0]), part.operands, part.ty()),
+        }
     }
 
     fn gradient<'e>(&self, applied: &Applied<'_, 'e>, _: usize) -> Option<Val<'e>> {
@@ -137,6 +182,34 @@ impl Rules for PoolGrad {
 
     fn factors(&self, types: &Signature<'_>) -> Factors {
         self.forward.factors_of(types)
+    }
+
+    fn mesh_factors(&self, types: &Signature<'_>) -> Factors {
+        self.forward.mesh_factors_of(types)
+    }
+
+    /// The windows over the part, and all of `x` under those, which decides who wins in them.
+    fn reach(
+        &self,
+        types: &Signature<'_>,
+        (operand, axis): (usize, usize),
+        part: Range<usize>,
+    ) -> Range<usize> {
+        let (size, window_axis) = self.forward.along(axis, types.result.rank());
+        let windows = window_axis.over(&part, size, types.operands[1].dims[axis].len);
+        match operand {
+            0 => window_axis.under(&windows, size, types.result.dims[axis].len),
+            _ => windows,
+        }
+    }
+
+    fn part<'e>(&self, part: &Part<'_, 'e>) -> Val<'e> {
+        let x = part.operands[0];
+        if part.operands.iter().any(|operand| operand.elements() == 0) {
+            return part.zeros();
+        }
+        let op = Self { forward: self.forward.of_part(&part.held[1], &part.held[0]) };
+        part.fitted(x.emitter.push(op, part.operands, x.ty()), &part.held[0])
     }
 
     fn gradient<'e>(&self, applied: &Applied<'_, 'e>, operand: usize) -> Option<Val<'e>> {

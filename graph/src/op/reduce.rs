@@ -40,7 +40,7 @@ impl Rules for Reduce {
     fn factors(&self, types: &Signature<'_>) -> Factors {
         let rank = types.operands[0].rank();
         let result = carrying(other_axes(rank, &self.axes));
-        Factors { operands: vec![carrying(0..rank)], result, reduction: self.reduction }
+        Factors { reduction: self.reduction, ..Factors::new(vec![carrying(0..rank)], result) }
     }
 
     fn gradient<'e>(&self, applied: &Applied<'_, 'e>, _: usize) -> Option<Val<'e>> {

@@ -1,11 +1,14 @@
 //! Ops that move elements without computing.
 
 use std::fmt;
+use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
 use super::factors::{carrying, gcd};
-use super::{Applied, Factors, Primitive, Rules, Signature, are_distinct, ensure, pick};
+use super::{
+    Applied, Factors, Part, Primitive, Rules, Signature, are_distinct, ensure, pick, within,
+};
 use crate::emit::other_axes;
 use crate::{Array, Reduction, Scalar, Type, Val};
 
@@ -154,6 +157,10 @@ impl fmt::Display for Reshape {
     }
 }
 
+fn is_most_of(part: &Type, whole: &Type, axis: usize) -> bool {
+    part.dims[axis].len > whole.dims[axis].len / 2
+}
+
 /// Consecutive elements along one axis, as many as the result has.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -181,6 +188,19 @@ impl Rules for Slice {
 
     fn factors(&self, types: &Signature<'_>) -> Factors {
         Factors::aligned(types, Some(self.axis))
+    }
+
+    /// A crop keeps most elements on their devices. Any smaller slice is better cut from the whole.
+    fn mesh_factors(&self, types: &Signature<'_>) -> Factors {
+        let mut factors = self.factors(types);
+        if is_most_of(types.result, types.operands[0], self.axis) {
+            factors.add(Some(self.axis), &[], &[(0, self.axis)]);
+        }
+        factors
+    }
+
+    fn reach(&self, _: &Signature<'_>, _: (usize, usize), part: Range<usize>) -> Range<usize> {
+        part.start + self.start..part.end + self.start
     }
 
     fn gradient<'e>(&self, applied: &Applied<'_, 'e>, _: usize) -> Option<Val<'e>> {
@@ -219,6 +239,15 @@ pub struct Concat {
     pub axis: usize,
 }
 
+impl Concat {
+    /// Where an operand lies in the result.
+    fn place(&self, types: &Signature<'_>, operand: usize) -> Range<usize> {
+        let len = |ty: &&Type| ty.dims[self.axis].len;
+        let start = types.operands[..operand].iter().map(len).sum();
+        start..start + len(&types.operands[operand])
+    }
+}
+
 impl Rules for Concat {
     fn check(&self, types: &Signature<'_>) -> Result<(), String> {
         let (parts, rank) = (&types.operands, types.result.rank());
@@ -236,6 +265,36 @@ impl Rules for Concat {
 
     fn factors(&self, types: &Signature<'_>) -> Factors {
         Factors::aligned(types, Some(self.axis))
+    }
+
+    /// Padding keeps most elements on their devices. The margins stay whole.
+    fn mesh_factors(&self, types: &Signature<'_>) -> Factors {
+        let mut factors = self.factors(types);
+        let is_padded = |ty: &&Type| is_most_of(ty, types.result, self.axis);
+        if let Some(operand) = types.operands.iter().position(is_padded) {
+            factors.add(Some(self.axis), &[], &[(operand, self.axis)]);
+        }
+        factors
+    }
+
+    fn reach(
+        &self,
+        types: &Signature<'_>,
+        (operand, _): (usize, usize),
+        part: Range<usize>,
+    ) -> Range<usize> {
+        within(&part, &self.place(types, operand))
+    }
+
+    fn part<'e>(&self, part: &Part<'_, 'e>) -> Val<'e> {
+        let (axis, mut start, mut pieces) = (self.axis, 0, Vec::new());
+        for ((x, held), whole) in part.operands.iter().zip(part.held).zip(&part.whole.operands) {
+            let own =
+                within(&part.wanted[axis], &(start + held[axis].start..start + held[axis].end));
+            pieces.extend((!own.is_empty()).then(|| x.slice(axis, own)));
+            start += whole.dims[axis].len;
+        }
+        pieces[0].emitter.concat(&pieces, axis)
     }
 
     fn gradient<'e>(&self, applied: &Applied<'_, 'e>, operand: usize) -> Option<Val<'e>> {

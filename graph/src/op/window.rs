@@ -1,10 +1,11 @@
 //! Windows that slide along an axis, which convolution and pooling share.
 
 use std::fmt;
+use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Gather, ScatterAdd, ensure};
+use super::{Gather, ScatterAdd, ensure, within};
 use crate::types::MAX_ELEMENTS;
 use crate::{DType, Dim, Scalar, Type, Val};
 
@@ -34,6 +35,41 @@ impl WindowAxis {
         let reach = |count: usize, step| count.saturating_sub(1).saturating_mul(step);
         let last = reach(count, self.stride).saturating_add(reach(size, self.dilation));
         last.saturating_add(1).saturating_sub(self.padding[0].saturating_add(self.padding[1]))
+    }
+
+    /// From the first element of some `windows` of `size` to their last, counted with the padding.
+    fn spanned(self, windows: &Range<usize>, size: usize) -> Range<usize> {
+        windows.start * self.stride
+            ..(windows.end - 1) * self.stride + (size - 1) * self.dilation + 1
+    }
+
+    /// The elements of an axis of `len` that lie under some `windows` of `size`.
+    pub(super) fn under(self, windows: &Range<usize>, size: usize, len: usize) -> Range<usize> {
+        match windows.is_empty() {
+            true => 0..0,
+            false => {
+                within(&self.spanned(windows, size), &(self.padding[0]..self.padding[0] + len))
+            }
+        }
+    }
+
+    /// Those of `count` windows of `size` that span any of some `elements`.
+    pub(super) fn over(self, elements: &Range<usize>, size: usize, count: usize) -> Range<usize> {
+        let [start, end] = [elements.start, elements.end].map(|index| index + self.padding[0]);
+        let first = start.saturating_sub((size - 1) * self.dilation).div_ceil(self.stride);
+        first.min(count)..end.div_ceil(self.stride).min(count)
+    }
+
+    /// How some `windows` of `size` move over the `elements` alone. Those start no earlier than the
+    /// first window, and end less than a stride after the last.
+    pub(super) fn part(self, windows: &Range<usize>, size: usize, elements: &Range<usize>) -> Self {
+        let spanned = self.spanned(windows, size);
+        let [start, end] = [elements.start, elements.end].map(|index| index + self.padding[0]);
+        let padding = match elements.is_empty() {
+            true => [spanned.len(), 0],
+            false => [start - spanned.start, spanned.end.saturating_sub(end)],
+        };
+        Self { padding, ..self }
     }
 
     /// Checks that windows of `size` along `axis` are as many as `windows`.

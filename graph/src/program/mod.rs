@@ -74,6 +74,8 @@ pub enum Step {
         sends: Vec<(Device, Range<usize>)>,
         /// What comes from whom.
         receives: Vec<(Device, Range<usize>)>,
+        /// With it, rows of zeros do not travel. Only CPUs exchange such messages.
+        sparse: Option<Sparse>,
     },
     /// This device's part in a collective.
     Collective {
@@ -99,6 +101,25 @@ pub enum Step {
     },
 }
 
+/// Messages in which many rows are all zero.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Sparse {
+    /// The size of a row.
+    pub row_bytes: usize,
+    /// How many of a thousand rows are expected to travel.
+    pub per_mille: usize,
+}
+
+impl Sparse {
+    /// What is expected to travel of a message of this size: a flag for each row, and some rows.
+    pub fn bytes_sent(sparse: Option<Self>, bytes: usize) -> usize {
+        sparse.map_or(bytes, |Self { row_bytes, per_mille }| {
+            let rows = bytes / row_bytes;
+            rows + rows.saturating_mul(per_mille).div_ceil(1000) * row_bytes
+        })
+    }
+}
+
 /// Memory that a [`Step`] uses.
 pub enum Place<'a> {
     /// An operand or result of a kernel.
@@ -118,13 +139,21 @@ impl Place<'_> {
 }
 
 impl Step {
+    /// An exchange of whole messages.
+    pub fn exchange(
+        sends: Vec<(Device, Range<usize>)>,
+        receives: Vec<(Device, Range<usize>)>,
+    ) -> Self {
+        Self::Exchange { sends, receives, sparse: None }
+    }
+
     /// Calls `visit` with all the memory that the step uses, and whether it writes there.
     pub fn visit(&mut self, visit: &mut dyn FnMut(Place<'_>, bool)) {
         match self {
             Self::Kernel(kernel) => {
                 kernel.visit(&mut |view, _, writes| visit(Place::View(view), writes))
             }
-            Self::Exchange { sends, receives } => {
+            Self::Exchange { sends, receives, .. } => {
                 sends.iter_mut().for_each(|(_, bytes)| visit(Place::Bytes(bytes), false));
                 receives.iter_mut().for_each(|(_, bytes)| visit(Place::Bytes(bytes), true));
             }
@@ -144,7 +173,7 @@ impl Step {
     /// The memory of a transfer, and whether it is written.
     pub fn messages(&self) -> Vec<(Range<usize>, bool)> {
         match self {
-            Self::Exchange { sends, receives } => {
+            Self::Exchange { sends, receives, .. } => {
                 let sent = sends.iter().map(|send| (send.1.clone(), false));
                 sent.chain(receives.iter().map(|receive| (receive.1.clone(), true))).collect()
             }

@@ -36,7 +36,7 @@ impl Step {
         let (what, flops, bytes) = match self {
             Self::Kernel(Kernel::Fused(fused)) => fused.summary(),
             Self::Kernel(Kernel::Call(call)) => call.summary(),
-            Self::Exchange { sends, receives } => (
+            Self::Exchange { sends, receives, .. } => (
                 "exchange".into(),
                 0,
                 sends.iter().chain(receives).map(|(_, message)| message.len() as u64).sum(),

@@ -6,7 +6,7 @@ use std::ops::Range;
 use hetr_backends::HostStep;
 use hetr_comm::{Communicator, Error, Memory, Transport};
 use hetr_graph::Device;
-use hetr_graph::program::{Collective, Program, Step};
+use hetr_graph::program::{Collective, Program, Sparse, Step};
 
 /// A [`HostStep`], with ranks for devices.
 pub struct Action {
@@ -23,6 +23,7 @@ pub enum Kind {
     Exchange {
         sends: Vec<(usize, Range<usize>)>,
         receives: Vec<(usize, Range<usize>)>,
+        sparse: Option<Sparse>,
     },
     Collective {
         collective: Collective,
@@ -56,13 +57,13 @@ impl Action {
             transfers.extend(step.is_transfer().then_some(actions.len()));
             let (kind, ranks) = match step {
                 Step::Kernel(_) => unreachable!("the back end keeps the kernels"),
-                Step::Exchange { sends, receives } => {
+                Step::Exchange { sends, receives, sparse } => {
                     let (sends, receives) = (messages(&sends), messages(&receives));
                     let mut ranks: Vec<_> =
                         sends.iter().chain(&receives).map(|message| message.0).collect();
                     ranks.sort_unstable();
                     ranks.dedup();
-                    (Kind::Exchange { sends, receives }, ranks)
+                    (Kind::Exchange { sends, receives, sparse }, ranks)
                 }
                 Step::Collective { collective, input, output } => {
                     let ranks = ranks(&collective.group);
@@ -96,7 +97,12 @@ impl Action {
         memory: &mut impl Memory,
     ) -> Result<(), Error> {
         match &self.kind {
-            Kind::Exchange { sends, receives } => communicator.exchange_in(memory, sends, receives),
+            Kind::Exchange { sends, receives, sparse: None } => {
+                communicator.exchange_in(memory, sends, receives)
+            }
+            Kind::Exchange { sends, receives, sparse: Some(sparse) } => {
+                communicator.exchange_rows_in(memory, sends, receives, sparse.row_bytes)
+            }
             Kind::Collective { collective, input, output } => {
                 let (input, output) = memory.lend(input.clone(), output.clone());
                 communicator.collective(collective, &self.ranks, input, output)

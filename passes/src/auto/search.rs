@@ -7,12 +7,14 @@
 use std::collections::BTreeSet;
 use std::ops::Range;
 
+use hetr_graph::op::gcd;
 use hetr_graph::program::{Capabilities, Step, Summary};
 use hetr_graph::{Device, DeviceKind, Module, Op, Phase};
 
 use super::estimate::{Candidate, Totals, candidates};
 use super::{Activity, Machine, representatives, simulate};
 use crate::strategy::batch_axis;
+use crate::strategy::long::{expert_axes, long_axis};
 use crate::{Division, Homes, Placed, Plan, Split, device_assign, prepare};
 
 /// The most strategies that are compiled, and the most ops that those have together.
@@ -217,6 +219,19 @@ impl Problem<'_> {
         Ok(totals)
     }
 
+    /// The splits of all devices that the guesses do not cover: of a long axis if there are too few
+    /// examples or if `nothing_fits`, and of experts in training.
+    fn special_splits(&self, totals: &Totals, nothing_fits: bool) -> Vec<Split> {
+        let count = self.given.devices.len();
+        let long = long_axis(self.module)
+            .filter(|(dim, _)| dim.len >= count && (totals.rows < count || nothing_fits));
+        let replicas =
+            Some(gcd(totals.rows, count)).filter(|&replicas| replicas < count).unwrap_or(1);
+        let has_experts = totals.is_training && !expert_axes(self.module).is_empty();
+        let splits = long.map(|(_, is_space)| Split::long(is_space, replicas)).into_iter();
+        splits.chain(has_experts.then(Split::expert)).filter(|_| count > 1).collect()
+    }
+
     /// What an expert would write: tensor within a host, and then data, with as few stages as fit.
     fn is_usual(&self, candidate: &Candidate) -> bool {
         let Candidate { division, sizes: [stages, _, tensor], micro_batches, .. } = candidate;
@@ -264,6 +279,8 @@ pub fn search(problem: &Problem<'_>) -> Result<Vec<Trial>, String> {
     });
     left.retain(|candidate| candidate.division != alone && ops(candidate) <= MAX_OPS / 2);
     left.sort_by(|a, b| a.time.total_cmp(&b.time));
+    let by_data = left.iter().find(|candidate| candidate.sizes == [1, given.devices.len(), 1]);
+    let by_data = by_data.map(|candidate| candidate.division.clone());
     let (mut spent, mut tried) = (0, Vec::<Candidate>::new());
     while trials.len() < MAX_TRIALS && spent < MAX_OPS {
         let best = trials
@@ -342,6 +359,16 @@ pub fn search(problem: &Problem<'_>) -> Result<Vec<Trial>, String> {
     {
         let division = Division { split: best.division.split.hybrid(), ..best.division.clone() };
         trials.push(problem.judge(&division, &problem.compile(&division)?));
+    }
+    for split in problem.special_splits(&totals, !trials.iter().any(Trial::fits)) {
+        let Some(Division { devices, shares, .. }) = by_data.clone() else { break };
+        let shares = shares.filter(|_| split.is_plain());
+        let mut division = Division { devices, split, shares, ..given.clone() };
+        trials.push(problem.judge(&division, &problem.compile(&division)?));
+        if !trials[trials.len() - 1].fits() && totals.is_training && !division.recompute {
+            division.recompute = true;
+            trials.push(problem.judge(&division, &problem.compile(&division)?));
+        }
     }
     let key =
         |trial: &Trial| (!trial.fits(), if trial.fits() { trial.cost() } else { trial.fullness() });

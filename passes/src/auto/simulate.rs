@@ -7,7 +7,7 @@
 use std::collections::{HashMap, HashSet};
 use std::ops::Range;
 
-use hetr_graph::program::{CollectiveKind, Kernel, Step};
+use hetr_graph::program::{CollectiveKind, Kernel, Sparse, Step};
 use hetr_graph::{Device, Op};
 
 use super::bucket::{Bucket, Cost};
@@ -260,7 +260,7 @@ impl Simulation<'_> {
     fn announce(&mut self, own: usize, step: &Step, time: f64) -> Vec<Key> {
         let known = |device| self.simulated.get(device).copied().filter(|&peer| peer != own);
         let (to, from): (Vec<_>, Vec<_>) = match step {
-            Step::Exchange { sends, receives } => {
+            Step::Exchange { sends, receives, .. } => {
                 let peers = |all: &'_ [(Device, _)]| {
                     all.iter()
                         .filter_map(|message| self.simulated.get(&message.0).copied())
@@ -288,7 +288,7 @@ impl Simulation<'_> {
     /// The way to the other hosts that take part in a communication step.
     fn network(&self, step: &Step, own: &Device) -> Link {
         let peers = match step {
-            Step::Exchange { sends, receives } => {
+            Step::Exchange { sends, receives, .. } => {
                 sends.iter().chain(receives).map(|(peer, _)| peer).collect()
             }
             Step::Collective { collective, .. } => collective.group.iter().collect(),
@@ -321,9 +321,10 @@ impl Simulation<'_> {
     fn durations(&self, step: &Step, own: &Device, shares: &[Link]) -> [f64; 2] {
         let group = |members: &[Device]| Group::of(members.iter(), own, self.machine, shares);
         match step {
-            Step::Exchange { sends, receives } => {
+            Step::Exchange { sends, receives, sparse } => {
                 let time = |(peer, bytes): &(Device, Range<usize>)| {
-                    group(&[own.clone(), peer.clone()]).direct(2.0 * bytes.len() as f64)
+                    group(&[own.clone(), peer.clone()])
+                        .direct(2.0 * Sparse::bytes_sent(*sparse, bytes.len()) as f64)
                 };
                 [sends, receives].map(|messages| messages.iter().map(time).sum())
             }

@@ -11,6 +11,7 @@ mod fused;
 mod layout;
 mod matmul;
 mod memory;
+mod nest;
 mod rounding;
 mod steps;
 mod unpool;
@@ -50,6 +51,7 @@ pub fn lower(local: Local, capabilities: &Capabilities, overlaps: bool) -> Part 
         steps::build(&module, &fuse::fuse(&module, capabilities), capabilities);
     rounding::absorb(&mut builder, capabilities);
     epilogue::absorb(&mut builder, capabilities);
+    nest::nest(&mut builder);
     let (program, live_bytes) =
         memory::plan(builder, overlaps && capabilities.overlaps, capabilities.batches);
     Part { device, program, live_bytes, inputs, ops, flops }

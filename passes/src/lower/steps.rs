@@ -262,20 +262,22 @@ impl Lowering<'_> {
 
     /// All the messages of one transfer.
     fn exchange(&mut self, messages: &[NodeId]) {
-        let (mut sends, mut receives) = (Vec::new(), Vec::new());
+        let (mut sends, mut receives, mut sparse) = (Vec::new(), Vec::new(), None);
         for &id in messages {
             let node = &self.module[id];
             match &node.op {
-                Op::Message(Message::Send { to, .. }) => {
+                Op::Message(Message::Send { to, sparse: own, .. }) => {
+                    sparse = *own;
                     sends.push((to.clone(), self.range(node.inputs[0])))
                 }
-                Op::Message(Message::Receive { from, .. }) => {
+                Op::Message(Message::Receive { from, sparse: own, .. }) => {
+                    sparse = *own;
                     receives.push((from.clone(), self.arrival(id)))
                 }
                 _ => {}
             }
         }
-        self.communicate(Step::Exchange { sends, receives }, messages[0]);
+        self.communicate(Step::Exchange { sends, receives, sparse }, messages[0]);
     }
 
     /// Adds a step that involves other devices, for the sake of `id`.

@@ -1,6 +1,7 @@
 //! Strategies place a graph that has no hints, by writing hints that a user could have written.
 
 mod division;
+pub(crate) mod long;
 mod offload;
 mod pipeline;
 mod split;
@@ -17,7 +18,7 @@ use indexmap::IndexMap;
 
 pub use self::division::Division;
 pub use self::split::Split;
-use self::split::{HYBRID, WAYS};
+use self::split::{EXPERT, HYBRID, WAYS};
 use crate::Homes;
 
 /// A strategy that cannot be read or does not fit its devices.
@@ -26,10 +27,12 @@ use crate::Homes;
 pub struct StrategyError(String);
 
 /// The axes of a strategy's mesh, outermost first: the one that talks most has the nearest devices.
-const AXES: [&str; 3] = ["pipeline", "data", "tensor"];
+const AXES: [&str; 4] = ["pipeline", "data", "tensor", "long"];
 const PIPELINE: usize = 0;
 const DATA: usize = 1;
 const TENSOR: usize = 2;
+/// It lies between data and tensor, and only in a mesh that uses it.
+const LONG: usize = 3;
 
 /// A [`Split`] fitted to its devices.
 #[derive(Clone, Debug)]
@@ -39,6 +42,8 @@ struct Strategy {
     stage_shares: Vec<u32>,
     /// Whether the tensor axis splits the batch wherever it splits no weights.
     is_hybrid: bool,
+    /// Whether the data axis splits the experts of mixtures too.
+    has_experts: bool,
     micro_batches: Option<usize>,
 }
 
@@ -52,7 +57,7 @@ impl Strategy {
         micro_batches: Option<usize>,
     ) -> Result<Self, StrategyError> {
         let given = split.ways.iter().filter_map(|(_, size)| *size).fold(1, usize::saturating_mul);
-        let mut sizes = [1; 3];
+        let mut sizes = [1; 4];
         split
             .ways
             .iter()
@@ -76,22 +81,30 @@ impl Strategy {
         }
 
         let shard = split.ways.iter().find_map(|&(way, _)| WAYS[way].2);
+        let axes: &[_] = if sizes[LONG] > 1 { &[DATA, LONG, TENSOR] } else { &[DATA, TENSOR] };
         let stage = |devices: &[Device]| {
             let stage = Devices::new(devices.iter().cloned())
-                .mesh([DATA, TENSOR].map(|axis| (AXES[axis], sizes[axis])));
-            let stage = [DATA, TENSOR].iter().fold(stage, |stage, &axis| {
+                .mesh(axes.iter().map(|&axis| (AXES[axis], sizes[axis])));
+            let stage = axes.iter().fold(stage, |stage, &axis| {
                 stage.shares_along(AXES[axis], all_shares[axis].clone())
             });
             shard.iter().fold(stage, |stage, &what| stage.shard_along(AXES[DATA], what))
         };
-        let stages: Vec<_> = devices.chunks(sizes[DATA] * sizes[TENSOR]).map(stage).collect();
+        let stages: Vec<_> = devices.chunks(devices.len() / sizes[PIPELINE]).map(stage).collect();
         if let Some(count) = micro_batches {
             MicroBatches::new(String::new(), std::iter::repeat_n(1, count))
                 .check()
                 .map_err(StrategyError)?;
         }
-        let is_hybrid = split.ways.iter().any(|&(way, _)| way == HYBRID);
-        Ok(Self { stages, is_hybrid, stage_shares: all_shares[PIPELINE].clone(), micro_batches })
+        let [is_hybrid, has_experts] =
+            [HYBRID, EXPERT].map(|own| split.ways.iter().any(|&(way, _)| way == own));
+        Ok(Self {
+            stages,
+            is_hybrid,
+            has_experts,
+            stage_shares: all_shares[PIPELINE].clone(),
+            micro_batches,
+        })
     }
 
     /// Gives devices to the ops of a freshly bound module that have none and follow nothing. Inputs
@@ -99,12 +112,21 @@ impl Strategy {
     pub fn write_hints(&self, module: &mut Module, homes: &Homes) {
         let batch =
             batch_axis(module).map(|dim| (module.axis_names[dim.label.index()].clone(), dim.len));
+        let mesh = self.stages[0].grid();
+        let long = mesh.axis(AXES[LONG]).and_then(|_| {
+            long::long_axis(module).map(|(dim, _)| dim).or(long::second_axis(module))
+        });
+        let long = long.map(|dim| module.axis_names[dim.label.index()].clone());
         let split_data = |stage: &Devices| {
-            batch.iter().fold(stage.clone(), |stage, (batch, _)| stage.split(batch, AXES[DATA]))
+            let stage = batch
+                .iter()
+                .fold(stage.clone(), |stage, (batch, _)| stage.split(batch, AXES[DATA]));
+            long.iter().fold(stage, |stage, long| stage.split(long, AXES[LONG]))
         };
+        let experts = if self.has_experts { long::expert_axes(module) } else { Default::default() };
         let stages: Vec<_> = self.stages.iter().map(split_data).map(Arc::new).collect();
         let stage_of = pipeline::stages(module, &self.stages, &self.stage_shares, homes);
-        let is_tensor_parallel = self.stages[0].grid().size(1) > 1;
+        let is_tensor_parallel = mesh.size(mesh.axes.len() - 1) > 1;
         let split_axes = if is_tensor_parallel {
             tensor::split_axes(module, self.is_hybrid)
         } else {
@@ -136,6 +158,9 @@ impl Strategy {
             };
             let stage = &stages[stage_of[id.index()]];
             hint.devices.get_or_insert_with(|| match split_axes.get(&id) {
+                _ if experts.contains_key(&id) => {
+                    Arc::new((**stage).clone().split(&experts[&id], AXES[DATA]))
+                }
                 Some(axis) => Arc::new((**stage).clone().split(axis, AXES[TENSOR])),
                 None if self.is_hybrid => by_rows[stage_of[id.index()]].clone(),
                 None => stage.clone(),

@@ -62,8 +62,10 @@ pub fn stages(module: &Module, stages: &[Devices], shares: &[u32], homes: &Homes
 /// With about √n segments of n matmuls, it keeps the least.
 pub fn recompute_by_segments(module: &mut Module) {
     let work = forward_work(module);
-    let matmuls =
-        work.iter().filter(|(_, node)| matches!(node.op, Op::Dot(_) | Op::Convolution(_))).count();
+    let matmuls = work
+        .iter()
+        .filter(|(_, node)| matches!(node.op, Op::Dot(_) | Op::Convolution(_) | Op::Experts(_)))
+        .count();
     let starts = balanced_starts(module, &work, &[], &vec![1; matmuls.isqrt().max(1)]);
     let mut source_ops = (*module.source_ops).clone();
     for (id, node) in work {

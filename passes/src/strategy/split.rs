@@ -5,10 +5,10 @@ use std::str::FromStr;
 
 use hetr_graph::Shard;
 
-use super::{DATA, PIPELINE, StrategyError, TENSOR};
+use super::{DATA, LONG, PIPELINE, StrategyError, TENSOR};
 
 /// Each way to split: its name, its mesh axis, and what it shards.
-pub(super) const WAYS: [(&str, usize, Option<Shard>); 7] = [
+pub(super) const WAYS: [(&str, usize, Option<Shard>); 10] = [
     ("data", DATA, None),
     ("tensor", TENSOR, None),
     ("pipeline", PIPELINE, None),
@@ -16,13 +16,19 @@ pub(super) const WAYS: [(&str, usize, Option<Shard>); 7] = [
     ("zero1", DATA, Some(Shard::State)),
     ("zero2", DATA, Some(Shard::Gradients)),
     ("hybrid", TENSOR, None),
+    ("sequence", LONG, None),
+    ("space", LONG, None),
+    ("expert", DATA, None),
 ];
 pub(super) const HYBRID: usize = 6;
+const SEQUENCE: usize = 7;
+const SPACE: usize = 8;
+pub(super) const EXPERT: usize = 9;
 
 /// How to divide a model among devices, written as on the command line: `data`, `tensor`,
-/// `pipeline`, `hybrid`, `fsdp`, `zero1`, `zero2`, or a mix with sizes such as
-/// `data=2,tensor=2,pipeline=2`. One size may be left out, and takes the remaining devices. `auto`
-/// leaves it to a search.
+/// `pipeline`, `hybrid`, `fsdp`, `zero1`, `zero2`, `sequence`, `space`, `expert`, or a mix with sizes
+/// such as `data=2,tensor=2,pipeline=2`. One size may be left out, and takes the remaining devices.
+/// `auto` leaves it to a search.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Split {
     /// Positions in [`WAYS`], with their sizes. `auto` has none.
@@ -60,6 +66,26 @@ impl Split {
                 ways.first().map_or_else(Self::data, |&(way, _)| Self { ways: vec![(way, None)] })
             }
         }
+    }
+
+    /// The split of a long axis, which `is_space` or a sequence, in each of so many `replicas`.
+    pub(crate) fn long(is_space: bool, replicas: usize) -> Self {
+        let data = (replicas > 1).then_some((0, Some(replicas)));
+        Self {
+            ways: [(if is_space { SPACE } else { SEQUENCE }, None)]
+                .into_iter()
+                .chain(data)
+                .collect(),
+        }
+    }
+
+    /// Whether it is one way over all devices.
+    pub(crate) fn is_plain(&self) -> bool {
+        self.ways.len() == 1
+    }
+
+    pub(crate) fn expert() -> Self {
+        Self { ways: vec![(EXPERT, None)] }
     }
 
     /// The same with `hybrid` for `tensor`.

@@ -22,7 +22,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 
 from .. import _hetr
 from ..errors import UnsupportedError, UsageError
-from . import guards, views
+from . import experts, guards, views
 from .decompositions import DECOMPOSITIONS, FUNCTIONAL, NoKernel
 from .functions import Functions
 from .graph import Node, Value, ancestors, producers, substituted
@@ -108,6 +108,7 @@ class Tracer(TorchDispatchMode):
             stack.enter_context(torch._C.DisableTorchFunctionSubclass())
             if self.trains:
                 stack.enter_context(self.functions.watching())
+            stack.enter_context(experts.as_one_op())
             stack.enter_context(Methods(self))
             stack.enter_context(self)
             yield

@@ -85,6 +85,21 @@ impl<'a> Advanced<'a> {
 }
 
 fn index<'a>(c: &Call<'a>, prepare: fn(Val<'a>, Dim) -> Val<'a>) -> Val<'a> {
+    let (x, given) = (c.tensor("self"), c.tensors("indices"));
+    let (first, count) =
+        (given.iter().take_while(|index| index.is_none()).count(), given.iter().flatten().count());
+    // Where each index runs along an axis of its own, as in upsampling, the axes can stay apart.
+    let line = |(at, index): (usize, &Option<Val<'a>>)| {
+        let index = index.filter(|index| (count - at..=count).contains(&index.rank()))?;
+        let len = index.len(index.rank() + at - count);
+        (len == index.elements()).then(|| index.reshape(&[len]))
+    };
+    let lines: Option<Vec<_>> = given[first..].iter().take(count).enumerate().map(line).collect();
+    if let Some(lines) = lines.filter(|_| count > 1) {
+        return (first..)
+            .zip(lines)
+            .fold(x, |x, (axis, line)| x.take(axis, prepare(line, x.dims()[axis])));
+    }
     let Advanced { table, axis, flat, .. } = Advanced::new(c, prepare);
     table.take(axis, flat)
 }

@@ -1,5 +1,6 @@
 //! Matmuls and attention. Their operands keep their dtypes, so that 16-bit weights stay so.
 
+use hetr_graph::op::{Activation, Experts};
 use hetr_graph::{DType, Val, contract};
 
 use super::Lower::One;
@@ -9,17 +10,44 @@ use super::pointwise::times;
 use super::source::dropped;
 
 pub const TABLE: &[Operator] = &[
-    ("mm bmm", One(|c| c.tensor("self").matmul(c.tensor("mat2")))),
+    ("mm", One(|c| unflattened(c.tensor("self")).matmul(c.tensor("mat2")))),
+    ("bmm", One(|c| c.tensor("self").matmul(c.tensor("mat2")))),
     ("matmul", One(|c| c.tensor("self").matmul(c.tensor("other")))),
     ("addmm", One(|c| added(c, ["mat1", "mat2"]))),
     ("baddbmm", One(|c| added(c, ["batch1", "batch2"]))),
     ("linear", One(linear)),
     ("scaled_dot_product_attention", One(attention)),
+    ("hetr::experts", One(experts)),
 ];
+
+/// Rows that were flattened from several axes, on those again. A split of any but the first would
+/// not survive the flattening.
+pub fn unflattened(rows: Val<'_>) -> Val<'_> {
+    let before = rows.unreshaped();
+    let is_flattened =
+        rows.rank() == 2 && before.rank() > 2 && before.shape().last() == rows.shape().last();
+    if is_flattened { before } else { rows }
+}
+
+fn experts<'a>(c: &Call<'a>) -> Val<'a> {
+    let activation = match c.text("activation") {
+        "gelu" => Activation::Gelu,
+        "gelu_new" => Activation::GeluNew,
+        "relu" => Activation::Relu,
+        _ => Activation::Silu,
+    };
+    let x = unflattened(c.tensor("x")).widened();
+    let [choices, shares] = [c.value_as("choices", DType::I64), c.value("shares")]
+        .map(|own| own.reshape_to(&x.ty().with_len(x.rank() - 1, own.len(1)).dims));
+    let [gate, up, down] = ["gate", "up", "down"].map(|name| c.tensor(name));
+    let op = Experts { activation, formats: [None; 3], start: 0, among: Some(gate.len(0)) };
+    x.apply(op, &[choices, shares, gate, up, down], x.ty())
+}
 
 /// With a `beta` of zero, `self` is not read.
 fn added<'a>(c: &Call<'a>, [a, b]: [&str; 2]) -> Val<'a> {
-    let product = times(c.tensor(a).matmul(c.tensor(b)).widened(), c.float("alpha"));
+    let lhs = if c.tensor("self").rank() < 2 { unflattened(c.tensor(a)) } else { c.tensor(a) };
+    let product = times(lhs.matmul(c.tensor(b)).widened(), c.float("alpha"));
     match c.float("beta") {
         0.0 => product,
         beta => product + times(c.value("self"), beta),

@@ -6,6 +6,7 @@ use hetr_graph::{DType, Val};
 use super::Lower::Map;
 use super::Operator;
 use super::call::Call;
+use super::linear::unflattened;
 
 pub const TABLE: &[Operator] =
     &[("cross_entropy_loss", Map(cross_entropy)), ("binary_cross_entropy", Map(binary))];
@@ -22,7 +23,10 @@ fn reduced<'a>(c: &Call<'a>, losses: Val<'a>, count: Val<'a>) -> Val<'a> {
 
 /// For integer labels. Tracing decomposes that of probabilities.
 fn cross_entropy<'a>(c: &Call<'a>, logits: Val<'a>) -> Val<'a> {
-    let axis = logits.rank().min(2) - 1;
+    let (logits, axis) = match unflattened(c.tensor("self")).cast(logits.dtype()) {
+        rows if logits.rank() == 2 => (rows, rows.rank() - 1),
+        _ => (logits, logits.rank().min(2) - 1),
+    };
     let (classes, mut ty) = (logits.dims()[axis], logits.ty());
     ty.dims.remove(axis);
     let labels = c.value_as("target", DType::I64).reshape(&ty.shape());

@@ -26,10 +26,11 @@ const PROCESS_BYTES: u64 = 36 << 20;
 impl Config {
     /// The strategy in a few words.
     pub fn strategy(&self) -> String {
+        let recomputed = if self.division.recompute { ", recomputed" } else { "" };
         match (self.has_hints, self.division.devices.is_empty()) {
-            (true, true) => "as hinted".into(),
+            (true, true) => format!("as hinted{recomputed}"),
             (true, false) => format!("as hinted, and any other ops by {}", self.division),
-            (false, true) => format!("{} alone", self.default_device),
+            (false, true) => format!("{} alone{recomputed}", self.default_device),
             (false, false) => self.division.to_string(),
         }
     }

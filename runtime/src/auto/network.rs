@@ -47,10 +47,8 @@ impl<'a> Way<'a> {
         match self {
             Self::Between([a, b]) => {
                 let peer = if device == *a { *b } else { *a };
-                let meeting = Step::Exchange {
-                    sends: vec![(peer.clone(), 0..8)],
-                    receives: vec![(peer.clone(), 8..16)],
-                };
+                let meeting =
+                    Step::exchange(vec![(peer.clone(), 0..8)], vec![(peer.clone(), 8..16)]);
                 let collective = Collective {
                     kind: CollectiveKind::AllReduce(Reduction::Sum),
                     group: [*a, *b].map(Device::clone).into(),

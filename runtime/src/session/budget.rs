@@ -2,7 +2,7 @@
 
 use std::cmp::Reverse;
 
-use hetr_graph::Function;
+use hetr_graph::{Binding, Function, Phase};
 use hetr_launcher::Method;
 
 use super::Session;
@@ -24,6 +24,36 @@ impl Config {
 }
 
 impl Session {
+    /// Compiles and registers a plan. If it is over the budget and recomputing activations brings it
+    /// within, the transformer recomputes from then on.
+    pub fn compile_within_budget(
+        &mut self,
+        function: &Function,
+        binding: &Binding,
+    ) -> Result<Compiled> {
+        let compile = |session: &mut Self| {
+            let module = session.bind(function, binding)?;
+            session.config.compile(&module, &module.hints(), &session.homes)
+        };
+        let compiled = compile(self)?;
+        let Err(refusal) = self.register(&compiled, function) else { return Ok(compiled) };
+        let nodes = &compiled.plan.placed.module.nodes;
+        let trains = nodes.iter().any(|node| node.origin.phase == Phase::Backward);
+        let may_recompute = trains && !self.config.division.recompute;
+        let (&Error::OverBudget { needed: before, .. }, true) = (&refusal, may_recompute) else {
+            return Err(refusal);
+        };
+        self.config.division.recompute = true;
+        let leaner = compile(self).and_then(|own| self.register(&own, function).map(|()| own));
+        self.config.division.recompute = leaner.is_ok();
+        leaner.inspect(|_| tracing::info!("recomputing activations to fit the budget")).map_err(
+            |error| match error {
+                Error::OverBudget { needed, .. } if needed < before => error,
+                _ => refusal,
+            },
+        )
+    }
+
     /// Counts `compiled`, and the plan that will initialise its variables, unless either is over
     /// the budget.
     pub(super) fn admit(&mut self, compiled: &Compiled, function: &Function) -> Result<()> {

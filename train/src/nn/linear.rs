@@ -7,7 +7,7 @@ use super::{Matrix, Sides, Variables, converted, variable_options};
 variable_options!(Linear, Convolution, Embedding);
 
 /// Uniform within one over the root of the number of inputs, as in PyTorch.
-fn scaled_to(inputs: &[Axis<'_>]) -> Init {
+pub(super) fn scaled_to(inputs: &[Axis<'_>]) -> Init {
     let count: f64 = inputs.iter().map(|axis| axis.len().unwrap_or(1) as f64).product();
     Init::Uniform(1.0 / count.max(1.0).sqrt())
 }

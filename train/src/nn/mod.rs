@@ -22,6 +22,7 @@
 
 mod attention;
 mod cache;
+mod experts;
 mod linear;
 mod norm;
 mod quantize;
@@ -33,6 +34,7 @@ use std::rc::Rc;
 
 pub use attention::Attention;
 pub use cache::Cache;
+pub use experts::Experts;
 pub use linear::{Convolution, Embedding, Linear};
 pub use norm::{BatchNorm, LayerNorm, RmsNorm};
 pub use quantize::Quantize;

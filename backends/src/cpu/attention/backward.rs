@@ -4,9 +4,10 @@
 use std::slice::from_raw_parts_mut;
 
 use hetr_graph::DType;
+use hetr_graph::half::bf16;
 use hetr_graph::program::{BadIndex, Call, View};
 
-use super::masks::Masks;
+use super::masks::{Masks, per_query};
 use super::{Block, Shared, Tiles, cycles};
 use crate::cpu::convert::Converter;
 use crate::cpu::kernel::{Context, Part, Prepared, Scratch, Space, Target};
@@ -119,8 +120,15 @@ impl Backward {
 
             for block in (0..shared.block_count()).map(|number| shared.block(number, &unpadded)) {
                 let (Block { queries, keys }, m) = (&block, block.queries.len());
-                let (weights, _) =
-                    shared.weights((tiles, scratch), &block, (q, keys_transposed), &masks, true);
+                let (weights, mut rows) =
+                    shared.weights((tiles, scratch), &block, (q, keys_transposed), &masks);
+                if let Some([_, log_sum_exp]) = &heads.totals {
+                    let all = per_query::<f32>(context, log_sum_exp, &heads.batch, head);
+                    for (row, query) in rows.iter_mut().zip(queries.clone()) {
+                        row.sum = (*all.at(query, 0) - row.most).exp();
+                    }
+                }
+                (shared.softmax.normalise)(weights, &rows[..m], keys.len());
                 if wants_q || wants_k || masks.drops() {
                     let own = products.left(
                         &products.operands,
@@ -153,7 +161,14 @@ impl Backward {
                 for (row, query) in queries.clone().enumerate().take_while(|_| wants_q || wants_k) {
                     let seen = shared.seen(&block, query);
                     let [grad, weight] = [grads, weights].map(|all| all.at(row, seen.start));
-                    (shared.softmax.gradient)(grad, weight, seen.len(), heads.scale as f32);
+                    let mean = heads.totals.as_ref().map(|[out, _]| {
+                        dot(
+                            [matrix(out), out_grad].map(|all| all.skip(query, 0)),
+                            out.dtype,
+                            value_dim,
+                        )
+                    });
+                    (shared.softmax.gradient)(grad, weight, seen.len(), heads.scale as f32, mean);
                     shared.hide(grads.at(row, 0), seen, keys.len());
                 }
                 if wants_q {
@@ -178,6 +193,18 @@ impl Backward {
             }
         }
     }
+}
+
+/// The dot product of the first rows of two matrices, which have `len` columns of f32 or bf16.
+unsafe fn dot(rows: [Matrix<u8>; 2], dtype: DType, len: usize) -> f32 {
+    // SAFETY: the caller vouches for the rows.
+    let read = |row: Matrix<u8>, at| unsafe {
+        match dtype {
+            DType::BF16 => row.at(0, at).cast::<bf16>().read().to_f32(),
+            _ => row.at(0, at).cast::<f32>().read(),
+        }
+    };
+    (0..len).map(|at| read(rows[0], at) * read(rows[1], at)).sum()
 }
 
 impl Prepared for Backward {

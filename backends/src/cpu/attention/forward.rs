@@ -81,7 +81,7 @@ impl Forward {
         // task writes the block's results.
         unsafe {
             let (weights, rows) =
-                shared.weights((tiles, scratch), &block, (q, head.keys), &head.masks, false);
+                shared.weights((tiles, scratch), &block, (q, head.keys), &head.masks);
             if let Some(view) = &self.log_sum_exp {
                 let column = per_query(context, view, &heads.batch, head.number);
                 queries

@@ -144,14 +144,13 @@ impl Shared {
     }
 
     /// The weights before dropout that the queries of `block` give to its keys, and what each row is
-    /// like. Unless it `normalises`, they are still to be divided by their sum.
+    /// like. They are still to be divided by their sum.
     unsafe fn weights(
         &self,
         (tiles, scratch): (&mut Tiles, *mut u8),
         block @ Block { queries, keys }: &Block,
         (q, keys_transposed): (Matrix<u8>, Panels),
         masks: &Masks,
-        normalises: bool,
     ) -> (Matrix<f32>, [Row; MAX_BLOCK]) {
         let (Self { products, heads, softmax, .. }, m) = (self, queries.len());
         let weights = Matrix::row_major(self.weights.within(scratch), self.score_stride());
@@ -187,9 +186,6 @@ impl Shared {
                 rows[row].sum =
                     (softmax.powers)(weights.at(row, seen.start), seen.len(), rows[row].most);
                 self.hide(weights.at(row, 0), seen, keys.len());
-            }
-            if normalises {
-                (softmax.normalise)(weights, &rows[..m], keys.len());
             }
         }
         (weights, rows)

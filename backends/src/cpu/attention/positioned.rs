@@ -9,7 +9,7 @@ use super::{cycles, score_stride};
 use crate::cpu::kernel::{Context, Part, Prepared, Scratch, Space, Target};
 use crate::cpu::matmul::{Ahead, DOTS, Micro, Size};
 use crate::cpu::matrix::Matrix;
-use crate::problem::Heads;
+use crate::problem::{Heads, results};
 
 /// The queries of a block. More would compute more hidden scores.
 const BLOCK: usize = 32;
@@ -17,8 +17,10 @@ const BLOCK: usize = 32;
 pub fn positioned(call: &Call, target: Target) -> Box<dyn Prepared> {
     let (heads, mut space) = (Heads::of(call), Space::default());
     let micro: Micro<f32> = target.instructions.specialise();
+    let [out, log_sum_exp] = results(call);
     Box::new(Positioned {
-        out: call.output().view.clone(),
+        out,
+        log_sum_exp,
         softmax: target.instructions.specialise(),
         keys: space.take::<f32>(micro.packed_len(heads.head_dim, heads.keys)),
         values: space.take::<f32>(micro.packed_len(heads.keys, heads.value_dim)),
@@ -31,7 +33,8 @@ pub fn positioned(call: &Call, target: Target) -> Box<dyn Prepared> {
 
 struct Positioned {
     heads: Heads,
-    out: View,
+    out: Option<View>,
+    log_sum_exp: Option<View>,
     micro: Micro<f32>,
     softmax: Softmax,
     keys: Part,
@@ -84,7 +87,7 @@ impl Positioned {
             ..
         } = self;
         let last = heads.last.as_ref().expect("the call was checked");
-        let [q, k, v, out] = [q, k, v, &self.out].map(|view| context.matrix(view, batch, head));
+        let [q, k, v] = [q, k, v].map(|view| context.matrix(view, batch, head));
         let positions = per_query::<i64>(context, last, batch, head).skip(first, 0);
         let weights = Matrix::row_major(self.weights.within(scratch), score_stride(heads.keys));
         let (mut seen, mut rows, queries) =
@@ -104,6 +107,13 @@ impl Positioned {
                 rows[query] = Row { most, sum: (softmax.powers)(row, seen, most) };
                 row.add(seen).write_bytes(0, keys - seen);
             }
+            if let Some(view) = &self.log_sum_exp {
+                let column = per_query::<f32>(context, view, batch, head).skip(first, 0);
+                (0..queries).for_each(|query| *column.at(query, 0) = rows[query].log_sum_exp());
+            }
+            let Some(out) = self.out.as_ref().map(|view| context.matrix(view, batch, head)) else {
+                return;
+            };
             (softmax.normalise)(weights, &rows[..queries], keys);
             let packed = || micro.pack(self.values.within(scratch), v, keys, *value_dim);
             let values = micro.in_place(v, *value_dim).unwrap_or_else(packed);

@@ -23,7 +23,7 @@ pub struct Softmax {
     pub scores: unsafe fn(*mut f32, usize, f32, Option<*const f32>) -> f32,
     pub powers: unsafe fn(*mut f32, usize, f32) -> f32,
     pub normalise: unsafe fn(Matrix<f32>, &[Row], usize),
-    pub gradient: unsafe fn(*mut f32, *const f32, usize, f32),
+    pub gradient: unsafe fn(*mut f32, *const f32, usize, f32, Option<f32>),
 }
 
 impl Specialised for Softmax {
@@ -97,14 +97,21 @@ unsafe fn normalise<S: Single>(matrix: Matrix<f32>, rows: &[Row], columns: usize
     }));
 }
 
-/// Replaces the gradient of the `keys` `weights` with that of the scores that they came from.
-unsafe fn gradient<S: Single>(row: *mut f32, weights: *const f32, keys: usize, scale: f32) {
+/// Replaces the gradient of the `keys` `weights` with that of the scores that they came from. If
+/// there are more keys, it needs the weighted `mean` of that gradient over all of them.
+unsafe fn gradient<S: Single>(
+    row: *mut f32,
+    weights: *const f32,
+    keys: usize,
+    scale: f32,
+    mean: Option<f32>,
+) {
     // SAFETY: the sweeps stay within the padded rows.
     S::enable(inlined!(move || unsafe {
         let weight = inlined!(|at: usize| S::load(weights.add(at), S::LANES));
-        let mut mean = S::zero();
-        S::sweep(keys, inlined!(|at, n| mean = weight(at).mul_add(S::load(row.add(at), n), mean)));
-        let (mean, scale) = (S::splat(mean.fold(S::add)), S::splat(scale));
+        let (mut sum, summed) = (S::zero(), if mean.is_some() { 0 } else { keys });
+        S::sweep(summed, inlined!(|at, n| sum = weight(at).mul_add(S::load(row.add(at), n), sum)));
+        let (mean, scale) = (S::splat(mean.unwrap_or(sum.fold(S::add))), S::splat(scale));
         S::sweep(
             keys,
             inlined!(|at, lanes| {

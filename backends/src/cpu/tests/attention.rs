@@ -118,6 +118,7 @@ fn check(case: &mut Case, dtype: DType, batch: &[usize], sizes: [usize; 4], tole
     #[rustfmt::skip]
     let heads = Heads {
         batch, queries, keys, head_dim, value_dim, scale, causal, band, q, k, v, last, bias, dropout,
+        totals: None,
     };
 
     let answers: Vec<_> = positions(&heads.batch)
@@ -138,7 +139,7 @@ fn check(case: &mut Case, dtype: DType, batch: &[usize], sizes: [usize; 4], tole
     let inputs: Vec<_> = views.map(|(view, shape)| operand(view, shape)).collect();
     if let Some(last) = &heads.last {
         let others = vec![operand(last, &shapes[4]), result(case, 0)];
-        let op = AttentionAt { scale: Real(scale) };
+        let op = AttentionAt { scale: Real(scale), log_sum_exp: false };
         return case.check(&call(op, [inputs, others].concat()).into(), tolerance);
     }
     let draws = heads.dropout.iter().flat_map(|dropout| &dropout.draws);
@@ -163,7 +164,9 @@ fn check(case: &mut Case, dtype: DType, batch: &[usize], sizes: [usize; 4], tole
     let grads =
         [1, 2, 3].map(|which| (wanted >> (which - 1) & 1 == 1).then(|| result(case, which)));
     let inputs = [&inputs[..], &[operand(&out_grad, &shapes[0])], &saved, &extras].concat();
-    let kernel = Call::new(AttentionGrad { forward, operand: 0 }, inputs, grads.into());
+    // All keys are a block too, unless a huge bias has swallowed their log-sum-exp.
+    let is_block = heads.bias.is_none() && case.rng.below(2) == 0;
+    let kernel = Call::new(AttentionGrad { forward, operand: 0, is_block }, inputs, grads.into());
     case.check(&kernel.into(), 5.0 * tolerance);
 }
 

@@ -184,6 +184,9 @@ fn experts_compute_the_tokens_that_chose_them() {
         // A hidden unit near a tie may round either way.
         let size = expected.iter().flatten().fold(1.0, |size: f64, x| size.max(x.abs()));
         let tolerance = size * if formats[2].is_some() { 3e-3 } else { 2e-6 };
-        case.check(&call(Experts { activation, formats, start }, tensors).into(), tolerance);
+        case.check(
+            &call(Experts { activation, formats, start, among: None }, tensors).into(),
+            tolerance,
+        );
     }
 }

@@ -65,7 +65,7 @@ fn division(steps: Vec<Step>, shares_process: bool) -> Vec<(usize, bool, usize)>
 }
 
 fn exchange(peer: Device, sent: Range<usize>, received: Range<usize>) -> Step {
-    Step::Exchange { sends: vec![(peer.clone(), sent)], receives: vec![(peer, received)] }
+    Step::exchange(vec![(peer.clone(), sent)], vec![(peer, received)])
 }
 
 #[test]

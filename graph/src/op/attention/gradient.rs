@@ -4,20 +4,24 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Attention, K, OUT, PER_QUERY, Q, Role, SCORES, V, flops, matmul};
+use super::{Attention, K, OUT, PER_QUERY, Q, Role, SCORES, V, flops, matmul, shift};
 use crate::op::{Applied, Composite, Factors, Rules, Signature, Softmax, ensure};
-use crate::{Op, Type, Val, autodiff};
+use crate::{Op, Reduction, Type, Unary, Val, autodiff};
 
 const LEADING: [&[Role]; 6] = [&Q, &K, &V, &OUT, &OUT, &PER_QUERY];
 
 /// `(q, k, v, gradient of the result, result, log-sum-exp, extras..)` to the gradients of the first
-/// three. The forward op's two results only save a kernel work, and the definition ignores them.
+/// three. Unless it is a block, the forward op's two results only save a kernel work, and the
+/// definition ignores them.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct AttentionGrad {
     /// The op that is differentiated.
     pub forward: Attention,
     /// The result: 0 for `q`, 1 for `k`, 2 for `v`.
     pub operand: usize,
+    /// Whether the keys are only some of those that the forward op saw. It then gives what they add
+    /// to each gradient.
+    pub is_block: bool,
 }
 
 impl Rules for AttentionGrad {
@@ -32,13 +36,20 @@ impl Rules for AttentionGrad {
         self.forward.factors_of(types, &LEADING, LEADING[self.operand])
     }
 
+    fn mesh_factors(&self, types: &Signature<'_>) -> Factors {
+        let (mut factors, roles) =
+            (self.factors(types), self.forward.roles(&LEADING, types.operands.len()));
+        Attention::add_sequences(&mut factors, &roles, LEADING[self.operand]);
+        factors
+    }
+
     fn gradient<'e>(&self, applied: &Applied<'_, 'e>, operand: usize) -> Option<Val<'e>> {
         (!matches!(operand, 4 | 5)).then(|| autodiff::through_decomposition(applied, operand, self))
     }
 
     // The three gradients together take five matmuls, where the forward op takes two.
     fn flops(&self, types: &Signature<'_>) -> u64 {
-        flops(types) / 6 * 5
+        flops(types, self.forward.visible()) / 6 * 5
     }
 
     fn results(&self) -> Vec<Op> {
@@ -59,13 +70,20 @@ impl Composite for AttentionGrad {
     fn decompose<'e>(&self, operands: &[Val<'e>], _: &Type) -> Val<'e> {
         let (q, k, v, grad) = (operands[0], operands[1], operands[2], operands[3]);
         let (forward, extras) = (&self.forward, &self.forward.extras(&operands[LEADING.len()..]));
-        let weights = forward.weights([q, k], extras);
+        let weights = match self.is_block.then(|| forward.scores([q, k], extras)) {
+            Some(scores) => (scores - shift(operands[5], scores)).unary(Unary::Exp),
+            None => forward.weights([q, k], extras),
+        };
         if self.operand == 2 {
             return matmul((forward.dropped(weights, extras), SCORES), (grad, OUT), V);
         }
         let weights_grad = forward.dropped(matmul((grad, OUT), (v, V), SCORES), extras);
         let key = weights.rank() - 1;
-        let scores_grad = Softmax::backward(weights, weights_grad, key) * forward.scale.0;
+        let mean = || (grad * operands[4]).reduce(Reduction::Sum, &[key]).spread(&[key], weights);
+        let scores_grad = match self.is_block {
+            true => weights * (weights_grad - mean()),
+            false => Softmax::backward(weights, weights_grad, key),
+        } * forward.scale.0;
         match self.operand {
             0 => matmul((scores_grad, SCORES), (k, K), Q),
             _ => matmul((scores_grad, SCORES), (q, Q), K),
@@ -75,6 +93,7 @@ impl Composite for AttentionGrad {
 
 impl fmt::Display for AttentionGrad {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "gradient_{} of {}", ["q", "k", "v"][self.operand], self.forward)
+        let block = if self.is_block { "a block of " } else { "" };
+        write!(f, "gradient_{} of {block}{}", ["q", "k", "v"][self.operand], self.forward)
     }
 }

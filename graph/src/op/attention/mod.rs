@@ -109,6 +109,12 @@ impl Attention {
         }
     }
 
+    /// The same op with another `band`.
+    pub fn with_band(self, band: Band) -> Self {
+        let Self { causal, band, .. } = Self::within(self.scale.0, band);
+        Self { causal, band, ..self }
+    }
+
     /// All that a query's position hides.
     pub fn visible(&self) -> Band {
         if self.causal { self.band.and(Band::CAUSAL) } else { self.band }
@@ -238,14 +244,44 @@ impl Attention {
         let operands = self.roles(leading, types.operands.len());
         Factors::new(operands.into_iter().map(axes).collect(), axes(result))
     }
+
+    /// Adds the queries and the keys to `factors`, for operands and a result with these roles. The
+    /// keys of a bias stay whole.
+    fn add_sequences(factors: &mut Factors, operands: &[&[Role]], result: &[Role]) {
+        let batch = factors.result.len() - result.len();
+        for role in [Query, Key] {
+            let first = |roles: &[Role]| roles.first() == Some(&role);
+            let axes = (0..operands.len()).filter(|&at| first(operands[at])).map(|at| (at, batch));
+            if role == Key || factors.operands[0][batch].is_none() {
+                let added = factors.add(first(result).then_some(batch), &Vec::from_iter(axes), &[]);
+                factors.exchanged.crossing = Some(added);
+            }
+        }
+    }
 }
 
-/// The work of one matmul with `q` and one with `v`, counting the masked half too.
-fn flops(types: &Signature<'_>) -> u64 {
+/// `lse`, the log-sum-exp of each query, as what to take from its `scores`. It is zero for a query
+/// that sees no key.
+fn shift<'e>(lse: Val<'e>, scores: Val<'e>) -> Val<'e> {
+    lse.masked(lse.ne(f64::NEG_INFINITY)).spread(&[scores.rank() - 1], scores)
+}
+
+/// The logarithm of the sum of the powers of each query's `scores`.
+fn log_sum_exp(scores: Val<'_>) -> Val<'_> {
+    let key = [scores.rank() - 1];
+    let most = scores.reduce(Reduction::Max, &key);
+    let powers = (scores - shift(most, scores)).unary(Unary::Exp);
+    most.masked(most.ne(f64::NEG_INFINITY)) + powers.reduce(Reduction::Sum, &key).unary(Unary::Log)
+}
+
+/// The work of one matmul with `q` and one with `v`, for the scores within `band`.
+fn flops(types: &Signature<'_>, band: Band) -> u64 {
     let (q, v) = (types.operands[0].shape(), types.operands[2].shape());
     let last = q.len() - 1;
-    let scores = q[..last].iter().product::<usize>() as u64;
-    scores.saturating_mul(v[last - 1] as u64).saturating_mul(2 * (q[last] + v[last]) as u64)
+    let heads = q[..last - 1].iter().product::<usize>() as u64;
+    heads
+        .saturating_mul(band.scores(q[last - 1], v[last - 1]))
+        .saturating_mul(2 * (q[last] + v[last]) as u64)
 }
 
 impl Rules for Attention {
@@ -255,6 +291,14 @@ impl Rules for Attention {
 
     fn factors(&self, types: &Signature<'_>) -> Factors {
         self.factors_of(types, &[&Q, &K, &V], self.result_roles())
+    }
+
+    fn mesh_factors(&self, types: &Signature<'_>) -> Factors {
+        let (mut factors, roles) =
+            (self.factors(types), self.roles(&[&Q, &K, &V], types.operands.len()));
+        Self::add_sequences(&mut factors, &roles, self.result_roles());
+        factors.exchanged.merges = true;
+        factors
     }
 
     fn gradient<'e>(&self, applied: &Applied<'_, 'e>, operand: usize) -> Option<Val<'e>> {
@@ -269,11 +313,12 @@ impl Rules for Attention {
             operands[0].before_widening().map(Val::dtype).filter(|&own| own == DType::BF16);
         let result = stored.map_or(result, |dtype| result.cast(dtype).cast(result.dtype()));
         let all = [&operands[..3], &[grad, result, log_sum_exp], &operands[3..]].concat();
-        Some(emitter.apply(AttentionGrad { forward: *self, operand }, &all, operands[operand].ty()))
+        let op = AttentionGrad { forward: *self, operand, is_block: false };
+        Some(emitter.apply(op, &all, operands[operand].ty()))
     }
 
     fn flops(&self, types: &Signature<'_>) -> u64 {
-        if self.log_sum_exp { 0 } else { flops(types) }
+        if self.log_sum_exp { 0 } else { flops(types, self.visible()) }
     }
 
     fn results(&self) -> Vec<Op> {
@@ -296,12 +341,7 @@ impl Composite for Attention {
             let weights = self.dropped(self.weights(pair, extras), extras);
             return matmul((weights, SCORES), (operands[2], V), OUT);
         }
-        let scores = self.scores(pair, extras);
-        let key = [scores.rank() - 1];
-        let most = scores.reduce(Reduction::Max, &key);
-        let shift = most.masked(most.ne(f64::NEG_INFINITY));
-        let powers = (scores - shift.spread(&key, scores)).unary(Unary::Exp);
-        shift + powers.reduce(Reduction::Sum, &key).unary(Unary::Log)
+        log_sum_exp(self.scores(pair, extras))
     }
 }
 

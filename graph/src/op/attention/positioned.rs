@@ -4,9 +4,9 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Attention, K, OUT, Q, SCORES, V, flops, matmul, up_to};
+use super::{Attention, Band, K, OUT, PER_QUERY, Q, SCORES, V, flops, log_sum_exp, matmul, up_to};
 use crate::op::{Applied, Composite, Factors, Real, Rules, Signature, Softmax, ensure};
-use crate::{DType, Dim, Type, Val, autodiff};
+use crate::{DType, Dim, Op, Type, Val, autodiff};
 
 /// `(q, k, v, positions[.., query])`: [`Attention`] in which each query sees the keys up to its
 /// position. The keys beyond cost nothing, so they can be the empty part of a cache.
@@ -15,12 +15,15 @@ use crate::{DType, Dim, Type, Val, autodiff};
 pub struct AttentionAt {
     /// The factor on the scores.
     pub scale: Real,
+    /// Whether this is the second result, as in [`Attention`].
+    #[serde(skip)]
+    pub log_sum_exp: bool,
 }
 
 impl AttentionAt {
     /// The op that sees all keys.
     pub fn unmasked(self) -> Attention {
-        Attention::new(self.scale.0, false)
+        Attention { log_sum_exp: self.log_sum_exp, ..Attention::new(self.scale.0, false) }
     }
 }
 
@@ -35,7 +38,14 @@ impl Rules for AttentionAt {
     fn factors(&self, types: &Signature<'_>) -> Factors {
         let operands = types.operands[..3].to_vec();
         let mut factors = self.unmasked().factors(&Signature { operands, ..*types });
-        factors.operands.push(factors.result[..types.result.rank() - 1].to_vec());
+        factors.operands.push(factors.result[..types.operands[3].rank()].to_vec());
+        factors
+    }
+
+    fn mesh_factors(&self, types: &Signature<'_>) -> Factors {
+        let (mut factors, result) = (self.factors(types), self.unmasked().result_roles());
+        Attention::add_sequences(&mut factors, &[&Q, &K, &V, &PER_QUERY], result);
+        factors.exchanged.merges = true;
         factors
     }
 
@@ -44,11 +54,15 @@ impl Rules for AttentionAt {
     }
 
     fn indices(&self, types: &Signature<'_>) -> Option<(usize, Dim)> {
-        Some((3, types.operands[1].dims[types.result.rank() - 2]))
+        Some((3, types.operands[1].dims[types.operands[0].rank() - 2]))
     }
 
     fn flops(&self, types: &Signature<'_>) -> u64 {
-        flops(types)
+        if self.log_sum_exp { 0 } else { flops(types, Band::default()) }
+    }
+
+    fn results(&self) -> Vec<Op> {
+        [false, true].map(|log_sum_exp| Self { log_sum_exp, ..*self }.into()).into()
     }
 
     fn multiplicands(&self) -> usize {
@@ -57,16 +71,21 @@ impl Rules for AttentionAt {
 }
 
 impl Composite for AttentionAt {
-    fn decompose<'e>(&self, operands: &[Val<'e>], result: &Type) -> Val<'e> {
+    fn decompose<'e>(&self, operands: &[Val<'e>], _: &Type) -> Val<'e> {
         let scores = matmul((operands[0], Q), (operands[1], K), SCORES) * self.scale.0;
-        let last = operands[3].spread(&[result.rank() - 1], scores);
-        let weights = Softmax::of(up_to(scores, last), result.rank() - 1);
+        let key = scores.rank() - 1;
+        let scores = up_to(scores, operands[3].spread(&[key], scores));
+        if self.log_sum_exp {
+            return log_sum_exp(scores);
+        }
+        let weights = Softmax::of(scores, key);
         matmul((weights, SCORES), (operands[2], V), OUT)
     }
 }
 
 impl fmt::Display for AttentionAt {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "attention_at scale {:?}", self.scale.0)
+        let result = if self.log_sum_exp { "log_sum_exp of " } else { "" };
+        write!(f, "{result}attention_at scale {:?}", self.scale.0)
     }
 }

@@ -140,7 +140,8 @@ DEVICE void flash_by_queries(const Masks<f32>& masks, u32 first, Rows<T> q, Rows
 
   f32 factors[1][2];
   EACH(half, 2) {
-    const f32 share = masks.has_bias ? share_of(combine<Sum, 4, 1, 32>(totals[half])) : 1;
+    const bool rescales = masks.has_bias && !masks.is_block;
+    const f32 share = rescales ? share_of(combine<Sum, 4, 1, 32>(totals[half])) : 1;
     const u32 query = own + 8 * half + lane_row();
     if (query < masks.queries && lane_column() == 0) notes[query] = {shifts[half], means[half], share};
     factors[0][half] = masks.scale * share;

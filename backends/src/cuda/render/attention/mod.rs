@@ -105,7 +105,8 @@ impl Heads {
         let [scale, rate, kept] =
             [(dtype, self.scale), (DType::F32, rate), (dtype, 1.0 / (1.0 - rate))]
                 .map(|(dtype, value)| literal(dtype, Scalar::Float(value)));
-        let flags = format!("{causal}, {}, {}", last.is_some(), bias.is_some());
+        let flags =
+            format!("{causal}, {}, {}, {}", last.is_some(), bias.is_some(), self.totals.is_some());
         let step = bias
             .as_ref()
             .filter(|_| *keys > 1)

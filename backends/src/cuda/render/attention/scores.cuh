@@ -9,7 +9,7 @@ template <class T> struct Rows {
 template <class T> struct Masks {
   u32 queries, keys;
   T scale;
-  bool is_causal, has_last, has_bias;
+  bool is_causal, has_last, has_bias, is_block;
   Rows<i64> last;
   Rows<T> bias;
   u64 bias_step;
@@ -60,15 +60,31 @@ DEVICE T attention_weights(const Masks<T>& masks, T* x, u32 query, u32 count) {
   return most + logarithm(total);
 }
 
-// The gradients of the dropped weights become those of the scores, and the weights are dropped.
+// A warp makes the weights of one query on a block of the keys, whose log-sum-exp is `own`, its
+// weights among `all` keys. It gives the dot product of the query's result and that result's gradient.
 template <class T>
-DEVICE void attention_slopes(const Masks<T>& masks, T* weights, T* slopes, u32 query, u32 count) {
+DEVICE T attention_block(T* weights, u32 count, T own, T all, const T* out, u64 out_step,
+                         const T* out_grad, u64 grad_step, u32 values) {
   const u32 lane = threadIdx.x % 32;
+  const T share = exponential(own - larger(all, lowest(T())));
+  for (u32 key = lane; key < count; key += 32) weights[key] *= share;
   T mean = 0;
-  for (u32 key = lane; key < count; key += 32) {
-    mean += weights[key] * slopes[key] * dropout(masks, query, key);
+  for (u32 at = lane; at < values; at += 32) mean += out[at * out_step] * out_grad[at * grad_step];
+  return combine<Sum, 32, 1, 32>(mean);
+}
+
+// The gradients of the dropped weights become those of the scores, and the weights are dropped. Only
+// a block needs to be given their `mean`.
+template <class T>
+DEVICE void attention_slopes(const Masks<T>& masks, T* weights, T* slopes, u32 query, u32 count,
+                             T mean = 0) {
+  const u32 lane = threadIdx.x % 32;
+  if (!masks.is_block) {
+    for (u32 key = lane; key < count; key += 32) {
+      mean += weights[key] * slopes[key] * dropout(masks, query, key);
+    }
+    mean = combine<Sum, 32, 1, 32>(mean);
   }
-  mean = combine<Sum, 32, 1, 32>(mean);
   for (u32 key = lane; key < count; key += 32) {
     const T kept = dropout(masks, query, key);
     slopes[key] = weights[key] * (slopes[key] * kept - mean);

@@ -139,8 +139,24 @@ impl Renderer<'_> {
             let (out_grad, slopes) = (tile.by_query(&out_grad), tile.scores(&scratch[1]));
             self.gemm([&out_grad, &tile.by_key(&v).transposed()], &slopes, 1.0, &plain);
             let (mut function, keys) = tile.by_warps(heads, &[&weights, &slopes]);
-            emit!(function, "attention_weights<false>(masks, row0, query, {keys});");
-            emit!(function, "attention_slopes(masks, row0, row1, query, {keys});");
+            let own = format!("attention_weights<false>(masks, row0, query, {keys})");
+            if let Some([out, all]) = &heads.totals {
+                let views = [out, &call.inputs[3].view];
+                let mut row = |view: &View| {
+                    heads.rows(&mut function, Some(view), heads.queries, view.dtype) + "[query]"
+                };
+                let [out, grad] = views
+                    .map(|view| format!("{}, {}", row(view), view.strides[heads.batch.len() + 1]));
+                let mean = format!(
+                    "attention_block(row0, {keys}, {own}, *{}, {out}, {grad}, {})",
+                    row(all),
+                    heads.value_dim
+                );
+                emit!(function, "attention_slopes(masks, row0, row1, query, {keys}, {mean});");
+            } else {
+                emit!(function, "{own};");
+                emit!(function, "attention_slopes(masks, row0, row1, query, {keys});");
+            }
             self.launch(function, 32 * tile.rows(), THREADS);
 
             let mut add = |factors: &Stack, rows: &Stack, grad: &Stack, scale| {

@@ -1,20 +1,26 @@
 //! Cuts the graph into one module per child transformer. Each transfer becomes a collective, or
-//! slices, messages and the ops that put the pieces together.
+//! slices, messages and the ops that put the pieces together. So does each op whose factors cross.
 
+mod dispatch;
+mod group;
+mod ring;
+
+use std::cell::Cell;
 use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::Arc;
 
-use hetr_graph::op::Message;
+use hetr_graph::op::{Message, Part};
 use hetr_graph::program::{Collective, Compression};
 use hetr_graph::{
-    Device, Emitter, Listing, Mesh, Module, NodeId, Region, Scalar, Type, Val, apportion,
+    Device, Emitter, Listing, Mesh, Module, NodeId, Op, Region, Scalar, Type, Val, apportion,
 };
 
+use self::group::Group;
 use crate::compress::compressions;
 use crate::distributed::{Child, Cloned, Distributed};
 use crate::overlap::Buckets;
-use crate::placed::Placed;
+use crate::placed::{Crossing, Placed};
 use crate::transfer::{Pattern, Transfer, intersection};
 
 /// One device's work.
@@ -51,6 +57,8 @@ fn localise(placed: &Placed, Child { device, clones }: &Child, buckets: &Buckets
         compressions: compressions(placed),
     };
     let mut values: Vec<Option<Val<'_>>> = vec![None; placed.module.nodes.len()];
+    let (numbers, mut siblings) =
+        (Cell::new(placed.module.nodes.len()), Siblings::of(placed, clones));
     for clone in clones {
         let node = &placed.module[clone.node];
         let inputs: Vec<_> = node.inputs.iter().filter_map(|input| values[input.index()]).collect();
@@ -61,16 +69,103 @@ fn localise(placed: &Placed, Child { device, clones }: &Child, buckets: &Buckets
             }
             continue;
         }
-        values[clone.node.index()] = match placed.transfer(clone.node) {
-            Some(transfer) => wiring.transfer(transfer, clone, inputs.first().copied()),
-            None => Some(emitter.push(clone.op.clone(), &inputs, clone.ty.clone())),
-        };
+        let assignment = &placed.assignments[clone.node.index()];
+        values[clone.node.index()] =
+            match (placed.transfer(clone.node), placed.crossing(clone.node)) {
+                (Some(transfer), _) => wiring.transfer(transfer, clone, inputs.first().copied()),
+                (None, Some(crossing)) => Some(siblings.value(placed, clone, |wanted| {
+                    let member = clone.member.expect("only a transfer has clones outside its mesh");
+                    let group = |axes| Group {
+                        emitter: &emitter,
+                        assignment,
+                        member,
+                        axes,
+                        numbers: &numbers,
+                    };
+                    match crossing {
+                        Crossing::Ring { shared, apart } => {
+                            ring::attend(node, &inputs, wanted, [group(shared), group(apart)])
+                        }
+                        Crossing::Dispatch { shared } => {
+                            dispatch::dispatch(&clone.op, &inputs, wanted, &group(shared))
+                        }
+                    }
+                })),
+                (None, None) => {
+                    Some(windowed(placed, clone, &inputs).unwrap_or_else(|| {
+                        emitter.push(clone.op.clone(), &inputs, clone.ty.clone())
+                    }))
+                }
+            };
     }
     let held = placed.results_on(device).map(|(position, _)| placed.module.results[position]);
     let results = held.filter_map(|result| Some(values[result.index()]?.id)).collect();
     let module = emitter.finish(results).pruned();
     debug_assert_eq!(module.check(), Ok(()));
     Local { device: device.clone(), module }
+}
+
+/// The value of `clone`, if it reads a split axis through windows.
+fn windowed<'e>(placed: &Placed, clone: &Cloned, operands: &[Val<'e>]) -> Option<Val<'e>> {
+    let (node, assignment) = (&placed.module[clone.node], &placed.assignments[clone.node.index()]);
+    let member = clone.member.filter(|_| assignment.cuts.iter().any(|cut| !cut.is_whole()))?;
+    let (rules, whole) = (node.op.rules(), &placed.module.signature(node));
+    let is_split =
+        |&(operand, axis): &(usize, usize)| !assignment.operands[operand].cuts[axis].is_whole();
+    rules.mesh_factors(whole).exchanged.windows.iter().any(is_split).then(|| {
+        let held = &Vec::from_iter(assignment.operands.iter().map(|own| own.region(member)));
+        match clone.ty.elements() {
+            0 => operands[0].emitter.full(&clone.ty, 0),
+            _ => rules.part(&Part {
+                whole,
+                operands,
+                held,
+                wanted: &assignment.placement.region(member),
+            }),
+        }
+    })
+}
+
+/// The results of the ops that [cross](Crossing), which one exchange makes together.
+struct Siblings<'e>(HashMap<Family, (Vec<usize>, Vec<Val<'e>>)>);
+
+/// The op of each result, and the operands.
+type Family = (Vec<Op>, Vec<NodeId>);
+
+impl<'e> Siblings<'e> {
+    /// What it shares with its siblings, and which of the results it is.
+    fn key(placed: &Placed, clone: &Cloned) -> (Family, usize) {
+        let node = &placed.module[clone.node];
+        let mut all = node.op.rules().results();
+        let at = all.iter().position(|op| *op == node.op).unwrap_or(0);
+        all.resize(all.len().max(1), node.op.clone());
+        ((all, node.inputs.clone()), at)
+    }
+
+    fn of(placed: &Placed, clones: &[Cloned]) -> Self {
+        let mut siblings = Self(HashMap::new());
+        for clone in clones.iter().filter(|clone| placed.crossing(clone.node).is_some()) {
+            let (key, at) = Self::key(placed, clone);
+            let (wanted, _) = siblings.0.entry(key).or_default();
+            wanted.extend((!wanted.contains(&at)).then_some(at));
+        }
+        siblings
+    }
+
+    /// `make` gives a value for each of the results that are wanted.
+    fn value(
+        &mut self,
+        placed: &Placed,
+        clone: &Cloned,
+        make: impl FnOnce(&[usize]) -> Vec<Val<'e>>,
+    ) -> Val<'e> {
+        let (key, at) = Self::key(placed, clone);
+        let (wanted, values) = self.0.get_mut(&key).expect("all have been listed");
+        if values.is_empty() {
+            *values = make(wanted);
+        }
+        values[wanted.iter().take_while(|&&other| other != at).count()]
+    }
 }
 
 struct Wiring<'e> {
@@ -101,7 +196,9 @@ impl<'e> Wiring<'e> {
     ) -> Option<Val<'e>> {
         let Transfer { from, to } = transfer;
         if let (Some(member), Some(held)) = (clone.member, held) {
-            if transfer.is_local() {
+            if transfer.is_local() && clone.ty.elements() == 0 {
+                return Some(self.emitter.full(&clone.ty, 0));
+            } else if transfer.is_local() {
                 return Some(window(held, &from.region(member), &to.region(member)));
             } else if let Some(pattern) = transfer.collective() {
                 let mut collective = self.collective(transfer, pattern, member, &clone.ty);
@@ -122,8 +219,11 @@ impl<'e> Wiring<'e> {
             sender.into_iter().flat_map(|(sender, _)| transfer.deliveries(sender))
         {
             if Some(receiver) != clone.member {
-                let send =
-                    Message::Send { transfer: number, to: to.mesh.devices[receiver].clone() };
+                let send = Message::Send {
+                    transfer: number,
+                    to: to.mesh.devices[receiver].clone(),
+                    sparse: None,
+                };
                 self.emitter.push(send, own(&part).as_slice(), Type::unit());
             }
         }
@@ -137,7 +237,8 @@ impl<'e> Wiring<'e> {
             let (device, part) =
                 (&from.mesh.devices[source], intersection(&from.region(source), &wanted));
             (device == self.device).then(|| own(&part)).flatten().unwrap_or_else(|| {
-                let receive = Message::Receive { transfer: number, from: device.clone() };
+                let receive =
+                    Message::Receive { transfer: number, from: device.clone(), sparse: None };
                 self.emitter.push(receive, &[], clone.ty.with_shape(part.iter().map(Range::len)))
             })
         };
