@@ -29,8 +29,9 @@ pub struct Flags {
     /// or slot]
     #[arg(long, value_name = "cpu:0,cpu:1")]
     devices: Option<Devices>,
-    /// How to divide it: auto, data, tensor, pipeline, hybrid, fsdp, zero1, zero2, or a mix such as
-    /// data=2,tensor=2 [default: auto; data with --shares or --compress, but pipeline for a language model]
+    /// How to divide it: auto, data, tensor, pipeline, hybrid, fsdp, zero1, zero2, sequence, space,
+    /// expert, or a mix such as data=2,tensor=2 [default: auto; data with --shares or --compress, but
+    /// pipeline for a language model]
     #[arg(long)]
     split: Option<Split>,
     /// The relative speeds of unequal devices

@@ -82,6 +82,7 @@ pub use ndarray;
 #[doc = include_str!("../docs/training.md")]
 #[doc = include_str!("../docs/onnx.md")]
 #[doc = include_str!("../docs/placement.md")]
+#[doc = include_str!("../docs/long-axes.md")]
 #[doc = include_str!("../docs/auto.md")]
 #[doc = include_str!("../docs/language.md")]
 #[doc = include_str!("../docs/serving.md")]

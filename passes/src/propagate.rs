@@ -90,8 +90,15 @@ impl Sweeps<'_> {
                 let is_named = |(_, dim): &(usize, Dim)| {
                     module.axis_names[dim.label.index()] == name && !taps.contains(dim)
                 };
-                for (factor, _) in Vec::from_iter(choice.factors.carriers(&types).filter(is_named))
-                {
+                let windows =
+                    choice.factors.exchanged.windows.iter().filter_map(|&(operand, axis)| {
+                        Some((
+                            choice.factors.operands[operand][axis]?,
+                            types.operands[operand].dims[axis],
+                        ))
+                    });
+                let named = choice.factors.carriers(&types).chain(windows).filter(is_named);
+                for (factor, _) in Vec::from_iter(named) {
                     if choice.may_split(factor, axis) {
                         self.refine(&mut choice, factor, axis);
                     }

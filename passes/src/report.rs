@@ -9,6 +9,7 @@ use indexmap::IndexSet;
 
 use crate::compress::compressions;
 use crate::schedule::barriers;
+use crate::transfer::Transfer;
 use crate::{Part, Plan};
 
 /// What one call costs one device.
@@ -104,7 +105,10 @@ impl Plan {
         for reader in &module.nodes {
             let factors = || reader.op.rules().mesh_factors(&module.signature(reader));
             for (operand, &input) in reader.inputs.iter().enumerate() {
-                let Some(transfer) = placed.transfer(input) else { continue };
+                let gathers = |own: &Transfer<'_>| {
+                    own.crosses_meshes() || own.from.split_axes() != own.to.split_axes()
+                };
+                let Some(transfer) = placed.transfer(input).filter(gathers) else { continue };
                 let lost = |&axis: &usize| {
                     !transfer.from.cuts[axis].is_whole() && transfer.to.cuts[axis].is_whole()
                 };

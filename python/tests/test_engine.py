@@ -123,6 +123,7 @@ def test_special_tokens_stay_text_in_gguf(tmp_path):
         ("gemma2", dict(devices=TWO, split="pipeline")),
         ("mistral", dict(devices=TWO, split="tensor")),
         ("granitemoe", dict(devices=TWO, split="data")),
+        ("mixtral", dict(devices=TWO, split="expert")),
         ("phi3", {}),
     ],
 )

@@ -181,7 +181,7 @@ fn each_stage_of_zero_shards_more() {
 
 #[test]
 fn a_plan_over_its_budget_is_refused_with_the_device_and_the_shortfall() {
-    let uneven = || split(Launcher::Threads, 2, "data").shares([1, 3]);
+    let uneven = || split(Launcher::Threads, 2, "data").shares([1, 3]).recompute(true);
     let peak = plan(uneven(), SMALL).unwrap().devices()[1].peak_bytes as u64;
     assert!(plan(uneven().memory(peak), SMALL).is_ok());
     // With no server to start, only a refusal before any start can name the budget.

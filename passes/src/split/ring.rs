@@ -87,7 +87,7 @@ type Partials<'e> = Vec<Option<(Range<usize>, Val<'e>)>>;
 struct Work<'a, 'e> {
     node: &'a Node,
     forward: Attention,
-    /// Which operand it is. It does not vary with the query.
+    /// Which operand it is. It has all keys, and varies with the query only if no rows travel.
     bias: Option<usize>,
     /// That of the queries, and of the keys.
     axis: usize,
@@ -155,7 +155,7 @@ impl<'e> Work<'_, 'e> {
 
     /// The results of a round's tile, with their rows.
     fn compute(&self, round: usize, fetched: Vec<Option<Val<'e>>>) -> Partials<'e> {
-        let Some(Turn { tile: ref tile @ [ref queries, ref keys], .. }) =
+        let Some(Turn { tile: ref tile @ [ref queries, ref keys], has_own_keys }) =
             self.ring.turn(self.group.own(), round)
         else {
             return vec![None; self.results.len()];
@@ -163,9 +163,13 @@ impl<'e> Work<'_, 'e> {
         let operand = |(at, fetched): (usize, Option<Val<'e>>)| match fetched {
             Some(fetched) => fetched,
             None if Some(at) == self.bias => {
-                let row =
-                    self.operands[at].slice(self.axis, 0..1).slice(self.axis + 1, keys.clone());
-                row.expand(&row.ty().with_len(self.axis, queries.len()).dims)
+                let rows = if has_own_keys {
+                    self.operands[at].slice(self.axis, 0..1)
+                } else {
+                    self.own_rows(at, queries)
+                };
+                let rows = rows.slice(self.axis + 1, keys.clone());
+                rows.expand(&rows.ty().with_len(self.axis, queries.len()).dims)
             }
             None => self.own_rows(at, &tile[Self::side(at)]),
         };

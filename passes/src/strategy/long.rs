@@ -1,11 +1,11 @@
 //! Finds the axes that make one example large: an image's, a sequence's, and that of the experts.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
-use hetr_graph::op::Experts;
+use hetr_graph::op::Role;
 use hetr_graph::{Dim, Module, NodeId, Op, Phase};
 
-use super::batch_axis;
+use crate::resample::find_resampling;
 
 /// The axes of the inputs that can be split at all, in order.
 fn input_axes(module: &Module) -> impl DoubleEndedIterator<Item = Dim> {
@@ -16,38 +16,59 @@ fn input_axes(module: &Module) -> impl DoubleEndedIterator<Item = Dim> {
 /// The axis of an input along which the most work goes into windows or attention, and whether it is
 /// windows. Of equals it is the first, so that shards are contiguous.
 pub fn long_axis(module: &Module) -> Option<(Dim, bool)> {
-    let mut work: HashMap<&str, [u128; 2]> = HashMap::new();
-    for node in module.nodes.iter().filter(|node| node.origin.phase == Phase::Forward) {
-        let (is_space, spanned) = match &node.op {
-            Op::Attention(_) => (false, 1),
-            Op::Convolution(op) => (true, op.window_axes.len()),
-            _ => continue,
+    let module = &find_resampling(module.clone());
+    let name = |dim: &Dim| module.axis_names[dim.label.index()].as_str();
+    let mut work: HashMap<_, _> = input_axes(module).map(|dim| (name(&dim), [0u128; 2])).collect();
+    // For each axis of each value, that of an input which it stems from. An import may lose its name.
+    let mut stems: Vec<Vec<Option<&str>>> = Vec::with_capacity(module.nodes.len());
+    for node in &module.nodes {
+        let (rules, types) = (node.op.rules(), module.signature(node));
+        let factors = rules.mesh_factors(&types);
+        let stem = |(factor, dim): (&Option<usize>, &Dim)| {
+            let operands = node.inputs.iter().zip(&factors.operands);
+            let mut axes = operands.flat_map(|(input, own)| own.iter().zip(&stems[input.index()]));
+            let inherited =
+                axes.find_map(|(own, stem)| stem.filter(|_| own.is_some() && own == factor));
+            Some(name(dim)).filter(|name| work.contains_key(name)).or(inherited)
         };
-        let flops = u128::from(node.op.rules().flops(&module.signature(node)));
-        for dim in node.ty.dims.iter().rev().skip(1 + usize::from(is_space)).take(spanned) {
-            work.entry(&module.axis_names[dim.label.index()]).or_default()
-                [usize::from(is_space)] += flops;
+        let own = Vec::from_iter(factors.result.iter().zip(&node.ty.dims).map(stem));
+        let rank = node.ty.rank();
+        let (is_space, spanned) = match (&node.op, node.origin.phase) {
+            (Op::Attention(_) | Op::AttentionAt(_), Phase::Forward) => {
+                (false, vec![own[rank - 2].or(stems[node.inputs[1].index()][rank - 2])])
+            }
+            (Op::Convolution(op), Phase::Forward) if op.result != Role::Filter => {
+                (true, own[rank - 2 - op.window_axes.len()..rank - 2].to_vec())
+            }
+            _ => (false, Vec::new()),
+        };
+        for stem in spanned.into_iter().flatten() {
+            work.entry(stem).or_default()[usize::from(is_space)] += u128::from(rules.flops(&types));
         }
+        stems.push(own);
     }
-    let axes = input_axes(module)
-        .filter_map(|dim| Some((dim, work.get(&*module.axis_names[dim.label.index()])?)));
+    let axes =
+        input_axes(module).map(|dim| (dim, work[name(&dim)])).filter(|(_, work)| *work != [0; 2]);
     let best = axes.rev().max_by_key(|(_, [attention, windows])| attention + windows);
     best.map(|(dim, [attention, windows])| (dim, windows > attention))
 }
 
-/// For a model that has no such axis, the first of an input that is not its batch.
-pub fn second_axis(module: &Module) -> Option<Dim> {
-    let batch = batch_axis(module).map(|dim| dim.label);
-    input_axes(module).find(|dim| Some(dim.label) != batch)
-}
-
-/// The name of the experts' axis in each variable that a mixture takes as a weight, or a view of.
+/// The name of the experts' axis in each variable that a mixture takes as a weight.
 pub fn expert_axes(module: &Module) -> HashMap<NodeId, String> {
     let mixtures = module.nodes.iter().filter(|node| matches!(node.op, Op::Experts(_)));
-    let inputs = mixtures.flat_map(|node| node.inputs.iter().enumerate());
-    let mut waiting =
-        Vec::from_iter(inputs.filter(|(at, _)| Experts::is_weight(*at)).map(|(_, &id)| (id, 0)));
-    let (mut seen, mut axes) = (std::collections::HashSet::new(), HashMap::new());
+    in_variables(module, mixtures.flat_map(|node| &node.inputs[3..]).map(|&id| (id, 0)).collect())
+}
+
+/// The name of the keys' axis in each variable that attention takes as a cache.
+pub fn slot_axes(module: &Module) -> HashMap<NodeId, String> {
+    let readers = module.nodes.iter().filter(|node| matches!(node.op, Op::AttentionAt(_)));
+    let caches = readers.flat_map(|node| &node.inputs[1..3]);
+    in_variables(module, caches.map(|&id| (id, module[id].ty.rank() - 2)).collect())
+}
+
+/// The variables from which these axes of these values stem, each with its name for the axis.
+fn in_variables(module: &Module, mut waiting: Vec<(NodeId, usize)>) -> HashMap<NodeId, String> {
+    let (mut seen, mut axes) = (HashSet::new(), HashMap::new());
     while let Some((id, axis)) = waiting.pop() {
         let node = &module[id];
         if !seen.insert(id) {

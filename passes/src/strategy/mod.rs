@@ -113,9 +113,13 @@ impl Strategy {
         let batch =
             batch_axis(module).map(|dim| (module.axis_names[dim.label.index()].clone(), dim.len));
         let mesh = self.stages[0].grid();
-        let long = mesh.axis(AXES[LONG]).and_then(|_| {
-            long::long_axis(module).map(|(dim, _)| dim).or(long::second_axis(module))
-        });
+        let is_long = mesh.axis(AXES[LONG]).is_some();
+        let slots = if is_long { long::slot_axes(module) } else { Default::default() };
+        // A computation without a long axis is better off with its batch split than with nothing.
+        let otherwise = || batch_axis(module).filter(|_| slots.is_empty());
+        let long = is_long
+            .then(|| long::long_axis(module).map(|(dim, _)| dim).or_else(otherwise))
+            .flatten();
         let long = long.map(|dim| module.axis_names[dim.label.index()].clone());
         let split_data = |stage: &Devices| {
             let stage = batch
@@ -157,13 +161,19 @@ impl Strategy {
                 continue;
             };
             let stage = &stages[stage_of[id.index()]];
-            hint.devices.get_or_insert_with(|| match split_axes.get(&id) {
-                _ if experts.contains_key(&id) => {
-                    Arc::new((**stage).clone().split(&experts[&id], AXES[DATA]))
+            hint.devices.get_or_insert_with(|| {
+                let own = [(&experts, DATA), (&slots, LONG), (&split_axes, TENSOR)];
+                let own = Vec::from_iter(
+                    own.iter().filter_map(|(all, along)| Some((all.get(&id)?, AXES[*along]))),
+                );
+                match own.is_empty() {
+                    true if self.is_hybrid => by_rows[stage_of[id.index()]].clone(),
+                    true => stage.clone(),
+                    false => Arc::new(
+                        own.iter()
+                            .fold((**stage).clone(), |all, (axis, along)| all.split(axis, along)),
+                    ),
                 }
-                Some(axis) => Arc::new((**stage).clone().split(axis, AXES[TENSOR])),
-                None if self.is_hybrid => by_rows[stage_of[id.index()]].clone(),
-                None => stage.clone(),
             });
             hint.micro_batches = hint.micro_batches.take().or_else(|| micro_batches.clone());
         }

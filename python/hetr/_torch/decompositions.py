@@ -278,6 +278,18 @@ def repeat_interleave(repeats: Tensor, *, output_size: int | None = None) -> Ten
     return searchsorted(repeats.cumsum(0), places, right=True).to(repeats.dtype)
 
 
+@decomposes(aten.histc.default)
+def histc(x: Tensor, bins: int = 100, min: float = 0, max: float = 0) -> Tensor:
+    x, low, high = x.detach().reshape(-1), x.new_full([], min), x.new_full([], max)
+    if min == max and len(x):
+        low, high = x.min(), x.max()
+    margin = (low == high).to(x.dtype)
+    low, high = low - margin, high + margin
+    counts = (x >= low) & (x <= high)
+    places = ((x - low) * bins / (high - low)).masked_fill(~counts, 0).long().clamp(max=bins - 1)
+    return x.new_zeros(bins).scatter_add(0, places, counts.to(x.dtype))
+
+
 @decomposes(aten.equal.default)
 def equal(a: Tensor, b: Tensor) -> bool:
     return a.shape == b.shape and bool((a == b).all())

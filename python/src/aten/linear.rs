@@ -23,10 +23,12 @@ pub const TABLE: &[Operator] = &[
 /// Rows that were flattened from several axes, on those again. A split of any but the first would
 /// not survive the flattening.
 pub fn unflattened(rows: Val<'_>) -> Val<'_> {
-    let before = rows.unreshaped();
-    let is_flattened =
-        rows.rank() == 2 && before.rank() > 2 && before.shape().last() == rows.shape().last();
-    if is_flattened { before } else { rows }
+    let (before, dims) = (rows.unreshaped(), rows.dims());
+    let has_rows = |&end: &usize| before.shape()[..end].iter().product::<usize>() == dims[0].len;
+    match (2..before.rank()).find(|end| dims.len() == 2 && has_rows(end)) {
+        Some(end) => before.reshape_to(&[&before.dims()[..end], &dims[1..]].concat()),
+        None => rows,
+    }
 }
 
 fn experts<'a>(c: &Call<'a>) -> Val<'a> {

@@ -183,12 +183,12 @@ fn each_split_trains_like_one_device() {
 
 #[test]
 fn a_cache_is_split_along_its_slots() {
-    let run = |devices: Devices| {
+    let run = |(devices, settings): (Option<Devices>, Builder)| {
         let g = Graph::new();
         let [head, position, depth] =
             [("head", 2), ("position", 1), ("depth", 4)].map(|(name, len)| g.axis(name, len));
         let at = g.input::<i64>("at", position);
-        let y = g.on(devices, || {
+        let attend = || {
             let new = [1, 2, 3].map(|seed| {
                 (g.constant(&noise(&[2, 1, 4], seed), [head, position, depth])
                     * (at + 1).cast(DType::F64))
@@ -196,18 +196,21 @@ fn a_cache_is_split_along_its_slots() {
                 .cast(DType::F32)
             });
             Cache::new("cache", position, depth, 9).attend(new, at)
-        });
-        let hetr = Transformer::new();
+        };
+        let y = devices.map_or_else(attend, |devices| g.on(devices, attend));
+        let hetr = settings.build().unwrap();
         let step = hetr.computation([y]).unwrap();
         let all = (0..9)
             .flat_map(|next| values(&step.run([at.feed(&array(&[1], [next as i64]))]).unwrap(), y));
         (Vec::from_iter(all), step.plan().unwrap())
     };
-    let [(expected, alone), (actual, plan)] =
-        [Devices::cpu([0]), Devices::cpu(0..3).parallel("slot")].map(run);
-    assert_close(&actual, &expected);
-    assert_eq!(3 * plan.devices()[0].variable_bytes, alone.devices()[0].variable_bytes);
-    assert_eq!((count(&plan, "merge"), plan.transfers().len()), (1, 1), "{plan}");
+    let (expected, alone) = run((None, Transformer::builder()));
+    let by_hint = (Some(Devices::cpu(0..3).parallel("slot")), Transformer::builder());
+    for (actual, plan) in [by_hint, (None, on(3, "sequence"))].map(run) {
+        assert_close(&actual, &expected);
+        assert_eq!(3 * plan.devices()[0].variable_bytes, alone.devices()[0].variable_bytes);
+        assert_eq!((count(&plan, "merge"), plan.transfers().len()), (1, 1), "{plan}");
+    }
 }
 
 #[test]

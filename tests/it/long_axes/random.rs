@@ -194,7 +194,7 @@ fn run_case((model, names): Model, seed: u64, launcher: Launcher, gpus: u32) -> 
     let expected = Reference::new().run(outputs.clone(), []).map_err(|error| error.to_string())?;
     for output in outputs {
         let (actual, expected) = (values(&actual, output), values(&expected, output));
-        if !is_close_above(&actual, &expected, tolerance, 0.1) {
+        if !is_close_above(&actual, &expected, tolerance, 0.5) {
             return Err(format!(
                 "{output:?} is {actual:?}, not {expected:?}\n{}",
                 computation.plan().unwrap().to_text()

@@ -123,9 +123,15 @@ fn a_described_mask_gives_what_the_whole_one_does_even_to_queries_that_see_nothi
             Vec::from_iter((0..HEAD_DIM).map(mean))
         });
         let expected = Vec::from_iter(expected);
-        let split =
-            builder(Launcher::Threads).devices(Devices::cpu(0..2)).split("data".parse().unwrap());
-        for hetr in [one_device(), split.build().unwrap()] {
+        let split = |count, way: &str| {
+            builder(Launcher::Threads)
+                .devices(Devices::cpu(0..count))
+                .split(way.parse().unwrap())
+                .build()
+                .unwrap()
+        };
+        // Two devices divide the heads, and four do not divide the heads or the batch.
+        for hetr in [one_device(), split(2, "data"), split(2, "sequence"), split(4, "sequence")] {
             let actual = values(&hetr.computation([y]).unwrap().run(feeds()).unwrap(), y);
             let agrees = |(a, b): (&f64, &f64)| (a - b).abs() < 2e-3 || a.is_nan() && b.is_nan();
             assert!(

@@ -41,6 +41,18 @@ fn what_is_spelled_out_becomes_composites_and_uneven_shards_need_no_transfer() {
 }
 
 #[test]
+fn one_word_splits_an_image_or_a_sequence() {
+    let image = plan(&cnn(), "space", &[("batch", 1), ("height", 48), ("x.3", 6)]);
+    let sequence = plan(&block(causal_mask), "sequence", &[("batch", 1), ("position", 48)]);
+    for (plan, kind) in [(image, "halo"), (sequence, "ring")] {
+        let flops = Vec::from_iter(plan.devices().iter().map(|cost| cost.flops as f64));
+        let are_even = flops.iter().all(|own| own / flops.iter().sum::<f64>() < 0.37);
+        let text = plan.to_string();
+        assert!(are_even && text.contains(kind) && !text.contains("gather"), "{text}");
+    }
+}
+
+#[test]
 fn channels_stay_last_between_the_layers_of_a_cnn() {
     let plan = plan(&cnn(), "data", &[("batch", 5), ("height", 8), ("x.3", 6)]);
     let text = plan.to_text();
