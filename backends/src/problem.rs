@@ -244,6 +244,7 @@ pub struct Paged {
     /// The queries, keys, values, positions, sequences and pages.
     pub operands: [View; 6],
     pub out: View,
+    pub log_sum_exp: Option<View>,
 }
 
 impl Paged {
@@ -255,6 +256,19 @@ impl Paged {
         };
         let (slots, operands, out) =
             (call.inputs[1].shape[1], views(call), call.output().view.clone());
-        Self { op, tokens, heads, group, head_dim, slots, sequences, pages, operands, out }
+        let [_, log_sum_exp] = results(call);
+        Self {
+            op,
+            tokens,
+            heads,
+            group,
+            head_dim,
+            slots,
+            sequences,
+            pages,
+            operands,
+            out,
+            log_sum_exp,
+        }
     }
 }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use hetr_graph::op::{PagedAttention, Real};
+use hetr_graph::op::PagedAttention;
 use hetr_graph::{Contents, Stored};
 use hetr_runtime::{Axis, DType, Graph, Tensor};
 use hetr_train::internal::WeightsExt;
@@ -231,12 +231,8 @@ impl<'g> Decoder<'_, 'g> {
             let all = held.freeze().scatter(slot, slots, new.cast(self.cache_dtype));
             all.with_update(held.assign(all))
         });
-        let op = PagedAttention {
-            page: PAGE,
-            scale: Real(description.score_scale),
-            window: layer.window,
-            cap: description.score_cap.map(Real),
-        };
+        let op =
+            PagedAttention::new(PAGE, description.score_scale, layer.window, description.score_cap);
         let mixed = queries.paged_attention(op, cache, [self.positions, self.sequences, pages]);
         self.linear(description.family.names.output, [&grouped, &[width]], biases.output, mixed)
     }

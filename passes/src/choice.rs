@@ -102,7 +102,7 @@ impl Choice {
 
     pub fn result(&self, node: &Node) -> Placement {
         let (Self { factors, cuts, .. }, placement) = (self, self.place(None, &node.ty));
-        let merged = factors.exchanged.crossing.filter(|_| factors.exchanged.merges);
+        let merged = factors.exchanged.merged;
         let reduced = (0..cuts.len()).filter(|&own| factors.is_reduced(own) && Some(own) != merged);
         // Along an axis that two factors share, the op has summed the partials itself.
         let partials =

@@ -123,6 +123,7 @@ impl Placed {
                 };
                 (true, Vec::from_iter(along(0)), Vec::from_iter(along(1)))
             }
+            Op::PagedAttention(_) => (true, Vec::new(), operands[1].cuts[1].along.clone()),
             Op::Experts(_) | Op::ExpertsGrad(_) => {
                 (false, operands[0].split_axes().to_vec(), operands[3].cuts[0].along.clone())
             }
@@ -147,7 +148,8 @@ impl Placed {
         let bytes = |operand: usize| self.module[node.inputs[operand]].ty.bytes();
         // One of the results of an op stands for all.
         let is_first = node.op.rules().results().first().is_none_or(|first| *first == node.op);
-        let passes = if matches!(node.op, Op::AttentionGrad(_)) { 2 } else { 1 };
+        let passes =
+            if matches!(node.op, Op::AttentionGrad(_) | Op::ExpertsGrad(_)) { 2 } else { 1 };
         match self.crossing(id).filter(|_| is_first)? {
             Crossing::Ring { shared, .. } if !shared.is_empty() => {
                 Some(("ring", passes * (bytes(1) + bytes(2))))
@@ -156,7 +158,7 @@ impl Placed {
                 Some(("merge", node.ty.bytes()))
             }
             Crossing::Ring { .. } => None,
-            Crossing::Dispatch { .. } => Some(("dispatch", bytes(0) * (node.inputs.len() - 4))),
+            Crossing::Dispatch { .. } => Some(("dispatch", bytes(0) * (passes + 1))),
         }
     }
 

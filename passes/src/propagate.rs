@@ -4,6 +4,7 @@
 //! Communication mends every edge. The sweeps only try to make that mending cheap.
 
 use std::collections::{HashMap, HashSet};
+use std::ops::Range;
 use std::sync::Arc;
 
 use hetr_graph::{
@@ -211,9 +212,27 @@ impl Sweeps<'_> {
                 choice.deferred = partials.fold(choice.deferred, MeshAxes::and);
                 choice
             });
-            assignments.push(choice.map(|choice| choice.into_assignment(module, node)));
+            let mut assignment = choice.map(|choice| choice.into_assignment(module, node));
+            if let (Op::Slice(slice), Some(assignment)) = (&node.op, &mut assignment)
+                && let Some(from) = placement(&node.inputs[0])
+            {
+                let rows = slice.start..slice.start + node.ty.dims[slice.axis].len;
+                fetch_only(rows, slice.axis, from, &mut assignment.operands[0]);
+            }
+            assignments.push(assignment);
         }
         assignments
+    }
+}
+
+/// Has a slice that would `need` a split `axis` whole fetch just its `rows`, if they are few, as an
+/// edge for circular padding is. For more, an all-gather is faster and can serve other slices too.
+fn fetch_only(rows: Range<usize>, axis: usize, from: &Placement, need: &mut Placement) {
+    let (cut, taken) = (&from.cuts[axis], need.split_axes().or(need.partial));
+    let is_free = from.mesh == need.mesh && !cut.along.iter().any(|&along| taken.contains(along));
+    if is_free && !cut.is_whole() && need.cuts[axis].is_whole() && rows.len() <= cut.extent() / 4 {
+        let halos = Some(cut.parts().map(|_| rows.clone()).collect());
+        need.cuts[axis] = Cut { halos, ..cut.clone() };
     }
 }
 

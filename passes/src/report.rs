@@ -113,6 +113,7 @@ impl Plan {
                     !transfer.from.cuts[axis].is_whole() && transfer.to.cuts[axis].is_whole()
                 };
                 let has_no_rule = |&axis: &usize| match factors().operands[operand][axis] {
+                    Some(factor) if factors().exchanged.added.contains(&factor) => true,
                     Some(factor) => transfer.from.cuts[axis]
                         .rescaled(factors().lengths(&module.signature(reader))[factor])
                         .is_none(),

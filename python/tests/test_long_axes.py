@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 import transformers
-from common import close
+from common import Lambda, close
 from torch import nn
 
 import hetr
@@ -27,7 +27,7 @@ class UNet(nn.Module):
             up(6, 4, 4, stride=2, padding=1),
             nn.Upsample(scale_factor=2, mode=mode),
         )
-        self.last = conv(8, 1, 3, padding=1)
+        self.last = conv(8, 1, 3, padding=1, padding_mode="circular" if rank == 2 else "zeros")
 
     def forward(self, x):
         x = self.first(x)
@@ -58,6 +58,20 @@ def trained(model, batch, count, split):
 def test_an_image_exchanges_only_halos(shape, mode):
     plan = trained(UNet(len(shape), mode), dict(x=torch.randn(2, 2, *shape)), 3, "space")
     assert "halo" in plan and "gather" not in plan, plan
+
+
+@pytest.mark.parametrize("mode", ["linear", "bilinear", "nearest"])
+def test_a_scale_that_leaves_an_axis_its_length(mode):
+    x = torch.randn(2, 3, 3, 9)[:, :, :, 0 if mode == "linear" else slice(None)]
+    model = nn.Upsample(scale_factor=1.3, mode=mode)
+    close(hetr.compile(model)(x), model(x))
+
+
+def test_indexing_axis_by_axis_takes_no_more_memory_than_its_ends():
+    model = hetr.compile(Lambda(lambda _, x, i, j: x[i[:, None], j]))
+    x, i, j = torch.randn(4, 10_000), torch.randint(4, (1000,)), torch.randint(10_000, (3,))
+    close(model(x, i, j), x[i[:, None], j])
+    assert "MiB" not in str(model.plan())
 
 
 def decoder(kind, **settings):
@@ -95,14 +109,22 @@ def test_a_sequence_is_split(kind, settings, rows, is_padded, count, method):
 
 
 @pytest.mark.parametrize(
-    "kind, settings",
+    "kind, settings, rows, count, split",
     [
-        ("mixtral", dict(num_local_experts=5, output_router_logits=True)),
-        ("qwen3_moe", dict(num_experts=6, moe_intermediate_size=16)),
-        ("granitemoe", dict(num_local_experts=3)),
+        ("mixtral", dict(num_local_experts=5, output_router_logits=True), 4, 3, "expert"),
+        ("qwen3_moe", dict(num_experts=6, moe_intermediate_size=16), 4, 4, "fsdp=2,expert=2"),
+        ("granitemoe", dict(num_local_experts=3), 1, 3, "expert"),
     ],
 )
-def test_tokens_go_to_their_experts(kind, settings):
+def test_tokens_go_to_their_experts(kind, settings, rows, count, split):
     model = decoder(kind, num_experts_per_tok=2, **GROUPED, **settings)
-    plan = trained(model, tokens(4), 3, "expert")
-    assert "4 dispatch" in plan and "gathered" not in plan, plan
+    plan = trained(model, tokens(rows), count, split)
+    assert "4 dispatch" in plan and ("ring" in plan) == (rows == 1), plan
+    assert "gathered" not in plan, plan
+
+
+def test_attention_that_is_spelled_out_is_split_by_its_queries():
+    model = decoder("gemma2", head_dim=8, attn_implementation="eager", **GROUPED)
+    lines = trained(model, tokens(1), 3, "sequence").splitlines()
+    kernels = [int(line.split()[2]) for line in lines if line.startswith("cpu:")]
+    assert min(kernels) > 0.9 * max(kernels), lines

@@ -31,8 +31,8 @@ pub struct Exchanged {
     /// A factor that may be split along the same mesh axes as one that is on none of its tensors.
     /// Each part of the one must then meet each part of the other.
     pub crossing: Option<usize>,
-    /// Whether the op merges the partials of that factor itself.
-    pub merges: bool,
+    /// A factor whose partials the op merges itself.
+    pub merged: Option<usize>,
 }
 
 impl Factors {

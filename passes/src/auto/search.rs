@@ -223,8 +223,8 @@ impl Problem<'_> {
     /// examples or if `nothing_fits`, and of experts in training.
     fn special_splits(&self, totals: &Totals, nothing_fits: bool) -> Vec<Split> {
         let count = self.given.devices.len();
-        let long =
-            (count > 1 && (totals.rows < count || nothing_fits)).then(|| long_axis(self.module));
+        let long = (count > 1 && (totals.rows < count || nothing_fits))
+            .then(|| long_axis(self.module, count));
         let long = long.flatten().filter(|(dim, _)| dim.len >= count);
         let replicas =
             Some(gcd(totals.rows, count)).filter(|&replicas| replicas < count).unwrap_or(1);

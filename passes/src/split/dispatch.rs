@@ -13,6 +13,9 @@ use hetr_graph::{Op, Reduction, Val};
 
 use super::group::Group;
 
+const CHOICES: usize = 1;
+const SHARES: usize = 2;
+
 /// The `wanted` results of `op` from its own `operands`.
 pub fn dispatch<'e>(
     op: &Op,
@@ -23,14 +26,14 @@ pub fn dispatch<'e>(
     let (emitter, last, places) = (group.emitter, operands[0].rank() - 1, 0..group.size());
     let tokens = |place| group.region(0, place)[..last].iter().map(Range::len).product::<usize>();
     let rows = |x: Val<'e>| x.reshape_to(&[emitter.dim(tokens(group.own())), x.dims()[last]]);
-    let choices = rows(operands[1]);
+    let choices = rows(operands[CHOICES]);
     let goes_to = |place| {
         let experts = group.region(3, place).swap_remove(0);
         (choices.ge(experts.start) & choices.lt(experts.end)).reduce(Reduction::Max, &[1])
     };
     let goes_to = Vec::from_iter(places.clone().map(goes_to));
     // Only the rows as wide as `x` are worth a flag each.
-    let is_wide = |operand: usize| matches!(operand, 0 | 6);
+    let is_wide = |operand: usize| !matches!(operand, CHOICES | SHARES);
     let sparse =
         |operand: usize| sparse(operands[0], choices.len(1), group).filter(|_| is_wide(operand));
 

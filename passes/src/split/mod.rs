@@ -13,7 +13,8 @@ use std::sync::Arc;
 use hetr_graph::op::{Message, Part};
 use hetr_graph::program::{Collective, Compression};
 use hetr_graph::{
-    Device, Emitter, Listing, Mesh, Module, NodeId, Op, Region, Scalar, Type, Val, apportion,
+    Device, Emitter, Listing, Mesh, Module, NodeId, Op, Placement, Region, Scalar, Type, Val,
+    apportion,
 };
 
 use self::group::Group;
@@ -108,11 +109,14 @@ fn localise(placed: &Placed, Child { device, clones }: &Child, buckets: &Buckets
 /// The value of `clone`, if it reads a split axis through windows.
 fn windowed<'e>(placed: &Placed, clone: &Cloned, operands: &[Val<'e>]) -> Option<Val<'e>> {
     let (node, assignment) = (&placed.module[clone.node], &placed.assignments[clone.node.index()]);
-    let member = clone.member.filter(|_| assignment.cuts.iter().any(|cut| !cut.is_whole()))?;
+    let operands_have = |test: fn(&Placement) -> bool| assignment.operands.iter().any(test);
+    let member = clone.member.filter(|_| operands_have(|own| !own.split_axes().is_empty()))?;
     let (rules, whole) = (node.op.rules(), &placed.module.signature(node));
     let is_split =
         |&(operand, axis): &(usize, usize)| !assignment.operands[operand].cuts[axis].is_whole();
-    rules.mesh_factors(whole).exchanged.windows.iter().any(is_split).then(|| {
+    // A thin slice has no factor, and is fetched as a halo.
+    let is_fetched = matches!(node.op, Op::Slice(_)) && operands_have(Placement::has_halos);
+    (is_fetched || rules.mesh_factors(whole).exchanged.windows.iter().any(is_split)).then(|| {
         let held = &Vec::from_iter(assignment.operands.iter().map(|own| own.region(member)));
         match clone.ty.elements() {
             0 => operands[0].emitter.full(&clone.ty, 0),

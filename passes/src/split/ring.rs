@@ -6,7 +6,7 @@
 
 use std::ops::Range;
 
-use hetr_graph::op::{Attention, AttentionAt, AttentionGrad, within};
+use hetr_graph::op::{Attention, AttentionAt, AttentionGrad, PagedAttention, within};
 use hetr_graph::{DType, Node, Op, Type, Val};
 
 use super::group::{Group, stored};
@@ -23,6 +23,17 @@ pub fn attend<'e>(
     wanted: &[usize],
     [group, apart]: [Group<'_, 'e>; 2],
 ) -> Vec<Val<'e>> {
+    if let Op::PagedAttention(op) = node.op {
+        let (op, ty) = (
+            PagedAttention { start: op.start + apart.region(1, apart.own())[1].start, ..op },
+            operands[0].ty(),
+        );
+        let own = [4, 3].map(|rank| {
+            let op = PagedAttention { log_sum_exp: rank == 3, ..op };
+            apart.emitter.push(op, operands, Type { dims: ty.dims[..rank].into(), ..ty })
+        });
+        return merged_among(&apart, &own, wanted);
+    }
     let ((forward, bias), axis) =
         (attention_of(node).expect("it is attention"), operands[0].rank() - 2);
     let owned = |place| [0, 1].map(|operand| group.region(operand, place)[axis].clone());
@@ -50,11 +61,12 @@ pub fn attend<'e>(
             .unwrap_or_else(|| work.group.emitter.full(&work.ty(result, len), work.nothing(result)))
     };
     let totals = Vec::from_iter(results.iter().zip(totals).map(total));
-    if is_gradient {
-        return totals;
-    }
+    if is_gradient { totals } else { merged_among(&apart, &totals, wanted) }
+}
 
-    // All merge in one order, and so get the same bits.
+/// The `wanted` results on the keys of all of a group, from the two on its own. All merge in one
+/// order, and so get the same bits.
+fn merged_among<'e>(apart: &Group<'_, 'e>, totals: &[Val<'e>], wanted: &[usize]) -> Vec<Val<'e>> {
     let [outs, sums] = [0, 1].map(|result| {
         let places = || (0..apart.size()).map(|place| (place, totals[result]));
         apart.exchange(

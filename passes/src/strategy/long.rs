@@ -3,9 +3,12 @@
 use std::collections::{HashMap, HashSet};
 
 use hetr_graph::op::Role;
-use hetr_graph::{Dim, Module, NodeId, Op, Phase};
+use hetr_graph::{Dim, Module, Node, NodeId, Op, Phase};
 
 use crate::resample::find_resampling;
+
+/// A shard of this many rows is not mostly halo.
+const THICK_SHARD: usize = 8;
 
 /// The axes of the inputs that can be split at all, in order.
 fn input_axes(module: &Module) -> impl DoubleEndedIterator<Item = Dim> {
@@ -14,8 +17,9 @@ fn input_axes(module: &Module) -> impl DoubleEndedIterator<Item = Dim> {
 }
 
 /// The axis of an input along which the most work goes into windows or attention, and whether it is
-/// windows. Of equals it is the first, so that shards are contiguous.
-pub fn long_axis(module: &Module) -> Option<(Dim, bool)> {
+/// windows. Of equals it is the first, so that shards are contiguous, unless that is too short for
+/// so many `parts`.
+pub fn long_axis(module: &Module, parts: usize) -> Option<(Dim, bool)> {
     let module = &find_resampling(module.clone());
     let name = |dim: &Dim| module.axis_names[dim.label.index()].as_str();
     let mut work: HashMap<_, _> = input_axes(module).map(|dim| (name(&dim), [0u128; 2])).collect();
@@ -40,6 +44,14 @@ pub fn long_axis(module: &Module) -> Option<(Dim, bool)> {
             (Op::Convolution(op), Phase::Forward) if op.result != Role::Filter => {
                 (true, own[rank - 2 - op.window_axes.len()..rank - 2].to_vec())
             }
+            (Op::Pool(op), Phase::Forward) => {
+                (true, own[rank - 1 - op.windows.len()..rank - 1].to_vec())
+            }
+            // The scores of an attention that is spelled out have the sequence twice.
+            (Op::Dot(_), Phase::Forward) => (
+                false,
+                (0..rank).filter(|&at| own[..at].contains(&own[at])).map(|at| own[at]).collect(),
+            ),
             _ => (false, Vec::new()),
         };
         for stem in spanned.into_iter().flatten() {
@@ -49,8 +61,15 @@ pub fn long_axis(module: &Module) -> Option<(Dim, bool)> {
     }
     let axes =
         input_axes(module).map(|dim| (dim, work[name(&dim)])).filter(|(_, work)| *work != [0; 2]);
-    let best = axes.rev().max_by_key(|(_, [attention, windows])| attention + windows);
+    let best = axes.rev().max_by_key(|(dim, [attention, windows])| {
+        ((dim.len / parts).min(THICK_SHARD), attention + windows)
+    });
     best.map(|(dim, [attention, windows])| (dim, windows > attention))
+}
+
+/// The first of the longest axes of the inputs.
+pub fn longest_axis(module: &Module) -> Option<Dim> {
+    input_axes(module).rev().max_by_key(|dim| dim.len)
 }
 
 /// The name of the experts' axis in each variable that a mixture takes as a weight.
@@ -61,7 +80,8 @@ pub fn expert_axes(module: &Module) -> HashMap<NodeId, String> {
 
 /// The name of the keys' axis in each variable that attention takes as a cache.
 pub fn slot_axes(module: &Module) -> HashMap<NodeId, String> {
-    let readers = module.nodes.iter().filter(|node| matches!(node.op, Op::AttentionAt(_)));
+    let is_reader = |node: &&Node| matches!(node.op, Op::AttentionAt(_) | Op::PagedAttention(_));
+    let readers = module.nodes.iter().filter(is_reader);
     let caches = readers.flat_map(|node| &node.inputs[1..3]);
     in_variables(module, caches.map(|&id| (id, module[id].ty.rank() - 2)).collect())
 }

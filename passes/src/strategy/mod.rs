@@ -18,7 +18,7 @@ use indexmap::IndexMap;
 
 pub use self::division::Division;
 pub use self::split::Split;
-use self::split::{EXPERT, HYBRID, WAYS};
+use self::split::{HYBRID, WAYS};
 use crate::Homes;
 
 /// A strategy that cannot be read or does not fit its devices.
@@ -27,12 +27,13 @@ use crate::Homes;
 pub struct StrategyError(String);
 
 /// The axes of a strategy's mesh, outermost first: the one that talks most has the nearest devices.
-const AXES: [&str; 4] = ["pipeline", "data", "tensor", "long"];
+const AXES: [&str; 5] = ["pipeline", "data", "tensor", "long", "expert"];
 const PIPELINE: usize = 0;
 const DATA: usize = 1;
 const TENSOR: usize = 2;
-/// It lies between data and tensor, and only in a mesh that uses it.
+/// These lie between data and tensor, and only in a mesh that uses them.
 const LONG: usize = 3;
+const EXPERT: usize = 4;
 
 /// A [`Split`] fitted to its devices.
 #[derive(Clone, Debug)]
@@ -42,8 +43,6 @@ struct Strategy {
     stage_shares: Vec<u32>,
     /// Whether the tensor axis splits the batch wherever it splits no weights.
     is_hybrid: bool,
-    /// Whether the data axis splits the experts of mixtures too.
-    has_experts: bool,
     micro_batches: Option<usize>,
 }
 
@@ -57,7 +56,7 @@ impl Strategy {
         micro_batches: Option<usize>,
     ) -> Result<Self, StrategyError> {
         let given = split.ways.iter().filter_map(|(_, size)| *size).fold(1, usize::saturating_mul);
-        let mut sizes = [1; 4];
+        let mut sizes = [1; AXES.len()];
         split
             .ways
             .iter()
@@ -81,7 +80,8 @@ impl Strategy {
         }
 
         let shard = split.ways.iter().find_map(|&(way, _)| WAYS[way].2);
-        let axes: &[_] = if sizes[LONG] > 1 { &[DATA, LONG, TENSOR] } else { &[DATA, TENSOR] };
+        let mut axes = vec![DATA, EXPERT, LONG, TENSOR];
+        axes.retain(|&axis| axis <= TENSOR || sizes[axis] > 1);
         let stage = |devices: &[Device]| {
             let stage = Devices::new(devices.iter().cloned())
                 .mesh(axes.iter().map(|&axis| (AXES[axis], sizes[axis])));
@@ -96,15 +96,36 @@ impl Strategy {
                 .check()
                 .map_err(StrategyError)?;
         }
-        let [is_hybrid, has_experts] =
-            [HYBRID, EXPERT].map(|own| split.ways.iter().any(|&(way, _)| way == own));
-        Ok(Self {
-            stages,
-            is_hybrid,
-            has_experts,
-            stage_shares: all_shares[PIPELINE].clone(),
-            micro_batches,
-        })
+        let is_hybrid = split.ways.iter().any(|&(way, _)| way == HYBRID);
+        Ok(Self { stages, is_hybrid, stage_shares: all_shares[PIPELINE].clone(), micro_batches })
+    }
+
+    /// The number of devices along one of [`AXES`] in a stage.
+    fn size(&self, axis: usize) -> usize {
+        let mesh = self.stages[0].grid();
+        mesh.axis(AXES[axis]).map_or(1, |axis| mesh.size(axis))
+    }
+
+    /// The axes of the inputs that a stage splits, each with its axis of the mesh.
+    fn input_splits(&self, module: &Module, has_cache: bool) -> Vec<(Dim, usize)> {
+        let (batch, [experts, long]) =
+            (batch_axis(module), [EXPERT, LONG].map(|axis| self.size(axis)));
+        let has_rows = |count: usize| batch.is_some_and(|dim| dim.len >= count * self.size(DATA));
+        let is_wanted = long > 1 || experts > 1 && !has_rows(experts);
+        let found = is_wanted
+            .then(|| long::long_axis(module, experts * long))
+            .flatten()
+            .map(|(dim, _)| dim);
+        // A computation that has none, such as that of a metric, is still divided somehow.
+        let otherwise =
+            || if has_rows(experts * long) { batch } else { long::longest_axis(module) };
+        let splits = [
+            (batch, DATA),
+            (found.filter(|_| !has_rows(experts)).or(batch), EXPERT),
+            (found.or_else(|| otherwise().filter(|_| !has_cache)), LONG),
+        ];
+        let used = splits.into_iter().filter(|&(_, axis)| axis == DATA || self.size(axis) > 1);
+        used.filter_map(|(dim, axis)| Some((dim?, axis))).collect()
     }
 
     /// Gives devices to the ops of a freshly bound module that have none and follow nothing. Inputs
@@ -112,25 +133,19 @@ impl Strategy {
     pub fn write_hints(&self, module: &mut Module, homes: &Homes) {
         let batch =
             batch_axis(module).map(|dim| (module.axis_names[dim.label.index()].clone(), dim.len));
-        let mesh = self.stages[0].grid();
-        let is_long = mesh.axis(AXES[LONG]).is_some();
-        let slots = if is_long { long::slot_axes(module) } else { Default::default() };
-        // A computation without a long axis is better off with its batch split than with nothing.
-        let otherwise = || batch_axis(module).filter(|_| slots.is_empty());
-        let long = is_long
-            .then(|| long::long_axis(module).map(|(dim, _)| dim).or_else(otherwise))
-            .flatten();
-        let long = long.map(|dim| module.axis_names[dim.label.index()].clone());
+        let slots = if self.size(LONG) > 1 { long::slot_axes(module) } else { Default::default() };
+        let experts =
+            if self.size(EXPERT) > 1 { long::expert_axes(module) } else { Default::default() };
+        let splits = self.input_splits(module, !slots.is_empty());
         let split_data = |stage: &Devices| {
-            let stage = batch
+            let name = |dim: &Dim| &module.axis_names[dim.label.index()];
+            splits
                 .iter()
-                .fold(stage.clone(), |stage, (batch, _)| stage.split(batch, AXES[DATA]));
-            long.iter().fold(stage, |stage, long| stage.split(long, AXES[LONG]))
+                .fold(stage.clone(), |stage, (dim, axis)| stage.split(name(dim), AXES[*axis]))
         };
-        let experts = if self.has_experts { long::expert_axes(module) } else { Default::default() };
         let stages: Vec<_> = self.stages.iter().map(split_data).map(Arc::new).collect();
         let stage_of = pipeline::stages(module, &self.stages, &self.stage_shares, homes);
-        let is_tensor_parallel = mesh.size(mesh.axes.len() - 1) > 1;
+        let is_tensor_parallel = self.size(TENSOR) > 1;
         let split_axes = if is_tensor_parallel {
             tensor::split_axes(module, self.is_hybrid)
         } else {
@@ -162,7 +177,7 @@ impl Strategy {
             };
             let stage = &stages[stage_of[id.index()]];
             hint.devices.get_or_insert_with(|| {
-                let own = [(&experts, DATA), (&slots, LONG), (&split_axes, TENSOR)];
+                let own = [(&experts, EXPERT), (&slots, LONG), (&split_axes, TENSOR)];
                 let own = Vec::from_iter(
                     own.iter().filter_map(|(all, along)| Some((all.get(&id)?, AXES[*along]))),
                 );

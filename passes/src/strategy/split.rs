@@ -5,7 +5,7 @@ use std::str::FromStr;
 
 use hetr_graph::Shard;
 
-use super::{DATA, LONG, PIPELINE, StrategyError, TENSOR};
+use super::{DATA, EXPERT, LONG, PIPELINE, StrategyError, TENSOR};
 
 /// Each way to split: its name, its mesh axis, and what it shards.
 pub(super) const WAYS: [(&str, usize, Option<Shard>); 10] = [
@@ -18,12 +18,12 @@ pub(super) const WAYS: [(&str, usize, Option<Shard>); 10] = [
     ("hybrid", TENSOR, None),
     ("sequence", LONG, None),
     ("space", LONG, None),
-    ("expert", DATA, None),
+    ("expert", EXPERT, None),
 ];
 pub(super) const HYBRID: usize = 6;
 const SEQUENCE: usize = 7;
 const SPACE: usize = 8;
-pub(super) const EXPERT: usize = 9;
+const BY_EXPERT: usize = 9;
 
 /// How to divide a model among devices, written as on the command line: `data`, `tensor`,
 /// `pipeline`, `hybrid`, `fsdp`, `zero1`, `zero2`, `sequence`, `space`, `expert`, or a mix with sizes
@@ -85,7 +85,7 @@ impl Split {
     }
 
     pub(crate) fn expert() -> Self {
-        Self { ways: vec![(EXPERT, None)] }
+        Self { ways: vec![(BY_EXPERT, None)] }
     }
 
     /// The same with `hybrid` for `tensor`.

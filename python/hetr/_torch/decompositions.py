@@ -374,6 +374,22 @@ def adaptive_avg_pool(x: Tensor, size: Sequence[int]) -> Tensor:
     return (aten._adaptive_avg_pool2d if len(size) == 2 else aten._adaptive_avg_pool3d)(x, size)
 
 
+def _upsampling(op: OpOverload) -> None:
+    """PyTorch's kernels copy an axis that keeps its length, and its decompositions scale it."""
+
+    @decomposes(op)
+    def upsample(x: Tensor, *args: Any) -> Any:
+        *others, scales = args
+        if scales is None:
+            return NotImplemented
+        pairs = zip(x.shape[2:], scales, strict=True)
+        return op.decompose(x, *others, [1.0 if int(n * by) == n else by for n, by in pairs])
+
+
+for _name in ("linear1d", "bilinear2d", "trilinear3d", "nearest1d", "nearest2d", "nearest3d"):
+    _upsampling(getattr(aten, f"upsample_{_name}").vec)
+
+
 @decomposes(aten.cross_entropy_loss.default)
 def cross_entropy(x: Tensor, target: Tensor, *args: Any, **kwargs: Any) -> Any:
     if target.is_floating_point():

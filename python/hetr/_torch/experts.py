@@ -75,8 +75,8 @@ def as_one_op() -> Iterator[None]:
     moe = sys.modules.get("transformers.integrations.moe")
     if moe is not None and "get_interface" not in vars(moe.ALL_EXPERTS_FUNCTIONS):
         usual, ours = moe.ALL_EXPERTS_FUNCTIONS.get_interface, functools.partial(forward, moe)
-        moe.ALL_EXPERTS_FUNCTIONS.get_interface = lambda *args: (
-            ours if IS_TRACING.get() else usual(*args)
+        moe.ALL_EXPERTS_FUNCTIONS.get_interface = lambda *args, **kwargs: (
+            ours if IS_TRACING.get() else usual(*args, **kwargs)
         )
     token = IS_TRACING.set(True)
     try:

@@ -96,8 +96,12 @@ fn index<'a>(c: &Call<'a>, prepare: fn(Val<'a>, Dim) -> Val<'a>) -> Val<'a> {
     };
     let lines: Option<Vec<_>> = given[first..].iter().take(count).enumerate().map(line).collect();
     if let Some(lines) = lines.filter(|_| count > 1) {
-        return (first..)
-            .zip(lines)
+        // Those that shrink the most go first, so that nothing between is larger than both ends.
+        let mut lines = Vec::from_iter((first..).zip(lines));
+        let growth = |&(axis, line): &(usize, Val<'a>)| line.elements() as f64 / x.len(axis) as f64;
+        lines.sort_by(|a, b| growth(a).total_cmp(&growth(b)));
+        return lines
+            .into_iter()
             .fold(x, |x, (axis, line)| x.take(axis, prepare(line, x.dims()[axis])));
     }
     let Advanced { table, axis, flat, .. } = Advanced::new(c, prepare);

@@ -57,7 +57,8 @@ fn added<'a>(c: &Call<'a>, [a, b]: [&str; 2]) -> Val<'a> {
 }
 
 fn linear<'a>(c: &Call<'a>) -> Val<'a> {
-    let (x, weight) = (c.value("input"), c.value("weight"));
+    let weight = c.value("weight");
+    let x = unflattened(c.tensor("input")).cast(weight.dtype());
     let (inner, out) = (x.rank() - 1, x.rank());
     let weight_axes = &[out, inner][2 - weight.rank()..];
     let result = Vec::from_iter((0..inner).chain((weight.rank() == 2).then_some(out)));

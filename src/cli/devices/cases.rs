@@ -3,7 +3,7 @@
 
 use std::cell::RefCell;
 
-use hetr_graph::op::{Activation, Band, PagedAttention, Real};
+use hetr_graph::op::{Activation, Band, PagedAttention};
 use hetr_graph::random::uniform_f32;
 use hetr_graph::{Array, BlockFormat, Scalar};
 
@@ -311,13 +311,9 @@ fn paged<'g>(x: &Inputs<'g>, tokens: usize) -> Vec<Tensor<'g>> {
     let (q, indices) =
         (x.random(&[token, head, group, width]), indices.map(|own| own.cast(DType::I32)));
     let each = |(window, cap)| {
-        q.paged_attention(
-            PagedAttention { page: 32, scale: Real(0.7), window, cap },
-            cache,
-            indices,
-        )
+        q.paged_attention(PagedAttention::new(32, 0.7, window, cap), cache, indices)
     };
-    [(None, None), (Some(100), Some(Real(3.0)))].map(each).into()
+    [(None, None), (Some(100), Some(3.0))].map(each).into()
 }
 
 fn images<'g>(x: &Inputs<'g>, channels: usize) -> (Tensor<'g>, [Axis<'g>; 4]) {

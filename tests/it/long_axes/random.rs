@@ -92,6 +92,7 @@ fn windows<'g>(case: &mut Case<'g>) -> Tensor<'g> {
             3 => x.upsample_linear(axis, case.random.usize(1..4)),
             4 => x.upsample(axis, 2).pad(axis, case.random.usize(..3), case.random.usize(..3)),
             5 => x.slice(axis, case.random.usize(..=len / 3)..len - case.random.usize(..=len / 4)),
+            7 => case.g.concat([x.slice(axis, len - 1..len), x, x.slice(axis, 0..len / 4)], axis),
             6 => x.layer_norm(axis, 0.1),
             _ => {
                 let window = case.window(&space, true);

@@ -2,7 +2,7 @@ use hetr_graph::op::{Attention, AttentionAt, AttentionGrad, Band, Real};
 use hetr_graph::program::{Call, Operand, View};
 use hetr_graph::{DType, Element, Scalar, random};
 
-use super::{Case, Memory, call, operand, positions};
+use super::{Case, Memory, operand, positions};
 use crate::problem::{Dropout, Heads};
 
 type Rows = Vec<Vec<f64>>;
@@ -138,9 +138,10 @@ fn check(case: &mut Case, dtype: DType, batch: &[usize], sizes: [usize; 4], tole
     let views = [&heads.q, &heads.k, &heads.v].into_iter().zip(&shapes[1..]);
     let inputs: Vec<_> = views.map(|(view, shape)| operand(view, shape)).collect();
     if let Some(last) = &heads.last {
-        let others = vec![operand(last, &shapes[4]), result(case, 0)];
         let op = AttentionAt { scale: Real(scale), log_sum_exp: false };
-        return case.check(&call(op, [inputs, others].concat()).into(), tolerance);
+        let outputs = vec![Some(result(case, 0)), (seed % 2 == 0).then(|| result(case, 4))];
+        let inputs = [inputs, vec![operand(last, &shapes[4])]].concat();
+        return case.check(&Call::new(op, inputs, outputs).into(), tolerance);
     }
     let draws = heads.dropout.iter().flat_map(|dropout| &dropout.draws);
     let extras = heads.bias.iter().map(|view| operand(view, &shapes[5]));

@@ -1,7 +1,8 @@
 use hetr_graph::op::{PagedAttention, Real};
+use hetr_graph::program::Call;
 use hetr_graph::{DType, Element, Scalar};
 
-use super::{Case, call, operand, positions};
+use super::{Case, operand, positions};
 
 #[test]
 fn each_token_attends_to_the_pages_of_its_sequence() {
@@ -15,8 +16,9 @@ fn each_token_attends_to_the_pages_of_its_sequence() {
         let (tokens, head_dim) = if seed == 1 { (1, 300) } else { (tokens, head_dim) };
         let (window, cap) =
             (rng.pick(&[None, None, Some(1), Some(20)]), rng.pick(&[None, Some(Real(2.0))]));
+        let start = rng.pick(&[0, 0, 3, 2 * page]);
         let (op, dtype) = (
-            PagedAttention { page, scale: Real(0.3), window, cap },
+            PagedAttention { cap, start, ..PagedAttention::new(page, 0.3, window, None) },
             rng.pick(&[DType::F32, DType::F16, DType::BF16]),
         );
         let (slots, context) = (7 * page, (pages * page) as i128);
@@ -46,7 +48,7 @@ fn each_token_attends_to_the_pages_of_its_sequence() {
             );
         }
         // No sequence has the last page.
-        for at in positions(&cache).filter(|at| at[1] >= 6 * page) {
+        for at in positions(&cache).filter(|at| (6 * page..7 * page).contains(&(at[1] + start))) {
             [keys, values]
                 .iter()
                 .for_each(|view| case.memory.set(view, &at, Scalar::Float(f64::NAN)));
@@ -57,17 +59,18 @@ fn each_token_attends_to_the_pages_of_its_sequence() {
             let [place, sequence] =
                 [places, sequences].map(|view| i64::from_scalar(memory.get(view, &at[..1])));
             let first = window.map_or(0, |window| (place + 1 - window as i64).max(0));
-            let (mut sums, mut total) = (vec![0.0; head_dim], 0.0);
+            let (mut sums, mut total) = (vec![0.0; head_dim], 0.0f64);
             for key in (first..(place + 1).min(context as i64)).map(|key| key as usize) {
                 let own = if (0..2).contains(&sequence) {
                     memory.float(table, &[sequence as usize, key / page])
                 } else {
                     0.0
                 };
-                let element = |view, e| match (0.0..7.0).contains(&own) {
-                    true => memory.float(view, &[at[1], own as usize * page + key % page, e]),
-                    false => 0.0,
-                };
+                let slot = own * page as f64 + (key % page) as f64 - start as f64;
+                if !(0.0..slots as f64).contains(&slot) {
+                    continue;
+                }
+                let element = |view, e| memory.float(view, &[at[1], slot as usize, e]);
                 let products = (0..head_dim)
                     .map(|e| memory.float(q, &[&at[..], &[e]].concat()) * element(keys, e));
                 let score = 0.3 * products.sum::<f64>();
@@ -77,12 +80,22 @@ fn each_token_attends_to_the_pages_of_its_sequence() {
                     .for_each(|(e, sum)| *sum += weight * element(values, e));
                 total += weight;
             }
-            sums.into_iter()
-                .map(move |sum| Scalar::Float(if total > 0.0 { sum / total } else { 0.0 }))
+            let share = if total > 0.0 { total.recip() } else { 0.0 };
+            (
+                Vec::from_iter(sums.iter().map(|sum| Scalar::Float(sum * share))),
+                Scalar::Float(total.ln()),
+            )
         };
-        let expected = positions(&queries[..3]).flat_map(attend).collect();
-        case.expected.push((out.clone(), queries.into(), expected));
-        let tensors = views.iter().zip(shapes).map(|(view, shape)| operand(view, shape));
-        case.check(&call(op, tensors.collect()).into(), 1e-5);
+        let (rows, sums): (Vec<_>, _) = positions(&queries[..3]).map(attend).unzip();
+        case.expected.push((out.clone(), queries.into(), rows.concat()));
+        let log_sum_exp = (seed % 2 == 0).then(|| {
+            let view = case.dense(DType::F32, &queries[..3]);
+            case.expected.push((view.clone(), queries[..3].into(), sums));
+            operand(&view, &queries[..3])
+        });
+        let mut inputs =
+            Vec::from_iter(views.iter().zip(shapes).map(|(view, shape)| operand(view, shape)));
+        let outputs = vec![inputs.pop(), log_sum_exp];
+        case.check(&Call::new(op, inputs, outputs).into(), 1e-5);
     }
 }

@@ -297,7 +297,7 @@ impl Rules for Attention {
         let (mut factors, roles) =
             (self.factors(types), self.roles(&[&Q, &K, &V], types.operands.len()));
         Self::add_sequences(&mut factors, &roles, self.result_roles());
-        factors.exchanged.merges = true;
+        factors.exchanged.merged = factors.exchanged.crossing;
         factors
     }
 

@@ -45,7 +45,7 @@ impl Rules for AttentionAt {
     fn mesh_factors(&self, types: &Signature<'_>) -> Factors {
         let (mut factors, result) = (self.factors(types), self.unmasked().result_roles());
         Attention::add_sequences(&mut factors, &[&Q, &K, &V, &PER_QUERY], result);
-        factors.exchanged.merges = true;
+        factors.exchanged.merged = factors.exchanged.crossing;
         factors
     }
 

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::{CHUNK, Task, bounds, masked, share_of};
+use super::{CHUNK, Row, Task, bounds, masked};
 use crate::cpu::matrix::Matrix;
 use crate::cpu::simd::{MAX_LANES, Single, inlined, math};
 
@@ -29,6 +29,7 @@ pub(super) unsafe fn attend<S: Single>(task: &Task) {
             seen[query] = task.seen(query);
         }
         for chunk in Task::chunks(&seen) {
+            let Some(bias) = task.bias(&chunk) else { continue };
             let (keys, mut decays) = (task.widen::<S>(1, chunk.clone()), [0.0; MAX_QUERIES]);
             for query in 0..count {
                 let ([first, end], mut top) = (bounds(&seen[query], &chunk), S::splat(most[query]));
@@ -44,7 +45,11 @@ pub(super) unsafe fn attend<S: Single>(task: &Task) {
                     }
                     let own = task.scores(S::fold_each(products, inlined!(|a: S, b: S| a.add(b))));
                     let number = load(numbers.as_ptr()).add(S::splat(key as f32));
-                    let own = masked(own, number, [S::splat(first), S::splat(end)]);
+                    let own = masked(
+                        own.add(load(bias.as_ptr().add(key))),
+                        number,
+                        [S::splat(first), S::splat(end)],
+                    );
                     own.store(scores.at(query, key), S::LANES);
                     top = greater(top, own);
                 }
@@ -77,7 +82,10 @@ pub(super) unsafe fn attend<S: Single>(task: &Task) {
             }
         }
         for query in 0..count {
-            let (out, share) = (task.rows(query)[1], share_of(totals[query]));
+            let (out, share) = (
+                task.rows(query)[1],
+                task.finish(query, Row { most: most[query], sum: totals[query] }),
+            );
             (0..head_dim).for_each(|at| *out.add(at) = *sums.at(query, at) * share);
         }
     }));

@@ -3,7 +3,7 @@
 
 use std::ops::Range;
 
-use super::{Task, bounds, masked, share_of};
+use super::{Row, Task, bounds, masked};
 use crate::cpu::matrix::Matrix;
 use crate::cpu::simd::{MAX_LANES, Single, inlined, math};
 
@@ -70,6 +70,7 @@ pub(super) unsafe fn attend<S: Single>(task: &Task) {
         }
         let (mut most, mut totals) = ([S::splat(f32::MIN); VECTORS], [S::zero(); VECTORS]);
         for chunk in Task::chunks(&seen) {
+            let Some(bias) = task.bias(&chunk) else { continue };
             let keys = task.widen::<S>(1, chunk.clone());
             multiply::<S>([scores, keys, queries], [chunk.len(), head_dim], None);
             let (mut limits, mut decays) = ([[0.0; MAX_QUERIES]; 2], [S::zero(); VECTORS]);
@@ -81,8 +82,8 @@ pub(super) unsafe fn attend<S: Single>(task: &Task) {
                 let load = inlined!(|from: *const f32| S::load(from.add(first), S::LANES));
                 let limits = [load(limits[0].as_ptr()), load(limits[1].as_ptr())];
                 for key in 0..chunk.len() {
-                    let own =
-                        masked(task.scores(load(scores.at(key, 0))), S::splat(key as f32), limits);
+                    let own = task.scores(load(scores.at(key, 0))).add(S::splat(bias[key]));
+                    let own = masked(own, S::splat(key as f32), limits);
                     own.store(scores.at(key, first), S::LANES);
                     top = top.if_less(own, own, top);
                 }
@@ -99,9 +100,12 @@ pub(super) unsafe fn attend<S: Single>(task: &Task) {
             multiply::<S>([sums, values, scores], [head_dim, chunk.len()], Some(decays));
         }
         let totals = [totals[0].lanes(), totals[1].lanes(), totals[2].lanes()];
+        let most = [most[0].lanes(), most[1].lanes(), most[2].lanes()];
         for query in 0..count {
-            let (out, share) =
-                (task.rows(query)[1], share_of(totals[query / S::LANES][query % S::LANES]));
+            let (vector, lane) = (query / S::LANES, query % S::LANES);
+            let share =
+                task.finish(query, Row { most: most[vector][lane], sum: totals[vector][lane] });
+            let out = task.rows(query)[1];
             (0..head_dim).for_each(|at| *out.add(at) = *sums.at(at, query) * share);
         }
     }));

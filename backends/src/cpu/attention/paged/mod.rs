@@ -13,6 +13,7 @@ use std::ops::Range;
 use hetr_graph::DType;
 use hetr_graph::program::{BadIndex, Call};
 
+use super::softmax::Row;
 use crate::cpu::kernel::{Context, Part, Prepared, Scratch, Space, Target};
 use crate::cpu::matrix::Matrix;
 use crate::cpu::simd::{
@@ -90,6 +91,35 @@ impl Task<'_> {
         [&operands[0], out].map(|view| self.context.address::<f32>(view).wrapping_add(offset))
     }
 
+    /// Stores the log-sum-exp of one of its queries if that is wanted, and gives the factor that
+    /// makes its weights sum to one.
+    unsafe fn finish(&self, query: usize, row: Row) -> f32 {
+        let Paged { heads, group, ref log_sum_exp, .. } = self.kernel.problem;
+        let query = self.queries.start + query;
+        if let Some(view) = log_sum_exp {
+            let offset = (query / group * heads + self.head) * group + query % group;
+            // SAFETY: the view was checked, is dense, and only this task has this query.
+            unsafe { *self.context.address::<f32>(view).add(offset) = row.log_sum_exp() };
+        }
+        if row.sum == 0.0 { 0.0 } else { row.sum.recip() }
+    }
+
+    /// What hides those of some `keys` whose slots are not in the cache, unless that is all of them.
+    #[inline(always)]
+    unsafe fn bias(&self, keys: &Range<usize>) -> Option<[f32; CHUNK]> {
+        let (mut bias, mut at, mut has_any) = ([f32::NEG_INFINITY; CHUNK], 0, false);
+        while at < keys.len() {
+            // SAFETY: the contract is the same.
+            let (slot, left) = unsafe { self.slot(keys.start + at) };
+            let run = left.min(keys.len() - at);
+            let ends = [0, self.kernel.problem.slots as i64];
+            let [first, end] = ends.map(|end| (end - slot).clamp(0, run as i64) as usize);
+            bias[at + first..at + end].fill(0.0);
+            (at, has_any) = (at + run, has_any || first < end);
+        }
+        has_any.then_some(bias)
+    }
+
     /// The keys that one of its queries sees.
     unsafe fn seen(&self, query: usize) -> Range<usize> {
         let Paged { op, group, pages, .. } = self.kernel.problem;
@@ -119,7 +149,7 @@ impl Task<'_> {
                 _ => 0,
             }
         };
-        (page * op.page as i64 + (key % op.page) as i64, op.page - key % op.page)
+        (page * op.page as i64 + (key % op.page) as i64 - op.start as i64, op.page - key % op.page)
     }
 
     /// Some of the keys or of the values, which are the operands 1 and 2, as padded rows of f32.
@@ -192,10 +222,6 @@ fn masked<S: Single>(scores: S, key: S, [first, end]: [S; 2]) -> S {
 #[inline(always)]
 fn bounds(seen: &Range<usize>, chunk: &Range<usize>) -> [f32; 2] {
     [seen.start, seen.end].map(|key| (key.clamp(chunk.start, chunk.end) - chunk.start) as f32)
-}
-
-fn share_of(total: f32) -> f32 {
-    if total == 0.0 { 0.0 } else { total.recip() }
 }
 
 impl Prepared for Attention {

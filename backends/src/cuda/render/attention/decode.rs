@@ -2,7 +2,7 @@
 //! are enough of them to keep the memory busy, and only the keys that it sees are read.
 
 use hetr_graph::op::Real;
-use hetr_graph::program::{Call, View};
+use hetr_graph::program::{Call, Instr, View};
 use hetr_graph::{DType, Scalar};
 
 use crate::cuda::render::function::{Function, emit};
@@ -34,7 +34,7 @@ impl Renderer<'_> {
             format!("({})[{}]", function.start(out, "head", &heads.batch), function.offset(within))
         };
         let rows = [("head", heads.count()), ("query", queries)];
-        self.attend_by_rows(&rows, [keys, head_dim, value_dim], result, |function| {
+        self.attend_by_rows(&rows, [keys, head_dim, value_dim], (result, None), |function| {
             heads.define_masks(function);
             emit!(function, "const u32 first = 0, seen = seen_by(masks, query);");
             emit!(function, "const auto score = [&](f32 dot, u32 key) {{ return biased(masks, dot * masks.scale, query, key); }};");
@@ -45,9 +45,24 @@ impl Renderer<'_> {
 
     /// Each query has blocks of its own, so those of a prompt share keys only through the L2 cache.
     pub(in crate::cuda::render) fn paged_attention(&mut self, call: &Call) {
-        let Paged { op, tokens, heads, group, head_dim, slots, sequences, pages, operands, out } =
-            Paged::of(call);
+        let Paged {
+            op,
+            tokens,
+            heads,
+            group,
+            head_dim,
+            slots,
+            sequences,
+            pages,
+            operands,
+            out,
+            log_sum_exp,
+        } = Paged::of(call);
         if [tokens, heads, group, head_dim, slots].contains(&0) {
+            let nothing = Instr::Constant(Scalar::Float(f64::NEG_INFINITY));
+            log_sum_exp
+                .iter()
+                .for_each(|view| self.write(&[tokens, heads, group], nothing.clone(), view));
             return self.clear(&call.output().shape, &out);
         }
         let (rows, context) =
@@ -55,7 +70,7 @@ impl Renderer<'_> {
         let query = format!("(((u64)token * {heads} + head) * {group} + member) * {head_dim}");
         let result =
             |function: &mut Function| format!("{}[{query} + value]", function.pointer(&out));
-        self.attend_by_rows(&rows, [context, head_dim, head_dim], result, |function| {
+        self.attend_by_rows(&rows, [context, head_dim, head_dim], (result, log_sum_exp), |function| {
             let [q, keys, values, positions, numbers, table] =
                 operands.each_ref().map(|view| function.pointer(view));
             emit!(function, "const i64 end = (i64){positions}[token] + 1;");
@@ -81,19 +96,20 @@ impl Renderer<'_> {
             let [keys, values] = [keys, values].map(|cache| {
                 let (dtype, start) =
                     (operands[1].dtype, format!("{cache} + (u64)head * {}", slots * head_dim));
-                format!("PagedRows<{dtype}>{{{{{start}, {head_dim}}}, own, {}, {slots}}}", op.page)
+                format!("PagedRows<{dtype}>{{{{{start}, {head_dim}}}, own, {}, {}, {slots}}}", op.page, op.start)
             });
             format!("{q} + {query}, {keys}, {values}")
         });
     }
 
     /// For each position of `rows`, `operands` defines the `first` key, how many are `seen` and their
-    /// `score`, and gives the query, keys and values. `result` is where a `value` of it goes.
+    /// `score`, and gives the query, keys and values. `result` is where a `value` of it goes, and any
+    /// `log_sum_exp` has an element for each position.
     fn attend_by_rows(
         &mut self,
         rows: &[(&str, usize)],
         [keys, head_dim, value_dim]: [usize; 3],
-        result: impl Fn(&mut Function) -> String,
+        (result, log_sum_exp): (impl Fn(&mut Function) -> String, Option<View>),
         operands: impl Fn(&mut Function) -> String,
     ) {
         let count: usize = rows.iter().map(|(_, len)| len).product();
@@ -115,7 +131,12 @@ impl Renderer<'_> {
                     "if (value == 0) own[{value_dim}] = most, own[{value_dim} + 1] = total;"
                 );
             }
-            None => emit!(function, "put({}, sum * share_of(total));", result(&mut function)),
+            None => {
+                emit!(function, "put({}, sum * share_of(total));", result(&mut function));
+                if let Some(all) = log_sum_exp.as_ref().map(|view| function.pointer(view)) {
+                    emit!(function, "if (value == 0) {all}[block] = most + logarithm(total);");
+                }
+            }
         }
         emit!(function, "}};");
         let lanes = head_dim.max(value_dim).div_ceil(8).next_power_of_two().clamp(8, 32);
@@ -130,9 +151,12 @@ impl Renderer<'_> {
         let count = function.spread_over(&[rows, &[("value", value_dim)]].concat());
         let own =
             format!("{} + i / {value_dim} * {}", function.pointer(&partials), partials.strides[0]);
+        let sum = log_sum_exp.map_or("nullptr".into(), |view| {
+            format!("{} + i / {value_dim}", function.pointer(&view))
+        });
         emit!(
             function,
-            "put({}, merge_parts<{value_dim}>({own}, {parts}, value));",
+            "put({}, merge_parts<{value_dim}>({own}, {parts}, value, {sum}));",
             result(&mut function)
         );
         self.launch(function, count, THREADS);

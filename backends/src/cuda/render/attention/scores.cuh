@@ -97,9 +97,9 @@ template <class T> struct PagedRows {
   Rows<T> slots;
   // Without them, all are the first.
   const i32* pages;
-  u32 page, count;
+  u32 page, first, count;
   __device__ __forceinline__ T* operator[](u32 key) const {
-    const i64 slot = (i64)(pages ? pages[key / page] : 0) * page + key % page;
+    const i64 slot = (i64)(pages ? pages[key / page] : 0) * page + key % page - first;
     return (u64)slot < count ? slots[slot] : nullptr;
   }
 };
@@ -124,7 +124,7 @@ DEVICE void attend_once(const Q* q, Cache k, Cache v, u32 first, u32 seen, u32 p
     EACH(e, KEY) dot = fmaf(own[e], element(k[key], e, HEAD_DIM), dot);
     EACH(e, VALUE) values[e] = element(v[key], e, VALUE_DIM);
     const f32 score = score_of(combine<Sum, LANES, 1, 32>(dot), key);
-    if (start + group >= seen) continue;
+    if (start + group >= seen || !k[key]) continue;
     const f32 top = fmaxf(most, score), decay = expf(most - top), weight = expf(score - top);
     EACH(e, VALUE) sums[e] = fmaf(weight, values[e], sums[e] * decay);
     total = fmaf(total, decay, weight);
@@ -143,7 +143,9 @@ DEVICE void attend_once(const Q* q, Cache k, Cache v, u32 first, u32 seen, u32 p
 }
 
 // One value from what `attend_once` gave for each part: the sums, the greatest score, the total.
-template <int VALUE_DIM> DEVICE f32 merge_parts(const f32* parts, int count, u32 value) {
+// The first also stores any log-sum-exp.
+template <int VALUE_DIM>
+DEVICE f32 merge_parts(const f32* parts, int count, u32 value, f32* log_sum_exp) {
   f32 top = lowest(0.f), sum = 0, total = 0;
   for (int at = 0; at < count; ++at) top = fmaxf(top, parts[at * (VALUE_DIM + 2) + VALUE_DIM]);
   for (int at = 0; at < count; ++at, parts += VALUE_DIM + 2) {
@@ -151,5 +153,6 @@ template <int VALUE_DIM> DEVICE f32 merge_parts(const f32* parts, int count, u32
     sum = fmaf(parts[value], decay, sum);
     total = fmaf(parts[VALUE_DIM + 1], decay, total);
   }
+  if (log_sum_exp && value == 0) *log_sum_exp = top + logarithm(total);
   return sum * share_of(total);
 }
