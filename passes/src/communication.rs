@@ -33,7 +33,8 @@ pub fn communication(placed: &Placed) -> Placed {
         output.placed.module.results.push(id);
     }
     debug_assert_eq!(verify::connected(&output.placed), Ok(()));
-    output.placed
+    // A broadcast that was made again may have no reader left.
+    output.placed.part(0..placed.module.results.len(), |_, _| true)
 }
 
 struct Output {

@@ -88,6 +88,15 @@ def test_experts_are_placed_apart(tmp_path, is_gguf):
     assert three / two == pytest.approx(1.5, rel=0.05) and rest < three
 
 
+def test_a_cache_is_divided_along_the_sequence(tmp_path):
+    model = make(tmp_path, "mixtral")
+    flags = ["--devices", "cpu:0,cpu:1,cpu:2", "--split", "sequence"]
+    check(model, tmp_path, *flags)
+    runs = (generate(tmp_path, *own, "--json", prompt="a") for own in ([], flags))
+    [alone], split = (json.loads(run.stdout)["devices"] for run in runs)
+    assert all(device["peak_bytes"] < alone["peak_bytes"] for device in split)
+
+
 def test_nodes_share_the_layers_or_the_experts(tmp_path, monkeypatch):
     monkeypatch.setenv("HETR_CLUSTER_KEY", "0123456789abcdef" * 2)
     model = make(tmp_path, "mixtral")

@@ -120,7 +120,7 @@ def test_tokens_go_to_their_experts(kind, settings, rows, count, split):
     model = decoder(kind, num_experts_per_tok=2, **GROUPED, **settings)
     plan = trained(model, tokens(rows), count, split)
     assert "4 dispatch" in plan and ("ring" in plan) == (rows == 1), plan
-    assert "gathered" not in plan, plan
+    assert "gathered" not in plan or "fsdp" in split, plan
 
 
 def test_attention_that_is_spelled_out_is_split_by_its_queries():

@@ -36,8 +36,8 @@ UNCHECKED = {
     # PyTorch's own gradient checks expect this one to be wrong.
     ("as_strided_scatter", torch.float32, True),
 }
-# `test_compile.py` and `test_training.py` have these.
-ELSEWHERE = {"rand", "randn", "native_dropout", "overwrite"}
+# `test_compile.py`, `test_training.py` and `test_long_axes.py` have these.
+ELSEWHERE = {"rand", "randn", "native_dropout", "overwrite", "hetr::experts"}
 WITHOUT_GRADIENT = """all any argmax argmin arange bitwise_and bitwise_not bitwise_or bitwise_xor
     empty empty_strided eq floor_divide full ge gt isinf isnan le logical_and logical_not logical_or
     logical_xor lt ne scalar_tensor""".split()

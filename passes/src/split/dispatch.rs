@@ -26,7 +26,11 @@ pub fn dispatch<'e>(
     let (emitter, last, places) = (group.emitter, operands[0].rank() - 1, 0..group.size());
     let tokens = |place| group.region(0, place)[..last].iter().map(Range::len).product::<usize>();
     let rows = |x: Val<'e>| x.reshape_to(&[emitter.dim(tokens(group.own())), x.dims()[last]]);
-    let choices = rows(operands[CHOICES]);
+    let (Op::Experts(own) | Op::ExpertsGrad(ExpertsGrad { forward: own, .. })) = op else {
+        unreachable!("{op} has no experts")
+    };
+    // A micro-batch may have only some of the experts, so the weights need not start with the first.
+    let choices = rows(operands[CHOICES]) - (own.start - group.region(3, group.own())[0].start);
     let goes_to = |place| {
         let experts = group.region(3, place).swap_remove(0);
         (choices.ge(experts.start) & choices.lt(experts.end)).reduce(Reduction::Max, &[1])

@@ -181,9 +181,10 @@ fn run_case((model, names): Model, seed: u64, launcher: Launcher, gpus: u32) -> 
     let precisions =
         [(DType::F64, 1e-10), (DType::F32, 2e-4), (DType::F32, 2e-4), (DType::BF16, 5e-2)];
     let ((dtype, tolerance), overlaps) = (random.choice(precisions).unwrap(), random.bool());
+    let turns = (random.choice(names).unwrap(), vec![1; random.choice([1, 1, 1, 2]).unwrap()]);
     let mut case = Case { g: &g, random, dtype, variables: Vec::new() };
     let (y, loss) = g.on(devices, || {
-        let y = model(&mut case);
+        let y = g.micro_batches(turns.0, turns.1, || model(&mut case));
         (y, (y * case.noise(&y.axes()).cast(y.dtype())).sum(y.axes()))
     });
     let outputs =
