@@ -144,10 +144,10 @@ pub struct Buffers<B> {
 }
 
 impl<B> Buffers<B> {
-    /// `None` for the arena, which is the back end's own.
+    /// `None` for the arena and for cursors, which are the back end's own.
     pub fn get(&self, storage: Storage) -> Option<&B> {
         match storage {
-            Storage::Arena => None,
+            Storage::Arena | Storage::Cursor(_) => None,
             Storage::Constant(index) => Some(&self.constants[index]),
             Storage::Variable(index) => Some(&self.variables[index]),
         }

@@ -6,8 +6,8 @@
 //! access outside a storage.
 
 use hetr_graph::program::{
-    Call, Capabilities, Fused, FusionKind, InFlight, Instr, Kernel, Operand, Program, Step,
-    Storage, View,
+    Call, Capabilities, Cursor, Fused, FusionKind, InFlight, Instr, Kernel, Operand, Program,
+    Repeat, Step, Storage, View,
 };
 use hetr_graph::{DType, Elementwise, Kind, ensure};
 
@@ -16,6 +16,8 @@ use crate::Error;
 /// Leaves room to pad a count of elements and turn it into bytes without overflow.
 const MAX_ELEMENTS: usize = usize::MAX >> 10;
 
+const MAX_CURSORS: usize = 1 << 22;
+
 type Checked = Result<(), String>;
 
 /// Checks every kernel of `program` for a back end with these capabilities.
@@ -23,8 +25,10 @@ pub fn program(program: &Program, capabilities: &Capabilities) -> Result<(), Err
     if let Some(dtype) = program.dtypes().find(|dtype| !capabilities.dtypes.contains(dtype)) {
         return Err(Error::Lacks(dtype.to_string()));
     }
-    let (mut checker, overlaps) =
-        (Checker { program, capabilities, in_flight: InFlight::default() }, program.overlaps());
+    let (mut checker, overlaps) = (
+        Checker { program, capabilities, in_flight: InFlight::default(), loops: Vec::new() },
+        program.overlaps(),
+    );
     let mut steps = program.steps.iter().enumerate();
     let checked = steps.try_for_each(|(position, step)| {
         checker.step(step).map_err(|reason| format!("step {position}: {reason}"))?;
@@ -40,21 +44,73 @@ struct Checker<'a> {
     program: &'a Program,
     capabilities: &'a Capabilities,
     in_flight: InFlight,
+    /// Those around the present kernel.
+    loops: Vec<&'a Repeat>,
 }
 
-impl Checker<'_> {
-    fn step(&self, step: &Step) -> Checked {
+impl<'a> Checker<'a> {
+    fn step(&mut self, step: &'a Step) -> Checked {
         match step {
-            Step::Kernel(Kernel::Fused(fused)) => self.fused(fused),
-            Step::Kernel(Kernel::Call(call)) => {
-                self.call(call).map_err(|reason| format!("{}: {reason}", call.op))
-            }
+            Step::Kernel(kernel) => self.kernel(kernel),
             Step::Commit { .. } => self.at_rest(),
             Step::Wait { .. } if !self.capabilities.overlaps => {
                 Err("overlap is not claimed".into())
             }
             _ => Ok(()),
         }
+    }
+
+    fn kernel(&mut self, kernel: &'a Kernel) -> Checked {
+        match kernel {
+            Kernel::Fused(fused) => self.fused(fused),
+            Kernel::Call(call) => {
+                self.call(call).map_err(|reason| format!("{}: {reason}", call.op))
+            }
+            Kernel::Repeat(lanes) => {
+                let are_apart = lanes.is_sorted_by(|a, b| {
+                    a.first_cursor.saturating_add(a.cursors.len()) <= b.first_cursor
+                });
+                let mut kernels = lanes.iter().flat_map(|lane| &lane.kernels);
+                let nests = lanes.len() > 1 && kernels.any(|own| matches!(own, Kernel::Repeat(_)));
+                ensure!(are_apart && !nests, "the lanes of a loop share cursors");
+                lanes
+                    .iter()
+                    .try_for_each(|lane| self.repeat(lane))
+                    .map_err(|reason| format!("loop: {reason}"))
+            }
+        }
+    }
+
+    fn repeat(&mut self, repeat: &'a Repeat) -> Checked {
+        let count = repeat.first_cursor.saturating_add(repeat.cursors.len());
+        let free = self.loops.last().map_or(MAX_CURSORS, |outer| outer.first_cursor);
+        ensure!(count <= free, "the numbers of its cursors are taken");
+        repeat.condition.iter().try_for_each(|view| self.read(view, DType::Bool, &[]))?;
+        for Cursor { slices: Operand { shape, view }, writes } in &repeat.cursors {
+            ensure!(
+                shape.first() == Some(&repeat.rounds),
+                "{shape:?} lacks a slice for each round"
+            );
+            if *writes {
+                self.written(view, view.dtype, shape)
+            } else {
+                self.read(view, view.dtype, shape)
+            }?;
+        }
+        let checks = |kernel: &Kernel| matches!(kernel, Kernel::Call(call) if !call.op.has_value());
+        ensure!(!repeat.kernels.iter().any(checks), "it checks indices");
+        self.loops.push(repeat);
+        repeat.kernels.iter().try_for_each(|kernel| self.kernel(kernel))?;
+        self.loops.pop();
+        Ok(())
+    }
+
+    /// The size of a slice of the cursor that `view` is of, if there is one that allows its use.
+    fn slice_bytes(&self, view: &View, writes: bool) -> Option<usize> {
+        let cursor = self.loops.iter().find_map(|repeat| repeat.cursor(view.storage))?;
+        let Operand { shape, view: all } = &cursor.slices;
+        let one = [&[1], &shape[1..]].concat();
+        (all.dtype == view.dtype && (cursor.writes || !writes)).then(|| all.span(&one).len())
     }
 
     fn at_rest(&self) -> Checked {
@@ -89,6 +145,7 @@ impl Checker<'_> {
             Storage::Arena => Some(self.program.arena_bytes),
             Storage::Constant(index) => self.program.constants.get(index).map(|data| data.len()),
             Storage::Variable(index) => self.program.variables.get(index).map(|slot| slot.bytes),
+            Storage::Cursor(_) => self.slice_bytes(view, writes),
         };
         let bytes = bytes.ok_or_else(|| format!("there is no {:?}", view.storage))?;
         if shape.contains(&0) {

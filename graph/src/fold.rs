@@ -51,6 +51,10 @@ impl Folder {
         if let Some(value) = self.value(module, id, MAX_DEMAND) {
             return Ok(value);
         }
+        ensure!(
+            !self.is_of_round(module, id),
+            "a shape changes from one round of a loop to the next"
+        );
         // Many shapes tend to stem from one number, which then costs one prefix.
         let source = std::iter::successors(Some(id), |&id| self.only_source(module, id)).last();
         let source = source.filter(|source| !self.values.borrow().contains_key(source));
@@ -68,6 +72,11 @@ impl Folder {
             self.give(source, value.clone());
         }
         if source == id { Ok(value.clone()) } else { self.demand(module, id) }
+    }
+
+    /// Whether `id` depends on the placeholders of a loop that is being traced.
+    pub fn is_of_round(&self, module: &Module, id: NodeId) -> bool {
+        module.depends_on(|node| matches!(node.op, Op::Parameter(_)))[id.index()]
     }
 
     /// The one operand of `id` that varies, if it is no float and no larger.
@@ -112,6 +121,8 @@ impl Folder {
                 work = work.saturating_add(match node.op {
                     // Each entry of its table looks at every row.
                     Op::Scatter(_) | Op::ScatterAdd(_) => elements.saturating_mul(flops.max(1)),
+                    // Its ops tend to be tiny, and cost far more than their arithmetic.
+                    Op::Loop(_) => elements.max(flops.saturating_mul(64)),
                     _ => elements.max(flops).max(1),
                 });
                 if work > budget.min(MAX_WORK - self.work_done.get()) {

@@ -48,7 +48,7 @@ pub use blocks::BlockFormat;
 pub use builder::{Axes, Axis, Graph, Init, Operand, RANDOM_STATE, Tensor, Window};
 pub use device::{DEVICE_KINDS, Device, DeviceError, DeviceKind, check_host};
 pub use dtype::{DType, Element, Kind, Scalar};
-pub use emit::{Combine, Emitter, MAX_NODES, Val, Windows, contract};
+pub use emit::{Combine, Emitter, MAX_NODES, Round, Trace, Val, Windows, contract};
 pub use error::{GraphError, InputError};
 pub use feed::{Binding, Feed};
 pub use fold::Folder;

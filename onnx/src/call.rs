@@ -263,6 +263,15 @@ impl<'a> Call<'a> {
         drawn.ok_or_else(|| "random draws in a subgraph are not supported".into())
     }
 
+    /// The same call, whose subgraphs read `change` of each value from outside.
+    pub fn with_captures(&self, change: impl Fn(Val<'a>) -> Val<'a>) -> Self {
+        let mut captured = self.captured.clone();
+        for name in &self.node.captures {
+            captured.entry(name).and_modify(|value| *value = change(*value));
+        }
+        Self { operands: self.operands.clone(), captured, ..*self }
+    }
+
     /// The outputs of a subgraph.
     pub fn run(&self, body: &'a Body, inputs: &[Val<'a>]) -> Result<Vec<Val<'a>>> {
         let (takes, given) = (body.inputs.len(), inputs.len());

@@ -74,24 +74,23 @@ impl<'b> Roles<'b> {
                 learnt.extend(node.outputs.iter().map(|name| &**name));
             }
         }
-        roles.find_deciding(body, &learnt);
+        roles.find_deciding(body, &learnt, false);
         roles
     }
 
-    fn find_deciding(&mut self, body: &'b Body, learnt: &HashSet<&str>) {
+    fn find_deciding(&mut self, body: &'b Body, learnt: &HashSet<&str>, in_loop: bool) {
         let names = |names: &'b [String]| names.iter().map(|name| &**name);
         for node in body.nodes.iter().rev() {
             let decides = |name: &str| self.deciding.contains(name) && !learnt.contains(name);
             let mut needs_all = node.operator.reads_values() && names(&node.outputs).any(decides);
             for inner in node.bodies() {
-                // A loop's first input is its count, and its first output says whether to go on.
+                // A loop's first inputs are its counter and its condition.
                 let is_loop = usize::from(node.operator.name == "Loop");
-                self.deciding.extend(names(&inner.outputs).take(is_loop));
                 let mut before = usize::MAX;
                 while before != self.deciding.len() {
                     before = self.deciding.len();
                     self.deciding.extend(names(&inner.outputs).filter(|_| needs_all));
-                    self.find_deciding(inner, learnt);
+                    self.find_deciding(inner, learnt, in_loop || node.operator.name != "If");
                     let mut carried = names(&inner.inputs).skip(2 * is_loop);
                     if needs_all || !carried.any(|name| self.deciding.contains(name)) {
                         break;
@@ -99,7 +98,10 @@ impl<'b> Roles<'b> {
                     needs_all = true;
                 }
             }
-            self.deciding.extend(inputs_at(node, node.operator.known));
+            // The devices choose a branch that may differ from round to round.
+            if !in_loop || node.operator.name != "If" {
+                self.deciding.extend(inputs_at(node, node.operator.known));
+            }
             self.deciding.extend(names(&node.inputs).filter(|_| needs_all));
         }
     }

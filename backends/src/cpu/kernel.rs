@@ -3,7 +3,9 @@
 //! A prepared kernel holds views, never addresses, because the arena and the scratch may move.
 #![allow(unsafe_code)]
 
-use hetr_graph::program::{ALIGNMENT, BadIndex, View};
+use std::sync::atomic::{AtomicPtr, Ordering::Relaxed};
+
+use hetr_graph::program::{ALIGNMENT, BadIndex, Storage, View};
 
 use super::buffer::Buffer;
 use super::caches::Caches;
@@ -23,19 +25,32 @@ pub struct Target {
     pub instructions: InstructionSet,
     pub caches: Caches,
     pub threads: usize,
-    /// Whether the kernel's second operand can stay packed from one run to the next.
-    pub has_weights: bool,
+    pub weights: Weighted,
+}
+
+/// Whether a kernel's second operand can stay packed from one run of it to the next.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Weighted {
+    No,
+    /// Between calls, in its buffer.
+    Stored,
+    /// Between the rounds of a loop, which come so soon that it stays in cache.
+    InLoop,
 }
 
 impl Target {
     /// On this host, and without weights.
     pub fn new(instructions: InstructionSet, threads: usize) -> Self {
-        Self { instructions, caches: Caches::of_host(), threads, has_weights: false }
+        Self { instructions, caches: Caches::of_host(), threads, weights: Weighted::No }
+    }
+
+    pub fn has_weights(self) -> bool {
+        self.weights != Weighted::No
     }
 }
 
 /// A kernel that is ready to run.
-pub trait Prepared: Send {
+pub trait Prepared: Send + Sync {
     fn scratch(&self) -> Scratch {
         Scratch::default()
     }
@@ -66,10 +81,7 @@ pub struct Sequence(pub Vec<Box<dyn Prepared>>);
 
 impl Prepared for Sequence {
     fn scratch(&self) -> Scratch {
-        self.0.iter().map(|kernel| kernel.scratch()).fold(Scratch::default(), |a, b| Scratch {
-            shared: a.shared.max(b.shared),
-            per_thread: a.per_thread.max(b.per_thread),
-        })
+        self.0.iter().map(|kernel| kernel.scratch()).fold(Scratch::default(), Scratch::or)
     }
 
     fn packing(&self) -> Option<&Packing> {
@@ -117,6 +129,14 @@ pub struct Scratch {
 }
 
 impl Scratch {
+    /// Enough for either.
+    pub fn or(self, other: Self) -> Self {
+        Self {
+            shared: self.shared.max(other.shared),
+            per_thread: self.per_thread.max(other.per_thread),
+        }
+    }
+
     /// The bytes for `threads` threads, which is also where those of the next thread start.
     pub fn total(self, threads: usize) -> usize {
         let per_thread = self.per_thread.next_multiple_of(ALIGNMENT);
@@ -129,7 +149,10 @@ pub struct Context<'a> {
     pub pool: &'a Pool,
     pub arena: &'a Block,
     pub buffers: &'a Buffers<Buffer>,
-    pub scratch: &'a Block,
+    /// Where each cursor's slice starts in this round.
+    pub cursors: &'a [AtomicPtr<u8>],
+    /// Where it starts.
+    pub scratch: &'a AtomicPtr<u8>,
     pub layout: Scratch,
     /// The kernel's weights in its [packing](Prepared::packing), if the device keeps them so. Their
     /// view may then have no memory.
@@ -139,8 +162,15 @@ pub struct Context<'a> {
 impl Context<'_> {
     /// The address of the first element, which means nothing if the view has none.
     pub fn address<T>(&self, view: &View) -> *mut T {
-        let start = self.buffers.get(view.storage).map_or(self.arena.start(), Buffer::start);
-        start.wrapping_add(view.offset).cast()
+        self.storage(view.storage).wrapping_add(view.offset).cast()
+    }
+
+    /// Where `storage` starts.
+    pub fn storage(&self, storage: Storage) -> *mut u8 {
+        match storage {
+            Storage::Cursor(number) => self.cursors[number].load(Relaxed),
+            _ => self.buffers.get(storage).map_or(self.arena.start(), Buffer::start),
+        }
     }
 
     /// The first element of `view` at the row-major position `index` of its leading axes `batch`.
@@ -171,7 +201,7 @@ impl Context<'_> {
 
     /// The address `offset` elements into the scratch that threads share.
     pub fn shared_scratch<T>(&self, offset: usize) -> *mut T {
-        self.scratch.start().cast::<T>().wrapping_add(offset)
+        self.scratch.load(Relaxed).cast::<T>().wrapping_add(offset)
     }
 
     /// Shares out `0..tasks`, which take roughly `cycles` in all. Each thread that takes part calls
@@ -179,7 +209,7 @@ impl Context<'_> {
     pub fn share(&self, tasks: usize, cycles: usize, work: impl Fn(*mut u8, Tasks) + Sync) {
         let (scratch, layout) = (self.scratch, self.layout);
         let work = |thread, tasks: Tasks| {
-            work(scratch.start().wrapping_add(layout.total(thread)), tasks);
+            work(scratch.load(Relaxed).wrapping_add(layout.total(thread)), tasks);
         };
         self.pool.run(tasks, cycles >= MIN_SHARED_CYCLES, &work);
     }

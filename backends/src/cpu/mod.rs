@@ -16,6 +16,7 @@ mod fused;
 mod grid;
 mod indexed;
 mod kernel;
+mod loops;
 mod matmul;
 mod matrix;
 mod memory;
@@ -32,6 +33,7 @@ mod weights;
 
 use std::cell::RefCell;
 use std::ops::Range;
+use std::sync::atomic::AtomicPtr;
 use std::time::Instant;
 
 use hetr_graph::op::OpKind;
@@ -40,7 +42,7 @@ use hetr_graph::{DType, DeviceKind};
 
 use self::buffer::Buffer;
 use self::float_mode::FlushDenormals;
-use self::kernel::{Context, Prepared, Scratch, Target};
+use self::kernel::{Context, Prepared, Scratch, Target, Weighted};
 use self::memory::Block;
 use self::pool::Pool;
 use self::simd::InstructionSet;
@@ -103,6 +105,14 @@ const KERNELS: &[(Claim, Prepare)] = {
     ]
 };
 
+fn prepare(kernel: &Kernel, target: Target) -> Result<Box<dyn Prepared>, Error> {
+    match kernel {
+        Kernel::Fused(fused) => Ok(fused::prepare(fused, target)),
+        Kernel::Call(call) => Ok(kernel_for(KERNELS, call)(call, target)),
+        Kernel::Repeat(lanes) => loops::prepare(lanes, target),
+    }
+}
+
 fn capabilities() -> Capabilities {
     Capabilities {
         claims: claims(KERNELS),
@@ -112,6 +122,7 @@ fn capabilities() -> Capabilities {
         max_row: 4096,
         overlaps: true,
         batches: false,
+        max_lanes: 16,
     }
 }
 
@@ -134,6 +145,7 @@ struct Executable {
     /// The kernels before each host step, and those after the last.
     segments: Vec<Vec<(Box<dyn Prepared>, Scratch)>>,
     buffers: Buffers<Buffer>,
+    cursors: Vec<AtomicPtr<u8>>,
     weights: RefCell<Weights>,
     inputs: Vec<Range<usize>>,
     results: Vec<Range<usize>>,
@@ -182,19 +194,15 @@ impl Backend for Cpu {
         let (mut segments, mut host_steps) = (vec![Vec::new()], Vec::new());
         let uses = Uses::of(program);
         for (origin, step) in program.steps.iter().enumerate() {
-            let kernel = match step {
-                Step::Kernel(Kernel::Fused(fused)) => fused::prepare(fused, self.target),
-                Step::Kernel(Kernel::Call(call)) => {
-                    let target =
-                        Target { has_weights: uses.has_weights(call, &buffers), ..self.target };
-                    kernel_for(KERNELS, call)(call, target)
-                }
-                _ => {
-                    host_steps.push(HostStep { step: step.clone(), origin });
-                    segments.push(Vec::new());
-                    continue;
-                }
+            let Step::Kernel(kernel) = step else {
+                host_steps.push(HostStep { step: step.clone(), origin });
+                segments.push(Vec::new());
+                continue;
             };
+            let has_weights =
+                matches!(kernel, Kernel::Call(call) if uses.has_weights(call, &buffers));
+            let weights = if has_weights { Weighted::Stored } else { Weighted::No };
+            let kernel = prepare(kernel, Target { weights, ..self.target })?;
             let scratch = kernel.scratch();
             segments[host_steps.len()].push((kernel, scratch));
         }
@@ -210,7 +218,9 @@ impl Backend for Cpu {
         let (inputs, results) = (program.inputs.clone(), program.results.clone());
         let packings = segments.iter().flatten().map(|(kernel, _)| kernel.packing().cloned());
         let weights = RefCell::new(Weights::new(uses, packings.collect()));
-        Ok((Executable { segments, buffers, weights, inputs, results }, host_steps))
+        let cursors = 0..program.kernels().map(Kernel::cursor_count).max().unwrap_or(0);
+        let cursors = cursors.map(|_| AtomicPtr::default()).collect();
+        Ok((Executable { segments, buffers, cursors, weights, inputs, results }, host_steps))
     }
 
     fn run(
@@ -245,7 +255,8 @@ impl Backend for Cpu {
                     pool,
                     arena,
                     buffers,
-                    scratch,
+                    cursors: &program.cursors,
+                    scratch: &AtomicPtr::new(scratch.start()),
                     layout: *layout,
                     packed: packed.as_deref(),
                 };

@@ -57,7 +57,7 @@ impl Uses {
 }
 
 fn weights_of(call: &Call) -> Option<Storage> {
-    call.op.rules().bias_axes().map(|_| call.inputs[1].view.storage)
+    call.weights().map(|weights| weights.view.storage)
 }
 
 /// What a loaded program needs of its buffers.

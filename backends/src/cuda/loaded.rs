@@ -3,6 +3,8 @@
 use std::cell::RefCell;
 use std::collections::HashMap;
 
+use hetr_graph::program::Storage;
+
 use super::driver::{Function, Memory, Module};
 use super::library::planner::{Handles, Plan};
 use super::render::{Action, Address, Argument, Command, LibraryCall};
@@ -15,6 +17,15 @@ use crate::backend::Buffers;
 /// meanwhile. A graph only saves time, so after this many the commands stay as they are.
 const MAX_CAPTURES: usize = 3;
 
+/// A graph has a node for each launch in each round of a loop.
+const MAX_CAPTURED_LAUNCHES: usize = 1 << 16;
+
+fn fits_graph(commands: &[Command]) -> bool {
+    let launches = commands.iter().map(Command::launches).fold(0, usize::saturating_add);
+    launches <= MAX_CAPTURED_LAUNCHES.max(commands.len())
+        && !commands.iter().any(Command::is_conditional)
+}
+
 /// Where commands go.
 #[derive(Clone, Copy)]
 pub struct Queue<'a> {
@@ -22,6 +33,8 @@ pub struct Queue<'a> {
     pub libraries: &'a Handles,
     /// The address of the arena.
     pub arena: u64,
+    /// In a loop, those of the cursors.
+    pub cursors: &'a [u64],
 }
 
 /// What is kept of one run of commands. The first time they are queued one by one: many programs
@@ -70,7 +83,7 @@ impl Executable {
         let one_by_one = || commands.iter().try_for_each(|command| self.issue(command, queue));
         if replay.arena != Some(queue.arena) {
             *replay = Replay { arena: Some(queue.arena), ..Replay::default() };
-        } else if replay.graph.is_none() && replay.captures < MAX_CAPTURES {
+        } else if replay.graph.is_none() && replay.captures < MAX_CAPTURES && fits_graph(commands) {
             replay.captures += 1;
             // A fault of the commands themselves shows again below.
             replay.graph = queue.stream.capture(one_by_one).ok();
@@ -80,11 +93,35 @@ impl Executable {
 
     #[allow(unsafe_code)]
     pub fn issue(&self, command: &Command, queue: Queue) -> Result<(), Error> {
-        let Queue { stream, libraries, arena } = queue;
+        let Queue { stream, libraries, arena, cursors } = queue;
         let locate = |&Address(storage, offset): &Address| {
-            self.buffers.get(storage).map_or(arena, Memory::address) + offset as u64
+            let start = match storage {
+                Storage::Cursor(number) => cursors[number],
+                _ => self.buffers.get(storage).map_or(arena, Memory::address),
+            };
+            start + offset as u64
         };
         match &command.action {
+            Action::Repeat(repeat, commands) => {
+                let mut cursors = cursors.to_vec();
+                cursors.resize(cursors.len().max(repeat.cursor_count()), 0);
+                for position in repeat.positions() {
+                    if let Some(condition) = &repeat.condition
+                        && !stream.read_bool(locate(&condition.into()))?
+                    {
+                        break;
+                    }
+                    for (cursor, address) in
+                        repeat.cursors.iter().zip(&mut cursors[repeat.first_cursor..])
+                    {
+                        *address = locate(&(&cursor.slices.view).into())
+                            + (position * cursor.step()) as u64;
+                    }
+                    let queue = Queue { cursors: &cursors, ..queue };
+                    commands.iter().try_for_each(|command| self.issue(command, queue))?;
+                }
+                Ok(())
+            }
             Action::Library(LibraryCall { plan, tensors, workspace }) => {
                 let tensors = Vec::from_iter(tensors.iter().map(locate));
                 libraries.run(&self.plans[*plan], &tensors, locate(workspace), stream)

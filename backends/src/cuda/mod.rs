@@ -59,6 +59,7 @@ fn capabilities() -> Capabilities {
         max_row: render::MAX_ROW,
         overlaps: true,
         batches: true,
+        max_lanes: 1,
     }
 }
 

@@ -8,7 +8,7 @@ use hetr_graph::program::BadIndex;
 use super::Gpu;
 use super::library::nccl::Communicator;
 use super::loaded::{Executable, Queue};
-use super::render::Command;
+use super::render::{Action, Command};
 use super::route::{Route, Segment, Stage, Staged, SyncPoint};
 use super::stopwatch::Stopwatch;
 use super::stream::Stream;
@@ -38,7 +38,7 @@ impl<'a> Run<'a> {
         host: &'a mut dyn Host,
     ) -> Result<Option<BadIndex>, Error> {
         let arena = gpu.arena.as_ref().expect("it was reserved").address();
-        let queue = Queue { stream: &gpu.compute, libraries: &gpu.libraries, arena };
+        let queue = Queue { stream: &gpu.compute, libraries: &gpu.libraries, arena, cursors: &[] };
         let stopwatch = host.kernel_times().map(|_| Stopwatch::start(gpu.context, &gpu.compute));
         let is_replay = stopwatch.is_none() && program.is_captured(arena);
         let mut run = Self {
@@ -152,6 +152,10 @@ impl<'a> Run<'a> {
 
     fn kernels(&mut self, commands: &'a [Command]) -> Result<(), Error> {
         self.runs += 1;
+        // A loop blocks in the driver, where it could not abort a transfer that it is behind.
+        if commands.iter().any(|command| matches!(command.action, Action::Repeat(..))) {
+            self.drain(self.queue.stream)?;
+        }
         let Some(stopwatch) = &mut self.stopwatch else {
             return self.program.run(self.runs, commands, self.queue);
         };

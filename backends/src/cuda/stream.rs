@@ -147,6 +147,14 @@ impl Stream {
         self.wait().map(|()| bytes)
     }
 
+    /// The bool at `address`, once earlier work is done.
+    pub fn read_bool(&self, address: u64) -> Result<bool, Error> {
+        let mut byte = 0;
+        // SAFETY: the local is left alone until after the wait.
+        unsafe { self.download(&raw mut byte, address, 1) }?;
+        self.wait().map(|()| byte != 0)
+    }
+
     /// Copies from the memory of another GPU.
     pub fn pull(&self, to: u64, peer: Context, from: u64, len: usize) -> Result<(), Error> {
         // SAFETY: no host memory is involved, and the driver checks both ranges.

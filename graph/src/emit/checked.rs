@@ -5,7 +5,7 @@
 
 use std::sync::Arc;
 
-use super::{Emitter, Val};
+use super::{Emitter, Trace, Val};
 use crate::op::{Broadcast, Constant, Signature};
 use crate::{Array, AxisId, Dim, Element, Op, Scalar, Type, ensure};
 
@@ -56,6 +56,22 @@ impl Emitter {
     /// The first problem so far.
     pub fn check(&self) -> Result<(), String> {
         self.import.borrow().as_ref().and_then(|import| import.problem.clone()).map_or(Ok(()), Err)
+    }
+
+    /// `None` if `lower` meets a problem, which is then forgotten, as are its checks of indices. A value
+    /// that only devices can compute is still an error.
+    pub fn attempt<T>(
+        &self,
+        lower: impl FnOnce() -> Result<T, String>,
+    ) -> Result<Option<T>, String> {
+        self.check()?;
+        let (trace, wanted) = (Trace::new(self), self.folder.wanted());
+        let outcome = lower().and_then(|lowered| self.check().map(|()| lowered));
+        if outcome.is_err() {
+            trace.take_checks();
+            self.import.borrow_mut().iter_mut().for_each(|import| import.problem = None);
+        }
+        if self.folder.wanted() == wanted { Ok(outcome.ok()) } else { outcome.map(Some) }
     }
 
     /// Counts `steps` of a loop whose length the model decides against [`MAX_NODES`].
@@ -113,6 +129,11 @@ impl Val<'_> {
     pub fn known(self) -> Result<Arc<Array>, String> {
         self.emitter.check()?;
         self.emitter.folder.demand(&self.emitter.module(), self.id)
+    }
+
+    /// Whether it can differ between the rounds of a loop that is being [traced](super::Trace).
+    pub fn is_of_round(self) -> bool {
+        self.emitter.folder.is_of_round(&self.emitter.module(), self.id)
     }
 
     /// Its elements, if they are the same in every call and take no more than this much work.

@@ -13,6 +13,7 @@ mod formulas;
 mod index;
 mod math;
 mod scatter;
+mod trace;
 mod view;
 mod window;
 
@@ -28,6 +29,8 @@ pub use checked::MAX_NODES;
 use math::Number;
 pub use math::contract;
 pub use scatter::Combine;
+pub(crate) use trace::Looped;
+pub use trace::{Round, Trace};
 pub use window::Windows;
 
 /// The most elements of a [table](Emitter::table).
@@ -81,6 +84,10 @@ impl Emitter {
     /// Sets the origin of the nodes that follow.
     pub fn set_origin(&self, origin: Origin) {
         self.origin.set(origin);
+    }
+
+    pub(crate) fn origin(&self) -> Origin {
+        self.origin.get()
     }
 
     /// The value of an existing node.

@@ -15,6 +15,7 @@ mod elementwise;
 mod experts;
 mod factors;
 mod indexed;
+mod loops;
 mod normalise;
 mod pool;
 mod quantized;
@@ -40,6 +41,7 @@ pub use elementwise::{Binary, Compare, Elementwise, GELU_CUBIC, GELU_LINEAR, Red
 pub use experts::{Activation, Experts, ExpertsGrad};
 pub use factors::{Exchanged, Factors, gcd};
 pub use indexed::{Gather, Scatter, ScatterAdd};
+pub use loops::{Body, Loop, Output, Parameter, Rounds};
 pub use normalise::{CrossEntropy, LayerNorm, Softmax};
 pub use pool::{Pool, PoolGrad};
 pub use quantized::{ACTIVATION_GROUP, Dequantize, MIN_ACTIVATION, QuantizedMatmul};
@@ -338,6 +340,8 @@ ops! {
     ExpertsGrad "experts gradient" Composite,
     // These stay last: serde does not count a skipped variant when it reads by number.
     #[serde(skip)] Resample "resample" Composite,
+    #[serde(skip)] Loop "loop" Primitive,
+    #[serde(skip)] Parameter "parameter" External,
     #[serde(skip)] Variable "variable" External,
     #[serde(skip)] Message "message" External,
 }
@@ -359,8 +363,8 @@ impl Op {
     pub(crate) fn check_rule(&self, types: &Signature<'_>, names: &[String]) -> Result<(), String> {
         self.rules().check(types)?;
         match self {
-            // Its factors are divisors of its lengths.
-            Self::Reshape(_) => Ok(()),
+            // Their factors are divisors of their lengths.
+            Self::Reshape(_) | Self::Loop(_) => Ok(()),
             _ => self.rules().factors(types).check_lengths(types, names),
         }
     }

@@ -80,6 +80,11 @@ impl Call {
         self.outputs[0].as_ref().expect("a call writes something")
     }
 
+    /// The second operand of a matmul or a convolution.
+    pub fn weights(&self) -> Option<&Operand> {
+        self.op.rules().bias_axes().map(|_| &self.inputs[1])
+    }
+
     /// What `rule` says of each result that is written, given the op and the types of that result.
     pub fn for_results<R>(&self, mut rule: impl FnMut(&Op, &Signature<'_>) -> R) -> Vec<R> {
         let mut inputs: Vec<_> = self.inputs.iter().map(Operand::ty).collect();

@@ -23,6 +23,8 @@ pub struct Capabilities {
     pub overlaps: bool,
     /// Whether it runs small kernels side by side, unless they share memory.
     pub batches: bool,
+    /// Into how many [lanes](super::Kernel::Repeat) the rows of a loop may be divided.
+    pub max_lanes: usize,
 }
 
 impl Capabilities {

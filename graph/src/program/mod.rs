@@ -15,6 +15,7 @@ mod capabilities;
 mod collective;
 mod fused;
 mod kernel;
+mod loops;
 mod summary;
 
 use std::collections::{HashSet, VecDeque};
@@ -28,6 +29,7 @@ pub use capabilities::*;
 pub use collective::*;
 pub use fused::*;
 pub use kernel::*;
+pub use loops::*;
 pub use summary::Summary;
 
 use crate::{DType, Device};
@@ -188,16 +190,14 @@ impl Step {
 impl Program {
     /// The dtype of each value of each kernel.
     pub fn dtypes(&self) -> impl Iterator<Item = DType> {
-        self.steps.iter().flat_map(|step| match step {
-            Step::Kernel(Kernel::Fused(fused)) => {
-                Vec::from_iter(fused.values.iter().map(|value| value.dtype))
-            }
-            Step::Kernel(Kernel::Call(call)) => {
-                let operands = call.inputs.iter().chain(call.outputs.iter().flatten());
-                operands.map(|operand| operand.view.dtype).collect()
-            }
-            _ => Vec::new(),
-        })
+        self.kernels().flat_map(Kernel::dtypes)
+    }
+
+    /// Its kernels, in order.
+    pub fn kernels(&self) -> impl Iterator<Item = &Kernel> {
+        self.steps
+            .iter()
+            .filter_map(|step| if let Step::Kernel(own) = step { Some(own) } else { None })
     }
 
     /// Those of the weights that its calls [round](Call::rounds_weights), which a device may keep.

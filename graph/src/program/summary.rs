@@ -34,8 +34,7 @@ impl Step {
     /// Its work.
     pub fn summary(&self) -> Summary {
         let (what, flops, bytes) = match self {
-            Self::Kernel(Kernel::Fused(fused)) => fused.summary(),
-            Self::Kernel(Kernel::Call(call)) => call.summary(),
+            Self::Kernel(kernel) => kernel.summary(),
             Self::Exchange { sends, receives, .. } => (
                 "exchange".into(),
                 0,
@@ -48,6 +47,27 @@ impl Step {
             Self::Wait { .. } => ("wait for transfers".into(), 0, 0),
         };
         Summary { what, flops, bytes }
+    }
+}
+
+impl Kernel {
+    fn summary(&self) -> (String, u64, u64) {
+        match self {
+            Self::Fused(fused) => fused.summary(),
+            Self::Call(call) => call.summary(),
+            Self::Repeat(lanes) => {
+                let all =
+                    Vec::from_iter(lanes.iter().flat_map(|lane| &lane.kernels).map(Self::summary));
+                let [rounds, kernels] =
+                    lanes.first().map_or([0; 2], |lane| [lane.rounds, lane.kernels.len()]);
+                let total = |of: fn(&(String, u64, u64)) -> u64| {
+                    all.iter().map(of).fold(0, u64::saturating_add).saturating_mul(rounds as u64)
+                };
+                let largest = all.iter().max_by_key(|own| own.1).map_or("", |own| &own.0);
+                let what = format!("loop of {rounds} × {kernels} kernels, with {largest}");
+                (what, total(|own| own.1), total(|own| own.2))
+            }
+        }
     }
 }
 

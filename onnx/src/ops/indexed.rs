@@ -108,7 +108,7 @@ fn reverse_sequence<'a>(c: &Call<'a>) -> Result<Val<'a>> {
 }
 
 /// `x[batch, time, ..]` with the first `lengths[batch]` steps of each row in reverse.
-pub fn reversed<'a>(x: Val<'a>, lengths: Val<'a>) -> Val<'a> {
+fn reversed<'a>(x: Val<'a>, lengths: Val<'a>) -> Val<'a> {
     let (lengths, time) = (lengths.cast(DType::I64).along(0, 2), x.emitter.iota(x.dims()[1]));
     x.gather(1, time.lt(lengths).select(lengths - time - 1, time).expand(&x.dims()[..2]))
 }

@@ -14,6 +14,7 @@ mod reduce;
 mod resize;
 mod sample;
 mod scatter;
+mod sequences;
 mod shape;
 mod source;
 
@@ -38,6 +39,7 @@ const TABLES: &[&[Operator]] = &[
     resize::TABLE,
     sample::TABLE,
     scatter::TABLE,
+    sequences::TABLE,
     shape::TABLE,
     source::TABLE,
 ];

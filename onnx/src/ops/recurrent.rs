@@ -1,46 +1,57 @@
-//! Recurrent layers, unrolled over time.
+//! Recurrent layers. The input's terms of all gates are one matmul, and a loop does the rest.
 
-use hetr_graph::Val;
+use std::ops::Range;
 
-use super::indexed::reversed;
+use hetr_graph::op::Rounds;
+use hetr_graph::{DType, Element, Round, Val};
+
 use super::{Operator, Values, many};
 use crate::call::Call;
 use crate::{Result, ensure};
 
 pub const TABLE: &[Operator] = &[
-    many("RNN", |c| layer(c, 1, &["Tanh"], simple)).formula().weights(&[1, 2, 3]).settings(&[5]),
-    many("GRU", |c| layer(c, 3, &["Sigmoid", "Tanh"], gated))
-        .formula()
-        .weights(&[1, 2, 3])
-        .settings(&[5]),
-    many("LSTM", |c| layer(c, 4, &["Sigmoid", "Tanh", "Tanh"], long_short))
-        .formula()
-        .weights(&[1, 2, 3, 7])
-        .settings(&[5, 6]),
+    many("RNN", |c| plain(c, &SIMPLE)).formula().weights(&[1, 2, 3]).settings(&[5]),
+    many("GRU", |c| plain(c, &GATED)).formula().weights(&[1, 2, 3]).settings(&[5]),
+    many("LSTM", |c| plain(c, &LONG_SHORT)).formula().weights(&[1, 2, 3, 7]).settings(&[5, 6]),
 ];
+
+/// A kind of layer.
+pub struct Kind {
+    gates: usize,
+    /// The usual ones.
+    activations: &'static [&'static str],
+    /// How many parts its state has. The first is its output.
+    parts: usize,
+    /// From the input's terms of the gates and the state to the next state.
+    step: for<'a> fn(&Cell<'a, '_>, Val<'a>, &[Val<'a>]) -> Values<'a>,
+}
+
+const SIMPLE: Kind = Kind { gates: 1, activations: &["Tanh"], parts: 1, step: simple };
+const GATED: Kind = Kind { gates: 3, activations: &["Sigmoid", "Tanh"], parts: 1, step: gated };
+pub const LONG_SHORT: Kind =
+    Kind { gates: 4, activations: &["Sigmoid", "Tanh", "Tanh"], parts: 2, step: long_short };
+
+/// Multiplies by the weights at an input: those of one direction, and some of its units.
+pub type Multiply<'a, 'c> = &'c dyn Fn(Val<'a>, [usize; 2], Range<usize>) -> Val<'a>;
 
 /// One direction of a layer.
 struct Cell<'a, 'c> {
     call: &'c Call<'a>,
     direction: usize,
     size: usize,
-    /// The recurrent weights `[gate * size, size]` and their bias.
-    weights: Val<'a>,
-    bias: Val<'a>,
+    multiply: Multiply<'a, 'c>,
+    /// That of the recurrent terms, where it cannot join the input's.
+    bias: Option<Val<'a>>,
     activations: &'c [Activation<'a>],
 }
 
 /// A name, with its alpha and beta.
 type Activation<'a> = (&'a str, f64, f64);
-/// From the input's terms of the gates, and the output and the memory, to the next two.
-type Step<'a> = fn(&Cell<'a, '_>, Val<'a>, [Val<'a>; 2]) -> [Val<'a>; 2];
 
 impl<'a> Cell<'a, '_> {
     /// The recurrent terms of some gates.
-    fn recur(&self, hidden: Val<'a>, first: usize, gates: usize) -> Val<'a> {
-        let rows = first * self.size..(first + gates) * self.size;
-        hidden.matmul(self.weights.slice(0, rows.clone()).move_axis(0, 1))
-            + self.bias.slice(0, rows)
+    fn recur(&self, hidden: Val<'a>, gates: Range<usize>) -> Val<'a> {
+        (self.multiply)(hidden, [2, self.direction], gates.start * self.size..gates.end * self.size)
     }
 
     fn gate(&self, gates: Val<'a>, number: usize) -> Val<'a> {
@@ -52,39 +63,47 @@ impl<'a> Cell<'a, '_> {
             (self.call.float("clip", f32::INFINITY), self.activations[number]);
         // The third function of an LSTM takes its memory, which is not clipped.
         let x = if limit.is_finite() && number < 2 { x.clamp(-limit, limit) } else { x };
-        match &*name.to_lowercase() {
-            "sigmoid" => x.sigmoid(),
-            "tanh" => x.tanh(),
-            "relu" => x.max(0),
-            "affine" => x * alpha + beta,
-            "leakyrelu" => x.gt(0).select(x, x * alpha),
-            "thresholdedrelu" => x.gt(alpha).select(x, 0),
-            "scaledtanh" => (x * beta).tanh() * alpha,
-            "hardsigmoid" => (x * alpha + beta).clamp(0, 1),
-            "elu" => x.elu(alpha),
-            "softsign" => x / (1.0 + x.abs()),
-            "softplus" => x.softplus(),
-            _ => x.emitter.fail(format!("there is no activation {name:?}"), x),
-        }
+        activated(x, name, alpha, beta)
     }
 }
 
-fn simple<'a>(cell: &Cell<'a, '_>, x: Val<'a>, [hidden, memory]: [Val<'a>; 2]) -> [Val<'a>; 2] {
-    [cell.activate(0, x + cell.recur(hidden, 0, 1)), memory]
+/// The activation that an attribute names.
+pub fn activated<'a>(x: Val<'a>, name: &str, alpha: f64, beta: f64) -> Val<'a> {
+    match &*name.to_lowercase() {
+        "sigmoid" => x.sigmoid(),
+        "tanh" => x.tanh(),
+        "relu" => x.max(0),
+        "affine" => x * alpha + beta,
+        "leakyrelu" => x.gt(0).select(x, x * alpha),
+        "thresholdedrelu" => x.gt(alpha).select(x, 0),
+        "scaledtanh" => (x * beta).tanh() * alpha,
+        "hardsigmoid" => (x * alpha + beta).clamp(0, 1),
+        "elu" => x.elu(alpha),
+        "softsign" => x / (1.0 + x.abs()),
+        "softplus" => x.softplus(),
+        _ => x.emitter.fail(format!("there is no activation {name:?}"), x),
+    }
 }
 
-fn gated<'a>(cell: &Cell<'a, '_>, x: Val<'a>, [hidden, memory]: [Val<'a>; 2]) -> [Val<'a>; 2] {
-    let gates = cell.activate(0, x.slice(1, 0..2 * cell.size) + cell.recur(hidden, 0, 2));
-    let (kept, reset) = (cell.gate(gates, 0), cell.gate(gates, 1));
-    let recalled = match cell.call.flag("linear_before_reset", false) {
-        true => reset * cell.recur(hidden, 2, 1),
-        false => cell.recur(reset * hidden, 2, 1),
+fn simple<'a>(cell: &Cell<'a, '_>, x: Val<'a>, state: &[Val<'a>]) -> Values<'a> {
+    vec![cell.activate(0, x + cell.recur(state[0], 0..1))]
+}
+
+fn gated<'a>(cell: &Cell<'a, '_>, x: Val<'a>, state: &[Val<'a>]) -> Values<'a> {
+    let hidden = state[0];
+    let terms =
+        cell.bias.map_or_else(|| cell.recur(hidden, 0..2), |bias| cell.recur(hidden, 0..3) + bias);
+    let [kept, reset] =
+        [0, 1].map(|gate| cell.activate(0, cell.gate(x, gate) + cell.gate(terms, gate)));
+    let recalled = match cell.bias {
+        Some(_) => reset * cell.gate(terms, 2),
+        None => cell.recur(reset * hidden, 2..3),
     };
-    [(1.0 - kept) * cell.activate(1, cell.gate(x, 2) + recalled) + kept * hidden, memory]
+    vec![(1.0 - kept) * cell.activate(1, cell.gate(x, 2) + recalled) + kept * hidden]
 }
 
-fn long_short<'a>(cell: &Cell<'a, '_>, x: Val<'a>, [hidden, memory]: [Val<'a>; 2]) -> [Val<'a>; 2] {
-    let gates = x + cell.recur(hidden, 0, 4);
+fn long_short<'a>(cell: &Cell<'a, '_>, x: Val<'a>, state: &[Val<'a>]) -> Values<'a> {
+    let (gates, memory) = (x + cell.recur(state[0], 0..4), state[1]);
     let open = |number: usize, memory: Val<'a>| {
         let peephole = |all: Val<'a>| {
             cell.gate(all.slice(0, cell.direction..cell.direction + 1), number) * memory
@@ -95,7 +114,7 @@ fn long_short<'a>(cell: &Cell<'a, '_>, x: Val<'a>, [hidden, memory]: [Val<'a>; 2
     let input = open(0, memory);
     let forget = if cell.call.flag("input_forget", false) { 1.0 - input } else { open(2, memory) };
     let memory = forget * memory + input * cell.activate(1, cell.gate(gates, 3));
-    [open(1, memory) * cell.activate(2, memory), memory]
+    vec![open(1, memory) * cell.activate(2, memory), memory]
 }
 
 /// Those that take an alpha or a beta take the next of each list.
@@ -118,73 +137,76 @@ fn activations<'a>(c: &Call<'a>, names: Vec<&'a str>) -> Vec<Activation<'a>> {
     names.into_iter().map(activation).collect()
 }
 
-fn layer<'a>(
+fn plain<'a>(c: &Call<'a>, kind: &Kind) -> Result<Values<'a>> {
+    let weights = [c.ranked(1, 3..=3)?, c.ranked(2, 3..=3)?];
+    let multiply = |x: Val<'a>, [input, direction]: [usize; 2], units| {
+        x.matmul(weights[input - 1].at(0, direction).slice(0, units).move_axis(0, 1))
+    };
+    layer(c, kind, weights.map(Val::shape), &multiply)
+}
+
+/// The `shapes` of the weights are `[direction, unit, input]`.
+pub fn layer<'a>(
     c: &Call<'a>,
-    gates: usize,
-    usual: &[&'static str],
-    step: Step<'a>,
+    kind: &Kind,
+    shapes: [Vec<usize>; 2],
+    multiply: Multiply<'a, '_>,
 ) -> Result<Values<'a>> {
-    let (x, input_weights, weights) =
-        (c.ranked(0, 3..=3)?, c.ranked(1, 3..=3)?, c.ranked(2, 3..=3)?);
     let way = c.choice("direction", &["forward", "reverse", "bidirectional"])?;
-    let (directions, size) = (if way == "bidirectional" { 2 } else { 1 }, weights.len(2));
-    let fits = weights.shape()[..2] == [directions, gates * size]
+    let (directions, size) = (if way == "bidirectional" { 2 } else { 1 }, shapes[1][2]);
+    let (units, usual) = (kind.gates * size, kind.activations);
+    let fits = shapes.iter().all(|shape| shape[..2] == [directions, units])
         && c.optional(7).is_none_or(|peepholes| peepholes.rank() == 2);
-    ensure!(fits, "its weights {:?} do not fit", weights.shape());
+    ensure!(fits, "its weights {shapes:?} do not fit");
     let names = c
         .texts("activations")
         .map_or(usual.repeat(directions), |all| all.iter().map(|name| &**name).collect());
     ensure!(names.len() >= usual.len() * directions, "it has too few activations");
     let (activations, batch_axis) = (activations(c, names), usize::from(!c.flag("layout", false)));
-    let (x, lengths) = (x.move_axis(batch_axis, 0), c.optional(4));
-    ensure!(x.len(1) > 0, "its sequence is empty");
+    let x = c.ranked(0, 3..=3)?.move_axis(batch_axis, 1);
+    let (time, batch) = (x.dims()[0], x.dims()[1]);
+    ensure!(time.len > 0, "its sequence is empty");
     let biases =
-        c.optional(3).unwrap_or(x.like(0)).expand(&c.emitter.dims(&[directions, 2 * gates * size]));
-    let state_dims = [x.dims()[0], c.emitter.dim(directions), weights.dims()[2]];
+        c.optional(3).unwrap_or(x.like(0)).expand(&c.emitter.dims(&[directions, 2 * units]));
+    let state_dims = [batch, c.emitter.dim(directions), c.emitter.dim(size)];
+    // Exporters often give lengths that are all the whole.
+    let is_whole = |lengths: &Val<'a>| {
+        lengths
+            .known_base(1 << 16)
+            .is_some_and(|all| all.scalars().all(|len| i64::from_scalar(len) == time.len as i64))
+    };
+    let is_on = c.optional(4).filter(|lengths| !is_whole(lengths)).map(|lengths| {
+        c.emitter.iota(time).trailing(2).lt(lengths.cast(DType::I64)).expand(&[time, batch])
+    });
 
-    let mut results = [Vec::new(), Vec::new(), Vec::new()];
+    let mut results = vec![Vec::new(); 1 + kind.parts];
     for direction in 0..directions {
-        let in_order = |x: Val<'a>| match lengths {
-            _ if way != "reverse" && direction == 0 => x,
-            Some(lengths) => reversed(x, lengths),
-            None => x.flip(1),
-        };
-        let bias = |half| biases.at(0, direction).split(0, 2).at(0, half);
-        let terms = in_order(x).matmul(input_weights.at(0, direction).move_axis(0, 1)) + bias(0);
+        let [own, recurrent] = [0, 1].map(|half| biases.at(0, direction).split(0, 2).at(0, half));
+        let bias =
+            c.flag("linear_before_reset", false).then_some(recurrent).filter(|_| kind.gates == 3);
+        let terms = multiply(x, [1, direction], 0..units) + bias.map_or(own + recurrent, |_| own);
         let activations = &activations[direction * usual.len()..];
-        let cell = Cell {
-            call: c,
-            direction,
-            size,
-            weights: weights.at(0, direction),
-            bias: bias(1),
-            activations,
+        let cell = Cell { call: c, direction, size, multiply, bias, activations };
+        let first = |part: usize| {
+            let given = c.optional(5 + part).map(|_| c.ranked(5 + part, 3..=3)).transpose()?;
+            let all = given.map_or(x.like(0), |state| state.move_axis(batch_axis, 0));
+            Ok(all.expand(&state_dims).at(1, direction))
         };
-        let first = |position| -> Result<Val<'a>> {
-            let given = c.optional(position).map(|_| c.ranked(position, 3..=3)).transpose()?;
-            Ok(given
-                .map_or(x.like(0), |state| state.move_axis(batch_axis, 0))
-                .expand(&state_dims)
-                .at(1, direction))
+        let first = (0..kind.parts).map(first).collect::<Result<Vec<_>>>()?;
+        let step = |state: &[Val<'a>], slices: &[Val<'a>]| {
+            let next = (kind.step)(&cell, slices[0], state);
+            let Some(is_on) = slices.get(1).map(|is_on| is_on.trailing(2)) else {
+                return Ok(Round { outputs: vec![next[0]], state: next });
+            };
+            let state = next.iter().zip(state).map(|(&next, &old)| is_on.select(next, old));
+            Ok(Round { state: state.collect(), outputs: vec![next[0].masked(is_on)] })
         };
-        let (mut state, mut outputs) = ([first(5)?, first(6)?], Vec::new());
-        for time in 0..x.len(1) {
-            c.emitter.count_unrolled(1)?;
-            let next = step(&cell, terms.at(1, time), state);
-            let is_on = lengths.map(|lengths| lengths.along(0, 2).gt(time));
-            state = [0, 1].map(|part| {
-                is_on.map_or(next[part], |is_on| is_on.select(next[part], state[part]))
-            });
-            outputs.push(is_on.map_or(next[0], |is_on| is_on.select(next[0], 0)));
-        }
-        let values = [in_order(c.emitter.stack(&outputs, 1)), state[0], state[1]];
-        results.iter_mut().zip(values).for_each(|(result, value)| result.push(value));
+        let rounds = Rounds::along(time, way == "reverse" || direction == 1);
+        let sliced = Vec::from_iter([terms].into_iter().chain(is_on));
+        let Round { state, outputs } = c.emitter.repeat(rounds, &first, &sliced, step)?;
+        results.iter_mut().zip([outputs, state].concat()).for_each(|(all, own)| all.push(own));
     }
-    let [outputs, hidden, memory] = results;
-    let last = |parts: &[Val<'a>]| c.emitter.stack(parts, 1).move_axis(0, batch_axis);
-    Ok(vec![
-        c.emitter.stack(&outputs, 2).move_axis(0, 2 * batch_axis),
-        last(&hidden),
-        last(&memory),
-    ])
+    let outputs = c.emitter.stack(&results[0], 2).move_axis(1, 2 * batch_axis);
+    let last = |parts: &Values<'a>| c.emitter.stack(parts, 1).move_axis(0, batch_axis);
+    Ok([outputs].into_iter().chain(results[1..].iter().map(last)).collect())
 }

@@ -199,7 +199,7 @@ impl Simulation<'_> {
                         Some(op) if op.rules().multiplicands() > 0 => ATTENTION_SHARE,
                         _ => ELEMENTWISE_SHARE,
                     };
-                    runner.clock += speed.overhead
+                    runner.clock += speed.overhead * kernel.launches() as f64
                         + work.flops as f64 / (share * speed.flops)
                         + work.bytes as f64 / speed.bandwidth;
                     runner.note(Activity::Compute, start..runner.clock, runner.at, false);

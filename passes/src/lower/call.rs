@@ -51,7 +51,7 @@ impl Lowering<'_> {
         self.run(Call { source: node.origin.source_op.index(), ..call }.into());
     }
 
-    fn with_contiguous_rows(&mut self, id: NodeId) -> View {
+    pub fn with_contiguous_rows(&mut self, id: NodeId) -> View {
         let (view, ty) = (self.view(id), &self.module[id].ty);
         if ty
             .dims

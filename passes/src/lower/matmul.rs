@@ -7,6 +7,9 @@ use hetr_graph::program::{Call, Operand, View};
 use super::layout::{Source, memory_order, merged_stride};
 use super::steps::Lowering;
 
+/// A result with so many times the elements of an operand is worth copying that for.
+const MIN_GROWTH: usize = 2;
+
 /// `view` with each group of axes as one axis, if their strides allow.
 fn merged(view: &View, shape: &[usize], groups: &[Vec<usize>]) -> Option<Operand> {
     let strides =
@@ -17,7 +20,8 @@ fn merged(view: &View, shape: &[usize], groups: &[Vec<usize>]) -> Option<Operand
 
 impl Lowering<'_> {
     /// Each operand's own axes become the rows or columns as far as they merge, and the rest join
-    /// the batch. Only contracted axes that do not merge cost a copy.
+    /// the batch. Only contracted axes that do not merge cost a copy, and those of a small operand
+    /// that meets one matrix.
     pub fn dot(&mut self, id: NodeId, dot: &Dot) {
         let (module, node) = (self.module, &self.module[id]);
         let (factors, shape, rank) = ([&dot.lhs, &dot.rhs], node.ty.shape(), node.ty.rank());
@@ -30,7 +34,11 @@ impl Lowering<'_> {
                 .collect()
         };
         let merges = |side: usize, wanted: &[usize]| {
-            merged_stride(&views[side], &shapes[side], &axes(side, wanted)).is_some()
+            // The copy of a small operand costs less than a result that is written in pieces.
+            let is_small = MIN_GROWTH * module[node.inputs[side]].ty.elements()
+                <= node.ty.elements()
+                && views[1 - side].strides.len() == 2;
+            is_small || merged_stride(&views[side], &shapes[side], &axes(side, wanted)).is_some()
         };
 
         // The larger operand decides the order of the sum, so that a copy falls on the smaller.

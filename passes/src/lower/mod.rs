@@ -9,6 +9,7 @@ mod epilogue;
 mod fuse;
 mod fused;
 mod layout;
+mod loops;
 mod matmul;
 mod memory;
 mod nest;
@@ -17,8 +18,8 @@ mod steps;
 mod unpool;
 mod waits;
 
-use hetr_graph::program::{Capabilities, Program};
-use hetr_graph::{Device, Region};
+use hetr_graph::program::{Capabilities, Operand, Program};
+use hetr_graph::{Device, Module, Region};
 
 use crate::split::Local;
 
@@ -46,13 +47,25 @@ pub fn lower(local: Local, capabilities: &Capabilities, overlaps: bool) -> Part 
     let ops = module.nodes.len();
     let flops = module.nodes.iter().map(|node| node.op.rules().flops(&module.signature(node)));
     let flops = flops.fold(0, u64::saturating_add);
+    let (program, live_bytes, inputs) = program(module, &[], capabilities, overlaps);
+    Part { device, program, live_bytes, inputs, ops, flops }
+}
+
+/// The program, and the live bytes and inputs of its [`Part`]. The round of a loop has `parameters`,
+/// which are its variables.
+fn program(
+    module: Module,
+    parameters: &[Operand],
+    capabilities: &Capabilities,
+    overlaps: bool,
+) -> (Program, Vec<usize>, Vec<(String, Region)>) {
     let module = decompose::decompose(unpool::hoist(module), capabilities);
     let (mut builder, inputs) =
-        steps::build(&module, &fuse::fuse(&module, capabilities), capabilities);
+        steps::build(&module, parameters, &fuse::fuse(&module, capabilities), capabilities);
     rounding::absorb(&mut builder, capabilities);
     epilogue::absorb(&mut builder, capabilities);
     nest::nest(&mut builder);
     let (program, live_bytes) =
         memory::plan(builder, overlaps && capabilities.overlaps, capabilities.batches);
-    Part { device, program, live_bytes, inputs, ops, flops }
+    (program, live_bytes, inputs)
 }

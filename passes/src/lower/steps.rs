@@ -3,9 +3,9 @@
 
 use std::ops::Range;
 
-use hetr_graph::op::Message;
+use hetr_graph::op::{Message, Parameter};
 use hetr_graph::program::{
-    ALIGNMENT, Capabilities, Collective, Fused, Instr, Kernel, Program, Step, Storage,
+    ALIGNMENT, Capabilities, Collective, Fused, Instr, Kernel, Operand, Program, Step, Storage,
     VariableSlot, View, dense_strides,
 };
 use hetr_graph::{Array, Module, Node, NodeId, Op, Phase, Region, Type};
@@ -55,6 +55,7 @@ pub(super) struct Lowering<'a> {
 /// The steps of `module`, and which box of which array each input is.
 pub fn build(
     module: &Module,
+    parameters: &[Operand],
     fusion: &Fusion,
     capabilities: &Capabilities,
 ) -> (ProgramBuilder, Vec<(String, Region)>) {
@@ -64,6 +65,11 @@ pub fn build(
         builder: ProgramBuilder::default(),
         sources: vec![None; module.nodes.len()],
     };
+    let slot = |Operand { shape, view }: &Operand| VariableSlot {
+        name: String::new(),
+        bytes: view.span(shape).len(),
+    };
+    lowering.builder.program.variables.extend(parameters.iter().map(slot));
     let mut inputs = Vec::new();
     for (id, node) in module.iter() {
         let siblings = &fusion.siblings[id.index()];
@@ -74,6 +80,11 @@ pub fn build(
                 inputs.push((input.name.clone(), input.region(&node.ty)));
             }
             Op::Variable(variable) => lowering.variable(id, &variable.name),
+            &Op::Parameter(Parameter { position }) => {
+                let (storage, own) =
+                    (Storage::Variable(position), parameters[position].view.clone());
+                lowering.define(id, &View { storage, offset: 0, ..own })
+            }
             Op::Constant(constant) => lowering.constant(id, &constant.value),
             Op::Iota(iota) => {
                 lowering.sources[id.index()] = Some(Source::Index { axis: 0, start: iota.start })
@@ -92,6 +103,7 @@ pub fn build(
             // It ran with the first of its siblings.
             _ if siblings.is_empty() => {}
             Op::Message(_) => lowering.exchange(siblings),
+            Op::Loop(op) => lowering.repeat(op, siblings),
             _ => lowering.call(siblings),
         }
     }

@@ -99,7 +99,7 @@ pub fn prepare(call: &Call, target: Target) -> Box<dyn Prepared> {
     let may_widen = widens && (result != Role::Filter || dtype == DType::F32);
     let winograd = Winograd::new(&correlation, call.rounds_weights, target)
         .filter(|_| !is_narrow || may_widen);
-    let keeps = target.has_weights && correlation.channels >= tiles.lanes;
+    let keeps = target.has_weights() && correlation.channels >= tiles.lanes;
     if result == Role::Output && depthwise::suits(&correlation) {
         return depthwise::prepare(correlation, call, target);
     } else if winograd.is_none() && (keeps || is_narrow) {

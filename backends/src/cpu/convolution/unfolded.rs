@@ -67,7 +67,7 @@ pub fn prepare(
             .filter(|_| correlation.is_backward)
             .for_each(|views| views.reverse());
         packed::prepare(
-            Operands { left, right, result, zero_points, has_weights: target.has_weights },
+            Operands { left, right, result, zero_points, has_weights: target.has_weights() },
             call,
             target,
         )

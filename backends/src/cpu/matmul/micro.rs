@@ -46,6 +46,8 @@ pub struct Micro<T> {
     pub tile_columns: usize,
     /// By the number of vectors across and then of rows, less one.
     pub tiles: [[TileRoutine<T>; TILE_ROWS]; MAX_TILE_VECTORS],
+    /// For one row and for two, if those tiles would have too few sums to hide their latency.
+    thin: Option<[TileRoutine<T>; 2]>,
     pub dots: unsafe fn(*const T, [*const T; DOTS], usize) -> [T; DOTS],
     pub copy: unsafe fn(Matrix<T>, Matrix<T>, usize, usize),
 }
@@ -78,7 +80,16 @@ impl<T: Number> Micro<T> {
             (2, [one, two, two, two])
         };
         let (lanes, tile_columns) = (V::LANES, vectors * V::LANES);
-        Self { lanes, tile_columns, tiles, dots: dots::<V>, copy: matrix::copy::<V> }
+        let thin: Option<[TileRoutine<T>; 2]> = match const { V::REGISTERS < 32 && V::LANES <= 8 } {
+            true => Some([tile::<V, 1, 8>, tile::<V, 2, 4>]),
+            false => None,
+        };
+        Self { lanes, tile_columns, tiles, thin, dots: dots::<V>, copy: matrix::copy::<V> }
+    }
+
+    /// The columns and the routine of a wider tile for so few rows, if there is one.
+    pub fn thin(&self, rows: usize) -> Option<(usize, TileRoutine<T>)> {
+        Some((8 * self.lanes / rows, *self.thin?.get(rows - 1)?))
     }
 }
 

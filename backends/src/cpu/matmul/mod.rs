@@ -9,6 +9,7 @@ mod direct;
 mod flipped;
 mod micro;
 mod panels;
+mod resident;
 mod streams;
 mod weights;
 
@@ -23,7 +24,7 @@ pub use self::micro::{DOTS, MAX_TILE_VECTORS, Micro, STEPS_PER_PREFETCH, TILE_RO
 pub use self::panels::{Ahead, Size, row_tiles};
 use super::element::{Number, with_number};
 use super::epilogue;
-use super::kernel::{Context, Nothing, Prepared, Scratch, Target};
+use super::kernel::{Context, Nothing, Prepared, Scratch, Target, Weighted};
 use super::matrix::{Matrix, copy_elements};
 use super::packed::{self, Matrices, Multiplier, Operands};
 use super::simd::Specialised;
@@ -71,9 +72,12 @@ pub fn prepare(call: &Call, target: Target) -> Box<dyn Prepared> {
     }
     let kernel = fold_batch(kernel);
     let is_plain = [&kernel.lhs, &kernel.rhs].iter().all(|view| view.dtype == DType::F32);
+    if is_plain && target.weights == Weighted::InLoop && resident::suits(&kernel) {
+        return resident::prepare(kernel, call, target);
+    }
     let packs = is_plain && kernel.k > 0 && weights::are_worth_packing(&kernel);
     if packed::is_low_precision(call)
-        || packs && (target.has_weights || needs_panels(&kernel, target))
+        || packs && (target.has_weights() || needs_panels(&kernel, target))
     {
         return on_words(kernel, call, target);
     }
@@ -87,7 +91,7 @@ fn needs_panels(&MatMul { m, n, k, .. }: &MatMul, target: Target) -> bool {
 
 fn on_words(mut kernel: MatMul, call: &Call, target: Target) -> Box<dyn Prepared> {
     let mut zero_points = zero_points(call);
-    if !target.has_weights && !call.rounds_weights && is_by_columns(&kernel) {
+    if !target.has_weights() && !call.rounds_weights && is_by_columns(&kernel) {
         kernel = transposed(kernel);
         zero_points.iter_mut().for_each(|views| views.reverse());
     }
@@ -97,7 +101,7 @@ fn on_words(mut kernel: MatMul, call: &Call, target: Target) -> Box<dyn Prepared
         right: Matrices::of(rhs, batch, [*k, *n]),
         result: Matrices::of(out, batch, [*m, *n]),
         zero_points,
-        has_weights: target.has_weights,
+        has_weights: target.has_weights(),
     };
     packed::prepare(operands, call, target)
 }

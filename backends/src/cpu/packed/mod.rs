@@ -20,7 +20,7 @@ pub use self::packing::Packing;
 use self::task::Worker;
 use super::convert::Converter;
 use super::epilogue::{self, Epilogue};
-use super::kernel::{Context, Part, Prepared, Scratch, Space, Target};
+use super::kernel::{Context, Part, Prepared, Scratch, Space, Target, Weighted};
 use super::simd::{MAX_LANES, Word};
 
 /// The most rows of a band.
@@ -93,7 +93,8 @@ pub fn prepare(operands: Operands, call: &Call, target: Target) -> Box<dyn Prepa
     let (dtype, m) = (left.dtype(), result.rows.count());
     let multiplier = Multiplier::new(dtype, target);
     let right = Packing::new(right, &multiplier, target);
-    let has_weights = has_weights && right.storage() != Storage::Arena;
+    let is_kept = target.weights == Weighted::InLoop || right.storage() != Storage::Arena;
+    let has_weights = has_weights && is_kept;
     let blocks = Blocks::new(&multiplier, &right, m, target);
     let packs_ahead = dtype.kind() == Kind::Int
         || !right.source.rows.is_one_run()

@@ -43,7 +43,8 @@ impl PartialEq for Packing {
     fn eq(&self, other: &Self) -> bool {
         let view =
             |it: &Self| (it.source.view.offset, it.source.view.dtype, it.source.first, it.stored);
-        let shape = |it: &Self| (it.source.rows, it.source.columns, it.source.column_stride);
+        let shape =
+            |it: &Self| (it.source.rows, it.source.columns, it.source.column_stride, it.width);
         view(self) == view(other)
             && shape(self) == shape(other)
             && self.source.sets == other.source.sets

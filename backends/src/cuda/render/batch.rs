@@ -7,7 +7,7 @@ use hetr_graph::program::{Kernel, Storage};
 use indexmap::IndexSet;
 
 use super::function::Launch;
-use super::{Action, Command, LibraryCall, Renderer};
+use super::{Action, Command, Renderer};
 
 /// How many launches a kernel may move ahead of.
 const WINDOW: usize = 8;
@@ -25,7 +25,7 @@ pub enum Class {
 
 pub enum Work {
     Launch(Launch, Option<Class>),
-    Library(LibraryCall),
+    Other(Action),
 }
 
 /// The bytes that kernels use, and whether they write them.
@@ -90,7 +90,7 @@ impl Batch {
     fn launches(&self) -> impl Iterator<Item = &Launch> {
         self.members.iter().filter_map(|(work, _)| match work {
             Work::Launch(launch, _) => Some(launch),
-            Work::Library(_) => None,
+            Work::Other(_) => None,
         })
     }
 
@@ -133,8 +133,8 @@ impl Renderer<'_> {
                 match work {
                     Work::Launch(launch, _) if class.is_some() => launches.push((launch, number)),
                     Work::Launch(launch, _) => commands.push(self.command(&[(launch, number)])),
-                    Work::Library(call) => commands.push(Command {
-                        action: Action::Library(call),
+                    Work::Other(action) => commands.push(Command {
+                        action,
                         kernels: Vec::from_iter(number.map(|number| (number, 1.0))),
                     }),
                 }

@@ -91,7 +91,7 @@ impl Renderer<'_> {
             let (view, shape) = (&kernel.views[role], &shapes[role]);
             let strides = dense_strides(shape, ORDERS[role].into_iter());
             let is_fit = (view.dtype, shape) == (dtype, &own_shapes[role])
-                && view.offset.is_multiple_of(VECTOR_BYTES)
+                && view.alignment() >= VECTOR_BYTES
                 && (0..shape.len())
                     .all(|axis| shape[axis] == 1 || view.strides[axis] == strides[axis]);
             if is_fit {

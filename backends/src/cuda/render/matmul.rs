@@ -71,7 +71,7 @@ impl Stack {
             let fits = (shape[inner] == 1 || view.strides[inner] == 1)
                 && (shape[inner]..=MAX_SIZE).contains(&leading);
             let (dtype, step) = (view.dtype, if shape[0] == 1 { 0 } else { view.strides[0] });
-            let alignment = 1 << (view.offset | (step * dtype.size()) | 256).trailing_zeros();
+            let alignment = 1 << (view.alignment() | (step * dtype.size()) | 256).trailing_zeros();
             fits.then_some(Matrices { dtype, is_transposed: inner == 2, leading, step, alignment })
         })
     }
@@ -313,7 +313,7 @@ impl Renderer<'_> {
         let bias = bias.as_ref().map(|Operand { shape, view }| {
             let is_fit = view.dtype == out.view.dtype
                 && view.strides[0] == 1
-                && view.offset.is_multiple_of(VECTOR_BYTES);
+                && view.alignment() >= VECTOR_BYTES;
             Address::from(&if is_fit {
                 view.clone()
             } else {

@@ -23,7 +23,7 @@ mod tiled;
 use std::ops::Range;
 
 use hetr_graph::op::OpKind;
-use hetr_graph::program::{Call, Claim, Fused, Instr, Kernel, Layout, Storage, View};
+use hetr_graph::program::{Call, Claim, Fused, Instr, Kernel, Layout, Repeat, Storage, View};
 use hetr_graph::{DType, Op, Scalar, Unary};
 use indexmap::{IndexMap, IndexSet};
 
@@ -123,6 +123,24 @@ pub struct Command {
     pub kernels: Vec<(usize, f32)>,
 }
 
+impl Command {
+    /// Whether the host must look at the GPU's memory to carry it out.
+    pub fn is_conditional(&self) -> bool {
+        let Action::Repeat(repeat, commands) = &self.action else { return false };
+        repeat.condition.is_some() || commands.iter().any(Self::is_conditional)
+    }
+
+    /// How many launches it makes at most.
+    pub fn launches(&self) -> usize {
+        let Action::Repeat(repeat, commands) = &self.action else { return 1 };
+        commands
+            .iter()
+            .map(Self::launches)
+            .fold(0, usize::saturating_add)
+            .saturating_mul(repeat.rounds)
+    }
+}
+
 #[derive(Debug)]
 pub enum Action {
     Launch {
@@ -133,6 +151,8 @@ pub enum Action {
         arguments: Vec<Argument>,
     },
     Library(LibraryCall),
+    /// A loop without its kernels, and their commands.
+    Repeat(Box<Repeat>, Vec<Command>),
 }
 
 /// A [`Problem`] for one of NVIDIA's libraries, on these tensors.
@@ -195,10 +215,14 @@ impl<'a> Renderer<'a> {
         }
     }
 
-    /// Whether `kernel` can be made to skip its writes to variables. A library's cannot.
+    /// Whether `kernel` can be made to skip its writes to variables. A library's cannot, nor a loop.
     pub fn can_guard(kernel: &Kernel) -> bool {
-        let Kernel::Call(call) = kernel else { return true };
-        call.op.rules().multiplicands() == 0 || !Footprint::of(kernel).writes_variables()
+        let is_plain = match kernel {
+            Kernel::Fused(_) => true,
+            Kernel::Call(call) => call.op.rules().multiplicands() == 0,
+            Kernel::Repeat(_) => false,
+        };
+        is_plain || !Footprint::of(kernel).writes_variables()
     }
 
     /// The work of a kernel that has passed [`crate::check`], which has this number in the program.
@@ -213,6 +237,15 @@ impl<'a> Renderer<'a> {
         match kernel {
             Kernel::Fused(kernel) => self.fused(kernel),
             Kernel::Call(call) => kernel_for(KERNELS, call)(self, call),
+            Kernel::Repeat(lanes) => {
+                let mut lane = |lane: &Repeat| {
+                    let kernels =
+                        lane.kernels.iter().map(|kernel| self.kernel(kernel, None)).collect();
+                    let repeat = Box::new(Repeat { kernels: Vec::new(), ..lane.clone() });
+                    Work::Other(Action::Repeat(repeat, self.commands(kernels)))
+                };
+                self.work = lanes.iter().map(&mut lane).collect();
+            }
         }
         let (work, uses_scratch) = (std::mem::take(&mut self.work), !self.scratch.is_empty());
         Rendered { work, footprint, uses_scratch, number }
@@ -256,7 +289,7 @@ impl<'a> Renderer<'a> {
         // The next call may have the same workspace.
         let workspace = Address(Storage::Arena, self.scratch.end);
         self.arena_bytes = self.arena_bytes.max(self.scratch.end + workspace_bytes);
-        self.work.push(Work::Library(LibraryCall { plan, tensors, workspace }));
+        self.work.push(Work::Other(Action::Library(LibraryCall { plan, tensors, workspace })));
     }
 
     /// Writes a load or a constant to all of `to`.

@@ -14,7 +14,7 @@ pub fn has_aligned_rows(view: &View, shape: &[usize]) -> bool {
     let mut axes = shape.iter().zip(&view.strides).rev();
     axes.next().is_some_and(|(&len, &stride)| stride == 1 && is_whole(len))
         && axes.all(|(&len, &stride)| len == 1 || is_whole(stride))
-        && view.offset.is_multiple_of(VECTOR_BYTES)
+        && view.alignment() >= VECTOR_BYTES
 }
 
 /// `view` from `start` on along `axis`.

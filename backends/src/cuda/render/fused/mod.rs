@@ -117,7 +117,7 @@ impl<'a> Writer<'a> {
             [ref outer @ .., (len, 1)]
                 if is_whole(len) && outer.iter().all(|&(_, stride)| is_whole(stride))
         ) && merged(self.axes(&self.reduced, &view.strides)).iter().all(|axis| is_whole(axis.1))
-            && is_whole(view.offset / view.dtype.size())
+            && is_whole(view.alignment() / view.dtype.size())
     }
 
     /// Defines `values` and makes `stores` for the four positions from `k` on, with `then` after each.

@@ -108,11 +108,7 @@ impl Renderer<'_> {
 
     /// Blocks are read two bytes at a time.
     fn evenly_placed(&mut self, Operand { shape, view }: &Operand) -> View {
-        if view.offset.is_multiple_of(2) {
-            view.clone()
-        } else {
-            self.copied(view, shape, view.dtype)
-        }
+        if view.alignment() >= 2 { view.clone() } else { self.copied(view, shape, view.dtype) }
     }
 
     fn weights(
