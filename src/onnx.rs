@@ -27,18 +27,25 @@ use crate::{Graph, Result, Tensor};
 pub struct Import {
     path: PathBuf,
     allows_outside_data: bool,
+    results: Vec<String>,
 }
 
 impl Import {
     /// The model at `path`.
     pub fn new(path: impl Into<PathBuf>) -> Self {
-        Self { path: path.into(), allows_outside_data: false }
+        Self { path: path.into(), allows_outside_data: false, results: Vec::new() }
     }
 
     /// Lets the model name data files outside its folder. It can then read any file that this
     /// process can, so do this only for a model that you trust.
     pub fn allow_outside_data(self) -> Self {
         Self { allows_outside_data: true, ..self }
+    }
+
+    /// Says that only the values of these names are wanted. If the model has ops or tensors that are not
+    /// supported, it is then cut down to what these need, and they become its outputs.
+    pub fn results(self, names: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        Self { results: names.into_iter().map(Into::into).collect(), ..self }
     }
 
     /// Adds the model to `graph`, under the scopes that enclose this call.
@@ -48,7 +55,8 @@ impl Import {
     #[track_caller]
     pub fn into_graph(self, graph: &Graph) -> Result<Model<'_>> {
         graph.check()?;
-        let imported = hetr_onnx::import(&self.path, self.allows_outside_data, graph);
+        let imported =
+            hetr_onnx::import(&self.path, self.allows_outside_data, &self.results, graph);
         imported.map(Model).map_err(|problem| errors::file(self.path, problem))
     }
 }

@@ -1,10 +1,10 @@
-//! The block formats of quantised weights, as GGUF files hold them.
+//! The block formats of quantised weights: those of GGUF files, and two that ONNX's are repacked into.
 //!
 //! A format is data: where in a block each integer lies. The decomposition and every kernel are
 //! written once over that, and a new format is a row of [`BlockFormat::layout`].
 //!
-//! An element is `factor * scale * quant - min_factor * min`. The factors are f16 and belong to the
-//! block. The integers `scale` and `min` belong to a group of its elements.
+//! An element is `factor * scale * quant - min_factor * min`. The factors are floats and belong to
+//! the block. The integers `scale` and `min` belong to a group of its elements.
 
 use std::fmt;
 
@@ -113,6 +113,8 @@ pub struct BlockLayout {
     pub group: usize,
     /// The first byte of the factor.
     pub factor: usize,
+    /// Whether that is an f32. Otherwise it is an f16, like the other.
+    pub is_factor_f32: bool,
     /// That of the factor of the minimums, if there are any.
     pub min_factor: Option<usize>,
     /// The low bits of the quants.
@@ -142,13 +144,17 @@ pub enum BlockFormat {
     Q6_K,
     IQ4_NL,
     IQ4_XS,
+    /// `Q4_0` with a factor in f32. No GGUF file has this or the next.
+    Q4_F,
+    /// `Q8_0` with a factor in f32.
+    Q8_F,
 }
 
 impl BlockFormat {
     /// In the order of their declaration.
-    pub const ALL: [Self; 12] = {
+    pub const ALL: [Self; 14] = {
         use BlockFormat::*;
-        [Q8_0, Q4_0, Q4_1, Q5_0, Q5_1, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, IQ4_NL, IQ4_XS]
+        [Q8_0, Q4_0, Q4_1, Q5_0, Q5_1, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, IQ4_NL, IQ4_XS, Q4_F, Q8_F]
     };
 
     /// Where the numbers of a block are.
@@ -164,6 +170,8 @@ impl BlockFormat {
             Self::Q5_0 => ((32, 22, 32), (0, None), (field(6, 16, 4), field(2, 1, 1), 16), Single),
             Self::Q5_1 => ((32, 24, 32), (0, Some(2)), (field(8, 16, 4), field(4, 1, 1), 0), Single),
             Self::IQ4_NL => ((32, 18, 32), (0, None), (field(2, 16, 4), NONE, 0), Single),
+            Self::Q4_F => ((32, 20, 32), (0, None), (field(4, 16, 4), NONE, 8), Single),
+            Self::Q8_F => ((32, 36, 32), (0, None), (field(4, 32, 8), NONE, 128), Single),
             Self::Q2_K => (
                 (256, 84, 16), (80, Some(82)), (field(16, 32, 2), NONE, 0), Both(field(0, 16, 4)),
             ),
@@ -185,7 +193,10 @@ impl BlockFormat {
             ),
         };
         let is_non_linear = matches!(self, Self::IQ4_NL | Self::IQ4_XS);
-        BlockLayout { elements, bytes, group, factor, min_factor, low, high, zero, is_non_linear, groups }
+        let is_factor_f32 = matches!(self, Self::Q4_F | Self::Q8_F);
+        BlockLayout {
+            elements, bytes, group, factor, is_factor_f32, min_factor, low, high, zero, is_non_linear, groups,
+        }
     }
 
     /// The bytes of this many elements, if they are whole blocks.
@@ -239,7 +250,11 @@ impl BlockLayout {
     #[inline(always)]
     pub fn dequantize(&self, block: &[u8], elements: &mut [f32]) {
         let half = |at: usize| f16::from_le_bytes([block[at], block[at + 1]]).to_f32();
-        let factors = [half(self.factor), self.min_factor.map_or(0.0, half)];
+        let factor = match self.is_factor_f32 {
+            true => f32::from_le_bytes(std::array::from_fn(|at| block[self.factor + at])),
+            false => half(self.factor),
+        };
+        let factors = [factor, self.min_factor.map_or(0.0, half)];
         for (group, elements) in elements.chunks_mut(self.group).enumerate() {
             let integers = self.scale_and_min(group);
             let [scale, min] = [0, 1].map(|at| factors[at] * integers[at].read(block) as f32);

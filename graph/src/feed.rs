@@ -1,13 +1,14 @@
 //! The arrays that a call is given.
 
 use std::borrow::Cow;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Display;
 use std::ops::Range;
 use std::sync::Arc;
 
 use ndarray::{ArrayD, ArrayViewD, AsArray, Dimension, Slice};
 
+use crate::fold::Digest;
 use crate::{Array, DType, Element, InputError, SourceOpId, Type, runs};
 
 /// All that a module depends on besides its graph.
@@ -17,8 +18,12 @@ pub struct Binding {
     pub(crate) lengths: BTreeMap<String, usize>,
     /// The values of the inputs that decide shapes.
     pub(crate) values: BTreeMap<SourceOpId, Arc<Array>>,
-    /// The results of the prefixes that have run.
-    pub(crate) computed: Vec<Arc<Array>>,
+    /// The values that decide shapes, as far as prefixes have computed them.
+    pub(crate) computed: BTreeMap<Digest, Arc<Array>>,
+    /// What else those have done: values that they have handed on, and checks.
+    pub(crate) done: BTreeSet<Digest>,
+    /// How many have run.
+    pub(crate) stages: usize,
     /// The shapes that were fed to inputs whose lengths only binding can check.
     pub(crate) shapes: BTreeMap<SourceOpId, Vec<usize>>,
 }
@@ -32,11 +37,6 @@ impl Binding {
     /// Whether the value of some input is part of it.
     pub fn has_values(&self) -> bool {
         !self.values.is_empty()
-    }
-
-    /// Adds the result of the [prefix](crate::Module::is_prefix) that this binding gave.
-    pub fn push(&mut self, result: Array) {
-        self.computed.push(Arc::new(result));
     }
 }
 
@@ -94,6 +94,16 @@ impl Source for &Array {
     }
 }
 
+impl Source for &Feed<'_> {
+    fn shape(&self) -> &[usize] {
+        self.source.shape()
+    }
+
+    fn bytes(&self, region: &[Range<usize>]) -> Result<Cow<'_, [u8]>, String> {
+        self.source.bytes(region)
+    }
+}
+
 /// A function that returns any box of an array.
 struct Provider<F> {
     shape: Vec<usize>,
@@ -147,6 +157,11 @@ impl<'a> Feed<'a> {
     #[doc(hidden)]
     pub fn of_array(name: &str, array: &'a Array) -> Self {
         Self { name: name.to_owned(), dtype: array.dtype(), source: Box::new(array) }
+    }
+
+    #[doc(hidden)]
+    pub fn borrowed(&self) -> Feed<'_> {
+        Feed { name: self.name.clone(), dtype: self.dtype, source: Box::new(self) }
     }
 
     #[doc(hidden)]

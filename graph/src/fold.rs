@@ -1,11 +1,12 @@
 //! Works out values while a module is being emitted, for imported ops whose shapes depend on them.
 
-use std::cell::{Cell, RefCell};
-use std::collections::{BTreeSet, HashMap};
+use std::cell::{Cell, Ref, RefCell};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::Arc;
 
 use crate::op::Meaning;
-use crate::{Array, Kind, Module, NodeId, Op, ensure, reference};
+use crate::{Array, Binding, Kind, Module, NodeId, Op, ensure, reference};
 
 /// The most work, in elements and arithmetic operations, for all the values of one module.
 const MAX_WORK: u64 = 1 << 26;
@@ -13,6 +14,9 @@ const MAX_WORK: u64 = 1 << 26;
 const MAX_DEMAND: u64 = 1 << 22;
 /// The most prefixes that one call may run.
 const MAX_PREFIXES: usize = 256;
+
+/// A hash of a node and all that it is computed from.
+pub type Digest = u128;
 
 /// Evaluates nodes of one growing module on demand, with the reference interpreter.
 #[derive(Default)]
@@ -22,16 +26,25 @@ pub struct Folder {
     values: RefCell<HashMap<NodeId, Arc<Array>>>,
     /// For each node so far, whether it depends on a variable or on an input that was not given.
     varies: RefCell<Vec<bool>>,
+    /// The same for a placeholder of a loop.
+    is_of_round: RefCell<Vec<bool>>,
+    digests: RefCell<Vec<Digest>>,
     work_done: Cell<u64>,
-    /// What prefixes have computed, in the order in which it is demanded.
-    computed: Vec<Arc<Array>>,
-    demanded: Cell<usize>,
-    wanted: Cell<Option<NodeId>>,
+    /// What prefixes have computed, and how many those were.
+    computed: BTreeMap<Digest, Arc<Array>>,
+    stages: usize,
+    wanted: RefCell<Vec<NodeId>>,
+    kept: RefCell<Vec<NodeId>>,
 }
 
 impl Folder {
-    pub(crate) fn new(computed: &[Arc<Array>], is_probe: bool) -> Self {
-        Self { is_probe, computed: computed.into(), ..Self::default() }
+    pub(crate) fn new(binding: &Binding, is_probe: bool) -> Self {
+        Self {
+            is_probe,
+            computed: binding.computed.clone(),
+            stages: binding.stages,
+            ..Self::default()
+        }
     }
 
     /// Gives the value of a node.
@@ -40,13 +53,42 @@ impl Folder {
         self.varies.borrow_mut().truncate(id.index());
     }
 
-    /// The node whose value was demanded in vain, if one was.
-    pub fn wanted(&self) -> Option<NodeId> {
-        self.wanted.get()
+    /// How often a value was demanded in vain.
+    pub(crate) fn misses(&self) -> usize {
+        self.wanted.borrow().len()
     }
 
-    /// The value of `id`, without which emitting cannot go on. If only devices can compute it, the
-    /// error ends this attempt, and the module so far becomes a prefix of the call.
+    /// The nodes of those values.
+    pub(crate) fn wanted(&self) -> Vec<NodeId> {
+        BTreeSet::from_iter(self.wanted.borrow().iter().copied()).into_iter().collect()
+    }
+
+    /// Notes nodes that are read once a wanted value is known.
+    pub(crate) fn keep(&self, nodes: impl IntoIterator<Item = NodeId>) {
+        self.kept.borrow_mut().extend(nodes);
+    }
+
+    pub(crate) fn kept(&self) -> Vec<NodeId> {
+        self.kept.borrow().clone()
+    }
+
+    /// That of each node.
+    pub(crate) fn digests(&self, module: &Module) -> Ref<'_, Vec<Digest>> {
+        let mut digests = self.digests.borrow_mut();
+        for node in &module.nodes[digests.len()..] {
+            let mut hasher = DefaultHasher::new();
+            (&node.op, &node.ty).hash(&mut hasher);
+            node.inputs.iter().for_each(|input| digests[input.index()].hash(&mut hasher));
+            let high = hasher.finish();
+            hasher.write_u8(0);
+            digests.push(Digest::from(high) << 64 | Digest::from(hasher.finish()));
+        }
+        drop(digests);
+        self.digests.borrow()
+    }
+
+    /// The value of `id`, without which an op cannot be emitted. If only devices can compute it, that
+    /// op and its readers wait for the next stage of the call.
     pub fn demand(&self, module: &Module, id: NodeId) -> Result<Arc<Array>, String> {
         if let Some(value) = self.value(module, id, MAX_DEMAND) {
             return Ok(value);
@@ -59,12 +101,13 @@ impl Folder {
         let source = std::iter::successors(Some(id), |&id| self.only_source(module, id)).last();
         let source = source.filter(|source| !self.values.borrow().contains_key(source));
         let source = source.unwrap_or(id);
-        let Some(value) = self.computed.get(self.demanded.replace(self.demanded.get() + 1)) else {
+        let digest = (!self.computed.is_empty()).then(|| self.digests(module)[source.index()]);
+        let Some(value) = digest.and_then(|digest| self.computed.get(&digest)) else {
             ensure!(
-                self.computed.len() < MAX_PREFIXES,
-                "more than {MAX_PREFIXES} computed values decide shapes"
+                self.stages < MAX_PREFIXES,
+                "more than {MAX_PREFIXES} computed values in a row decide shapes"
             );
-            self.wanted.set(Some(source));
+            self.wanted.borrow_mut().push(source);
             return Err("a value that decides a shape is not known before the call".into());
         };
         // A float stays a variable to later ops, or its gradient would be lost.
@@ -76,7 +119,12 @@ impl Folder {
 
     /// Whether `id` depends on the placeholders of a loop that is being traced.
     pub fn is_of_round(&self, module: &Module, id: NodeId) -> bool {
-        module.depends_on(|node| matches!(node.op, Op::Parameter(_)))[id.index()]
+        let mut known = self.is_of_round.borrow_mut();
+        for node in &module.nodes[known.len()..] {
+            let reads_one = node.inputs.iter().any(|input| known[input.index()]);
+            known.push(reads_one || matches!(node.op, Op::Parameter(_)));
+        }
+        known[id.index()]
     }
 
     /// The one operand of `id` that varies, if it is no float and no larger.

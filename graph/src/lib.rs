@@ -43,7 +43,7 @@ mod types;
 
 pub use array::{Array, Region, for_each_index, runs};
 pub use autocast::{Precision, UnknownPrecision};
-pub use bind::Function;
+pub use bind::{Function, Prefix};
 pub use blocks::BlockFormat;
 pub use builder::{Axes, Axis, Graph, Init, Operand, RANDOM_STATE, Tensor, Window};
 pub use device::{DEVICE_KINDS, Device, DeviceError, DeviceKind, check_host};

@@ -183,7 +183,7 @@ impl Model {
     pub fn blank(&self) -> Module {
         let (source_ops, axis_names) =
             (Arc::new(self.source_ops.clone()), Arc::new(self.axis_names.clone()));
-        Module { nodes: Vec::new(), results: Vec::new(), source_ops, axis_names, is_prefix: false }
+        Module { nodes: Vec::new(), results: Vec::new(), source_ops, axis_names, prefix: None }
     }
 
     /// Checks that a hint names an axis that exists.

@@ -11,7 +11,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use crate::op::Signature;
-use crate::{DType, Elementwise, GraphError, Hint, Line, Listing, Op, Type};
+use crate::{DType, Elementwise, GraphError, Hint, Line, Listing, Op, Prefix, Type};
 
 /// A node of a [`Module`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -115,9 +115,8 @@ pub struct Module {
     pub source_ops: Arc<Vec<SourceOp>>,
     /// Indexed by [`AxisId`](crate::AxisId).
     pub axis_names: Arc<Vec<String>>,
-    /// Whether it is only the first part of a call. Its one result decides a shape of the rest, and
-    /// belongs in the [binding](crate::Binding::push).
-    pub is_prefix: bool,
+    /// Set if it is only the first part of a call, whose results [decide shapes](crate::Binding::advance).
+    pub prefix: Option<Arc<Prefix>>,
 }
 
 impl Index<NodeId> for Module {
@@ -132,7 +131,13 @@ impl Module {
     /// A module with the same source ops and axes and no nodes, for a pass to fill.
     pub fn blank(&self) -> Self {
         let (source_ops, axis_names) = (self.source_ops.clone(), self.axis_names.clone());
-        Self { nodes: Vec::new(), results: Vec::new(), source_ops, axis_names, ..*self }
+        Self {
+            nodes: Vec::new(),
+            results: Vec::new(),
+            source_ops,
+            axis_names,
+            prefix: self.prefix.clone(),
+        }
     }
 
     /// Appends a node.

@@ -5,8 +5,8 @@
 
 use std::collections::HashMap;
 
-use crate::op::Meaning;
-use crate::{Array, Emitter, Feed, InputError, Module, Node, Op, Scalar};
+use crate::op::{Meaning, Parameter};
+use crate::{Array, Emitter, Feed, InputError, Module, Node, NodeId, Op, Scalar};
 
 /// The values of variables, by name.
 pub type Variables = HashMap<String, Array>;
@@ -59,16 +59,19 @@ pub(crate) fn evaluate(module: &Module, node: &Node, operands: &[&Array]) -> Arr
     };
     // The first nodes of the decomposition stand for the operands.
     let emitter = Emitter::new(module.blank());
-    let stand_ins = node
-        .inputs
-        .iter()
-        .map(|&id| emitter.push(module[id].op.clone(), &[], module[id].ty.clone()));
+    let stand_in = |(position, &id): (usize, &NodeId)| {
+        emitter.push(Parameter { position }, &[], module[id].ty.clone())
+    };
+    let stand_ins = node.inputs.iter().enumerate().map(stand_in);
     let result = composite.decompose(&stand_ins.collect::<Vec<_>>(), &node.ty).id;
-    let parts = emitter.finish(Vec::new());
-    let mut values: Vec<_> = operands.iter().map(|&operand| operand.clone()).collect();
-    for part in &parts.nodes[operands.len()..] {
-        let operands: Vec<_> = part.inputs.iter().map(|input| &values[input.index()]).collect();
-        values.push(evaluate(&parts, part, &operands));
+    let parts = emitter.finish(vec![result]).pruned();
+    let mut values: Vec<Array> = Vec::new();
+    for part in &parts.nodes {
+        let inputs: Vec<_> = part.inputs.iter().map(|input| &values[input.index()]).collect();
+        values.push(match part.op {
+            Op::Parameter(Parameter { position }) => operands[position].clone(),
+            _ => evaluate(&parts, part, &inputs),
+        });
     }
-    values.swap_remove(result.index())
+    values.swap_remove(parts.results[0].index())
 }

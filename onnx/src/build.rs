@@ -13,7 +13,7 @@ use crate::program::{self, Node};
 use crate::pytorch::Exporter;
 use crate::recognise::recognise;
 use crate::roles::{Role, Roles};
-use crate::{Result, copies, ensure, modes, proto};
+use crate::{Result, copies, ensure, modes, needed, proto};
 
 /// What a model has added to a graph.
 #[derive(Clone, Debug)]
@@ -81,11 +81,25 @@ impl fmt::Display for ImportedNode {
 }
 
 /// Adds the model at `path` to `graph`. A damaged or unsupported file is refused before the graph
-/// is touched. The error does not name the file.
+/// is touched. The error does not name the file. If `results` are named, one that is refused is
+/// tried again with only what those need.
 #[track_caller]
-pub fn import<'g>(path: &Path, allow_outside: bool, graph: &'g Graph) -> Result<Imported<'g>> {
-    let (mut files, model) = Files::open(path, allow_outside)?;
-    let mut body = program::read(&model, &mut files)?;
+pub fn import<'g>(
+    path: &Path,
+    allow_outside: bool,
+    results: &[String],
+    graph: &'g Graph,
+) -> Result<Imported<'g>> {
+    let (mut files, mut model) = Files::open(path, allow_outside)?;
+    let is_readable = |input: &proto::ValueInfo| declaration(input).is_ok();
+    let mut body = program::read(&model, &mut files);
+    let is_whole =
+        body.is_ok() && model.graph.iter().flat_map(|graph| &graph.input).all(is_readable);
+    if let Some(whole) = model.graph.as_mut().filter(|_| !is_whole && !results.is_empty()) {
+        needed::keep_for(whole, results, is_readable);
+        body = program::read(&model, &mut files);
+    }
+    let mut body = body?;
     let exporter = Exporter::of(&model);
     let file = model.graph.unwrap_or_default();
     ensure!(!body.outputs.is_empty(), "it has no outputs");
@@ -131,7 +145,9 @@ pub fn import<'g>(path: &Path, allow_outside: bool, graph: &'g Graph) -> Result<
 }
 
 fn declaration(value: &proto::ValueInfo) -> Result<(DType, &[proto::Dimension])> {
-    let tensor = value.ty.as_ref().and_then(|ty| ty.tensor_type.as_ref());
+    // An optional input must be fed like any other.
+    let held = value.ty.as_ref().and_then(|ty| ty.optional_type.as_ref()?.elem_type.as_ref());
+    let tensor = held.or(value.ty.as_ref()).and_then(|ty| ty.tensor_type.as_ref());
     let tensor = tensor.ok_or("it is not a tensor")?;
     let dims = &tensor.shape.as_ref().ok_or("it does not say how many axes it has")?.dim;
     let lengths = dims.iter().map(|dim| fixed(dim).unwrap_or(1));

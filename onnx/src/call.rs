@@ -9,7 +9,7 @@ use std::sync::Arc;
 use hetr_graph::{Array, DType, Element, Emitter, Kind, MAX_ELEMENTS, Val};
 
 use crate::data::dtype;
-use crate::ops::Lowering;
+use crate::ops::{self, Lowering, Operator};
 use crate::program::{Attribute, Body, Node};
 use crate::sequence::{self, is_sequence};
 use crate::{Result, ensure};
@@ -65,11 +65,7 @@ pub fn lower<'a>(
     for operand in call.operands.iter_mut().flatten().filter(|_| half.is_some()) {
         *operand = if is_half(&operand.dtype()) { operand.widened() } else { *operand };
     }
-    let values = match operator.lowering {
-        Lowering::Map(lower) => call.input(0).map(|x| vec![lower(&call, x)]),
-        Lowering::One(lower) => lower(&call).map(|value| vec![value]),
-        Lowering::Many(lower) => lower(&call),
-    };
+    let values = call.lower(operator);
     let rounded = |value: Val<'a>| match half {
         Some(half) if value.dtype() == DType::F32 => value.cast(half),
         _ => value,
@@ -107,6 +103,20 @@ pub fn shape(lengths: &[i64]) -> Result<Vec<usize>> {
 }
 
 impl<'a> Call<'a> {
+    fn lower(&self, operator: &Operator) -> Result<Vec<Val<'a>>> {
+        match operator.lowering {
+            Lowering::Map(lower) => self.input(0).map(|x| vec![lower(self, x)]),
+            Lowering::One(lower) => lower(self).map(|value| vec![value]),
+            Lowering::Many(lower) => lower(self),
+        }
+    }
+
+    /// What another `op` gives for these `operands` and its attributes.
+    pub fn lower_as(&self, op: &str, operands: Vec<Option<Val<'a>>>) -> Result<Vec<Val<'a>>> {
+        Self { operands, captured: Scope::new(), ..*self }
+            .lower(ops::find(op).expect("it is in the table"))
+    }
+
     pub fn opset(&self) -> i64 {
         self.node.opset
     }

@@ -12,6 +12,7 @@ use hetr_graph::{Array, Contents, DType, InFile, Kind, Scalar, Stored, Type};
 use prost::Message;
 use prost::bytes::Bytes;
 
+use crate::narrow::{self, Unpacked};
 use crate::{Result, ensure, proto};
 
 /// What Protocol Buffers allow for one message.
@@ -29,7 +30,8 @@ pub fn dtype(number: i64) -> Result<DType> {
         8 => "strings".into(),
         14 | 15 => "complex numbers".into(),
         17..=20 | 24 => "8-bit floats".into(),
-        21..=23 | 25 | 26 => "elements smaller than a byte".into(),
+        21 | 22 | 25 | 26 => "elements smaller than a byte, other than in stored tensors,".into(),
+        23 => "4-bit floats".into(),
         _ => format!("elements of type {number}"),
     };
     Err(format!("{unsupported} are not supported"))
@@ -115,7 +117,16 @@ pub fn data_files(path: &Path) -> BTreeSet<String> {
 pub struct Data {
     pub dtype: DType,
     pub shape: Vec<usize>,
+    /// Those of each element in the file, if it has [fewer than eight](narrow).
+    pub bits: Option<u8>,
     pub content: Content,
+}
+
+impl From<Array> for Data {
+    fn from(array: Array) -> Self {
+        let (dtype, shape) = (array.dtype(), array.shape().into());
+        Self { dtype, shape, bits: None, content: Content::Decoded(Arc::new(array)) }
+    }
 }
 
 #[derive(Clone)]
@@ -127,6 +138,17 @@ pub enum Content {
 impl Data {
     pub fn elements(&self) -> usize {
         self.shape.iter().product()
+    }
+
+    /// Fills `bytes` from `offset` on. The tensor has that many.
+    pub fn read_bytes(&self, offset: usize, bytes: &mut [u8]) -> Result<()> {
+        match &self.content {
+            Content::Decoded(array) => {
+                bytes.copy_from_slice(&array.bytes()[offset..][..bytes.len()])
+            }
+            Content::Stored(stored) => stored.read(self.dtype, offset, bytes)?,
+        }
+        Ok(())
     }
 
     pub fn read(&self) -> Result<Arc<Array>> {
@@ -160,10 +182,32 @@ impl Files {
     }
 
     pub fn data(&mut self, tensor: &proto::Tensor) -> Result<Data> {
-        let dtype = dtype(tensor.data_type.into())?;
         let shape = tensor.dims.iter().map(|&len| usize::try_from(len).ok()).collect::<Option<_>>();
         let shape: Vec<usize> = shape.ok_or("it has a negative length")?;
         Type::check_shape(shape.iter().copied())?;
+        let Some((dtype, bits)) = narrow::of(tensor.data_type.into()) else {
+            return self.elements(tensor, dtype(tensor.data_type.into())?, shape);
+        };
+        let bytes = shape.iter().product::<usize>().div_ceil(usize::from(8 / bits));
+        let contents = Arc::new(Unpacked {
+            packed: self.elements(tensor, DType::U8, vec![bytes])?,
+            dtype,
+            bits,
+        });
+        Ok(Data {
+            dtype,
+            shape,
+            bits: Some(bits),
+            content: Content::Stored(Stored { file: None, contents }),
+        })
+    }
+
+    fn elements(
+        &mut self,
+        tensor: &proto::Tensor,
+        dtype: DType,
+        shape: Vec<usize>,
+    ) -> Result<Data> {
         let elements: usize = shape.iter().product();
         let size = elements * dtype.size();
         let content = match &tensor.raw_data {
@@ -177,7 +221,7 @@ impl Files {
             }
             _ => Content::Decoded(Arc::new(listed(tensor, dtype, &shape)?)),
         };
-        Ok(Data { dtype, shape, content })
+        Ok(Data { dtype, shape, bits: None, content })
     }
 
     fn external(&mut self, tensor: &proto::Tensor, size: usize) -> Result<Stored> {

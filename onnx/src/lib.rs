@@ -11,6 +11,8 @@ mod call;
 mod copies;
 mod data;
 mod modes;
+mod narrow;
+mod needed;
 mod ops;
 mod program;
 mod proto;
@@ -18,6 +20,7 @@ mod pytorch;
 mod recognise;
 mod roles;
 mod sequence;
+mod tensors;
 
 pub use build::{Imported, import};
 pub use data::data_files;

@@ -8,9 +8,27 @@ use crate::data::{Data, Files};
 use crate::modes::Modes;
 use crate::ops::{self, Operator};
 use crate::pytorch::AtenCall;
+use crate::tensors::Tensors;
 use crate::{Result, ensure, proto};
 
 const OPSETS: RangeInclusive<i64> = 7..=29;
+/// The ops that mean the same in earlier opsets. Exporters of scikit-learn name the earliest that will do.
+const UNCHANGED: &[&str] = &[
+    "ArgMax",
+    "ArgMin",
+    "Constant",
+    "Flatten",
+    "Gather",
+    "Identity",
+    "MatMul",
+    "Neg",
+    "Not",
+    "Relu",
+    "Shape",
+    "Sigmoid",
+    "Softmax",
+    "Transpose",
+];
 /// The most nodes, once functions are inlined.
 const MAX_NODES: usize = 1 << 18;
 /// How deep functions and subgraphs may nest.
@@ -156,6 +174,7 @@ struct Reader<'m> {
     /// It is reported only if all ops are supported, which matters more.
     bad_tensor: Option<String>,
     nodes: usize,
+    tensors: Tensors,
 }
 
 fn is_standard(domain: &str) -> bool {
@@ -175,7 +194,8 @@ pub fn read(model: &proto::Model, files: &mut Files) -> Result<Body> {
         .iter()
         .map(|function| ([&*function.domain, &function.name, &function.overload], function));
     let (functions, unsupported) = (functions.collect(), BTreeMap::new());
-    let mut reader = Reader { functions, files, unsupported, bad_tensor: None, nodes: 0 };
+    let tensors = Tensors::default();
+    let mut reader = Reader { functions, files, unsupported, bad_tensor: None, nodes: 0, tensors };
     let body =
         reader.body(graph, &Frame { opset: opset(&model.opset_import), ..Frame::default() }, 0);
     let list = reader.unsupported.iter().map(|(op, (count, first))| match count {
@@ -184,7 +204,9 @@ pub fn read(model: &proto::Model, files: &mut Files) -> Result<Body> {
     });
     let list = list.collect::<Vec<_>>().join(", ");
     ensure!(list.is_empty(), "it has ops that are not supported: {list}");
-    let body = reader.bad_tensor.map_or(body, Err)?;
+    let mut body = reader.bad_tensor.map_or(body, Err)?;
+    body.initializers.extend(reader.tensors.added);
+    body.sort()?;
     match body.free().first() {
         Some(name) => Err(format!("the value {name:?} is read, but nothing makes it")),
         None => Ok(body),
@@ -206,12 +228,32 @@ impl<'m> Reader<'m> {
             let name = frame.value(&tensor.name);
             body.initializers.extend(self.data(tensor, &name).map(|data| (name, data)));
         }
+        self.tensors.visible.extend(body.initializers.iter().cloned());
         self.nodes(&graph.node, frame, depth, &mut body.nodes)?;
+        self.fuse(&mut body)?;
+        let made = body.nodes.iter().flat_map(|node| &node.outputs);
+        for name in body.initializers.iter().map(|(name, _)| name).chain(made) {
+            self.tensors.visible.remove(name);
+        }
         let given = body.initializers.iter().map(|(name, _)| name).chain(&body.inputs);
         let is_named = given.chain(&body.outputs).all(|name| !name.is_empty());
         ensure!(is_named, "an input, an initializer or an output has no name");
         body.sort()?;
         Ok(body)
+    }
+
+    /// Has each matmul of dequantized weights read them as they are stored, where that is faster.
+    fn fuse(&mut self, body: &mut Body) -> Result<()> {
+        let dequantized = body.nodes.iter().filter(|node| node.operator.name == "DequantizeLinear");
+        let producers: HashMap<_, _> = dequantized
+            .filter_map(|node| Some((node.outputs.first()?.clone(), node.clone())))
+            .collect();
+        for node in body.nodes.iter_mut().filter(|node| node.operator.name == "MatMul") {
+            if let Some(producer) = node.inputs.get(1).and_then(|name| producers.get(name)) {
+                ops::fuse_dequantize(node, producer, &mut self.tensors)?;
+            }
+        }
+        Ok(())
     }
 
     fn data(&mut self, tensor: &proto::Tensor, name: &str) -> Option<Data> {
@@ -246,6 +288,12 @@ impl<'m> Reader<'m> {
             let (inputs, outputs): (Vec<_>, Vec<_>) = (values(&node.input), values(&node.output));
             let attributes = self.attributes(&node.attribute, &name, frame, depth)?;
             let aten = AtenCall::of(node).unwrap_or_else(|| frame.aten.clone());
+            let is_standard = is_standard(&node.domain);
+            let op = if is_standard {
+                node.op_type.clone()
+            } else {
+                format!("{}.{}", node.domain, node.op_type)
+            };
 
             if let Some(&function) =
                 self.functions.get(&[&*node.domain, &node.op_type, &node.overload])
@@ -263,12 +311,11 @@ impl<'m> Reader<'m> {
                 };
                 inner.attributes.extend(attributes);
                 self.nodes(&function.node, &inner, depth + 1, into)?;
-            } else if let Some(operator) =
-                ops::find(&node.op_type).filter(|_| is_standard(&node.domain))
-            {
+            } else if let Some(operator) = ops::find(&op) {
                 let (opset, (first, last)) = (frame.opset.unwrap_or(0), OPSETS.into_inner());
+                let is_old = (1..first).contains(&opset) && UNCHANGED.contains(&operator.name);
                 ensure!(
-                    OPSETS.contains(&opset),
+                    OPSETS.contains(&opset) || is_old || !is_standard,
                     "it has opset {opset}; hetr reads {first} to {last}"
                 );
                 let (captures, modes, logits) = Default::default();
@@ -286,12 +333,19 @@ impl<'m> Reader<'m> {
                 };
                 let free: BTreeSet<_> = node.bodies().flat_map(Body::free).cloned().collect();
                 node.captures.extend(free);
+                if let Some(prepare) = operator.prepare.filter(|_| self.bad_tensor.is_none()) {
+                    let prepared = prepare(&mut node, &mut self.tensors);
+                    self.bad_tensor =
+                        prepared.err().map(|problem| format!("{}: {op}: {problem}", node.name));
+                }
+                if let ("Constant", [name], Some(Attribute::Tensor(data))) =
+                    (operator.name, &node.outputs[..], node.attributes.get("value"))
+                {
+                    self.tensors.visible.insert(name.clone(), data.clone());
+                }
                 into.push(node);
             } else {
-                let domain =
-                    if is_standard(&node.domain) { "" } else { &format!("{}.", node.domain) };
-                let op = format!("{domain}{}", node.op_type).escape_debug().to_string();
-                self.unsupported.entry(op).or_insert((0, name)).0 += 1;
+                self.unsupported.entry(op.escape_debug().to_string()).or_insert((0, name)).0 += 1;
             }
         }
         Ok(())

@@ -153,6 +153,14 @@ pub struct ValueInfo {
 pub struct Type {
     #[prost(message, optional, tag = "1")]
     pub tensor_type: Option<TensorType>,
+    #[prost(message, optional, boxed, tag = "9")]
+    pub optional_type: Option<Box<OptionalType>>,
+}
+
+#[derive(Clone, Message)]
+pub struct OptionalType {
+    #[prost(message, optional, tag = "1")]
+    pub elem_type: Option<Type>,
 }
 
 #[derive(Clone, Message)]

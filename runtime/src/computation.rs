@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use hetr_graph::{Binding, Function};
+use hetr_graph::{Array, Binding, Function};
 use indexmap::IndexMap;
 
 use crate::compile::Compiled;
@@ -39,6 +39,27 @@ pub struct Computation {
     plans: Mutex<IndexMap<(u32, Binding), Arc<Compiled>>>,
 }
 
+/// A call whose last stage is ready to run.
+pub(crate) struct Staged {
+    pub binding: Binding,
+    earlier: Vec<Arc<Compiled>>,
+    pub last: Arc<Compiled>,
+    /// What the earlier stages have handed on.
+    handed: Vec<(String, Array)>,
+}
+
+impl Staged {
+    pub fn stages(&self) -> impl Iterator<Item = &Arc<Compiled>> {
+        self.earlier.iter().chain([&self.last])
+    }
+
+    /// The call's own `feeds`, and all others that a stage reads.
+    pub fn feeds<'a>(&'a self, feeds: &'a [Feed<'_>]) -> Vec<Feed<'a>> {
+        let handed = self.handed.iter().map(|(name, array)| Feed::of_array(name, array));
+        feeds.iter().map(Feed::borrowed).chain(handed).collect()
+    }
+}
+
 impl Computation {
     pub(crate) fn new(shared: Arc<Shared>, function: Function) -> Result<Self> {
         let computation = Self { shared, function: Arc::new(function), plans: Mutex::default() };
@@ -55,27 +76,24 @@ impl Computation {
     pub fn run<'a>(&self, feeds: impl IntoIterator<Item = Feed<'a>>) -> Result<Results> {
         let feeds: Vec<_> = feeds.into_iter().collect();
         self.shared.session()?.in_step(|session| {
-            let (_, compiled) = self.compiled_for(session, &feeds)?;
-            let values = session.run(&compiled, &self.function, &feeds)?;
+            let staged = self.compiled_for(session, &feeds)?;
+            let values = session.run(&staged.last, &self.function, &staged.feeds(&feeds))?;
             Ok(Results::new(self.function.clone(), values, session.spare.clone()))
         })
     }
 
-    /// The whole plan for `feeds`. Where a computed value decides a shape, this runs what leads to
-    /// that value.
-    pub(crate) fn compiled_for(
-        &self,
-        session: &mut Session,
-        feeds: &[Feed<'_>],
-    ) -> Result<(Binding, Arc<Compiled>)> {
-        let mut binding = self.function.binding(feeds)?;
-        loop {
-            let compiled = self.compiled(session, binding.clone())?;
-            if !compiled.plan.placed.module.is_prefix {
-                return Ok((binding, compiled));
-            }
-            binding.push(session.run(&compiled, &self.function, feeds)?.remove(0));
+    /// The plans for `feeds`. Where computed values decide shapes, this runs all stages but the last.
+    pub(crate) fn compiled_for(&self, session: &mut Session, feeds: &[Feed<'_>]) -> Result<Staged> {
+        let binding = self.function.binding(feeds)?;
+        let last = self.compiled(session, binding.clone())?;
+        let mut staged = Staged { binding, earlier: Vec::new(), last, handed: Vec::new() };
+        while let Some(prefix) = staged.last.plan.placed.module.prefix.clone() {
+            let results = session.run(&staged.last, &self.function, &staged.feeds(feeds))?;
+            staged.handed.extend(staged.binding.advance(&prefix, results));
+            let next = self.compiled(session, staged.binding.clone())?;
+            staged.earlier.push(std::mem::replace(&mut staged.last, next));
         }
+        Ok(staged)
     }
 
     /// What a call does and costs, for a computation without open axes.
@@ -109,10 +127,10 @@ impl Computation {
 
 impl ComputationExt for Computation {
     fn has_16_bit_floats(&self, feeds: &[Feed<'_>]) -> Result<bool> {
-        let (_, compiled) =
+        let staged =
             self.session()?.together("compiling", |session| self.compiled_for(session, feeds))?;
-        let nodes = &compiled.plan.placed.module.nodes;
-        Ok(nodes.iter().any(|node| matches!(node.ty.dtype, crate::DType::F16 | crate::DType::BF16)))
+        let mut nodes = staged.stages().flat_map(|stage| &stage.plan.placed.module.nodes);
+        Ok(nodes.any(|node| matches!(node.ty.dtype, crate::DType::F16 | crate::DType::BF16)))
     }
 
     fn prepare(&self, lengths: &[(&str, usize)]) -> Result<()> {
@@ -124,9 +142,13 @@ impl ComputationExt for Computation {
 
     fn submit(&self, feeds: &[Vec<Feed<'_>>], overlaps: bool) -> Result<Submitted> {
         self.session()?.in_step(|session| {
-            let plans = feeds.iter().map(|feeds| Ok(self.compiled_for(session, feeds)?.1));
+            let plans = feeds.iter().map(|feeds| self.compiled_for(session, feeds));
             let plans = plans.collect::<Result<Vec<_>>>()?;
-            let calls = Vec::from_iter(plans.iter().zip(feeds.iter().map(Vec::as_slice)));
+            let feeds =
+                Vec::from_iter(plans.iter().zip(feeds).map(|(staged, own)| staged.feeds(own)));
+            let calls = Vec::from_iter(
+                plans.iter().map(|staged| &staged.last).zip(feeds.iter().map(Vec::as_slice)),
+            );
             match overlaps {
                 true => session.submit(&calls, &self.function),
                 false => session.run_all(&calls, &self.function).map(Submitted::Done),

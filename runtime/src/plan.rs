@@ -205,7 +205,7 @@ impl Plan {
                 size(bytes)
             )?;
         }
-        if self.compiled.plan.placed.module.is_prefix {
+        if self.compiled.plan.placed.module.prefix.is_some() {
             write!(f, "\nincomplete: the rest of the call depends on a value that this computes")?;
         }
         self.barriers()

@@ -49,20 +49,27 @@ impl Computation {
     ) -> Result<Profile> {
         let feeds: Vec<_> = feeds.into_iter().collect();
         let mut session = self.shared.session()?;
-        let compiled = session.in_step(|session| {
-            let (_, compiled) = self.compiled_for(session, &feeds)?;
-            session.run(&compiled, &self.function, &feeds).map(|_| compiled)
+        let staged = session.in_step(|session| {
+            let staged = self.compiled_for(session, &feeds)?;
+            session.run(&staged.last, &self.function, &staged.feeds(&feeds))?;
+            Ok(staged)
         })?;
-        let (mut totals, mut timings) = (Vec::new(), Vec::new());
+        let (feeds, mut totals, mut timings) = (staged.feeds(&feeds), Vec::new(), Vec::new());
         for _ in 0..calls.max(1) {
             let since = Instant::now();
-            timings.push(session.profile(&compiled, &feeds)?);
+            let stages = staged.stages().map(|stage| session.profile(stage, &feeds));
+            timings.push(Vec::from_iter(stages.collect::<Result<Vec<_>>>()?.into_iter().flatten()));
             totals.push(since.elapsed());
         }
         let of_part = |(at, part)| {
             kernel_times(part, &timings.iter().map(|call| &call[at]).collect::<Vec<_>>())
         };
-        let kernels = compiled.all_parts().iter().enumerate().flat_map(of_part).collect();
+        let kernels = staged
+            .stages()
+            .flat_map(|stage| stage.all_parts())
+            .enumerate()
+            .flat_map(of_part)
+            .collect();
         Ok(Profile { call: median(totals.into_iter()), kernels })
     }
 }

@@ -52,11 +52,12 @@ impl Reference {
                 crate::memory::limit(),
             )?;
             self.initialise(&function, &module)?;
-            let mut values = run(&module, &feeds, &mut self.variables)?;
-            if !module.is_prefix {
+            let values = run(&module, &feeds, &mut self.variables)?;
+            let Some(prefix) = &module.prefix else {
                 return Ok(Results::new(Arc::new(function), values, Default::default()));
-            }
-            binding.push(values.remove(0));
+            };
+            binding.advance(prefix, values);
+            binding.forget_handed();
         }
     }
 

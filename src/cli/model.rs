@@ -86,7 +86,7 @@ impl ModelArgs {
 
     #[cfg(feature = "onnx")]
     fn read_onnx<'g>(&self, path: &Path, g: &'g Graph) -> Result<Model<'g>> {
-        let import = crate::onnx::Import::new(path);
+        let import = crate::onnx::Import::new(path).results(&self.result);
         let import = if self.allow_outside_data { import.allow_outside_data() } else { import };
         let hetr_onnx::Imported { inputs, outputs, rewritten, .. } = import.into_graph(g)?.0;
         Ok(Model { inputs, outputs, rewritten })

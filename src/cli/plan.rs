@@ -163,6 +163,6 @@ fn to_json(plan: &crate::Plan) -> Value {
         "devices": plan.devices().into_iter().map(device).collect::<Value>(),
         "transfers": plan.transfers().into_iter().map(transfer).collect::<Value>(),
         "barriers": plan.barriers(),
-        "complete": !plan.compiled().plan.placed.module.is_prefix,
+        "complete": plan.compiled().plan.placed.module.prefix.is_none(),
     })
 }

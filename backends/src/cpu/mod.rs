@@ -12,6 +12,7 @@ mod element;
 mod epilogue;
 mod experts_gradient;
 mod float_mode;
+mod forest;
 mod fused;
 mod grid;
 mod indexed;
@@ -27,6 +28,7 @@ mod pooling;
 mod quantized;
 mod simd;
 mod sort;
+mod suppress;
 #[cfg(test)]
 pub mod tests;
 mod weights;
@@ -63,7 +65,7 @@ type Prepare = fn(&Call, Target) -> Box<dyn Prepared>;
 
 /// The ops that have a kernel of their own.
 const KERNELS: &[(Claim, Prepare)] = {
-    use DType::{BF16, F16, F32, I8, I32, U8};
+    use DType::{BF16, F16, F32, F64, I8, I32, U8};
     use Layout::*;
     use OpKind::*;
     let weights: &[&[DType]] =
@@ -97,6 +99,8 @@ const KERNELS: &[(Claim, Prepare)] = {
         (Claim::new(Pool, &[F32]).layout(ContiguousRows).max_rank(5), pooling::prepare),
         (Claim::new(PoolGrad, &[F32]).layout(ContiguousRows).max_rank(5), pooling::prepare),
         (Claim::new(TopK, NUMBERS), sort::prepare),
+        (Claim::new(Suppress, &[F32]).layout(Dense), suppress::prepare),
+        (Claim::new(Forest, &[F32, F64]).layout(Dense), forest::prepare),
         (Claim::new(Dequantize, &[U8]).layout(Dense), quantized::dequantize),
         (Claim::new(QuantizedMatmul, &[F32]).layout(Dense), quantized::matmul),
         (Claim::new(Experts, &[F32]).layout(Dense), quantized::experts),

@@ -47,13 +47,26 @@ impl<'a> Binder<'a> {
         }
     }
 
-    pub fn run(&mut self, entries: &[SourceOpId]) -> Result<(), GraphError> {
+    /// Binds all but the entries that wait for a value which devices must compute, and returns those.
+    pub fn run(&mut self, entries: &[SourceOpId]) -> Result<HashSet<SourceOpId>, GraphError> {
         let built = entries.iter().map(|&id| self.model.entry(id));
         let built = built.filter(|entry| !entry.is_imported());
         if self.model.has_imports() {
             self.relied_on = built.flat_map(|entry| entry.operands.clone()).collect();
         }
-        entries.iter().try_for_each(|&id| self.step(id, entries))
+        let mut waiting = HashSet::new();
+        for &id in entries {
+            let operands = self.model.entry(id).operands_in(self.mode);
+            let outcome =
+                (!operands.iter().any(|own| waiting.contains(own))).then(|| self.step(id, entries));
+            match outcome {
+                Some(Ok(())) => {}
+                // Any other error shows again in the last stage.
+                Some(Err(error)) if self.emitter.folder.misses() == 0 => return Err(error),
+                _ => _ = waiting.insert(id),
+            }
+        }
+        Ok(waiting)
     }
 
     /// Binds one of `entries`.

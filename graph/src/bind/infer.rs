@@ -39,7 +39,7 @@ pub(crate) fn infer_shapes(model: &mut Model, values: &[SourceOpId]) -> Result<(
         let lengths: Vec<_> = open.iter().enumerate().map(length).collect();
         let names = open.iter().map(|axis| model.axis_names[axis.index()].clone());
         let binding: Binding = names.zip(lengths.clone()).collect();
-        let emitter = Emitter::with_folder(model.blank(), Folder::new(&[], true));
+        let emitter = Emitter::with_folder(model.blank(), Folder::new(&binding, true));
         let mut binder = Binder::new(model, Mode::Eval, &emitter, &binding);
         for &id in &entries {
             let operands = model.entry(id).operands_in(Mode::Eval);
@@ -47,7 +47,7 @@ pub(crate) fn infer_shapes(model: &mut Model, values: &[SourceOpId]) -> Result<(
                 || model.entry(id).is_variable()
             {
                 let outcome = binder.step(id, &entries);
-                if is_certain && emitter.folder.wanted().is_none() {
+                if is_certain && emitter.folder.misses() == 0 {
                     outcome?;
                 }
             }

@@ -4,6 +4,7 @@ mod binder;
 mod feeds;
 mod infer;
 mod spread;
+mod stages;
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 
@@ -19,6 +20,7 @@ use crate::{
 };
 use binder::Binder;
 pub(crate) use infer::infer_shapes;
+pub use stages::Prefix;
 
 /// Some outputs of a graph, as a function from a binding to a module. It holds a copy of the graph,
 /// which the user may go on changing.
@@ -145,25 +147,19 @@ impl Function {
         open
     }
 
-    /// The module for this binding, which may be only a [prefix](Module::is_prefix).
+    /// The module for this binding, which may be only a [prefix](Module::prefix).
     pub fn bind(&self, binding: &Binding, precision: Precision) -> Result<Module, GraphError> {
-        let emitter =
-            Emitter::with_folder(self.blank.clone(), Folder::new(&binding.computed, false));
+        let emitter = Emitter::with_folder(self.blank.clone(), Folder::new(binding, false));
         let mut binder = Binder::new(&self.model, self.mode, &emitter, binding);
-        let (outcome, wanted) = (binder.run(&self.live), emitter.folder.wanted());
+        let waiting = binder.run(&self.live)?;
+        let node = |id: &SourceOpId| Some(binder.values.get(id)?.id);
+        let results = Vec::from_iter(self.results.iter().filter_map(node));
+        let read = waiting.iter().flat_map(|&id| self.model.entry(id).operands_in(self.mode));
+        let read = read.chain(&self.results).filter_map(|id| binder.values.get(id));
+        let live = read.map(|value| value.unrounded().unwrap_or(*value).id).collect();
         let f16_forms = emitter.unrounded.borrow().values().copied().collect();
-        let mut module = if let Some(wanted) = wanted {
-            // It changes no variable, so the rest of the call sees the same weights and draws.
-            let prefix = autocast(emitter.finish(vec![wanted]), precision, &f16_forms);
-            let prefix = Module { is_prefix: true, ..prefix };
-            let kept = prefix.iter().filter(|(_, node)| !matches!(node.op, Op::Assign(_)));
-            let kept: Vec<_> = kept.map(|(id, _)| id).collect();
-            prefix.reordered(kept)
-        } else {
-            outcome?;
-            let results = self.results.iter().map(|id| binder.values[id].id).collect();
-            autocast(emitter.finish(results), precision, &f16_forms)
-        };
+        let mut module =
+            autocast(stages::finish(emitter, binding, results, live), precision, &f16_forms);
         if self.model.has_imports() {
             // Imported ops leave much behind that they looked through or worked out.
             module = module.pruned();
@@ -217,7 +213,11 @@ impl Function {
         let binding = Binding::new();
         let mut binder = Binder::new(&self.model, self.mode, emitter, &binding);
         binder.first_values = true;
-        binder.run(&needed)?;
+        if !binder.run(&needed)?.is_empty() {
+            return Err(self
+                .model
+                .error(id, "a computed value decides the shape of its first value".into()));
+        }
         Ok(binder.values[&id].id)
     }
 }

@@ -30,7 +30,11 @@ impl Emitter {
         lower: impl FnOnce() -> Result<T, String>,
     ) -> Result<T, String> {
         self.import.replace(Some(Import { unnamed, problem: None, unrolled: 0 }));
+        let trace = Trace::new(self);
         let lowered = lower().and_then(|lowered| self.check().map(|()| lowered));
+        if lowered.is_err() {
+            trace.take_checks();
+        }
         self.import.take();
         lowered
     }
@@ -65,13 +69,13 @@ impl Emitter {
         lower: impl FnOnce() -> Result<T, String>,
     ) -> Result<Option<T>, String> {
         self.check()?;
-        let (trace, wanted) = (Trace::new(self), self.folder.wanted());
+        let (trace, misses) = (Trace::new(self), self.folder.misses());
         let outcome = lower().and_then(|lowered| self.check().map(|()| lowered));
         if outcome.is_err() {
             trace.take_checks();
             self.import.borrow_mut().iter_mut().for_each(|import| import.problem = None);
         }
-        if self.folder.wanted() == wanted { Ok(outcome.ok()) } else { outcome.map(Some) }
+        if self.folder.misses() == misses { Ok(outcome.ok()) } else { outcome.map(Some) }
     }
 
     /// Counts `steps` of a loop whose length the model decides against [`MAX_NODES`].
@@ -129,6 +133,15 @@ impl Val<'_> {
     pub fn known(self) -> Result<Arc<Array>, String> {
         self.emitter.check()?;
         self.emitter.folder.demand(&self.emitter.module(), self.id)
+    }
+
+    /// The same, with the `others` that its op goes on to read. If devices have to compute it, they
+    /// hand those on too.
+    pub fn known_beside(self, others: &[Self]) -> Result<Arc<Array>, String> {
+        let are_real = !others.iter().any(|other| other.is_of_round());
+        self.known().inspect_err(|_| {
+            self.emitter.folder.keep(others.iter().filter(|_| are_real).map(|other| other.id))
+        })
     }
 
     /// Whether it can differ between the rounds of a loop that is being [traced](super::Trace).

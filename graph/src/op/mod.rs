@@ -14,6 +14,7 @@ mod effect;
 mod elementwise;
 mod experts;
 mod factors;
+mod forest;
 mod indexed;
 mod loops;
 mod normalise;
@@ -25,6 +26,7 @@ mod scan;
 mod shape;
 mod sort;
 mod source;
+mod suppress;
 mod window;
 
 use std::borrow::Cow;
@@ -40,6 +42,7 @@ pub use effect::{Assign, CheckIndex, Message};
 pub use elementwise::{Binary, Compare, Elementwise, GELU_CUBIC, GELU_LINEAR, Reduction, Unary};
 pub use experts::{Activation, Experts, ExpertsGrad};
 pub use factors::{Exchanged, Factors, gcd};
+pub use forest::Forest;
 pub use indexed::{Gather, Scatter, ScatterAdd};
 pub use loops::{Body, Loop, Output, Parameter, Rounds};
 pub use normalise::{CrossEntropy, LayerNorm, Softmax};
@@ -51,6 +54,7 @@ pub use scan::CumulativeSum;
 pub use shape::{Broadcast, Concat, Identity, Reshape, Slice};
 pub use sort::TopK;
 pub use source::{Constant, Input, Iota, Variable};
+pub use suppress::Suppress;
 pub use window::WindowAxis;
 
 use crate::{Array, DType, Kind, Region, Type, Val, ensure};
@@ -338,6 +342,8 @@ ops! {
     Assign "assign" External,
     CheckIndex "check indices" External,
     ExpertsGrad "experts gradient" Composite,
+    Suppress "non-maximum suppression" Composite,
+    Forest "forest" Composite,
     // These stay last: serde does not count a skipped variant when it reads by number.
     #[serde(skip)] Resample "resample" Composite,
     #[serde(skip)] Loop "loop" Primitive,
@@ -412,7 +418,12 @@ impl Op {
     pub(crate) fn is_internal(&self) -> bool {
         matches!(
             self,
-            Self::AttentionGrad(_) | Self::PoolGrad(_) | Self::ExpertsGrad(_) | Self::CheckIndex(_)
+            Self::AttentionGrad(_)
+                | Self::PoolGrad(_)
+                | Self::ExpertsGrad(_)
+                | Self::CheckIndex(_)
+                | Self::Suppress(_)
+                | Self::Forest(_)
         )
     }
 

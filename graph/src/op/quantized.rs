@@ -88,9 +88,21 @@ impl Composite for Dequantize {
             let mantissa = (fraction + exponent.min(1) * 1024) * (high / 128 * -2 + 1);
             mantissa.cast(DType::F32) * units.gather(0, exponent)
         };
+        let single = |first: usize| {
+            let [low, middle, high, top] = [0, 1, 2, 3].map(|byte| bytes.at(0, first + byte));
+            let exponent = top.remainder(128) * 2 + high / 128;
+            let units = emitter.table(DType::F64, &[256], |at| match at[0] {
+                255 => f64::INFINITY,
+                exponent => 2f64.powi(exponent.max(1) as i32 - 150),
+            });
+            let fraction = (high.remainder(128) * 256 + middle) * 256 + low;
+            let mantissa = (fraction + exponent.min(1) * (1 << 23)) * (top / 128 * -2 + 1);
+            (mantissa.cast(DType::F64) * units.gather(0, exponent)).cast(DType::F32)
+        };
         let of_group = |which: usize, factor: usize| {
             let integers = integer(&|at| layout.scale_and_min(at / layout.group)[which]);
-            integers.cast(DType::F32) * half(factor)
+            integers.cast(DType::F32)
+                * if layout.is_factor_f32 { single(factor) } else { half(factor) }
         };
         let mut quants = integer(&|at| layout.quant(at));
         if layout.is_non_linear {
@@ -110,10 +122,27 @@ impl fmt::Display for Dequantize {
 
 impl Val<'_> {
     /// The elements of these blocks.
-    pub(super) fn dequantized(self, format: BlockFormat) -> Self {
+    pub fn dequantized(self, format: BlockFormat) -> Self {
         let (layout, last) = (format.layout(), self.rank() - 1);
         let ty = self.ty().with_len(last, self.len(last) / layout.bytes * layout.elements);
         self.apply(Dequantize { format }, &[], ty.with_dtype(DType::F32))
+    }
+
+    /// The product of these f32 `[row.., input]` with `weight[column, block, bytes]`. Kernels round their
+    /// operand to bytes. If it `is_exact`, they also multiply what that rounding leaves out, which
+    /// together has about 15 bits.
+    pub fn quantized_matmul(self, weight: Self, format: BlockFormat, is_exact: bool) -> Self {
+        let rows = self.rank() - 1;
+        let mut x = self.split(rows, weight.len(1));
+        if is_exact {
+            let most =
+                x.abs().reduce_keepdims(Reduction::Max, &[rows + 1]).max(f64::from(MIN_ACTIVATION));
+            let rounded = ((x * (127.0 / most)).round() * (most / 127.0)).detach();
+            x = self.emitter.stack(&[rounded, x - rounded], rows);
+        }
+        let dims = [&x.dims()[..x.rank() - 2], &weight.dims()[..1]].concat();
+        let y = x.apply(QuantizedMatmul { format }, &[weight], x.ty_with(&dims));
+        if is_exact { y.at(rows, 0) + y.at(rows, 1) } else { y }
     }
 
     /// Each [group](ACTIVATION_GROUP) of its elements rounded to 255 levels. The gradient passes

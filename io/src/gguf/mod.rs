@@ -55,7 +55,8 @@ impl Encoding {
             _ => {
                 let name = OTHERS.iter().find(|(other, _)| *other == code);
                 let name = name.map_or(code.to_string(), |(_, name)| (*name).into());
-                let known = BlockFormat::ALL.map(|format| format.to_string()).join(", ");
+                let known = BlockFormat::ALL.into_iter().filter(|own| !own.layout().is_factor_f32);
+                let known = Vec::from_iter(known.map(|format| format.to_string())).join(", ");
                 return refuse(format!(
                     "its type {name} is not supported, only F32, F16, BF16, {known}"
                 ));

@@ -1,6 +1,7 @@
 //! Attention and rotary embeddings.
 
-use hetr_graph::{DType, Reduction, Val};
+use hetr_graph::op::Rounds;
+use hetr_graph::{DType, Reduction, Round, Val};
 
 use super::{Operator, Values, many, one};
 use crate::call::Call;
@@ -8,6 +9,8 @@ use crate::{Result, ensure};
 
 pub const TABLE: &[Operator] = &[
     many("Attention", attention).formula().settings(&[3]),
+    one("ai.onnx.preview.FlexAttention", flexible).formula(),
+    many("LinearAttention", linear),
     one("RotaryEmbedding", rotary).formula().settings(&[1, 2]),
 ];
 
@@ -85,19 +88,93 @@ fn rotary<'a>(c: &Call<'a>) -> Result<Val<'a>> {
     let x = with_heads(c, 0, "num_heads")?;
     let turned =
         Some(c.counts("rotary_embedding_dim", 1, 0)?[0]).filter(|&len| len > 0).unwrap_or(x.len(3));
-    ensure!(turned <= x.len(3), "it turns {turned} elements of {}", x.len(3));
     let table = |position| -> Result<Val<'a>> {
         let table = c.ranked(position, 2..=3)?;
         let picked = c.optional(3).map(|ids| table.take(0, ids.indices_on(table.dims()[0])));
         Ok(picked.unwrap_or(table).unsqueeze(1))
     };
-    let (cos, sin, front) = (table(1)?, table(2)?, x.slice(3, 0..turned));
-    let (pairs, axis) = match c.flag("interleaved", false) {
+    like_first(c, rotated(x, [table(1)?, table(2)?], turned, c.flag("interleaved", false))?)
+}
+
+/// `x[batch, head, position, head_dim]` with its first elements `turned` in pairs.
+pub fn rotated<'a>(
+    x: Val<'a>,
+    [cos, sin]: [Val<'a>; 2],
+    turned: usize,
+    is_interleaved: bool,
+) -> Result<Val<'a>> {
+    ensure!(turned <= x.len(3), "it turns {turned} elements of {}", x.len(3));
+    let front = x.slice(3, 0..turned);
+    let (pairs, axis) = match is_interleaved {
         true => (front.regroup(3..4, &[turned / 2, 2]), 4),
         false => (front.split(3, 2), 3),
     };
     let [a, b] = [0, 1].map(|part| pairs.at(axis, part));
     let rotated =
-        c.emitter.stack(&[cos * a - sin * b, sin * a + cos * b], axis).reshape(&front.shape());
-    like_first(c, c.emitter.concat(&[rotated, x.slice(3, turned..x.len(3))], 3))
+        x.emitter.stack(&[cos * a - sin * b, sin * a + cos * b], axis).reshape(&front.shape());
+    Ok(x.emitter.concat(&[rotated, x.slice(3, turned..x.len(3))], 3))
+}
+
+fn flexible<'a>(c: &Call<'a>) -> Result<Val<'a>> {
+    let q = c.ranked(0, 4..=4)?;
+    let [k, v] = [c.ranked(1, 4..=4)?, c.ranked(2, 4..=4)?]
+        .map(|x| x.repeated(2, q.len(1) / x.len(1).max(1)).merge(1..3));
+    let scale =
+        c.floats("scale").map_or((q.len(3) as f64).sqrt().recip(), |_| c.float("scale", 1.0));
+    let changed = |x: Val<'a>, name: &str| match c.node.attributes.contains_key(name) {
+        true => Ok(c
+            .run(c.body(name)?, &[x])?
+            .first()
+            .ok_or(format!("{name} has no output"))?
+            .expand(&x.dims())),
+        false => Result::Ok(x),
+    };
+    let scores =
+        (q.matmul(k.move_axis(3, 2)) * scale).cast(c.dtype("softmax_precision", q.dtype())?);
+    Ok(changed(changed(scores, "score_mod")?.softmax(3), "prob_mod")?.cast(v.dtype()).matmul(v))
+}
+
+/// Attention whose state is a matrix for each head, which each token decays and corrects.
+fn linear<'a>(c: &Call<'a>) -> Result<Values<'a>> {
+    let rule = c.choice("update_rule", &["gated_delta", "linear", "gated", "delta"])?;
+    let (queries, keys) = (c.count("q_num_heads")?, c.count("kv_num_heads")?);
+    let heads = Some(c.counts("v_num_heads", 1, 0)?[0]).filter(|&count| count > 0).unwrap_or(keys);
+    // `[position, batch, head, ..]`, with each head as often as there are more of the values'.
+    let by_head = |position, count: usize| {
+        let x = c.ranked(position, 3..=3)?.cast(DType::F32).move_axis(1, 0).split(2, count);
+        Result::Ok(x.repeated(3, (heads / count).max(1)).merge(2..4))
+    };
+    let (q, k, v) = (by_head(0, queries)?.split(2, heads), by_head(1, keys)?, by_head(2, heads)?);
+    let mut sliced = vec![q, k, v];
+    if rule.starts_with("gated") {
+        sliced.push(by_head(4, heads)?.exp());
+    }
+    if rule.ends_with("delta") {
+        sliced.push(by_head(5, c.ranked(5, 3..=3)?.len(2).max(1))?);
+    }
+    c.emitter.check()?;
+    ensure!(sliced.iter().all(|x| x.len(0) == q.len(0)), "its inputs differ in length");
+    let past = c.optional(3).unwrap_or(c.input(0)?.like(0));
+    let step = |state: &[Val<'a>], token: &[Val<'a>]| {
+        let (q, k, mut v) = (token[0], token[1].unsqueeze(3), token[2].unsqueeze(2));
+        let state =
+            if rule.starts_with("gated") { state[0] * token[3].unsqueeze(3) } else { state[0] };
+        if rule.ends_with("delta") {
+            v = (v - k.move_axis(3, 2).matmul(state)) * token[token.len() - 1].unsqueeze(3);
+        }
+        let state = state + k * v;
+        Ok(Round {
+            state: vec![state],
+            outputs: [q.matmul(state)].into_iter().chain(c.wants(2).then_some(state)).collect(),
+        })
+    };
+    let first = past.cast(DType::F32).expand(&[&k.dims()[1..], &v.dims()[3..]].concat());
+    let Round { state, outputs } =
+        c.emitter.repeat(Rounds::along(q.dims()[0], false), &[first], &sliced, step)?;
+    let scale = Some(c.float("scale", 0.0))
+        .filter(|&scale| scale != 0.0)
+        .unwrap_or((k.len(3) as f64).sqrt().recip());
+    let y = (outputs[0] * scale).merge(2..5).move_axis(0, 1).cast(c.input(0)?.dtype());
+    let states = state.into_iter().chain(outputs.get(1).map(|all| all.move_axis(0, 1)));
+    Ok([y].into_iter().chain(states.map(|state| state.cast(past.dtype()))).collect())
 }

@@ -152,6 +152,23 @@ impl<'a, F: Fn(&[Val<'a>], &[Val<'a>]) -> Result<Round<'a>>> Looping<'a, F> {
     }
 }
 
+/// A loop of at least one round and at most `most`. `step` also says whether to go on.
+pub fn repeat_while<'a>(
+    emitter: &'a Emitter,
+    most: usize,
+    first: &[Val<'a>],
+    step: impl Fn(&[Val<'a>]) -> Result<(Val<'a>, Round<'a>)>,
+) -> Result<Round<'a>> {
+    let step = |state: &[Val<'a>], _: &[Val<'a>]| {
+        let (goes_on, next) = step(&state[2..])?;
+        Ok(Round { state: [&[goes_on, state[1] + 1], &next.state[..]].concat(), ..next })
+    };
+    let first = [&[emitter.scalar(DType::Bool, 1), emitter.scalar(DType::I64, 0)], first].concat();
+    let mut last =
+        Looping { emitter, most, is_conditional: true, sliced: Vec::new(), step }.run(first)?;
+    Ok(Round { state: last.state.split_off(2), ..last })
+}
+
 fn is_true(condition: Val<'_>) -> Result<bool> {
     Ok(sequence::known(condition)?.scalars().all(Element::from_scalar))
 }

@@ -1,6 +1,6 @@
 //! Ops that pick by index, or find indices.
 
-use hetr_graph::{DType, Dim, Reduction, Val, for_each_index};
+use hetr_graph::{DType, Dim, Reduction, Val};
 
 use super::{Operator, Values, many, one};
 use crate::call::{self, Call};
@@ -11,8 +11,6 @@ pub const TABLE: &[Operator] = &[
     one("GatherElements", gather_elements),
     one("GatherND", gather_nd),
     one("OneHot", one_hot).known(&[1]).settings(&[2]),
-    one("Compress", compress).known(&[1]),
-    one("NonZero", non_zero).known(&[0]),
     one("ReverseSequence", reverse_sequence),
     one("ArgMax", |c| arg(c, Reduction::Max)).formula(),
     one("ArgMin", |c| arg(c, Reduction::Min)).formula(),
@@ -79,26 +77,6 @@ fn one_hot<'a>(c: &Call<'a>) -> Result<Val<'a>> {
         if c.opset() < 11 { indices } else { indices.lt(0).select(indices + depth, indices) };
     let spread = indices.repeated(axis, depth);
     Ok(spread.eq(spread.positions(axis)).select(values.at(0, 1), values.at(0, 0)))
-}
-
-fn compress<'a>(c: &Call<'a>) -> Result<Val<'a>> {
-    let x = c.input(0)?;
-    let x = if c.ints("axis").is_some() { x } else { x.merge(0..x.rank()) };
-    let (axis, is_kept) = (c.axis(0, x.rank())?, c.known_as::<bool>(1)?);
-    let kept: Vec<_> = (0..is_kept.len().min(x.len(axis))).filter(|&at| is_kept[at]).collect();
-    Ok(x.take(axis, c.emitter.vector(DType::I64, &kept)))
-}
-
-fn non_zero<'a>(c: &Call<'a>) -> Result<Val<'a>> {
-    let (shape, mut elements) = (c.input(0)?.shape(), c.known_as::<bool>(0)?.into_iter());
-    let (mut found, mut count) = (Vec::new(), 0);
-    for_each_index(&shape, |index| {
-        if elements.next() == Some(true) {
-            found.extend_from_slice(index);
-            count += 1;
-        }
-    });
-    Ok(c.emitter.table(DType::I64, &[shape.len(), count], |at| found[at[1] * shape.len() + at[0]]))
 }
 
 fn reverse_sequence<'a>(c: &Call<'a>) -> Result<Val<'a>> {

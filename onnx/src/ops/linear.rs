@@ -2,7 +2,8 @@
 
 use std::f64::consts::TAU;
 
-use hetr_graph::{DType, Val, contract};
+use hetr_graph::op::Rounds;
+use hetr_graph::{DType, Reduction, Round, Val, contract};
 
 use super::integer::Product;
 use super::{Operator, one};
@@ -14,19 +15,20 @@ pub const TABLE: &[Operator] = &[
     one("Gemm", gemm).formula().weights(&[0, 1, 2]),
     one("GroupedMatMul", grouped).formula().weights(&[1, 3]),
     one("Einsum", einsum).formula().weights(&[0, 1, 2]),
+    one("Det", determinant).formula(),
     one("DFT", dft).formula().known(&[1, 2]),
     one("STFT", stft).formula().known(&[1, 3]).settings(&[2]),
 ];
 
-fn matmul<'a>(a: Val<'a>, b: Val<'a>) -> Val<'a> {
+pub fn matmul<'a>(a: Val<'a>, b: Val<'a>) -> Val<'a> {
     Product::Matmul.of_floats(a, b).unwrap_or_else(|| a.matmul(b))
 }
 
-fn transposed(x: Val<'_>, is_asked: bool) -> Val<'_> {
+pub fn transposed(x: Val<'_>, is_asked: bool) -> Val<'_> {
     if is_asked && x.rank() > 1 { x.move_axis(x.rank() - 1, x.rank() - 2) } else { x }
 }
 
-fn scaled(x: Val<'_>, by: f64) -> Val<'_> {
+pub fn scaled(x: Val<'_>, by: f64) -> Val<'_> {
     match by {
         1.0 => x,
         _ if x.is_float() => x * by,
@@ -61,6 +63,38 @@ fn grouped<'a>(c: &Call<'a>) -> Result<Val<'a>> {
     let groups = c.ranked(2, 2..=2)?.checked_on(weights.dims()[0]);
     let all = contract([(x, b"mk"), (weights, b"gkn")], b"mgn");
     Ok(c.optional(3).map_or(all, |bias| all + bias.expand(&all.dims())).gather(1, groups))
+}
+
+/// Gaussian elimination. Each round takes the largest element of a column from the rows that are left.
+fn determinant<'a>(c: &Call<'a>) -> Result<Val<'a>> {
+    let x = c.ranked(0, 2..)?;
+    let (rows, columns) = (x.rank() - 2, x.rank() - 1);
+    ensure!(x.len(rows) == x.len(columns), "{:?} is not square", x.shape());
+    let step = |state: &[Val<'a>], column: &[Val<'a>]| {
+        let &[x, is_left, product] = state else { unreachable!("the state has three parts") };
+        let own = x.take(columns, column[0]).unsqueeze(columns);
+        let row = is_left.select(own.abs(), -1).arg_extreme(Reduction::Max, rows, false);
+        let is_pivot = own.positions(rows).eq(row);
+        let (pivot, passed) = (
+            own.masked(is_pivot).sum(&[rows]),
+            (is_left & own.positions(rows).lt(row)).cast(DType::I32),
+        );
+        let sign = (passed.sum(&[rows]).remainder(2) * -2 + 1).cast(x.dtype());
+        let rest = x - own / pivot.eq(0).select(x.like(1), pivot) * x.masked(is_pivot).sum(&[rows]);
+        Ok(Round {
+            state: vec![rest, is_left & !is_pivot, product * pivot * sign],
+            outputs: Vec::new(),
+        })
+    };
+    let column = x.ty().with_len(columns, 1);
+    let first = [
+        x,
+        c.emitter.full(&column.with_dtype(DType::Bool), 1),
+        c.emitter.full(&column.with_len(rows, 1), 1),
+    ];
+    let order = c.emitter.iota(x.dims()[columns]);
+    Ok(c.emitter.repeat(Rounds::along(order.dims()[0], false), &first, &[order], step)?.state[2]
+        .squeeze(&[rows, columns]))
 }
 
 /// The letters of one term. An ellipsis stands for `count` digits, which end at the same one.

@@ -3,17 +3,22 @@
 mod attention;
 mod control;
 mod convolution;
+mod detect;
 mod elementwise;
 mod indexed;
 mod integer;
 mod linear;
+mod microsoft;
+mod ml;
 mod normalise;
+mod packed;
 mod quantize;
 mod recurrent;
 mod reduce;
 mod resize;
 mod sample;
 mod scatter;
+mod select;
 mod sequences;
 mod shape;
 mod source;
@@ -22,6 +27,9 @@ use hetr_graph::Val;
 
 use crate::Result;
 use crate::call::Call;
+use crate::program::Node;
+use crate::tensors::Tensors;
+pub use microsoft::fuse_dequantize;
 pub use normalise::{RUNNING_STATISTICS, batch_norm_trains};
 pub use quantize::FAKE_QUANTIZE;
 
@@ -29,16 +37,19 @@ const TABLES: &[&[Operator]] = &[
     attention::TABLE,
     control::TABLE,
     convolution::TABLE,
+    detect::TABLE,
     elementwise::TABLE,
     indexed::TABLE,
     linear::TABLE,
     normalise::TABLE,
+    packed::TABLE,
     quantize::TABLE,
     recurrent::TABLE,
     reduce::TABLE,
     resize::TABLE,
     sample::TABLE,
     scatter::TABLE,
+    select::TABLE,
     sequences::TABLE,
     shape::TABLE,
     source::TABLE,
@@ -56,6 +67,7 @@ pub enum Lowering {
 
 /// All that is known about an op. The lists are positions among its inputs.
 pub struct Operator {
+    /// With its domain, unless that is the standard's.
     pub name: &'static str,
     pub lowering: Lowering,
     /// Whether 16-bit floats are widened before it and rounded after it.
@@ -68,10 +80,19 @@ pub struct Operator {
     pub statistics: &'static [usize],
     /// Those in which it is neither.
     pub settings: &'static [usize],
+    /// Changes a node once, as it is read.
+    pub prepare: Option<Prepare>,
 }
 
+type Prepare = fn(&mut Node, &mut Tensors) -> Result<()>;
+
 pub fn find(name: &str) -> Option<&'static Operator> {
-    TABLES.iter().copied().flatten().find(|operator| operator.name == name)
+    let name = name
+        .strip_prefix("com.microsoft.")
+        .filter(|own| microsoft::STANDARD.contains(own))
+        .unwrap_or(name);
+    let tables = [TABLES, microsoft::TABLES, ml::TABLES].into_iter().flatten();
+    tables.copied().flatten().find(|operator| operator.name == name)
 }
 
 const fn map(name: &'static str, lower: for<'a> fn(&Call<'a>, Val<'a>) -> Val<'a>) -> Operator {
@@ -96,6 +117,7 @@ impl Operator {
             weights: &[],
             statistics: &[],
             settings: &[],
+            prepare: None,
         }
     }
 
@@ -117,6 +139,10 @@ impl Operator {
 
     const fn settings(self, settings: &'static [usize]) -> Self {
         Self { settings, ..self }
+    }
+
+    const fn prepared(self, prepare: Prepare) -> Self {
+        Self { prepare: Some(prepare), ..self }
     }
 
     /// Whether its results depend on more than the types of its inputs.

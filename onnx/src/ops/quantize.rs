@@ -4,15 +4,14 @@ use hetr_graph::{DType, Reduction, Val};
 
 use super::convolution::conv_windows;
 use super::integer::{Levels, Product, requantized};
-use super::{Operator, Values, many, one};
+use super::{Operator, many, one};
 use crate::call::Call;
-use crate::{Result, ensure};
+use crate::{Result, ensure, narrow};
 
 pub const TABLE: &[Operator] = &[
-    one("QuantizeLinear", |c| levels(c).map(|(levels, dtype)| saturated(levels, dtype)))
-        .settings(&[1]),
+    one("QuantizeLinear", |c| Ok(levels(c)?[1])).settings(&[1]).prepared(narrow::note::<2>),
     one("DequantizeLinear", dequantize).settings(&[1]),
-    many("DynamicQuantizeLinear", quantize_dynamically),
+    many("DynamicQuantizeLinear", |c| Ok(quantized_dynamically(c.input(0)?).into())),
     one("MatMulInteger", |c| matmul(c, [0, 2], [1, 3])),
     one("ConvInteger", |c| convolution(c, [0, 2], [1, 3])),
     one("QLinearMatMul", |c| {
@@ -43,8 +42,7 @@ fn spread<'a>(c: &Call<'a>, parameter: Val<'a>, x: Val<'a>) -> Result<Val<'a>> {
 /// `(x, scale, zero point, bounds)` through `QuantizeLinear`, perhaps `Clip`, and `DequantizeLinear`.
 /// As in PyTorch, the gradient passes straight through where nothing is cut off.
 pub const FAKE_QUANTIZE: &Operator = &one("DequantizeLinear", |c| {
-    let ([x, scale], (levels, dtype)) = (c.inputs()?, levels(c)?);
-    let stored = saturated(levels, dtype);
+    let ([x, scale], [levels, stored]) = (c.inputs()?, levels(c)?);
     let stored = c.optional(3).map_or(stored, |low| stored.max(low));
     let stored = c.optional(4).map_or(stored, |high| stored.min(high));
     let y = restored(c, stored)?.cast(scale.dtype());
@@ -53,16 +51,22 @@ pub const FAKE_QUANTIZE: &Operator = &one("DequantizeLinear", |c| {
 })
 .settings(&[1]);
 
-/// The whole floats that stand for the first input, and the dtype that is to hold them.
-fn levels<'a>(c: &Call<'a>) -> Result<(Val<'a>, DType)> {
+/// The whole floats that stand for the first input, and the nearest integers that its type has.
+fn levels<'a>(c: &Call<'a>) -> Result<[Val<'a>; 2]> {
     let [x, scale] = c.inputs()?;
-    let dtype = c.dtype("output_dtype", c.optional(2).map_or(DType::U8, Val::dtype))?;
+    let narrow = narrow::of(c.int("narrow_type", c.int("output_dtype", 0)));
+    let usual = c.optional(2).map_or(DType::U8, Val::dtype);
+    let dtype = narrow.map_or_else(|| c.dtype("output_dtype", usual), |(dtype, _)| Ok(dtype))?;
     let precision = c.dtype("precision", scale.dtype())?;
     let [x, scale] = [x, spread(c, scale, x)?].map(|operand| operand.rounded_to(precision));
     let quotient = requantized(x, scale).unwrap_or_else(|| x / scale);
     let steps = quotient.widened().rounded_to(precision).widened().round();
     let zero = c.optional(2).map_or(Ok(steps.like(0)), |zero| spread(c, zero, x))?;
-    Ok((steps + zero.cast(steps.dtype()), dtype))
+    let levels = steps + zero.cast(steps.dtype());
+    let bounded = narrow
+        .map(narrow::range)
+        .map_or(levels, |range| levels.clamp(*range.start(), *range.end()));
+    Ok([levels, saturated(bounded, dtype)])
 }
 
 /// The floats that the quantized `x` stands for.
@@ -82,8 +86,8 @@ fn dequantize<'a>(c: &Call<'a>) -> Result<Val<'a>> {
     Ok(restored(c, c.input(0)?)?.cast(c.dtype("output_dtype", c.input(1)?.dtype())?))
 }
 
-fn quantize_dynamically<'a>(c: &Call<'a>) -> Result<Values<'a>> {
-    let x = c.input(0)?;
+/// Bytes that span the range of `x`, their scale and their zero point.
+pub fn quantized_dynamically(x: Val<'_>) -> [Val<'_>; 3] {
     let (x_base, _) = x.base();
     let axes: Vec<_> = (0..x_base.rank()).collect();
     let (others, last) = axes.split_at(axes.len().saturating_sub(1));
@@ -95,7 +99,7 @@ fn quantize_dynamically<'a>(c: &Call<'a>) -> Result<Values<'a>> {
     });
     let scale = high.gt(low).select((high - low) / 255.0, 1);
     let zero = (-low / scale).clamp(0, 255).round();
-    Ok(vec![saturated((x / scale).round() + zero, DType::U8), scale, zero.cast(DType::U8)])
+    [saturated((x / scale).round() + zero, DType::U8), scale, zero.cast(DType::U8)]
 }
 
 /// A left operand's parameter may be a vector with an element for each row.

@@ -1,13 +1,16 @@
 //! Sampling at coordinates that are computed.
 
+use hetr_graph::op::WindowAxis;
 use hetr_graph::{DType, Val, contract};
 
+use super::convolution::conv_windows;
 use super::{Operator, one};
 use crate::call::{self, Call};
 use crate::{Result, ensure};
 
 pub const TABLE: &[Operator] = &[
     one("GridSample", grid_sample).formula(),
+    one("DeformConv", deformed).formula().weights(&[1, 3]),
     one("AffineGrid", affine_grid).formula().known(&[1]),
 ];
 
@@ -80,4 +83,41 @@ fn grid_sample<'a>(c: &Call<'a>) -> Result<Val<'a>> {
         |(index, weight): (Val<'a>, Val<'a>)| table.gather(1, index) * weight.unsqueeze(last);
     let sum = corners.into_iter().map(term).fold(grid.like(0), |sum, term| sum + term);
     Ok(sum.move_axis(last, 1).cast(x.dtype()))
+}
+
+/// A convolution whose taps are each moved by an offset, and read between the pixels.
+fn deformed<'a>(c: &Call<'a>) -> Result<Val<'a>> {
+    let (x, filter, offsets) = (c.ranked(0, 4..=4)?, c.ranked(1, 4..=4)?, c.ranked(2, 4..=4)?);
+    let (windows, groups, sets) =
+        (conv_windows(c, x, filter)?, c.count("group")?, c.count("offset_group")?);
+    let (height, width) = (filter.len(2), filter.len(3));
+    // `[image, set of channels, tap row, tap column, axis, row, column]`
+    let offsets = offsets.regroup(1..2, &[sets, height, width, 2]);
+    let neighbours = |axis: usize| {
+        let WindowAxis { stride, dilation, padding } = windows[axis].window_axis;
+        let moved = offsets.at(4, axis);
+        let usual =
+            moved.positions(4 + axis) * stride + moved.positions(2 + axis) * dilation - padding[0];
+        let at = usual.cast(x.dtype()) + moved;
+        [(at.floor(), 1.0 - (at - at.floor())), (at.floor() + 1, at - at.floor())].map(
+            |(at, share)| {
+                let is_inside = at.ge(0) & at.lt(x.len(2 + axis));
+                (at.masked(is_inside).cast(DType::I64), share.masked(is_inside))
+            },
+        )
+    };
+    let (table, mut taps) = (x.split(1, sets).move_axis(2, 4).merge(2..4), x.like(0));
+    for (row, down) in neighbours(0) {
+        for (column, across) in neighbours(1) {
+            taps = taps + table.gather(2, row * x.len(3) + column) * (down * across).unsqueeze(6);
+        }
+    }
+    if c.optional(4).is_some() {
+        taps = taps * c.ranked(4, 4..=4)?.regroup(1..2, &[sets, height, width]).unsqueeze(6);
+    }
+    c.emitter.check()?;
+    let taps = taps.move_axis(6, 2).merge(1..3).split(1, groups);
+    let y =
+        contract([(taps, b"ngcijhw"), (filter.split(0, groups), b"gocij")], b"ngohw").merge(1..3);
+    Ok(c.optional(3).map_or(y, |bias| y + bias.along(1, 4)))
 }

@@ -11,6 +11,7 @@ use crate::{Result, ensure};
 pub const TABLE: &[Operator] = &[
     one("Constant", constant),
     one("ConstantOfShape", constant_of_shape).known(&[0]),
+    one("MelWeightMatrix", mel_weights).known(&[0, 1, 2, 3, 4]).settings(&[3, 4]),
     one("Range", range).known(&[0, 1, 2]),
     one("EyeLike", eye),
     one("HannWindow", |c| window(c, [0.5, 0.5, 0.0])).known(&[0]),
@@ -86,6 +87,31 @@ fn window<'a>(c: &Call<'a>, [a, b, d]: [f64; 3]) -> Result<Val<'a>> {
     let element = |angle: f64| a - b * angle.cos() + d * (2.0 * angle).cos();
     Ok(c.emitter
         .table(c.dtype("output_datatype", DType::F32)?, &[len], |at| element(at[0] as f64 * step)))
+}
+
+/// Triangles whose corners are evenly spaced in mels, each rounded down to a bin of the spectrum.
+fn mel_weights<'a>(c: &Call<'a>) -> Result<Val<'a>> {
+    let (bands, len, rate) = (
+        call::length(c.known_scalar(0)?)?,
+        call::length(c.known_scalar(1)?)?,
+        c.known_scalar::<f64>(2)?,
+    );
+    let [low, high] =
+        [c.known_scalar::<f64>(3)?, c.known_scalar(4)?].map(|hertz| (hertz / 700.0).ln_1p());
+    let corner = |at: usize| {
+        let hertz = 700.0 * (low + (high - low) * at as f64 / (bands + 2) as f64).exp_m1();
+        ((len + 1) as f64 * hertz / rate).floor()
+    };
+    Ok(c.emitter.table(c.dtype("output_datatype", DType::F32)?, &[len / 2 + 1, bands], |at| {
+        let (bin, [left, top, right]) = (at[0] as f64, [0, 1, 2].map(|step| corner(at[1] + step)));
+        let foot = if bin < top { left } else { right };
+        if bin == top {
+            1.0
+        } else {
+            ((bin - foot) / (top - foot)).max(0.0) * f64::from(foot != top)
+        }
+        .max(0.0)
+    }))
 }
 
 /// Draws from `[0, 1)` that depend on the call, the node, the `stream` and the position.

@@ -70,10 +70,12 @@ impl Computation {
     ) -> Result<Option<Difference>> {
         let feeds: Vec<_> = feeds.into_iter().collect();
         self.shared.session()?.together("checking", |session| {
-            let (binding, compiled) = self.compiled_for(session, &feeds)?;
-            session.check_room(&compiled)?;
-            let peak: usize = compiled.shown_parts().iter().map(|part| part.peak_bytes()).sum();
-            let module = session.bind(&self.function, &binding)?;
+            let mut staged = self.compiled_for(session, &feeds)?;
+            session.check_room(&staged.last)?;
+            let parts = staged.stages().flat_map(|stage| stage.shown_parts());
+            let peak: usize = parts.map(|part| part.peak_bytes()).sum();
+            staged.binding.forget_handed();
+            let module = session.bind(&self.function, &staged.binding)?;
             let mut checker = Checker::new(module, &self.function, &feeds, tolerance);
             for batch in checker.batches(session, (peak / BATCHES_PER_PEAK).max(LEAST_BATCH_BYTES))
             {

@@ -16,7 +16,7 @@ fn check(
     spoilt: Option<(Tensor<'_>, &[usize])>,
 ) -> (Option<Difference>, usize) {
     let mut session = computation.shared.session().unwrap();
-    let (binding, _) = computation.compiled_for(&mut session, feeds).unwrap();
+    let binding = computation.compiled_for(&mut session, feeds).unwrap().binding;
     let module = session.bind(&computation.function, &binding).unwrap();
     let mut checker = Checker::new(module, &computation.function, feeds, 1e-4);
     let batches = checker.batches(&session, budget);

@@ -36,7 +36,7 @@ pub(super) fn share<'a>(
     let has_rows = sample.iter().all(|(_, array)| array.shape().first() == Some(&batch));
     let (reads_values, compiled) =
         (binding.has_values(), computation.plan_of(binding)?.compiled().clone());
-    if !has_rows || reads_values || compiled.plan.placed.module.is_prefix {
+    if !has_rows || reads_values || compiled.plan.placed.module.prefix.is_some() {
         return Ok(whole);
     }
     let inputs = compiled.plan.parts.iter().flat_map(|part| &part.inputs);

@@ -71,6 +71,7 @@ impl<V: Bitwise, const FORMAT: usize> Block<V, FORMAT> {
         });
         let factors = match Self::LAYOUT.min_factor {
             Some(byte) => [half(Self::LAYOUT.factor), half(byte)],
+            None if Self::LAYOUT.is_factor_f32 => [words[Self::LAYOUT.factor / 4], V::zero()],
             None => [half(Self::LAYOUT.factor), V::zero()],
         };
         Self { words, factors }

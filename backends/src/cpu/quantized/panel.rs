@@ -84,7 +84,7 @@ impl OverBytes for Table {
                 $(Routines { lanes, prepare: copy, multiply: floats::<D::Register, $float> },)*
             ]};
         }
-        Self(table!(0 1 2 3 4 5 6 7 8 9 10 11; 0 1 2))
+        Self(table!(0 1 2 3 4 5 6 7 8 9 10 11 12 13; 0 1 2))
     }
 }
 

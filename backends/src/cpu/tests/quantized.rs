@@ -35,7 +35,11 @@ impl Case {
                 let mut set_factors = |block: &mut [u8], size: f32| {
                     for byte in layout.min_factor.into_iter().chain([layout.factor]) {
                         let factor = f16::from_f32(size * self.rng.pick(&[1.0, 0.7, -0.4, 0.01]));
-                        block[byte..][..2].copy_from_slice(&factor.to_le_bytes());
+                        match layout.is_factor_f32 {
+                            true => block[byte..][..4]
+                                .copy_from_slice(&(factor.to_f32() / 3.0).to_le_bytes()),
+                            false => block[byte..][..2].copy_from_slice(&factor.to_le_bytes()),
+                        }
                     }
                 };
                 let bits =

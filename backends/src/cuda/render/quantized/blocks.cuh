@@ -4,7 +4,7 @@ struct Field { u32 start, run, width; };
 struct Packed { u8 low_byte, low_shift, low_width, high_byte, high_shift, high_width, flip; i8 offset; };
 struct Blocks {
   u32 elements, bytes, group, factor, min_factor;
-  bool has_mins, is_non_linear;
+  bool is_factor_f32, has_mins, is_non_linear;
   Field low, high;
   // What a quant is when it stands for zero.
   f32 zero;
@@ -66,7 +66,9 @@ DEVICE Factors factors_of(const Blocks& format, const u8* row, u32 element) {
     const Packed own = format.groups[element % format.elements / format.group][which];
     const u32 low = block[own.low_byte] >> own.low_shift & (1u << own.low_width) - 1;
     const u32 high = block[own.high_byte] >> own.high_shift & (1u << own.high_width) - 1;
-    return widen(*(const f16*)(block + factor)) * (f32)((i32)((low | high << own.low_width) ^ own.flip) + own.offset);
+    const u16* halves = (const u16*)(block + factor);
+    const f32 number = format.is_factor_f32 ? __uint_as_float(halves[0] | (u32)halves[1] << 16) : widen(*(const f16*)halves);
+    return number * (f32)((i32)((low | high << own.low_width) ^ own.flip) + own.offset);
   };
   return {times(format.factor, 0), format.has_mins ? times(format.min_factor, 1) : 0};
 }

@@ -51,8 +51,9 @@ fn define(function: &mut Function, format: BlockFormat) {
     let zero = if layout.low.width == 8 { 0 } else { layout.zero };
     emit!(
         function,
-        "const Blocks format = {{{elements}, {bytes}, {group}, {factor}, {}, {}, {is_non_linear}, {low}, {high}, {zero}, groups, non_linear}};",
+        "const Blocks format = {{{elements}, {bytes}, {group}, {factor}, {}, {}, {}, {is_non_linear}, {low}, {high}, {zero}, groups, non_linear}};",
         min_factor.unwrap_or(0),
+        layout.is_factor_f32,
         min_factor.is_some()
     );
 }
