@@ -2,7 +2,7 @@
 
 use std::io::{self, Read};
 
-use hetr_graph::{Array, DType};
+use hetr_graph::{Array, DType, with_element};
 
 use super::refuse;
 
@@ -13,6 +13,34 @@ const MAX_BYTES: u64 = 1 << 40;
 const PIECE_BYTES: u64 = 1 << 20;
 /// Deflate shrinks nothing by more.
 const MAX_COMPRESSION: u64 = 1032;
+
+/// What a header says of the elements that follow it.
+pub struct Layout {
+    pub dtype: DType,
+    pub shape: Vec<usize>,
+    pub big_endian: bool,
+    /// Whether the first axis varies fastest.
+    pub is_fortran: bool,
+}
+
+impl Layout {
+    /// Reads the elements, as [`read`] does.
+    pub fn read(self, reader: impl Read, present: u64) -> io::Result<Array> {
+        let Self { dtype, mut shape, big_endian, is_fortran } = self;
+        if !is_fortran {
+            return read(reader, present, dtype, shape, big_endian);
+        }
+        shape.reverse();
+        read(reader, present, dtype, shape, big_endian).map(|reversed| transposed(&reversed))
+    }
+}
+
+/// `array` with its axes in the opposite order.
+pub fn transposed(array: &Array) -> Array {
+    with_element!(array.dtype(), T => {
+        Array::from_view(array.view::<T>().expect("its own dtype").reversed_axes())
+    })
+}
 
 /// The bytes of such an array, if it is within the limits.
 pub fn byte_len(dtype: DType, shape: &[usize]) -> io::Result<u64> {
@@ -79,13 +107,19 @@ pub fn read(
         return wrong("the file has more");
     }
 
+    normalise(&mut array, big_endian);
+    Ok(array)
+}
+
+/// Turns the bytes of a file into this machine's, and any bool that is not zero into one.
+pub fn normalise(array: &mut Array, big_endian: bool) {
+    let dtype = array.dtype();
     if big_endian != cfg!(target_endian = "big") && dtype.size() > 1 {
         array.bytes_mut().chunks_exact_mut(dtype.size()).for_each(<[u8]>::reverse);
     }
     if dtype == DType::Bool {
         array.bytes_mut().iter_mut().for_each(|byte| *byte = u8::from(*byte != 0));
     }
-    Ok(array)
 }
 
 /// The next `N` bytes.

@@ -3,12 +3,12 @@
 
 use std::io::{self, Read};
 
-use hetr_graph::{Array, DType};
+use hetr_graph::DType;
 
-use super::elements::{self, bytes};
+use super::elements::{Layout, bytes};
 use super::refuse;
 
-pub fn read(mut reader: impl Read, present: u64) -> io::Result<Array> {
+pub fn header(mut reader: impl Read) -> io::Result<Layout> {
     let [_, _, code, rank] = bytes(&mut reader)?;
     let dtype = match code {
         0x08 => DType::U8,
@@ -22,5 +22,5 @@ pub fn read(mut reader: impl Read, present: u64) -> io::Result<Array> {
     let shape = (0..rank)
         .map(|_| Ok(u32::from_be_bytes(bytes(&mut reader)?) as usize))
         .collect::<io::Result<_>>()?;
-    elements::read(reader, present, dtype, shape, true)
+    Ok(Layout { dtype, shape, big_endian: true, is_fortran: false })
 }

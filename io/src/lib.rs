@@ -15,6 +15,7 @@ mod idx;
 pub mod memory;
 mod npy;
 mod npz;
+mod rows;
 pub mod safetensors;
 mod text;
 
@@ -23,9 +24,11 @@ use std::io::{self, BufReader, Read, Seek};
 use std::path::{Path, PathBuf};
 
 pub use atomic::AtomicFile;
+use elements::Layout;
 use flate2::bufread::MultiGzDecoder;
 use format::Format;
 use hetr_graph::Array;
+pub use rows::Rows;
 pub use text::read_text;
 
 /// A file that cannot be read or written. It is hidden so that the manual of `hetr::Error` does not
@@ -80,22 +83,39 @@ fn in_array(name: &str) -> impl Fn(io::Error) -> io::Error {
 
 /// Reads a file of one array.
 pub fn read_one(path: &Path) -> io::Result<Array> {
-    fn parse(format: Format, reader: impl Read, present: u64) -> io::Result<Array> {
-        match format {
-            Format::Npy => npy::read(reader, present),
-            Format::Idx => idx::read(reader, present),
-            other => other.refuse("a .npy or IDX file"),
-        }
-    }
     let file = File::open(path)?;
-    let len = file.metadata()?.len();
-    match Format::of(BufReader::new(file))? {
-        (Format::Gzip, packed) => {
-            let (format, unpacked) = Format::of(MultiGzDecoder::new(BufReader::new(packed)))?;
-            parse(format, unpacked, len)
-        }
-        (format, reader) => parse(format, reader, len),
+    let (layout, elements, _) = open_one(&file)?;
+    layout.read(elements, file.metadata()?.len())
+}
+
+/// Opens a file of one array, to read some rows at a time.
+pub fn rows_of_one(path: &Path) -> io::Result<Rows> {
+    let file = File::open(path)?;
+    let ((layout, elements, start), metadata) = (open_one(&file)?, file.metadata()?);
+    match start.filter(|_| metadata.is_file()) {
+        Some(start) => Rows::in_place(&file, start..metadata.len(), layout),
+        None => Rows::copied(elements, layout),
     }
+}
+
+/// The header of a file of one array, the elements, and where those start unless it is gzipped.
+fn open_one(file: &File) -> io::Result<(Layout, impl Read, Option<u64>)> {
+    let (format, reader) = Format::of(BufReader::new(file))?;
+    let is_packed = matches!(format, Format::Gzip);
+    let (format, reader): (_, Box<dyn Read>) = if is_packed {
+        let (format, unpacked) = Format::of(MultiGzDecoder::new(BufReader::new(reader)))?;
+        (format, Box::new(unpacked))
+    } else {
+        (format, Box::new(reader))
+    };
+    let mut counted = reader.take(u64::MAX);
+    let layout = match format {
+        Format::Npy => npy::header(&mut counted),
+        Format::Idx => idx::header(&mut counted),
+        other => other.refuse("a .npy or IDX file"),
+    }?;
+    let start = (!is_packed).then(|| u64::MAX - counted.limit());
+    Ok((layout, counted, start))
 }
 
 /// A file of named arrays, which are read one by one.
@@ -132,6 +152,15 @@ impl Archive {
         match self {
             Self::Npz(reader) => reader.read(name),
             Self::Safetensors(reader) => reader.read(name),
+        }
+        .map_err(in_array(name))
+    }
+
+    /// Opens one of [`Self::names`], to read some rows at a time.
+    pub fn rows(&mut self, name: &str) -> io::Result<Rows> {
+        match self {
+            Self::Npz(reader) => reader.rows(name),
+            Self::Safetensors(reader) => reader.rows(name),
         }
         .map_err(in_array(name))
     }

@@ -5,9 +5,9 @@
 
 use std::io::{self, Read, Write};
 
-use hetr_graph::{Array, DType, with_element};
+use hetr_graph::{Array, DType};
 
-use super::elements::{self, bytes};
+use super::elements::{self, Layout, bytes};
 use super::{refuse, unsupported};
 
 pub const MAGIC: &[u8; 6] = b"\x93NUMPY";
@@ -31,7 +31,7 @@ const CODES: [(DType, &str); 12] = [
     (DType::F64, "f8"),
 ];
 
-pub fn read(mut reader: impl Read, present: u64) -> io::Result<Array> {
+pub fn header(mut reader: impl Read) -> io::Result<Layout> {
     if bytes(&mut reader)? != *MAGIC {
         return refuse("it is not in the .npy format");
     }
@@ -52,18 +52,11 @@ pub fn read(mut reader: impl Read, present: u64) -> io::Result<Array> {
     let header = String::from_utf8_lossy(&header);
 
     let (dtype, big_endian) = parse_dtype(field(&header, "descr", Some)?)?;
-    let mut shape = field(&header, "shape", parse_shape)?;
+    let shape = field(&header, "shape", parse_shape)?;
     let is_fortran = field(&header, "fortran_order", |text| {
         ["False", "True"].iter().position(|word| text.starts_with(word)).map(|found| found == 1)
     })?;
-    if !is_fortran {
-        return elements::read(reader, present, dtype, shape, big_endian);
-    }
-    shape.reverse();
-    let reversed = elements::read(reader, present, dtype, shape, big_endian)?;
-    Ok(with_element!(dtype, T => {
-        Array::from_view(reversed.view::<T>().expect("its own dtype").reversed_axes())
-    }))
+    Ok(Layout { dtype, shape, big_endian, is_fortran })
 }
 
 /// Parses the text that follows `key` in the dict.

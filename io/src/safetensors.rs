@@ -7,6 +7,7 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, File};
 use std::io::{self, Read, Seek, SeekFrom, Write};
+use std::ops::Range;
 use std::path::{Component, Path};
 
 use ::safetensors::tensor::{self, Dtype, TensorInfo};
@@ -14,8 +15,8 @@ use hetr_graph::{Array, DType};
 use indexmap::IndexMap;
 use serde::{Deserialize, Serialize};
 
-use crate::elements::{self, bytes};
-use crate::{Named, Result, at, in_array, read_text, refuse, unsupported};
+use crate::elements::{self, Layout, bytes};
+use crate::{Named, Result, Rows, at, in_array, read_text, refuse, unsupported};
 
 /// The weights of a pretrained model, if they are in one file.
 pub const WHOLE: &str = "model.safetensors";
@@ -185,12 +186,24 @@ impl Reader {
     }
 
     pub(crate) fn read(&self, name: &str) -> io::Result<Array> {
-        let (entry, mut file) = (&self.header.entries[name], &self.file);
+        let ((layout, range), mut file) = (self.locate(name)?, &self.file);
+        let len = range.end - range.start;
+        file.seek(SeekFrom::Start(range.start))?;
+        layout.read(file.take(len), len)
+    }
+
+    pub(crate) fn rows(&self, name: &str) -> io::Result<Rows> {
+        let (layout, range) = self.locate(name)?;
+        Rows::in_place(&self.file, range, layout)
+    }
+
+    fn locate(&self, name: &str) -> io::Result<(Layout, Range<u64>)> {
+        let entry = &self.header.entries[name];
         let dtype = dtype(entry)
             .or_else(|code| unsupported(format!("its dtype {code:?} is not one that hetr has")))?;
-        let len = (entry.data_offsets.1 - entry.data_offsets.0) as u64;
-        file.seek(SeekFrom::Start(self.offset(entry)))?;
-        elements::read(file.take(len), len, dtype, entry.shape.clone(), false)
+        let shape = entry.shape.clone();
+        let range = self.offset(entry)..self.start + entry.data_offsets.1 as u64;
+        Ok((Layout { dtype, shape, big_endian: false, is_fortran: false }, range))
     }
 }
 
