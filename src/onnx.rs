@@ -15,11 +15,13 @@
 //! # Ok::<(), hetr::Error>(())
 //! ```
 
-use std::path::PathBuf;
+pub(crate) mod write;
 
-use hetr_runtime::internal::errors;
+use std::path::{self, Path, PathBuf};
 
-use crate::{Graph, Result, Tensor};
+use hetr_runtime::internal::{TransformerExt, errors};
+
+use crate::{Graph, Result, Tensor, Transformer};
 
 /// An ONNX file to read, and how.
 #[derive(Clone, Debug)]
@@ -49,13 +51,17 @@ impl Import {
     pub fn into_graph(self, graph: &Graph) -> Result<Model<'_>> {
         graph.check()?;
         let imported = hetr_onnx::import(&self.path, self.allows_outside_data, graph);
-        imported.map(Model).map_err(|problem| errors::file(self.path, problem))
+        // The working folder may change before the model is written.
+        let source = path::absolute(&self.path).unwrap_or_else(|_| self.path.clone());
+        imported
+            .map(|imported| Model(imported, source))
+            .map_err(|problem| errors::file(self.path, problem))
     }
 }
 
 /// An ONNX model as part of a graph. [`Graph::tensor`] finds any other of its values by name.
 #[derive(Clone, Debug)]
-pub struct Model<'g>(pub(crate) hetr_onnx::Imported<'g>);
+pub struct Model<'g>(pub(crate) hetr_onnx::Imported<'g>, PathBuf);
 
 impl<'g> Model<'g> {
     /// Its inputs, in the file's order and under their ONNX names. An open axis is called after its
@@ -74,5 +80,19 @@ impl<'g> Model<'g> {
     /// variables, and shapes, scales and epsilons are constants.
     pub fn weights(&self) -> &[Tensor<'g>] {
         &self.0.weights
+    }
+
+    /// Writes the model with the weights and running statistics that `hetr` holds, so that any ONNX
+    /// runtime computes what hetr does in [`Mode::Eval`](crate::Mode::Eval). Dropout and batch norms
+    /// that were exported in training mode are switched to evaluation, and the rest of the file stays.
+    ///
+    /// Tensors that lay in data files, and weights that would take the file beyond 2 GiB, go to one file
+    /// beside it, whose name ends in a further `.data`. A failure leaves what was there. The model's own
+    /// files are refused as destinations, and must not have changed since the import.
+    pub fn write(&self, hetr: &Transformer, path: impl AsRef<Path>) -> Result<()> {
+        let variables = self.0.variables.iter().cloned().collect();
+        let prepare = |_: &mut _| write::Export::new(&self.1, variables, path.as_ref());
+        let export = hetr.session()?.together("writing a model", prepare)?;
+        export.write(hetr, |_, _| Ok(()))
     }
 }

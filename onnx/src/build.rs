@@ -24,6 +24,8 @@ pub struct Imported<'g> {
     pub outputs: Vec<(String, Tensor<'g>)>,
     /// The variables to train.
     pub weights: Vec<Tensor<'g>>,
+    /// All its variables, frozen ones too, under the file's names.
+    pub variables: Vec<(String, Tensor<'g>)>,
     /// Names that show that the exporter has folded or merged the module's parameters.
     pub rewritten: Vec<String>,
 }
@@ -127,7 +129,10 @@ pub fn import<'g>(path: &Path, allow_outside: bool, graph: &'g Graph) -> Result<
     graph.infer_shapes(&made).map_err(|error| error.to_string())?;
     let (names, weights): (Vec<_>, _) = weights.into_iter().unzip();
     let rewritten = exporter.rewritten(&names);
-    Ok(Imported { inputs: named(&body.inputs), outputs: named(&body.outputs), weights, rewritten })
+    let mut variables = named(&Vec::from_iter(body.initializers.iter().map(|pair| pair.0.clone())));
+    variables.retain(|(_, tensor)| tensor.is_variable());
+    let (inputs, outputs) = (named(&body.inputs), named(&body.outputs));
+    Ok(Imported { inputs, outputs, weights, variables, rewritten })
 }
 
 fn declaration(value: &proto::ValueInfo) -> Result<(DType, &[proto::Dimension])> {

@@ -159,6 +159,14 @@ impl Files {
         Ok((Self { model: mapped, folders, allow_outside, external: HashMap::new() }, model))
     }
 
+    /// The real path and the bytes of the model's file, and then of each data file that is open.
+    pub fn contents(&self) -> impl Iterator<Item = (&Path, &Bytes)> {
+        [&self.model]
+            .into_iter()
+            .chain(self.external.values())
+            .map(|file| (&*file.path, &file.bytes))
+    }
+
     pub fn data(&mut self, tensor: &proto::Tensor) -> Result<Data> {
         let dtype = dtype(tensor.data_type.into())?;
         let shape = tensor.dims.iter().map(|&len| usize::try_from(len).ok()).collect::<Option<_>>();

@@ -18,10 +18,12 @@ mod pytorch;
 mod recognise;
 mod roles;
 mod sequence;
+mod write;
 
 pub use build::{Imported, import};
 pub use data::data_files;
 use hetr_graph::ensure;
+pub use write::{Piece, Rewritten, rewrite};
 
 /// The error says what is wrong, and the caller where.
 type Result<T> = std::result::Result<T, String>;
