@@ -16,7 +16,7 @@ use crate::{Builder, Computation, Devices, Plan, Result, Tensor, Transformer};
 
 pub mod checkpoint {
     pub use crate::checkpoint::{
-        Position, RESIDUAL, Source, Store, check_finite, origin, owner_of_residual, save,
+        BEST_STEP, Position, RESIDUAL, Source, Store, check_finite, origin, owner_of_residual, save,
     };
 }
 

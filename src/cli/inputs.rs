@@ -6,15 +6,22 @@ use hetr_graph::Function;
 use hetr_io::convert::convert;
 use hetr_io::{Archive, refuse};
 use hetr_runtime::internal::at;
-use hetr_train::internal::ArraysExt;
+use hetr_train::internal::{ArrayFilesExt, ArraysExt};
 
 use super::model::Model;
-use crate::data::Arrays;
+use crate::data::{ArrayFiles, Arrays};
 use crate::{Error, Result, Tensor};
 
-/// Reads the `wanted` arrays of each `FILE` or `NAME=FILE`, with floats and integers at the width of
-/// their inputs. A lone array needs no name if the model has one input.
-pub fn read(sources: &[String], model: &Model<'_>, wanted: &[&str]) -> Result<Arrays> {
+/// The file of one array with its name, or a file of named arrays.
+type Source<'a> = (Option<&'a str>, &'a Path);
+
+/// Each `FILE` or `NAME=FILE`, and which arrays to read for those that are `wanted`. A lone array needs
+/// no name if the model has one input.
+fn locate<'a>(
+    sources: &'a [String],
+    model: &'a Model<'_>,
+    wanted: &'a [&str],
+) -> Result<(Vec<Source<'a>>, impl Fn(&str) -> bool + Copy)> {
     let (mut files, mut present) = (Vec::new(), Vec::new());
     for source in sources {
         let is_one_array = source.to_ascii_lowercase().ends_with(".npy");
@@ -35,8 +42,12 @@ pub fn read(sources: &[String], model: &Model<'_>, wanted: &[&str]) -> Result<Ar
     }
     // With an array missing, another may be a misspelling, so the error should list them all.
     let is_complete = wanted.iter().all(|name| present.iter().any(|own| own == name));
-    let is_read = |name: &str| !is_complete || wanted.contains(&name);
+    Ok((files, move |name: &str| !is_complete || wanted.contains(&name)))
+}
 
+/// Reads the `wanted` arrays of `sources`, with floats and integers at the width of their inputs.
+fn read(sources: &[String], model: &Model<'_>, wanted: &[&str]) -> Result<Arrays> {
+    let (files, is_read) = locate(sources, model, wanted)?;
     let mut all = Arrays::new();
     for (name, path) in files {
         let arrays = match name {
@@ -57,6 +68,28 @@ pub fn read(sources: &[String], model: &Model<'_>, wanted: &[&str]) -> Result<Ar
             all.insert(&name, array);
         }
     }
+    Ok(all)
+}
+
+/// The same as a data set, which stays in its files.
+pub fn open(sources: &[String], model: &Model<'_>, wanted: &[&str]) -> Result<ArrayFiles> {
+    let (files, is_read) = locate(sources, model, wanted)?;
+    let mut all = ArrayFiles::new();
+    for (name, path) in files {
+        let arrays = match name {
+            Some(name) if !is_read(name) => continue,
+            Some(name) => ArrayFiles::new().with_file(name, path)?,
+            None => ArrayFiles::open_some(path, is_read)?,
+        };
+        wanted.iter().try_for_each(|name| arrays.check_readable(name))?;
+        let is_repeated =
+            |name: &&str| wanted.contains(name) && all.names().any(|own| own == *name);
+        if let Some(name) = arrays.names().find(is_repeated) {
+            return Err(crate::InputError::Repeated(name.into()).into());
+        }
+        all.extend(arrays);
+    }
+    model.inputs.iter().try_for_each(|(name, input)| all.convert(name, input.dtype()))?;
     Ok(all)
 }
 

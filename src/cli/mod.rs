@@ -72,6 +72,9 @@ enum Command {
   hetr train cnn.onnx --data train.npz --label y --loss cross-entropy --optimizer adamw \\
     --lr 1e-3 --batch 64 --epochs 3 --checkpoint saved --output weights.safetensors
   hetr run cnn.onnx --weights weights.safetensors --inputs test.npz --output out.npz
+  hetr train bert.onnx --data train.npz --hold-out 0.1 --keep-best --label y --loss cross-entropy \\
+    --lr 2e-5 --warm-up 0.1 --schedule linear --clip-norm 1 --batch 8 --accumulate 4 --epochs 3 \\
+    --log metrics.jsonl --output tuned.onnx
 
 To train the very parameters that a PyTorch module has, export it with optimize=False, or with
 do_constant_folding=False in the older exporter.")]

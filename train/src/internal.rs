@@ -4,13 +4,13 @@ use std::path::Path;
 
 use hetr_graph::{Array, BlockFormat};
 use hetr_io::gguf;
-use hetr_runtime::{Axis, Graph, Result, Tensor};
+use hetr_runtime::{Axis, DType, Graph, Result, Tensor};
 
 pub use crate::optim::portable::Portable;
 use crate::train::Fit;
 pub use crate::train::exchange::{Exchange, Exchanged, MASTER, Method, State};
 pub use crate::train::fit::Command;
-pub use crate::train::objective::{Loss, Objective};
+pub use crate::train::objective::{Criterion, Loss, Objective};
 
 /// The arrays of a set, of any dtypes.
 pub trait ArraysExt: Sized {
@@ -22,6 +22,15 @@ pub trait ArraysExt: Sized {
     fn iter(&self) -> impl Iterator<Item = (&str, &Array)>;
     fn into_arrays(self) -> impl Iterator<Item = (String, Array)>;
     fn insert(&mut self, name: &str, array: Array);
+}
+
+/// The same for a set that stays in its files.
+pub trait ArrayFilesExt: Sized {
+    fn open_some(path: &Path, wanted: impl Fn(&str) -> bool) -> Result<Self>;
+    fn check_readable(&self, name: &str) -> Result<()>;
+    fn extend(&mut self, other: Self);
+    /// Reads the array `name` as `dtype` if it is of that kind, unless a value does not fit.
+    fn convert(&mut self, name: &str, dtype: DType) -> Result<()>;
 }
 
 /// What changes a tensor does nothing if there is none of that name.

@@ -16,6 +16,11 @@ use crate::session::Session;
 use crate::{Error, Result, Tensor, Transformer};
 
 const LOCK: &str = ".lock";
+/// What the names of checkpoints start with, and those of the files of best weights.
+const STEP: &str = "step";
+const BEST: &str = "best";
+/// The key under which a checkpoint names the step of the best weights so far.
+pub const BEST_STEP: &str = "best.step";
 
 /// Where and how often training saves its state, and so where it resumes from.
 ///
@@ -51,7 +56,8 @@ impl Checkpoints {
 
     fn store(&self, lock: Option<File>) -> io::Result<Store> {
         let (given, folder) = (self.folder.clone(), path::absolute(&self.folder)?);
-        Ok(Store { folder, given, keep: self.keep, origin: Metadata::new(), lock })
+        let (origin, best) = Default::default();
+        Ok(Store { folder, given, keep: self.keep, origin, best, lock })
     }
 
     /// Takes the folder for this job, and removes what killed jobs left half written.
@@ -69,7 +75,8 @@ impl Checkpoints {
             take(&lock)?;
             let store = self.store(Some(lock))?;
             for name in names_in(folder)? {
-                if AtomicFile::destination_of(&name).and_then(step_of).is_some() {
+                let is_own = |name| step_of(name).or_else(|| number_of(BEST, name)).is_some();
+                if AtomicFile::destination_of(&name).is_some_and(is_own) {
                     fs::remove_file(folder.join(name))?;
                 }
             }
@@ -146,6 +153,8 @@ pub struct Store {
     keep: usize,
     /// What each checkpoint says of the start of its run.
     origin: Metadata,
+    /// What each says of the best weights so far, under keys that start with `best.`.
+    pub best: Metadata,
     /// Of several ranks, only the first has it.
     lock: Option<File>,
 }
@@ -167,23 +176,59 @@ impl Store {
         position: &Position,
     ) -> Result<PathBuf> {
         let path = self.path(position.step);
-        let trained = Vec::from_iter(trained.iter().map(|variable| variable.name()));
-        let approve = |overflowed: &[String]| {
-            check_finite(&trained, overflowed, &format!("step {} was not saved", position.step))
-        };
-        let metadata = self.origin.clone().into_iter().chain(position.to_metadata()).collect();
-        save(&mut *hetr.shared.session()?, variables, &path, metadata, approve)?;
-        if self.lock.is_none() {
-            return Ok(path);
-        }
-
-        let steps = steps_in(&self.folder)?.into_iter().filter(|&step| step <= position.step);
-        let is_sound = |path: &PathBuf| open(path).is_ok();
-        for old in steps.map(|step| self.path(step)).filter(is_sound).skip(self.keep) {
-            // One checkpoint too many is no reason to stop training.
-            _ = fs::remove_file(old);
+        let record = self.origin.clone().into_iter().chain(self.best.clone());
+        let metadata = record.chain(position.to_metadata()).collect();
+        publish(hetr, [variables, trained], &path, position.step, metadata)?;
+        if self.lock.is_some() {
+            self.remove_old(position.step)?;
         }
         Ok(path)
+    }
+
+    /// Removes all but the last checkpoints up to `step`, and the best weights that none of those
+    /// names. One file too many is no reason to stop training.
+    fn remove_old(&self, step: u64) -> Result<()> {
+        let sound = |&step: &u64| Some((step, open(&self.path(step)).ok()?.0.metadata?));
+        let steps = steps_in(&self.folder)?;
+        let mut sound = Vec::from_iter(steps.iter().filter_map(sound));
+        let kept = sound.partition_point(|&(other, _)| other > step).saturating_add(self.keep);
+        for (old, _) in sound.split_off(kept.min(sound.len())) {
+            _ = fs::remove_file(self.path(old));
+        }
+        let is_named = |best| sound.iter().any(|(_, metadata)| best_step(metadata) == Some(best));
+        let names = at(&self.folder, names_in)?;
+        let all = names.iter().filter_map(|name| number_of(BEST, name));
+        for old in all.filter(|&best| best <= step && !is_named(best)) {
+            _ = fs::remove_file(self.best_path(old));
+        }
+        Ok(())
+    }
+
+    /// Publishes `weights` as the best so far, for later checkpoints to name. Earlier ones keep
+    /// theirs, so whichever is resumed finds the best of its own time.
+    pub fn save_best(
+        &self,
+        hetr: &Transformer,
+        weights: &[Tensor<'_>],
+        trained: &[Tensor<'_>],
+        step: u64,
+    ) -> Result<()> {
+        publish(hetr, [weights, trained], &self.best_path(step), step, Metadata::new())
+    }
+
+    /// Finds out now, and not at the end of the run, whether the best weights are still there.
+    pub fn check_best(&self, hetr: &Transformer, step: u64) -> Result<()> {
+        let path = self.best_path(step);
+        let check = || match path.exists() {
+            true => Source::open(&path).map(drop),
+            false => at(&path, |_| refuse("the checkpoint's best weights are missing")),
+        };
+        hetr.shared.session()?.on_first_rank("looking for the best weights", check)
+    }
+
+    /// The file of the weights that were the best at `step`.
+    pub fn best_path(&self, step: u64) -> PathBuf {
+        self.folder.join(numbered(BEST, step))
     }
 
     /// Has all later checkpoints record that their run began with `origin`.
@@ -212,12 +257,16 @@ impl Store {
         let load = |session: &mut Session| {
             let (source, position) = open(&path)?;
             if let (Some((origin, start)), Some(metadata)) = (given, &source.metadata) {
-                let differences = origin.differences(start, &position, metadata);
+                let best = best_step(metadata).map(|step| self.best_path(step));
+                let best = best.and_then(|path| Source::open(&path).ok()?.metadata);
+                let differences = origin.differences(start, &position, metadata, best.as_ref());
                 if !differences.is_empty() {
                     return Err(Error::OtherRun { path: shown, differences });
                 }
                 self.origin = origin.record(metadata);
             }
+            self.best = source.metadata.clone().unwrap_or_default();
+            self.best.retain(|key, _| key.starts_with("best."));
             source.load(session, variables, Match::Exact)?;
             Ok(position)
         };
@@ -275,13 +324,40 @@ fn open(path: &Path) -> Result<(Source<'_>, Position)> {
     }
 }
 
+/// Writes `variables` unless one of the `trained` ones is not finite.
+fn publish(
+    hetr: &Transformer,
+    [variables, trained]: [&[Tensor<'_>]; 2],
+    path: &Path,
+    step: u64,
+    metadata: Metadata,
+) -> Result<()> {
+    let trained = Vec::from_iter(trained.iter().map(|variable| variable.name()));
+    let approve = |overflowed: &[String]| {
+        check_finite(&trained, overflowed, &format!("step {step} was not saved"))
+    };
+    save(&mut *hetr.shared.session()?, variables, path, metadata, approve)
+}
+
+fn best_step(metadata: &Metadata) -> Option<u64> {
+    metadata.get(BEST_STEP)?.parse().ok()
+}
+
+fn numbered(kind: &str, step: u64) -> String {
+    format!("{kind}-{step:08}.safetensors")
+}
+
+fn number_of(kind: &str, name: &str) -> Option<u64> {
+    let step = name.split_once('-')?.1.strip_suffix(".safetensors")?.parse().ok()?;
+    (numbered(kind, step) == name).then_some(step)
+}
+
 fn file_name(step: u64) -> String {
-    format!("step-{step:08}.safetensors")
+    numbered(STEP, step)
 }
 
 fn step_of(name: &str) -> Option<u64> {
-    let step = name.strip_prefix("step-")?.strip_suffix(".safetensors")?.parse().ok()?;
-    (file_name(step) == name).then_some(step)
+    number_of(STEP, name)
 }
 
 fn names_in(folder: &Path) -> io::Result<Vec<String>> {

@@ -12,7 +12,7 @@ use hetr_graph::SourceOpId;
 use indexmap::IndexMap;
 
 pub use folder::Checkpoints;
-pub use folder::{Position, Store};
+pub use folder::{BEST_STEP, Position, Store};
 pub use load::{Match, RESIDUAL, Source, owner_of_residual};
 pub use save::save;
 

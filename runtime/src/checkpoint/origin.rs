@@ -78,16 +78,20 @@ impl Origin {
         record
     }
 
-    /// How this run, which starts at `own`, differs from that of a checkpoint.
+    /// How this run, which starts at `own`, differs from that of a checkpoint. `best` is the
+    /// metadata of the best weights that the checkpoint names.
     pub fn differences(
         &self,
         own: &Position,
         stored: &Position,
         metadata: &Metadata,
+        best: Option<&Metadata>,
     ) -> Vec<String> {
         let mut all = self.seeds(own, stored, metadata);
         all.extend(self.data(own, stored, metadata));
-        all.extend(self.weights(metadata));
+        // A run may have overwritten the file that it started from with its best weights.
+        let are_best = self.weights.as_ref().zip(best).is_some_and(|(own, best)| own.are_in(best));
+        all.extend(self.weights(metadata).filter(|_| !are_best));
         all
     }
 

@@ -20,6 +20,7 @@ constructors! {
     collective => Error::Collective { name: String, problem: String }
     diverged => Error::Diverged { step: u64, loss: f64 }
     batch => Error::Batch { step: u64, cause: InputError }
+    other_run => Error::OtherRun { path: PathBuf, differences: Vec<String> }
     interrupted => Error::Interrupted { signal: i32, step: u64, checkpoint: Option<PathBuf> }
     backend => Error::Backend { device: Device, problem: String }
     request => Error::Request { field: String, problem: String }

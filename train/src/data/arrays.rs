@@ -6,7 +6,7 @@ use std::path::Path;
 use hetr_graph::Array;
 use hetr_io::Archive;
 use hetr_runtime::internal::at;
-use hetr_runtime::{Element, Error, Feed, Result};
+use hetr_runtime::{DType, Element, Error, Feed, Result};
 use indexmap::IndexMap;
 use ndarray::{ArrayViewD, AsArray, Dimension};
 
@@ -186,20 +186,32 @@ impl Dataset for Selection<'_> {
     }
 
     fn check(&self) -> Result<()> {
-        match self.0.iter().all(|(_, array)| array.shape().first() == Some(&self.len())) {
-            true => Ok(()),
-            false => Err(Error::data(format!(
-                "the arrays of a data set need first axes of one length, but they are {self:?}"
-            ))),
-        }
+        check_lengths(self, self.0.iter().map(|(_, array)| array.shape()))
     }
 
-    /// Checkpoints hold it, so it must never change.
     fn checksum(&self, name: &str) -> Option<u64> {
         let (_, array) = self.0.iter().find(|(own, _)| *own == name)?;
-        let ty = crc32fast::hash(format!("{}{:?}", array.dtype(), array.shape()).as_bytes());
-        Some(u64::from(ty) << 32 | u64::from(crc32fast::hash(array.bytes())))
+        Some(checksum(array.dtype(), array.shape(), crc32fast::hash(array.bytes())))
     }
+}
+
+/// Refuses `data` unless each of its arrays, which have these `shapes`, has all its samples.
+pub(super) fn check_lengths<'a>(
+    data: &(impl Dataset + fmt::Debug),
+    mut shapes: impl Iterator<Item = &'a [usize]>,
+) -> Result<()> {
+    match shapes.all(|shape| shape.first() == Some(&data.len())) {
+        true => Ok(()),
+        false => Err(Error::data(format!(
+            "the arrays of a data set need first axes of one length, but they are {data:?}"
+        ))),
+    }
+}
+
+/// Of an array whose bytes have this `crc`. Checkpoints hold it, so it must never change.
+pub(super) fn checksum(dtype: DType, shape: &[usize], crc: u32) -> u64 {
+    let ty = crc32fast::hash(format!("{dtype}{shape:?}").as_bytes());
+    u64::from(ty) << 32 | u64::from(crc)
 }
 
 fn select(array: &Array, rows: &[usize]) -> Array {
@@ -222,11 +234,18 @@ impl fmt::Debug for Arrays {
 
 impl fmt::Debug for Selection<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let mut map = f.debug_map();
-        for (name, array) in &self.0 {
-            let shape = format!("{:?}", array.shape());
-            map.entry(&name, &format_args!("{}{shape}", array.dtype()));
-        }
-        map.finish()
+        describe(f, self.0.iter().map(|&(name, array)| (name, array.dtype(), array.shape())))
     }
+}
+
+pub(super) fn describe<'a>(
+    f: &mut fmt::Formatter<'_>,
+    arrays: impl Iterator<Item = (&'a str, DType, &'a [usize])>,
+) -> fmt::Result {
+    let mut map = f.debug_map();
+    for (name, dtype, shape) in arrays {
+        let shape = format!("{shape:?}");
+        map.entry(&name, &format_args!("{dtype}{shape}"));
+    }
+    map.finish()
 }

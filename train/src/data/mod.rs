@@ -15,9 +15,14 @@
 //! ```
 
 mod arrays;
+pub(crate) mod column;
+mod files;
+mod hold_out;
 mod loader;
 
 pub use arrays::Arrays;
+pub use files::ArrayFiles;
+pub use hold_out::hold_out;
 pub use loader::Loader;
 
 use hetr_runtime::Result;

@@ -13,13 +13,14 @@
 //! and steps add up in an f32 master weight.
 
 mod adam;
-mod clip;
+pub(crate) mod clip;
 #[allow(missing_docs)]
 pub(crate) mod portable;
 mod schedule;
 mod settings;
 mod sgd;
 
+pub use crate::train::accumulate::Accumulated;
 pub use adam::{Adam, AdamW};
 pub use clip::Clipped;
 pub use schedule::Schedule;
@@ -56,6 +57,28 @@ pub trait Optimizer {
         Clipped { inner: self, limit }
     }
 
+    /// Has a [`Fit`](crate::train::Fit) take each step on this many batches, which must be at least
+    /// 1, with the gradient that one batch of all their samples would have. The last step of an epoch
+    /// may have fewer. Schedules count steps, and clipping sees the whole gradient.
+    fn accumulate(self, batches: usize) -> Accumulated<Self>
+    where
+        Self: Sized,
+    {
+        Accumulated { inner: self, batches }
+    }
+
+    /// Its learning rate, for reports.
+    #[doc(hidden)]
+    fn schedule(&self) -> Option<Schedule> {
+        None
+    }
+
+    /// If it clips: the optimizer inside, and the limit.
+    #[doc(hidden)]
+    fn clipping(&self) -> Option<(&dyn Optimizer, f64)> {
+        None
+    }
+
     /// The optimizer as data, if it treats each element by itself and reads nothing from a graph.
     #[doc(hidden)]
     fn portable(&self) -> Option<Portable> {
@@ -66,6 +89,14 @@ pub trait Optimizer {
 impl<O: Optimizer + ?Sized> Optimizer for Box<O> {
     fn updates<'g>(&self, gradients: &[(Tensor<'g>, Tensor<'g>)]) -> Vec<Tensor<'g>> {
         (**self).updates(gradients)
+    }
+
+    fn schedule(&self) -> Option<Schedule> {
+        (**self).schedule()
+    }
+
+    fn clipping(&self) -> Option<(&dyn Optimizer, f64)> {
+        (**self).clipping()
     }
 
     fn portable(&self) -> Option<Portable> {

@@ -23,6 +23,7 @@ enum Decay {
     None,
     Steps { factor: f64, at: Vec<u64> },
     Cosine { floor: f64, end: u64 },
+    Linear { floor: f64, end: u64 },
 }
 
 impl From<f64> for Schedule {
@@ -42,8 +43,13 @@ impl Schedule {
         Self { decay: Decay::Cosine { floor, end }, ..rate.into() }
     }
 
+    /// Falls from `rate` along a straight line, reaches `floor` at step `end`, and stays there.
+    pub fn linear(rate: f64, floor: f64, end: u64) -> Self {
+        Self { decay: Decay::Linear { floor, end }, ..rate.into() }
+    }
+
     /// Rises linearly first: step `i` of these `steps` has `(i + 1) / steps` of its rate. A cosine
-    /// starts to fall afterwards.
+    /// or a line starts to fall afterwards.
     pub fn warm_up(self, steps: u64) -> Self {
         Self { warm_up: steps, ..self }
     }
@@ -63,9 +69,9 @@ impl Schedule {
     pub(super) fn numbers(&self) -> impl Iterator<Item = f64> {
         let other = match self.decay {
             Decay::None => None,
-            Decay::Steps { factor: number, .. } | Decay::Cosine { floor: number, .. } => {
-                Some(number)
-            }
+            Decay::Steps { factor: number, .. }
+            | Decay::Cosine { floor: number, .. }
+            | Decay::Linear { floor: number, .. } => Some(number),
         };
         [self.peak].into_iter().chain(other)
     }
@@ -75,19 +81,42 @@ impl Schedule {
             .then_some(self.peak)
     }
 
+    /// What the graph works out in [`rate`](Self::rate), unless that reads one of its tensors.
+    pub(crate) fn at(&self, step: u64) -> Option<f64> {
+        let progress = |end: u64| {
+            let span = end.saturating_sub(self.warm_up).max(1);
+            (step.saturating_sub(self.warm_up) as f64 / span as f64).min(1.0)
+        };
+        let rate = match &self.decay {
+            Decay::None => self.peak,
+            Decay::Steps { factor, at } => {
+                at.iter().filter(|&&at| step >= at).fold(self.peak, |rate, _| rate * factor)
+            }
+            &Decay::Cosine { floor, end } => {
+                ((progress(end) * PI).cos() + 1.0) * (0.5 * (self.peak - floor)) + floor
+            }
+            &Decay::Linear { floor, end } => (1.0 - progress(end)) * (self.peak - floor) + floor,
+        };
+        let risen = ((step as f64 + 1.0) / self.warm_up as f64).min(1.0);
+        self.is_self_contained().then_some(rate * risen)
+    }
+
     /// The rate at `step`. Both are f64.
     pub(super) fn rate<'g>(&self, step: Tensor<'g>) -> Tensor<'g> {
         let (g, warm_up) = (step.graph(), self.warm_up as f64);
+        let progress =
+            |end: u64| ((step - warm_up) / (end as f64 - warm_up).max(1.0)).clamp(0.0, 1.0);
         let mut rate = g.scalar(self.peak);
         match &self.decay {
             Decay::None => {}
             Decay::Steps { factor, at } => {
                 at.iter().for_each(|&at| rate = step.ge(at).select(rate * *factor, rate))
             }
-            Decay::Cosine { floor, end } => {
-                let progress =
-                    ((step - warm_up) / (*end as f64 - warm_up).max(1.0)).clamp(0.0, 1.0);
-                rate = ((progress * PI).cos() + 1.0) * (0.5 * (self.peak - floor)) + *floor;
+            &Decay::Cosine { floor, end } => {
+                rate = ((progress(end) * PI).cos() + 1.0) * (0.5 * (self.peak - floor)) + floor;
+            }
+            &Decay::Linear { floor, end } => {
+                rate = (1.0 - progress(end)) * (self.peak - floor) + floor;
             }
         }
         if self.warm_up > 1 {

@@ -205,6 +205,10 @@ macro_rules! common_settings {
                 super::settings::updates(self, gradients)
             }
 
+            fn schedule(&self) -> Option<super::Schedule> {
+                Some(self.settings.schedule.clone())
+            }
+
             fn portable(&self) -> Option<super::Portable> {
                 let is_closed = self.settings.schedule.is_self_contained();
                 is_closed.then(|| super::Portable::$optimizer(self.clone()))

@@ -97,7 +97,7 @@ fn for_each_batch(
     if data.is_empty() {
         return Err(no_samples());
     }
-    Loader::new(batch).for_each(&share(computation, data, batch)?, 0, 0, |rows, batch| {
+    Loader::new(batch).for_each(&share([computation], data, batch)?, 0, 0, |rows, batch| {
         visit(rows.len(), computation.run(feeds(computation, &batch))?).map(ControlFlow::Continue)
     })
 }

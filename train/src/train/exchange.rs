@@ -14,10 +14,11 @@ pub use remote::{MASTER, State};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use super::accumulate::Accumulation;
 use super::metric::Tally;
 use crate::nn::converted;
-use crate::optim::Optimizer;
 use crate::optim::portable::Portable;
+use crate::optim::{Optimizer, Schedule, clip};
 
 /// How ranks combine their gradients. Arrays go in the order of the names given to
 /// [`start`](Self::start), and are f32, or f64 for an f64 parameter.
@@ -99,7 +100,16 @@ pub trait Learner<'a> {
 
 impl<'a, O: Optimizer> Learner<'a> for O {
     fn method<'g>(self, loss: Tensor<'g>) -> Method<'g, 'a> {
-        Method { outputs: vec![self.minimize(loss)], exchanged: None }
+        let (parameters, schedule) = (loss.parameters(), self.schedule());
+        if self.clipping().is_none() || parameters.is_empty() {
+            return Method { schedule, ..Method::of(vec![self.minimize(loss)]) };
+        }
+        let mut gradients = Vec::new();
+        for w in parameters {
+            gradients.push((w, loss.gradient(w)));
+        }
+        let (updates, norm) = clip::updates_and_norm(&self, &gradients);
+        Method { schedule, norm, ..Method::of(vec![loss.graph().group(updates)]) }
     }
 }
 
@@ -108,14 +118,25 @@ pub struct Method<'g, 'a> {
     /// What to compute on each batch: an update, or the gradients.
     pub(super) outputs: Vec<Tensor<'g>>,
     pub(super) exchanged: Option<Exchanged<'g, 'a>>,
+    /// With one, the `outputs` are for the last batch of each step.
+    pub(super) accumulation: Option<Accumulation<'g, 'a>>,
+    /// For reports: the learning rate, and the norm of the gradients if clipping works it out.
+    pub(super) schedule: Option<Schedule>,
+    pub(super) norm: Option<Tensor<'g>>,
 }
 
 impl<'g, 'a> Method<'g, 'a> {
+    pub(super) fn of(outputs: Vec<Tensor<'g>>) -> Self {
+        Self { outputs, exchanged: None, accumulation: None, schedule: None, norm: None }
+    }
+
     /// The whole body of [`Learner::method`] for an [`Exchange`].
     #[track_caller]
     pub fn exchanged(loss: Tensor<'g>, exchange: impl Exchange + 'a) -> Self {
+        let schedule = exchange.optimizer().and_then(Optimizer::schedule);
         let exchanged = Exchanged::new(loss, exchange);
-        Self { outputs: exchanged.gradients.clone(), exchanged: Some(exchanged) }
+        let gradients = exchanged.gradients.clone();
+        Self { exchanged: Some(exchanged), schedule, ..Self::of(gradients) }
     }
 }
 
@@ -226,12 +247,7 @@ impl<'g, 'a> Exchanged<'g, 'a> {
         }
         let rank = self.exchange.rank();
         for &variable in variables {
-            let mut value = hetr.array(variable)?;
-            let told = if rank == 0 { value.bytes() } else { &[] };
-            if self.exchange.is_synchronous() {
-                let heard = self.agree(&serde_bytes::ByteBuf::from(told))?;
-                value.bytes_mut().copy_from_slice(&heard[0]);
-            }
+            let mut value = self.of_first_rank(hetr.array(variable)?)?;
             if let (true, Ok(key)) = (variable.is_counter(), value.bytes().try_into()) {
                 let key = i64::from_ne_bytes(key).wrapping_add((rank as i64) << 40);
                 value.bytes_mut().copy_from_slice(&key.to_ne_bytes());
@@ -241,6 +257,21 @@ impl<'g, 'a> Exchanged<'g, 'a> {
         let names = Vec::from_iter(self.parameters.iter().map(|parameter| parameter.name()));
         self.with_weights(hetr, |exchange, weights| exchange.start(&names, weights))?;
         self.start_statistics(batch.assigned_among(variables.into()))
+    }
+
+    /// Whether it has its variables from rank 0.
+    pub fn is_follower(&self) -> bool {
+        self.exchange.is_synchronous() && self.exchange.rank() > 0
+    }
+
+    /// What rank 0 has for `value`, if this rank steps with it.
+    pub fn of_first_rank(&mut self, mut value: Array) -> Result<Array> {
+        if self.exchange.is_synchronous() {
+            let told = if self.is_follower() { &[] } else { value.bytes() };
+            let heard = self.agree(&serde_bytes::ByteBuf::from(told))?;
+            value.bytes_mut().copy_from_slice(&heard[0]);
+        }
+        Ok(value)
     }
 
     /// Ends a run that went well on this rank.

@@ -8,7 +8,7 @@ use hetr_runtime::{Plan, Result, Tensor, Transformer};
 use super::exchange::Method;
 use super::metric::Measure;
 use super::run::Run;
-use super::{Checkpoints, Learner, Metric, Progress};
+use super::{Best, Checkpoints, Learner, Metric, Progress};
 
 use crate::data::{Dataset, Loader};
 
@@ -26,6 +26,7 @@ pub struct Fit<'g, 'a> {
     pub(super) epochs: Option<u64>,
     pub(super) steps: Option<u64>,
     pub(super) validation: Option<&'a dyn Dataset>,
+    pub(super) keep_best: Option<Best>,
     pub(super) weights: Option<PathBuf>,
     pub(super) checkpoints: Option<Checkpoints>,
     pub(super) restarts: Option<u32>,
@@ -58,6 +59,7 @@ impl<'g, 'a> Fit<'g, 'a> {
             epochs: None,
             steps: None,
             validation: None,
+            keep_best: None,
             weights: None,
             checkpoints: None,
             restarts: None,
@@ -95,10 +97,14 @@ impl<'g, 'a> Fit<'g, 'a> {
     }
 
     /// Says that the loss is a mean over the true elements of `mask`, such as the tokens that are
-    /// not padding. Batches then count by those in the reported loss, rather than by their samples.
+    /// not padding. Batches then count by those rather than by their samples, in the reported loss
+    /// and in a step of several.
     #[track_caller]
     pub fn loss_mask(mut self, mask: Tensor<'g>) -> Self {
         self.measures[0] = Metric::mean("loss", self.loss).masked(mask).measure();
+        if let Some(count) = self.measures[0].count {
+            self.method.weigh_by(count);
+        }
         self
     }
 
@@ -112,6 +118,13 @@ impl<'g, 'a> Fit<'g, 'a> {
     /// Evaluates the loss and the metrics on `data` after each epoch.
     pub fn validate(self, data: &'a dyn Dataset) -> Self {
         Self { validation: Some(data), ..self }
+    }
+
+    /// Ends with the weights of the epoch that was `best` in [validation](Self::validate), rather than
+    /// the last. Until then they are kept beside the [`checkpoints`](Self::checkpoints), and so outlast
+    /// a resumption, or without those in this process's memory.
+    pub fn keep_best(self, best: Best) -> Self {
+        Self { keep_best: Some(best), ..self }
     }
 
     /// Starts from the weights in a checkpoint, the newest in a folder, a safetensors file or a

@@ -89,7 +89,7 @@ pub(super) struct Measure<'g> {
     pub name: String,
     /// A sum of `count` values, or without a count the mean of the batch.
     total: Tensor<'g>,
-    count: Option<Tensor<'g>>,
+    pub count: Option<Tensor<'g>>,
 }
 
 impl<'g> Measure<'g> {
@@ -137,7 +137,7 @@ impl Tally {
 
 /// The values of metrics, by name. Indexing by a name that is not there panics, as with any map.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Metrics(IndexMap<String, f64>);
+pub struct Metrics(pub(super) IndexMap<String, f64>);
 
 impl Metrics {
     /// The value of the metric called `name`.

@@ -21,6 +21,8 @@
 //! # Ok::<(), hetr::Error>(())
 //! ```
 
+pub(crate) mod accumulate;
+mod best;
 mod evaluate;
 #[allow(missing_docs)]
 pub(crate) mod exchange;
@@ -33,6 +35,7 @@ mod report;
 mod run;
 mod share;
 
+pub use best::{Best, BestEpoch};
 pub use evaluate::{evaluate, predict};
 pub use exchange::Learner;
 pub use fit::Fit;

@@ -1,12 +1,12 @@
 //! The loss that `hetr train` adds to a model.
 
-use hetr_graph::{Array, Head, Kind};
+use hetr_graph::{Head, Kind};
 use hetr_runtime::{Axis, DType, Error, Result, Tensor};
 
 use super::labels::{IGNORED, Labels};
 
-use crate::data::Arrays;
-use crate::internal::ArraysExt;
+use crate::data::ArrayFiles;
+use crate::data::column::Column;
 use crate::train::Metric;
 
 /// A kind of loss.
@@ -29,20 +29,28 @@ pub struct Objective<'a> {
     pub class_axis: Option<usize>,
 }
 
-/// Where labels count, and how often they are met.
-type Accuracy<'g> = (Tensor<'g>, Metric<'g>);
+/// A loss in a graph.
+pub struct Criterion<'g> {
+    /// The mean over a batch.
+    pub loss: Tensor<'g>,
+    /// For a classifier: where labels count, and how often they are met.
+    pub accuracy: Option<(Tensor<'g>, Metric<'g>)>,
+    output: Output<'g>,
+    labels: Tensor<'g>,
+    class_axis: Option<usize>,
+}
 
 /// The labels in the form that a loss takes.
 struct Target {
     /// Classes as i64, or floats.
-    array: Array,
+    column: Column,
     /// The position of the classes among the output's axes. Without one, each element stands alone.
     class_axis: Option<usize>,
 }
 
 /// The first output of a model, with a last softmax or sigmoid left to the loss.
-struct Output<'g, 'm> {
-    name: &'m str,
+struct Output<'g> {
+    name: String,
     values: Tensor<'g>,
     is_sigmoid: bool,
 }
@@ -52,13 +60,13 @@ impl Objective<'_> {
     pub fn loss<'g>(
         &self,
         (name, values): &(String, Tensor<'g>),
-        data: &mut Arrays,
-    ) -> Result<(Tensor<'g>, Option<Accuracy<'g>>)> {
+        data: &mut ArrayFiles,
+    ) -> Result<Criterion<'g>> {
         let head = values.probabilities().filter(|_| matches!(self.loss, Loss::CrossEntropy));
         let (logits, is_sigmoid) =
             (head.and_then(|_| values.logits()), head == Some(Head::Sigmoid));
-        let output = Output { name, values: logits.unwrap_or(*values), is_sigmoid };
-        let Target { array, class_axis } = self.target(&output, data)?;
+        let output = Output { name: name.clone(), values: logits.unwrap_or(*values), is_sigmoid };
+        let Target { column, class_axis } = self.target(&output, data, false)?;
 
         let x = match (head, logits) {
             (Some(_), None) => logits_of(*values, is_sigmoid || class_axis.is_none()),
@@ -66,14 +74,14 @@ impl Objective<'_> {
         };
         let (g, mut axes) = (values.graph(), x.axes());
         let class = class_axis.map(|at| axes[at]);
-        let is_class = array.dtype().kind() == Kind::Int;
+        let is_class = column.dtype.kind() == Kind::Int;
         axes.retain(|&axis| !is_class || Some(axis) != class);
-        let labels = g.input_of(array.dtype(), &format!("{} (labels)", self.label), &axes, false);
-        data.insert(&labels.name(), array);
+        let labels = g.input_of(column.dtype, &format!("{} (labels)", self.label), &axes, false);
+        data.insert(&labels.name(), column);
 
         let classified =
             |loss, counts, accuracy: Metric<'g>| (loss, Some((counts, accuracy.masked(counts))));
-        Ok(match (self.loss, class) {
+        let (loss, accuracy) = match (self.loss, class) {
             (Loss::Mse, _) => (x.squared_error(labels).mean(axes), None),
             (_, None) => {
                 let (counts, hits) = (labels.ne(IGNORED), x.gt(0).eq(labels.gt(0.5)));
@@ -98,19 +106,32 @@ impl Objective<'_> {
                 let accuracy = Metric::accuracy(x, likeliest, class);
                 classified(losses.mean(losses.axes()), likeliest.ge(0), accuracy)
             }
-        })
+        };
+        Ok(Criterion { loss, accuracy, output, labels, class_axis })
     }
 
-    fn target(&self, output: &Output<'_, '_>, data: &Arrays) -> Result<Target> {
+    /// Adds the labels to further `data`, in the form that the first set has settled.
+    pub fn label(&self, criterion: &Criterion<'_>, data: &mut ArrayFiles) -> Result<()> {
+        let Criterion { output, labels, class_axis, .. } = criterion;
+        let settled = Objective { class_axis: class_axis.or(self.class_axis), ..*self };
+        let target = settled.target(output, data, labels.dtype().kind() == Kind::Float)?;
+        if (target.column.dtype, target.class_axis) != (labels.dtype(), *class_axis) {
+            let form = if labels.dtype() == DType::I64 { "classes" } else { "probabilities" };
+            let problem = format!("the labels {:?} must be {form}, as in training", self.label);
+            return Err(Error::data(problem));
+        }
+        data.insert(&labels.name(), target.column);
+        Ok(())
+    }
+
+    /// One-hot labels become classes, unless they are to `stay_rows`.
+    fn target(&self, output: &Output<'_>, data: &ArrayFiles, stay_rows: bool) -> Result<Target> {
         let absent = || Error::data(format!("there is no array {:?} among {data:?}", self.label));
-        let (name, array) = (self.label, data.array(self.label).ok_or_else(absent)?);
+        let (name, column) = (self.label, data.column(self.label).ok_or_else(absent)?);
         let misfit = |need| {
             Error::data(format!(
                 "the output {:?} is {}, and {name:?} is {}{:?}; the loss needs {need}",
-                output.name,
-                output.values,
-                array.dtype(),
-                array.shape()
+                output.name, output.values, column.dtype, column.shape
             ))
         };
         let (axes, wide) = (output.values.axes(), output.values.dtype().widened());
@@ -118,16 +139,16 @@ impl Objective<'_> {
             Some(axis) => vec![axis],
             None => (1..axes.len()).filter(|&at| at == 1 || at == axes.len() - 1).collect(),
         };
-        let whole = fitted(array, &axes);
+        let whole = fitted(column, &axes);
         let is_binary = output.is_sigmoid || places.iter().all(|&at| axes[at].len() == Some(1));
         match (self.loss, &whole) {
             (Loss::Mse, None) => return Err(misfit("the same shape")),
-            (Loss::Mse, Some(array)) => {
-                return Ok(Target { array: array.cast(wide), class_axis: None });
+            (Loss::Mse, Some(column)) => {
+                return Ok(Target { column: column.cast(wide), class_axis: None });
             }
-            (_, Some(array)) if is_binary => {
+            (_, Some(column)) if is_binary => {
                 return Ok(Target {
-                    array: Labels { name, array }.probabilities()?,
+                    column: Labels { name, column }.probabilities()?,
                     class_axis: None,
                 });
             }
@@ -136,9 +157,11 @@ impl Objective<'_> {
 
         let mut readings = Vec::new();
         for at in places {
-            let reading = match fitted(array, &[&axes[..at], &axes[at + 1..]].concat()) {
-                Some(array) => Some(Labels { name, array: &array }.classes(axes[at].len())),
-                None => whole.as_ref().map(|array| Labels { name, array }.distributions(at)),
+            let reading = match fitted(column, &[&axes[..at], &axes[at + 1..]].concat()) {
+                Some(column) => Some(Labels { name, column: &column }.classes(axes[at].len())),
+                None => whole
+                    .as_ref()
+                    .map(|column| Labels { name, column }.distributions(at, stay_rows)),
             };
             readings.extend(reading.map(|reading| (at, reading)));
         }
@@ -153,11 +176,11 @@ impl Objective<'_> {
             Some((_, Ok(_))) if !readings.is_empty() => {
                 Err(misfit("--class-axis 1 or --class-axis -1, since either fits"))
             }
-            Some((at, array)) => {
-                let array = array?;
-                let is_class = array.dtype() == DType::I64;
+            Some((at, column)) => {
+                let column = column?;
+                let is_class = column.dtype == DType::I64;
                 Ok(Target {
-                    array: if is_class { array } else { array.cast(wide) },
+                    column: if is_class { column } else { column.cast(wide) },
                     class_axis: Some(at),
                 })
             }
@@ -166,11 +189,9 @@ impl Objective<'_> {
 }
 
 /// `labels` with one length per axis, if adding or dropping last lengths of 1 makes them fit.
-fn fitted(labels: &Array, axes: &[Axis<'_>]) -> Option<Array> {
-    let mut shape = labels.shape().to_vec();
-    shape.resize(axes.len(), 1);
+fn fitted(labels: &Column, axes: &[Axis<'_>]) -> Option<Column> {
     let fits = |(axis, &len): (&Axis<'_>, &usize)| axis.len().is_none_or(|own| own == len);
-    axes.iter().zip(&shape).skip(1).all(fits).then(|| labels.clone().reshaped(shape))?
+    labels.with_rank(axes.len()).filter(|labels| axes.iter().zip(&labels.shape).skip(1).all(fits))
 }
 
 /// Logits that give these probabilities, each on its own if they `are_binary`.

@@ -10,7 +10,7 @@ use hetr_runtime::internal::at;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use serde_json::{Value, json};
 
-use super::Metrics;
+use super::{BestEpoch, Metrics};
 
 /// How some steps of training went: one step, or one epoch.
 #[derive(Clone, Debug, PartialEq)]
@@ -26,6 +26,13 @@ pub struct Progress {
     pub metrics: Metrics,
     /// The same on the validation set, after an epoch.
     pub validation: Option<Metrics>,
+    /// The learning rate of the last step, if a schedule of hetr's alone decides it.
+    pub learning_rate: Option<f64>,
+    /// The joint norm of the last step's gradients before they were clipped, if a transformer's own
+    /// optimizer clips them.
+    pub gradient_norm: Option<f64>,
+    /// After an epoch, the best so far, if the run [keeps](super::Fit::keep_best) that.
+    pub best: Option<BestEpoch>,
 }
 
 impl Progress {
@@ -43,7 +50,9 @@ impl Progress {
 impl fmt::Display for Progress {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "epoch {}, step {}: {}", self.epoch, self.step, self.figures())?;
-        self.validation.iter().try_for_each(|metrics| write!(f, "; validation {metrics}"))
+        self.validation.iter().try_for_each(|metrics| write!(f, "; validation {metrics}"))?;
+        let is_best = self.best.as_ref().is_some_and(|best| best.step == self.step);
+        f.write_str(if is_best { " (best so far)" } else { "" })
     }
 }
 
@@ -130,8 +139,9 @@ impl Reporter {
 
     fn write_log(&mut self, kind: &str, progress: &Progress) -> Result<()> {
         let Some((path, file)) = &mut self.log else { return Ok(()) };
-        let Progress { epoch, step, samples_per_second, metrics, validation } = progress;
+        let Progress { epoch, step, samples_per_second, metrics, validation, .. } = progress;
         let object = |metrics: &Metrics| metrics.iter().collect::<Value>();
+        let best = |BestEpoch { epoch, step, validation }: &BestEpoch| json!({ "epoch": epoch, "step": step, "validation": object(validation) });
         let line = json!({
             "kind": kind,
             "rank": self.rank,
@@ -140,6 +150,9 @@ impl Reporter {
             "samples_per_second": samples_per_second,
             "metrics": object(metrics),
             "validation": validation.as_ref().map(object),
+            "learning_rate": progress.learning_rate,
+            "gradient_norm": progress.gradient_norm,
+            "best": progress.best.as_ref().map(best),
         });
         at(path, |_| file.write_all(format!("{line}\n").as_bytes()))
     }

@@ -2,6 +2,7 @@
 
 mod compile;
 mod interrupt;
+mod keep;
 mod resume;
 mod together;
 
@@ -14,15 +15,17 @@ use hetr_runtime::internal::checkpoint::{Position, Store};
 use hetr_runtime::internal::{CheckpointsExt, ComputationExt, ResultsExt, TransformerExt, errors};
 use hetr_runtime::{Computation, Error, LaunchError, Mode, Result, Tensor, Transformer};
 
+use super::accumulate::is_accumulator;
 use super::evaluate::{feeds, measure};
 use super::exchange::Exchanged;
 use super::metric::{Measure, Tally};
 use super::report::Reporter;
 use super::share::share;
-use super::{Fit, Progress};
+use super::{Fit, Metrics, Progress};
 
 use crate::data::{Arrays, Dataset, Loader};
 use compile::{batches, check_batches, in_validation};
+use keep::Keeper;
 
 /// The steps since some moment.
 struct Stretch {
@@ -37,20 +40,36 @@ impl Stretch {
     }
 }
 
+/// The batches of the step that is under way.
+#[derive(Default)]
+struct Pending {
+    batches: usize,
+    samples: usize,
+    tally: Tally,
+}
+
 pub(super) struct Run<'r, 'g, 'a> {
     fit: Fit<'g, 'a>,
     hetr: &'r Transformer,
     data: &'r dyn Dataset,
     /// Absent when only the input is timed.
     step: Option<Computation>,
+    /// For each batch of a step but the last.
+    accumulating: Option<Computation>,
+    pending: Pending,
+    /// That of the last step.
+    gradient_norm: Option<f64>,
     /// Present when gradients are exchanged outside the graph.
     ranks: Option<Exchanged<'g, 'a>>,
     validation: Option<(Computation, &'a dyn Dataset)>,
     /// Those of the graph when the run starts, whatever callbacks add.
     variables: Vec<Tensor<'g>>,
+    /// Those that only carry gradients from batch to batch, and are not among the others.
+    accumulators: Vec<Tensor<'g>>,
     /// Those that a step assigns to.
     trained: Vec<Tensor<'g>>,
     store: Option<Store>,
+    keeper: Option<Keeper<'g>>,
     reporter: Reporter,
     /// Of the next sample. Epochs count from 0 here.
     position: Position,
@@ -84,11 +103,16 @@ impl<'r, 'g, 'a> Run<'r, 'g, 'a> {
             hetr,
             data,
             step,
+            accumulating: None,
+            pending: Pending::default(),
+            gradient_norm: None,
             ranks,
             validation,
             variables: Vec::new(),
+            accumulators: Vec::new(),
             trained: Vec::new(),
             store,
+            keeper: None,
             reporter,
             position,
             saved,
@@ -103,7 +127,9 @@ impl<'r, 'g, 'a> Run<'r, 'g, 'a> {
         if run.fit.restarts > Some(0) && run.fit.checkpoints.is_none() {
             return Err(Error::Setting("restarts need checkpoints to go on from".into()));
         } else if !run.fit.input_only {
-            run.variables = run.fit.loss.graph().variables();
+            run.check_keeping()?;
+            (run.accumulators, run.variables) =
+                run.fit.loss.graph().variables().into_iter().partition(|&v| is_accumulator(v));
             let prepared = if run.ranks.is_some() { run.prepare_together() } else { run.prepare() };
             prepared.inspect_err(|error| run.tell_ranks(error))?;
         }
@@ -112,11 +138,12 @@ impl<'r, 'g, 'a> Run<'r, 'g, 'a> {
 
     fn prepare(&mut self) -> Result<()> {
         let (step, plan) = self.fit.compile(self.hetr, self.data)?;
+        self.accumulating = self.fit.accumulating(self.hetr)?;
         self.validation = self.compile_validation().map_err(in_validation)?;
         self.trained = step.function().assigned_among(self.variables.clone());
         self.restore(step.function(), &plan)?;
         self.step = Some(step);
-        Ok(())
+        self.start_keeping()
     }
 
     /// An error of this rank's data or callbacks ends the run on all ranks.
@@ -127,7 +154,8 @@ impl<'r, 'g, 'a> Run<'r, 'g, 'a> {
 
     /// Starts the devices again after `error`, or returns the error that ends the run.
     fn restart(&mut self, mut error: Error) -> Result<()> {
-        let names = Vec::from_iter(self.variables.iter().map(|variable| variable.name()));
+        let variables = self.variables.iter().chain(&self.accumulators);
+        let names = Vec::from_iter(variables.map(|variable| variable.name()));
         loop {
             let mut session = self.hetr.lock()?;
             let Error::Launch(LaunchError::Failed { device, .. }) = &error else {
@@ -199,6 +227,7 @@ impl<'r, 'g, 'a> Run<'r, 'g, 'a> {
         }
         self.catcher = None;
         self.ranks.iter_mut().try_for_each(|ranks| ranks.finish(self.hetr))?;
+        self.restore_best().inspect_err(|error| self.tell_ranks(error))?;
         Ok(epochs)
     }
 
@@ -228,6 +257,14 @@ impl<'r, 'g, 'a> Run<'r, 'g, 'a> {
         self.fit.loader.batches(self.position.rows.saturating_sub(self.position.row))
     }
 
+    fn batches_per_step(&self) -> usize {
+        match (&self.ranks, &self.fit.method.accumulation) {
+            (Some(ranks), _) => ranks.exchange.batches_per_step().max(1),
+            (_, Some(accumulation)) => accumulation.batches,
+            _ => 1,
+        }
+    }
+
     fn end_epoch_if_used_up(&mut self) {
         if self.batches_left() == 0 {
             (self.position.epoch, self.position.row) = (self.position.epoch + 1, 0);
@@ -237,35 +274,24 @@ impl<'r, 'g, 'a> Run<'r, 'g, 'a> {
     fn epoch(&mut self) -> Result<Progress> {
         let (Position { step, epoch, row, .. }, loader) = (self.position, self.fit.loader.clone());
         let steps_left = self.fit.steps.map_or(u64::MAX, |steps| steps - step);
-        let per_step =
-            self.ranks.as_ref().map_or(1, |ranks| ranks.exchange.batches_per_step().max(1));
-        self.reporter
-            .begin(epoch + 1, steps_left.min(self.batches_left().div_ceil(per_step) as u64));
+        let steps = self.batches_left().div_ceil(self.batches_per_step());
+        self.reporter.begin(epoch + 1, steps_left.min(steps as u64));
         let mut stretches = [(); 3].map(|()| Stretch::new());
-        let share = self
-            .step
-            .as_ref()
-            .map(|step| share(step, self.data, loader.batch_size()))
-            .transpose()?;
-        loader.for_each(
-            share.as_ref().map_or(self.data, |share| share),
-            epoch,
-            row,
-            |rows, batch| {
-                self.step(rows.len(), &batch, &mut stretches)?;
-                Ok(if self.is_over() { ControlFlow::Break(()) } else { ControlFlow::Continue(()) })
-            },
-        )?;
+        self.pending = Pending::default();
+        let computations = self.step.iter().chain(&self.accumulating);
+        let share = share(computations, self.data, loader.batch_size())?;
+        loader.for_each(&share, epoch, row, |rows, batch| {
+            self.step(rows.len(), &batch, &mut stretches)?;
+            Ok(if self.is_over() { ControlFlow::Break(()) } else { ControlFlow::Continue(()) })
+        })?;
         while self.ranks.is_some() && self.position.epoch == epoch && !self.is_over() {
             self.step_together(&mut stretches)?;
         }
 
         let mut progress = self.progress(epoch, &stretches[2]);
-        if let Some((computation, data)) = &self.validation {
-            let measured = measure(computation, &self.fit.measures, *data, loader.batch_size());
-            let tally = self.tally_of_all(measured.map_err(in_validation)?)?;
-            progress.validation = Some(tally.means(&self.fit.measures));
-        }
+        progress.validation = self.validate()?;
+        progress.validation.iter().try_for_each(|metrics| self.judge(epoch + 1, metrics))?;
+        progress.best = self.keeper.as_ref().and_then(|keeper| keeper.choice.best.clone());
         self.reporter.end(&progress)?;
         if let Some(loss) = progress
             .validation
@@ -281,11 +307,24 @@ impl<'r, 'g, 'a> Run<'r, 'g, 'a> {
         self.agree_on_stopping().map(|()| progress)
     }
 
-    /// `stretches` run since the last step, the last report and the start of the epoch.
+    fn validate(&mut self) -> Result<Option<Metrics>> {
+        let Some((computation, data)) = &self.validation else { return Ok(None) };
+        let measured =
+            measure(computation, &self.fit.measures, *data, self.fit.loader.batch_size());
+        let tally = self.tally_of_all(measured.map_err(in_validation)?)?;
+        Ok(Some(tally.means(&self.fit.measures)))
+    }
+
+    /// Adds a batch to the step, and ends that if it is due. `stretches` run since the last step, the
+    /// last report and the start of the epoch.
     fn step(&mut self, rows: usize, batch: &Arrays, stretches: &mut [Stretch; 3]) -> Result<()> {
         let (step, epoch) = (self.position.step + 1, self.position.epoch);
-        let mut tally = Tally::default();
-        if let Some(computation) = &self.step {
+        let is_last = self.pending.batches + 1 >= self.batches_per_step().min(self.batches_left());
+        let computation = self.accumulating.as_ref().filter(|_| !is_last).or(self.step.as_ref());
+        if let Some(computation) = computation {
+            if let Some(accumulation) = &self.fit.method.accumulation {
+                accumulation.announce(self.hetr, rows)?;
+            }
             let results =
                 computation.run(feeds(computation, batch)).map_err(|error| match error {
                     Error::Input(cause) => errors::batch(step, cause),
@@ -298,11 +337,19 @@ impl<'r, 'g, 'a> Run<'r, 'g, 'a> {
             if !loss.is_finite() {
                 return Err(errors::diverged(step, loss));
             }
-            tally.add(&self.fit.measures, &results, rows)?;
+            self.pending.tally.add(&self.fit.measures, &results, rows)?;
+            let norm = self.fit.method.norm.filter(|_| is_last);
+            self.gradient_norm = norm.map(|norm| results.number(norm)).transpose()?;
         }
-        (self.position.step, self.position.row) = (step, self.position.row + rows);
+        self.pending.batches += 1;
+        self.pending.samples += rows;
+        if !is_last {
+            return Ok(());
+        }
+        let Pending { samples, tally, .. } = std::mem::take(&mut self.pending);
+        (self.position.step, self.position.row) = (step, self.position.row + samples);
         self.end_epoch_if_used_up();
-        self.report_step(epoch, rows, &tally, stretches)?;
+        self.report_step(epoch, samples, &tally, stretches)?;
         self.save_if_due(epoch)
     }
 
@@ -347,12 +394,17 @@ impl<'r, 'g, 'a> Run<'r, 'g, 'a> {
     }
 
     fn progress(&self, epoch: u64, stretch: &Stretch) -> Progress {
+        let schedule = self.fit.method.schedule.as_ref().filter(|_| self.step.is_some());
         Progress {
             epoch: epoch + 1,
             step: self.position.step,
             samples_per_second: stretch.samples as f64 / stretch.since.elapsed().as_secs_f64(),
             metrics: stretch.tally.means(&self.fit.measures),
             validation: None,
+            learning_rate: schedule
+                .and_then(|schedule| schedule.at(self.position.step.saturating_sub(1))),
+            gradient_norm: self.gradient_norm,
+            best: None,
         }
     }
 

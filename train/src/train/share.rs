@@ -17,19 +17,38 @@ pub(super) struct Share<'a> {
     span: Option<Range<usize>>,
 }
 
-/// `data`, as far as this process needs it for batches of this size.
-pub(super) fn share<'a>(
-    computation: &Computation,
+/// `data`, as far as this process needs it to run `computations` on batches of this size.
+pub(super) fn share<'a, 'c>(
+    computations: impl IntoIterator<Item = &'c Computation>,
     data: &'a dyn Dataset,
     batch: usize,
 ) -> Result<Share<'a>> {
-    let whole = Share { data, batch, span: None };
+    let mut spans = Vec::new();
+    for computation in computations {
+        let Some(span) = span(computation, data, batch)? else {
+            return Ok(Share { data, batch, span: None });
+        };
+        spans.push(span);
+    }
+    Ok(Share { data, batch, span: hull(spans) })
+}
+
+fn hull(spans: impl IntoIterator<Item = Range<usize>>) -> Option<Range<usize>> {
+    spans.into_iter().reduce(|a, b| a.start.min(b.start)..a.end.max(b.end))
+}
+
+/// The rows of a batch that this process needs, unless that may be all.
+fn span(
+    computation: &Computation,
+    data: &dyn Dataset,
+    batch: usize,
+) -> Result<Option<Range<usize>>> {
     // A second open axis could have another length in each rank's samples.
     if !computation.session()?.is_spmd()
         || computation.function().open_axes().len() > 1
         || !(1..=data.len()).contains(&batch)
     {
-        return Ok(whole);
+        return Ok(None);
     }
     let sample = data.batch(&Vec::from_iter(0..batch))?;
     let binding = computation.function().binding(&feeds(computation, &sample))?;
@@ -37,13 +56,12 @@ pub(super) fn share<'a>(
     let (reads_values, compiled) =
         (binding.has_values(), computation.plan_of(binding)?.compiled().clone());
     if !has_rows || reads_values || compiled.plan.placed.module.is_prefix {
-        return Ok(whole);
+        return Ok(None);
     }
     let inputs = compiled.plan.parts.iter().flat_map(|part| &part.inputs);
     let spans = inputs.map(|(_, region)| region[0].clone()).filter(|rows| !rows.is_empty());
     // A rank that needs no sample still needs the shapes.
-    let span = spans.reduce(|a, b| a.start.min(b.start)..a.end.max(b.end)).unwrap_or(0..1);
-    Ok(Share { span: Some(span), ..whole })
+    Ok(Some(hull(spans).unwrap_or(0..1)))
 }
 
 impl Dataset for Share<'_> {

@@ -30,7 +30,14 @@ impl<'g> Fit<'g, '_> {
 
     fn outputs(&self) -> Vec<Tensor<'g>> {
         let outputs = Measure::outputs(&self.measures).chain([self.loss]);
-        outputs.chain(self.method.outputs.iter().copied()).collect()
+        outputs.chain(self.method.outputs.iter().copied()).chain(self.method.norm).collect()
+    }
+
+    /// What runs on each batch of a step but the last, if a step has several.
+    pub(super) fn accumulating(&self, hetr: &Transformer) -> Result<Option<Computation>> {
+        let Some(accumulation) = &self.method.accumulation else { return Ok(None) };
+        let outputs = Measure::outputs(&self.measures).chain([self.loss, accumulation.add]);
+        hetr.computation_in(Mode::Train, outputs).map(Some)
     }
 
     /// The names of the inputs that a step reads.

@@ -38,6 +38,7 @@ impl Run<'_, '_, '_> {
             let mut store = Checkpoints::new(folder).open_for(self.hetr)?;
             store.start_from(&self.origin);
             (self.store, self.saved) = (Some(store), 0);
+            self.store_best()?;
         }
         self.save()?;
         let step = self.position.step;

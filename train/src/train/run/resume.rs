@@ -14,6 +14,15 @@ impl<'g> Run<'_, 'g, '_> {
     /// optimizer afresh, so that its schedule counts the steps of this run.
     pub(super) fn restore(&mut self, update: &Function, plan: &Plan) -> Result<()> {
         self.hetr.session()?.check_room(plan.compiled())?;
+        // An earlier run may have failed in the middle of a step.
+        let homes = |variables: &[Tensor<'g>]| {
+            let home =
+                |name: String| Some((name.clone(), plan.compiled().homes.get(&name)?.clone()));
+            variables.iter().map(|variable| variable.name()).filter_map(home).collect()
+        };
+        if self.fit.method.accumulation.is_some() {
+            self.hetr.session()?.reset(&homes(&self.accumulators), update)?;
+        }
         let model = Function::in_mode(&[self.fit.loss], Some(Mode::Train))?;
         let weights = model.read_among(self.variables.clone());
         // After a restart, the folder is open and known to be this run's.
@@ -44,12 +53,9 @@ impl<'g> Run<'_, 'g, '_> {
             self.hetr.load(weights.clone(), path)?;
         }
         self.describe_weights(&model, &weights, false)?;
-        let state =
-            self.trained.iter().filter(|&&variable| model.source_ops_of(variable).is_empty());
-        let homes = state.filter_map(|variable| {
-            Some((variable.name(), plan.compiled().homes.get(&variable.name())?.clone()))
-        });
-        self.hetr.session()?.reset(&homes.collect(), update)?;
+        let mut state = self.trained.clone();
+        state.retain(|&variable| model.source_ops_of(variable).is_empty());
+        self.hetr.session()?.reset(&homes(&state), update)?;
         let Some(store) = &mut self.store else { return Ok(()) };
         store.start_from(&self.origin);
         // A restart could not otherwise get back the values that the run was given.

@@ -54,7 +54,8 @@ impl<'g> Run<'_, 'g, '_> {
         (at.step, at.epoch, at.row) = (step, epoch, batches * size);
         let states = has_remote_state.then(|| ranks.remote_state(self.hetr)).transpose()?;
         ranks.exchange.resume(step, states);
-        ranks.start(self.hetr, &used, &batch)
+        ranks.start(self.hetr, &used, &batch)?;
+        self.start_keeping()
     }
 
     /// [Restores](Self::restore) the run, and says whether a checkpoint has given it the `remote`
