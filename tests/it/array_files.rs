@@ -6,7 +6,7 @@ use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 
 use hetr::Element;
-use hetr::data::Arrays;
+use hetr::data::{ArrayFiles, Arrays, Dataset};
 use hetr::{bf16, f16};
 
 use crate::common::*;
@@ -25,12 +25,32 @@ fn in_file<T>(bytes: &[u8], read: impl FnOnce(&Path) -> T) -> T {
     read(file.path())
 }
 
+/// `read`, after checking that the file gives the same samples or an error too when it is streamed.
+fn as_streamed(
+    read: hetr::Result<Arrays>,
+    opened: hetr::Result<ArrayFiles>,
+) -> hetr::Result<Arrays> {
+    let (Ok(arrays), Ok(files)) = (&read, &opened) else {
+        assert!(read.is_err() && opened.is_err(), "{read:?}, but {opened:?}");
+        return read;
+    };
+    assert!(arrays.names().eq(files.names()));
+    for name in arrays.names() {
+        let (array, file) = (arrays.clone().only([name]), files.clone().only([name]));
+        let rows = Vec::from_iter((0..array.len()).rev().take(3));
+        assert_eq!(file.batch(&rows), array.batch(&rows));
+    }
+    read
+}
+
 fn one(bytes: &[u8]) -> hetr::Result<Arrays> {
-    in_file(bytes, |path| Arrays::new().with_file("a", path))
+    in_file(bytes, |path| {
+        as_streamed(Arrays::new().with_file("a", path), ArrayFiles::new().with_file("a", path))
+    })
 }
 
 fn named(bytes: &[u8]) -> hetr::Result<Arrays> {
-    in_file(bytes, |path| Arrays::read(path))
+    in_file(bytes, |path| as_streamed(Arrays::read(path), ArrayFiles::open(path)))
 }
 
 fn just<T: Element>(shape: &[usize], values: impl IntoIterator<Item = T>) -> hetr::Result<Arrays> {
@@ -122,6 +142,49 @@ fn idx_files_read_in_every_element_type_gzipped_or_not() {
     let long = Vec::from_iter((0..0x21_0001).map(|i| (i % 251) as u8));
     let read = one(&gzip(&[&[0, 0, 8, 1, 0, 0x21, 0, 1], &long[..]].concat())).unwrap();
     assert!(read.get::<u8>("a").unwrap().as_slice() == Some(&long));
+}
+
+/// Arrays of over 4 MiB stay in their files.
+#[test]
+fn large_arrays_stream_from_every_kind_of_file() {
+    const SHAPE: [usize; 3] = [700, 3, 256];
+    let value = |row: usize, at: usize| (row * 1000 + at) as i64;
+    let of_rows = |rows: &[usize]| {
+        let values = rows.iter().flat_map(|&row| (0..768).map(move |at| value(row, at)));
+        just(&[rows.len(), 3, 256], values).unwrap()
+    };
+    let (folder, whole) = (tempfile::tempdir().unwrap(), of_rows(&Vec::from_iter(0..SHAPE[0])));
+    let path = |name: &str| folder.path().join(name);
+    for name in ["a.npy", "a.npz", "a.safetensors"] {
+        whole.write(path(name)).unwrap();
+    }
+    let columns = (0..256).flat_map(|last| (0..3).map(move |middle| middle * 256 + last));
+    let fortran = columns.flat_map(|at| (0..700).map(move |row| value(row, at).to_be_bytes()));
+    let header = "{'descr': '>i8', 'fortran_order': True, 'shape': (700, 3, 256)}";
+    let fortran = npy(header, Vec::from_iter(fortran).as_flattened());
+    let mut packed = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::none());
+    packed.write_all(&fortran).unwrap();
+    fs::write(path("a.gz"), packed.finish().unwrap()).unwrap();
+
+    let open = |name: &str| match name {
+        "a.npy" | "a.gz" => ArrayFiles::new().with_file("a", path(name)).unwrap(),
+        _ => ArrayFiles::open(path(name)).unwrap(),
+    };
+    let rows = [699, 0, 1, 2, 350, 350, 683];
+    for name in ["a.npy", "a.npz", "a.safetensors", "a.gz"] {
+        let files = open(name);
+        assert_eq!(files.batch(&rows).unwrap(), of_rows(&rows), "{name}");
+        assert_eq!(files.checksum("a"), whole.checksum("a"), "{name}");
+        assert_fails_with(files.batch(&[700]), &["row 700 is out of range for 700 samples"]);
+    }
+
+    let files = open("a.npy");
+    fs::write(path("a.npy"), "something else").unwrap();
+    assert_fails_with(files.batch(&[0]), &["a.npy", "changed while it was in use"]);
+    let mut damaged = fs::read(path("a.npz")).unwrap();
+    damaged[4_250_000] ^= 1;
+    fs::write(path("a.npz"), damaged).unwrap();
+    assert_fails_with(open("a.npz").batch(&[0]), &["a.npz", "checksum"]);
 }
 
 #[test]

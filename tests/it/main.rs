@@ -26,6 +26,7 @@ mod data;
 mod distributed_optimizer;
 mod errors;
 mod federated;
+mod fine_tuning;
 mod fit;
 mod formats;
 mod gradients;

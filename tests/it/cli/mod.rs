@@ -1,5 +1,6 @@
 //! The `hetr` command, as a user runs it.
 
+mod controls;
 mod refusals;
 mod resuming;
 

@@ -9,6 +9,7 @@ mod quantized;
 mod recognition;
 mod training;
 pub mod writer;
+mod writing;
 
 use hetr::ndarray::{ArrayD, arr0, arr1, array as literal};
 use hetr::onnx::{Import, Model};

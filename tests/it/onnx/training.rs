@@ -17,7 +17,7 @@ const PLACEMENTS: [&str; 3] = [
 const CLASSIFY: &str = "--loss cross-entropy --steps 5";
 
 /// A folder with that fixture as `model.onnx` and, if it has any, its `data.npz`.
-fn folder_with(name: &str) -> Folder {
+pub fn folder_with(name: &str) -> Folder {
     let folder = Folder::new();
     let fixture = Path::new("tests/it/fixtures/training").join(name);
     fs::copy(fixture.with_extension("onnx"), folder.path("model.onnx")).unwrap();
@@ -30,7 +30,7 @@ fn train(rest: &str) -> String {
 }
 
 #[track_caller]
-fn assert_same(folder: &Folder, file: &str, name: &str, context: &str) {
+pub fn assert_same(folder: &Folder, file: &str, name: &str, context: &str) {
     let read = |file| Vec::from_iter(folder.read(file, name).into_iter().map(f64::from));
     let (actual, expected) = (read(file), read("data.npz"));
     assert!(is_close(&actual, &expected, 2e-5), "{context}: {name}: {actual:?} != {expected:?}");
