@@ -46,7 +46,7 @@ fn locate<'a>(
 }
 
 /// Reads the `wanted` arrays of `sources`, with floats and integers at the width of their inputs.
-fn read(sources: &[String], model: &Model<'_>, wanted: &[&str]) -> Result<Arrays> {
+pub fn read(sources: &[String], model: &Model<'_>, wanted: &[&str]) -> Result<Arrays> {
     let (files, is_read) = locate(sources, model, wanted)?;
     let mut all = Arrays::new();
     for (name, path) in files {

@@ -262,7 +262,7 @@ impl Writer<'_> {
         let header: proto::Tensor = decode(&field.contents)?;
         let is_external = header.data_location == tensor::EXTERNAL as i32;
         let variable = name.and_then(|name| Some((name, *self.variables.get(&**name)?)));
-        let elements = match variable {
+        let elements = match variable.filter(|_| is_plain(&header)) {
             Some((name, len)) => Some(Piece::Variable { name: name.clone(), len }),
             None if is_external => {
                 let named = |problem| format!("tensor {:?}: {problem}", header.name);
@@ -310,7 +310,7 @@ impl Writer<'_> {
         let file = self.files.contents().find(|(own, _)| Some(*own) == path.as_deref());
         let (_, bytes) = file.ok_or(format!("no node reads its data file {location:?}"))?;
         let size = || {
-            let size = dtype(tensor.data_type.into()).ok()?.size();
+            let size = dtype(tensor.data_type.into()).ok().filter(|_| is_plain(tensor))?.size();
             tensor.dims.iter().try_fold(size, |size, &len| size.checked_mul(len.try_into().ok()?))
         };
         let start = number("offset").unwrap_or(0);
@@ -319,6 +319,12 @@ impl Writer<'_> {
         ensure!(start <= end && end <= bytes.len(), "its data file {location:?} is truncated");
         Ok(bytes.slice(start..end))
     }
+}
+
+/// Whether its elements lie in the file as they do in a variable. Any others, such as packed ones, are
+/// never trained, and keep their bytes.
+fn is_plain(tensor: &proto::Tensor) -> bool {
+    matches!(tensor.data_type, 1..=7 | 9..=13 | 16)
 }
 
 /// The start of a node.

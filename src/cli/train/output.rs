@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use hetr_graph::{Array, Kind, Scalar};
+use hetr_graph::{Array, Scalar};
 use hetr_runtime::internal::{TransformerExt, checkpoint, errors};
 use hetr_train::internal::ArraysExt;
 
@@ -62,7 +62,7 @@ impl<'g, 'p> Output<'g, 'p> {
         let approve_one = |name: &str, value: &Array| {
             let is_wild = |value| matches!(value, Scalar::Float(number) if !number.is_finite());
             let has_overflowed =
-                value.dtype().kind() == Kind::Float && value.scalars().any(is_wild);
+                trained.iter().any(|own| own == name) && value.scalars().any(is_wild);
             if has_overflowed { approve(&[name.into()]) } else { Ok(()) }
         };
         #[cfg(feature = "onnx")]

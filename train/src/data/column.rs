@@ -79,7 +79,7 @@ impl Column {
     pub fn cast(&self, dtype: DType) -> Self {
         match dtype == self.dtype {
             true => self.clone(),
-            false => self.mapped(dtype, self.shape.clone(), move |array| array.cast(dtype)),
+            false => self.mapped(dtype, self.shape.clone(), move |array| cast(&array, dtype)),
         }
     }
 
@@ -111,5 +111,13 @@ impl Column {
             let shape = resized(array.shape());
             array.reshaped(shape).expect("it has as many elements")
         }))
+    }
+}
+
+/// NumPy's floats are f64 unless told otherwise, so every batch of many data sets takes the first way.
+fn cast(array: &Array, dtype: DType) -> Array {
+    match array.view::<f64>().filter(|_| dtype == DType::F32) {
+        Some(wide) => Array::from_view(&wide.mapv(|value| value as f32)),
+        None => array.cast(dtype),
     }
 }

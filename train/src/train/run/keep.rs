@@ -31,10 +31,12 @@ impl<'g> Run<'_, 'g, '_> {
         let problem = match self.fit.validation {
             None => "keeping the best weights needs a validation set".into(),
             Some(_) if names.contains(&&rule.metric) => return Ok(()),
-            Some(_) => format!(
-                "the best is to be told by {:?}, but the metrics are {names:?}",
-                rule.metric
-            ),
+            Some(_) => {
+                format!(
+                    "keeping the best weights needs {:?} among the metrics {names:?}",
+                    rule.metric
+                )
+            }
         };
         Err(Error::Setting(problem))
     }
