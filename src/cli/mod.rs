@@ -78,7 +78,7 @@ enum Command {
 
 To train the very parameters that a PyTorch module has, export it with optimize=False, or with
 do_constant_folding=False in the older exporter.")]
-    Train(train::Train),
+    Train(Box<train::Train>),
     /// Continue a text with a language model
     #[command(after_help = "Examples:
   hetr generate openai-community/gpt2 --prompt 'The history of computing'
