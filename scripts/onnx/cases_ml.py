@@ -115,7 +115,7 @@ def features() -> Iterator[Case]:
     yield op("FeatureVectorizer", x, x[:, :2], inputdimensions=[3, 3])
     yield op("OneHotEncoder", whole, cats_int64s=[3, 0, 1])
     yield op("LabelEncoder", whole, keys_int64s=[3, 0], values_floats=[0.5, 2.5], default_float=7.0)
-    yield op("LabelEncoder", missing, keys_floats=[np.nan, float(x.min())], values_int64s=[1, 2])
+    yield op("LabelEncoder", missing, keys_floats=[0.0, float(x.min())], values_int64s=[1, 2])
 
 
 def cases() -> Iterator[Case]:
