@@ -1,6 +1,6 @@
 //! Adds a model to a graph.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::fmt;
 use std::path::Path;
 use std::sync::Arc;
@@ -9,7 +9,7 @@ use hetr_graph::{Axis, DType, Emitter, Graph, Head, ImportedOp, Mode, Tensor, Va
 
 use crate::call::{self, Scope};
 use crate::data::{Content, Data, Files, dtype};
-use crate::program::{self, Node};
+use crate::program::{self, Body, Node};
 use crate::pytorch::Exporter;
 use crate::recognise::recognise;
 use crate::roles::{Role, Roles};
@@ -110,9 +110,7 @@ pub fn import<'g>(
         declaration(declared[name]).map_err(|problem| format!("input {name:?}: {problem}"))
     });
     let types = types.collect::<Result<Vec<_>>>()?;
-    recognise(&mut body, &exporter);
-    let separated = copies::separate(&mut body, &exporter);
-    modes::mark(&mut body, &exporter);
+    let separated = analyse(&mut body, &exporter);
     let roles = Roles::of(&body, &exporter);
 
     let mut builder =
@@ -147,6 +145,15 @@ pub fn import<'g>(
     variables.retain(|(_, tensor)| tensor.is_variable());
     let (inputs, outputs) = (named(&body.inputs), named(&body.outputs));
     Ok(Imported { inputs, outputs, weights, variables, rewritten })
+}
+
+/// Restores what the exporter has left out of `body`. Returns the weights that it had stored only once,
+/// each with its original.
+pub fn analyse(body: &mut Body, exporter: &Exporter) -> BTreeMap<String, String> {
+    recognise(body, exporter);
+    let separated = copies::separate(body, exporter);
+    modes::mark(body, exporter);
+    separated
 }
 
 fn declaration(value: &proto::ValueInfo) -> Result<(DType, &[proto::Dimension])> {

@@ -109,7 +109,7 @@ def blocks() -> Iterator[Case]:
         yield op("MatMulNBits", *layer, **sizes, accuracy_level=4, tolerance=2e-2)
         if bits == 4:
             yield op("MatMulNBits", *layer, stored(floats(19, groups) + 8), **sizes, tolerance=1e-4)
-            yield op("MatMulNBits", *layer, packed, stored(ints(groups, inputs)), **sizes)
+            yield op("MatMulNBits", *layer, None, stored(ints(groups, inputs)), **sizes)
     for kind in (0, 1):
         layer = floats(4, 32), stored(ints(256, 80), np.uint8), stored(scales(3))
         yield op("MatMulBnb4", *layer, K=32, N=5, block_size=64, quant_type=kind)

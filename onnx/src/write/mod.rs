@@ -11,10 +11,10 @@ use std::path::{Path, PathBuf};
 
 use prost::bytes::Bytes;
 
+use crate::build::analyse;
 use crate::data::Files;
 use crate::pytorch::Exporter;
-use crate::recognise::recognise;
-use crate::{Result, copies, ensure, modes, program};
+use crate::{Result, ensure, program};
 use messages::Writer;
 
 /// What Protocol Buffers allow for one message.
@@ -66,9 +66,7 @@ pub fn rewrite(
 ) -> Result<Rewritten> {
     let (mut files, model) = Files::open(path, true)?;
     let (mut body, exporter) = (program::read(&model, &mut files)?, Exporter::of(&model));
-    recognise(&mut body, &exporter);
-    let separated = copies::separate(&mut body, &exporter);
-    modes::mark(&mut body, &exporter);
+    let separated = analyse(&mut body, &exporter);
     let edits = edits::find(&model, &body, &separated)?;
 
     let variables = body.initializers.iter().filter(|(name, _)| is_variable(name));
