@@ -89,6 +89,10 @@ def as_transformer(path: Path, _: Arrays) -> None:
     optimize_model(str(path), "bert", num_heads=12, hidden_size=384).save_model_to_file(str(path))
 
 
+def at_opset_21(path: Path, _: Arrays) -> None:
+    onnx.save(onnx.version_converter.convert_version(onnx.load(path), 21), path)
+
+
 def dynamic_int8(path: Path, _: Arrays) -> None:
     options = {"DefaultTensorType": onnx.TensorProto.FLOAT}
     quantization.quantize_dynamic(path, path, reduce_range=True, extra_options=options)
@@ -186,7 +190,7 @@ RECIPES: dict[str, Recipe] = {
     "minilm-fused-int8": through(PLAIN, as_transformer, dynamic_int8),
     "minilm-int4": through(PLAIN, partial(int4, block_size=128)),
     "minilm-int4-qdq": through(
-        PLAIN, partial(int4, block_size=32, quant_format=quantization.QuantFormat.QDQ)
+        PLAIN, at_opset_21, partial(int4, block_size=32, quant_format=quantization.QuantFormat.QDQ)
     ),
     "block-extended": through(block, saved_again),
     "block-int4": through(block, partial(int4, block_size=32, is_symmetric=True)),
