@@ -81,6 +81,7 @@ pub use ndarray;
 #[doc = include_str!("../docs/graphs.md")]
 #[doc = include_str!("../docs/training.md")]
 #[doc = include_str!("../docs/onnx.md")]
+#[doc = include_str!("../docs/onnx-ops.md")]
 #[doc = include_str!("../docs/placement.md")]
 #[doc = include_str!("../docs/long-axes.md")]
 #[doc = include_str!("../docs/auto.md")]

@@ -9,7 +9,7 @@ use hetr::{
 };
 
 use crate::common::*;
-use crate::{convolution, gpt, random_graphs};
+use crate::{convolution, gpt, onnx, random_graphs};
 
 /// Runs some steps as `placed` says and on one CPU device, and compares `outputs`.
 #[track_caller]
@@ -157,6 +157,15 @@ fn tensors_of_many_blocks_give_what_the_cpu_gives() {
 fn convolution_and_pooling_give_the_reference_answer() {
     (0..8).for_each(|seed| convolution::check_layer(seed, Devices::gpu([0])));
     (8..12).for_each(|seed| convolution::check_layer(seed, "gpu:0,cpu:0".parse().unwrap()));
+}
+
+#[test]
+#[ignore = "needs a GPU or scripts/test-cuda"]
+fn loops_box_filters_trees_and_four_bit_weights_run_on_a_gpu() {
+    onnx::loops::assert_loops_are_right(on_gpu, 2);
+    onnx::detectors::assert_boxes_are_filtered(on_gpu());
+    onnx::trees::assert_trees_add_up(on_gpu());
+    onnx::tools::assert_saved_blocks_equal_the_plain_one(on_gpu);
 }
 
 #[test]

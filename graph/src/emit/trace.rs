@@ -168,6 +168,14 @@ impl<'e> Trace<'e> {
         }
     }
 
+    /// Whether the values of `x` in all rounds are there before the loop, as it is sliced or `kept`.
+    fn has_stack(&mut self, x: Val<'e>, kept: impl Fn(Val<'e>) -> Option<Val<'e>>) -> bool {
+        if !self.sliced.contains_key(&x.id) && !self.is_free(x) {
+            self.sliced.extend(kept(x).map(|all| (x.id, all)));
+        }
+        self.sliced.contains_key(&x.id)
+    }
+
     /// The loop for the `wanted` parts of the state, and for stacks of `outputs`. `kept` may give the
     /// values of a node in all rounds, and the body then does not compute it.
     pub(crate) fn repeat_with(
@@ -184,7 +192,12 @@ impl<'e> Trace<'e> {
         let parts: HashMap<_, _> =
             self.state.iter().zip(0..).map(|([own, _], at)| (own.id, at)).collect();
         let mut waiting = Vec::from_iter(wanted.iter().map(|&part| self.state[part][0].id));
-        waiting.extend(outputs.iter().filter(|&&id| self.varies(emitter.val(id))));
+        for x in outputs.iter().map(|&id| emitter.val(id)) {
+            // What is stacked already would be an operand that no op ties to the others' splits.
+            if self.varies(x) && !self.has_stack(x, &kept) {
+                waiting.push(x.id);
+            }
+        }
 
         // The nodes of the body, in the order of these kinds.
         let [mut state, mut sliced, mut whole, mut computed] = [const { BTreeSet::new() }; 4];
@@ -197,10 +210,7 @@ impl<'e> Trace<'e> {
                 waiting.push(next[part].id);
             } else if !self.is_free(x) && !self.varies(x) {
                 whole.insert(id);
-            } else if let Some(all) =
-                self.sliced.get(&id).copied().or_else(|| (!self.is_free(x)).then(|| kept(x))?)
-            {
-                self.sliced.insert(id, all);
+            } else if self.has_stack(x, &kept) {
                 sliced.insert(id);
             } else {
                 computed.insert(id);

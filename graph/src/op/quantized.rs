@@ -17,6 +17,9 @@ pub const ACTIVATION_GROUP: usize = 32;
 /// A group is scaled as if it had an element at least this large, so that zeros stay zeros.
 pub const MIN_ACTIVATION: f32 = 1e-30;
 
+/// From this many rows on, restoring a weight costs less than a second product with its blocks.
+const MIN_RESTORING_ROWS: usize = 96;
+
 /// Checks that the last axis of `blocks` holds that of `floats`.
 pub(super) fn check_blocks(
     format: BlockFormat,
@@ -130,9 +133,12 @@ impl Val<'_> {
 
     /// The product of these f32 `[row.., input]` with `weight[column, block, bytes]`. Kernels round their
     /// operand to bytes. If it `is_exact`, they also multiply what that rounding leaves out, which
-    /// together has about 15 bits.
+    /// together has about 15 bits, or else the weight is restored for many rows.
     pub fn quantized_matmul(self, weight: Self, format: BlockFormat, is_exact: bool) -> Self {
         let rows = self.rank() - 1;
+        if is_exact && self.elements() >= MIN_RESTORING_ROWS * self.len(rows) {
+            return self.matmul(weight.dequantized(format).merge(1..3).move_axis(0, 1));
+        }
         let mut x = self.split(rows, weight.len(1));
         if is_exact {
             let most =

@@ -161,6 +161,11 @@ fn simplified<'a>(mut x: Val<'a>, mut letters: Vec<u8>, needed: &[u8]) -> (Val<'
     (x, letters)
 }
 
+/// The first and the middle bin of a real signal are real. Exporters spell out `atan2` with `y > 0`, which
+/// would give a negative one the phase -π, where PyTorch has π and Kokoro's voice depends on it. So they
+/// get an imaginary part of the other sign, far below their last digit.
+const LEAN: f64 = 1.0 / (1u64 << 60) as f64;
+
 /// The product of `x[.., sample, part]` with a table of `[samples, bins]` angles, each turning by
 /// `sign / len` of a circle per step and scaled by `weight(sample)`.
 fn fourier<'a>(
@@ -174,6 +179,7 @@ fn fourier<'a>(
     let table = x.emitter.table(x.dtype(), &[x.len(last - 1), x.len(last), bins, 2], |at| {
         let angle = sign * TAU * (at[0] * at[2] % len.max(1)) as f64 / len as f64;
         let (sin, cos) = angle.sin_cos();
+        let sin = if (2 * at[2]).is_multiple_of(len.max(1)) { -cos * LEAN } else { sin };
         weight(at[0]) * [[cos, sin], [-sin, cos]][at[1] % 2][at[3]]
     });
     let y = x.merge(last - 1..last + 1).matmul(table.merge(2..4).merge(0..2));

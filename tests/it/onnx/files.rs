@@ -144,7 +144,8 @@ fn a_bad_file_is_refused_by_name_and_adds_nothing_to_the_graph() {
                 .map(|line| node(&line.replace('#', &level.to_string()), &[]));
             model.function(&format!("F{}", level + 1), &calls)
         });
-    let unsupported = with_data("missing").nodes("a = Det x; b = Det x; c = com.example:Fused x");
+    let unsupported =
+        with_data("missing").nodes("a = StringSplit x; b = StringSplit x; c = com.example:Fused x");
     let cases: [(Vec<u8>, &[&str]); 18] = [
         (Vec::new(), &["empty"]),
         (LFS.into(), &["Git LFS"]),
@@ -154,7 +155,7 @@ fn a_bad_file_is_refused_by_name_and_adds_nothing_to_the_graph() {
         (with_data("short").to_bytes(), &["\"short\"", "20 bytes of 32"]),
         (with_data("pointer").to_bytes(), &["\"pointer\"", "Git LFS"]),
         (with_data(".").to_bytes(), &["not a regular file"]),
-        (unsupported.to_bytes(), &["Det (2 nodes", "com.example.Fused (node \"node_c\")"]),
+        (unsupported.to_bytes(), &["StringSplit (2 nodes", "com.example.Fused (node \"node_c\")"]),
         (adding(floats("w", &[1 << 20, 1 << 20], &[1.0])), &["\"w\"", "4398046511104 bytes"]),
         (adding(header("w", F32, &[1 << 40, 1 << 40])), &["\"w\"", "at most"]),
         (adding(header("w", 8, &[2])), &["\"w\"", "strings"]),
@@ -163,7 +164,7 @@ fn a_bad_file_is_refused_by_name_and_adds_nothing_to_the_graph() {
         (doubling.nodes("y = local:F30 x").to_bytes(), &["at most 262144 nodes"]),
         (start().nodes("y = Add x z").to_bytes(), &["\"z\"", "nothing makes it"]),
         (start().nodes("y  = Split x").output("", F32, "").to_bytes(), &["has no name"]),
-        (Onnx::new(6).nodes("y = Neg x").to_bytes(), &["opset 6", "7 to"]),
+        (Onnx::new(6).nodes("y = Add x x").to_bytes(), &["opset 6", "7 to"]),
     ];
     for (bytes, parts) in cases {
         let (g, path) = (Graph::new(), folder.path().join("bad.onnx"));
@@ -188,6 +189,6 @@ fn an_endless_loop_is_refused() {
     let model = model.node("y = Loop - yes x", &[subgraph("body", body)]).output("y", F32, "");
     assert_fails_with(
         run(&model, [Feed::new("x", &arr1(&[1f32]))]),
-        &["node_y", "4096", "model.onnx"],
+        &["node_y", "1048576", "model.onnx"],
     );
 }

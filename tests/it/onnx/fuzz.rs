@@ -61,20 +61,29 @@ fn no_mutation_causes_a_panic() {
     assert!(outcomes.iter().all(|&count| count > mutations() / 100), "{outcomes:?}");
 }
 
-/// The ops in the manual's table.
-fn documented_ops() -> Vec<&'static str> {
-    let manual = include_str!("../../../docs/onnx.md");
-    let table = manual.split_once("## Ops").unwrap().1.split_once("\n\n|").unwrap().1;
-    let rows = table.lines().skip(2).take_while(|line| line.starts_with('|'));
-    rows.flat_map(|row| row.split('|').nth(2).unwrap().split(',').map(str::trim)).collect()
+/// The ops in the manual's tables, as `domain:Op`. The head of a table names its domain.
+fn documented_ops() -> Vec<String> {
+    let manual = include_str!("../../../docs/onnx-ops.md");
+    let tables = manual.split("\n| Family | Ops").skip(1);
+    let ops = tables.flat_map(|table| {
+        let domain = table.lines().next().unwrap().split('`').nth(1).unwrap_or("");
+        let rows = table.lines().skip(2).take_while(|line| line.starts_with('|'));
+        let names = rows.flat_map(|row| row.split('|').nth(2).unwrap().split(','));
+        names.map(move |name| format!("{domain}:{}", name.trim()))
+    });
+    ops.collect()
 }
 
 const NUMBERS: &str = "axis keepdims group blocksize k size to transA transB start end ceil_mode \
     count_include_pad num_groups batch_dims q_num_heads kv_num_heads num_heads is_causal layout p \
     rotary_embedding_dim interleaved antialias inverse onesided exclusive reverse block_size \
-    training_mode dilation new_axis ignore_index num_scan_inputs left_window_size storage_order";
+    training_mode dilation new_axis ignore_index num_scan_inputs left_window_size storage_order \
+    K N bits groups channels_last n_targets targets n_supports hidden_size output_height do_rotary";
 const LISTS: &str = "axes perm pads strides dilations kernel_shape split starts ends shape \
-    output_shape output_padding value_ints scan_input_axes scan_output_axes";
+    output_shape output_padding value_ints scan_input_axes scan_output_axes qkv_hidden_sizes nodes_treeids \
+    nodes_nodeids nodes_featureids classlabels_ints cats_int64s keys_int64s values_int64s \
+    inputdimensions vectors_per_class";
+const FLOAT_LISTS: &str = "coefficients intercepts offset support_vectors rho prob_a prob_b";
 const TEXTS: &str = "mode=reflect mode=wrap mode=linear mode=cubic mode=CRD auto_pad=SAME_LOWER \
     reduction=mul reduction=max reduction=mean direction=bidirectional equation=ij,jk \
     equation=ii->i equation=...i,i... equation=ab,ab,b->ba \
@@ -113,7 +122,9 @@ fn random_model(op: &str, random: &mut Rng) -> Onnx {
         Vec::from(["body", "then_branch", "else_branch"].map(|name| subgraph(name, body.clone())));
     let mut some =
         |all: &'static str| Vec::from_iter(all.split(' ').filter(|_| random.u8(..4) == 0));
-    let [single, lists, texts] = [NUMBERS, LISTS, TEXTS].map(&mut some);
+    let [single, lists, reals, texts] = [NUMBERS, LISTS, FLOAT_LISTS, TEXTS].map(&mut some);
+    let real = |name, all: Vec<i64>| writer::numbers(name, all.into_iter().map(|it| it as f32));
+    attributes.extend(reals.iter().map(|name| real(name, numbers(random))));
     attributes.extend(single.iter().map(|name| int(name, number(random))));
     attributes.extend(lists.iter().map(|name| list(name, &numbers(random))));
     attributes.extend(
@@ -135,8 +146,8 @@ fn no_node_causes_a_panic() {
 
 #[test]
 fn every_op_in_the_manual_is_known() {
-    let add = |model: Onnx, op: &str| model.nodes(&format!("{op}_ = {op} x"));
-    let model = documented_ops().into_iter().chain(["Absent"]).fold(Onnx::new(21), add);
+    let add = |model: Onnx, op: String| model.nodes(&format!("{op}_ = {op} x"));
+    let model = documented_ops().into_iter().chain(["Absent".into()]).fold(Onnx::new(21), add);
     let message = run(&model, []).unwrap_err().to_string();
     assert!(message.ends_with("not supported: Absent (node \"node_Absent_\")"), "{message}");
 }

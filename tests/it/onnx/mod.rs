@@ -1,13 +1,17 @@
 //! Imported models, against the same models from the builder. What each op means is tested by
 //! `scripts/onnx/conformance.py`.
 
+pub mod detectors;
 pub mod files;
 mod fuzz;
+pub mod loops;
 mod masks;
 mod placement;
 mod quantized;
 mod recognition;
+pub mod tools;
 mod training;
+pub mod trees;
 pub mod writer;
 mod writing;
 
@@ -322,7 +326,7 @@ fn each_opset_has_its_own_meaning() {
 }
 
 #[test]
-fn functions_branches_loops_and_sequences_are_unrolled() {
+fn functions_branches_loops_and_sequences_work_together() {
     let by_reference = message().bytes(1, "alpha").int(20, 1).bytes(21, "slope");
     let branch = |name, line| subgraph(name, Onnx::new(21).nodes(line).output("z", F32, ""));
     let body = Onnx::new(21).input("i", I64, "").input("go", BOOL, "").input("sum", F32, "2");
@@ -404,4 +408,14 @@ fn trained_weights_are_saved_under_their_names_and_the_file_stays_as_it_was() {
         weights_of("head.bias", 3)
     );
     assert_eq!(std::fs::read(folder.path().join("model.onnx")).unwrap(), cnn().to_bytes());
+}
+
+#[test]
+fn a_negative_real_bin_has_the_phase_pi_under_an_exporters_atan2() {
+    let model = Onnx::new(17).input("x", F32, "1 4 1").scalar("zero", 0.0);
+    let model = model.node("z = DFT x", &[int("onesided", 1)]).nodes("is_up = Greater z zero");
+    let model = model.node("y = Cast is_up", &[int("to", F32)]).output("y", F32, "");
+    // The bins are -10, 2 + 2i and -2.
+    let x = literal![[[-2f32], [-3.0], [-4.0], [-1.0]]];
+    assert_eq!(run(&model, [Feed::new("x", &x)]).unwrap(), [0.0, 1.0, 1.0, 1.0, 0.0, 1.0]);
 }

@@ -93,6 +93,10 @@ pub fn float(name: &str, value: f32) -> Message {
     message().bytes(1, name).float(2, value).int(20, 1)
 }
 
+pub fn numbers(name: &str, values: impl Iterator<Item = f32>) -> Message {
+    values.fold(message().bytes(1, name).int(20, 6), |message, value| message.float(7, value))
+}
+
 pub fn text(name: &str, value: &str) -> Message {
     message().bytes(1, name).bytes(4, value).int(20, 3)
 }

@@ -4,13 +4,15 @@
 #![allow(clippy::needless_range_loop)]
 
 mod block;
+mod dequantize;
 mod experts;
 mod multiplier;
 mod panel;
 
+use hetr_graph::Op;
 use hetr_graph::program::{BadIndex, Call, View};
-use hetr_graph::{BlockFormat, Op};
 
+pub use self::dequantize::dequantize;
 pub use self::experts::experts;
 use self::multiplier::{Band, Multiplier, SLACK};
 use super::kernel::{Context, Prepared, Scratch, Space, Target};
@@ -124,44 +126,5 @@ unsafe fn store(sums: &[f32; MAX_LANES], to: *mut f32, count: usize) {
             4 => to.copy_from_nonoverlapping(sums.as_ptr(), 4),
             _ => to.copy_from_nonoverlapping(sums.as_ptr(), count),
         }
-    }
-}
-
-pub fn dequantize(call: &Call, _: Target) -> Box<dyn Prepared> {
-    let Op::Dequantize(op) = &call.op else { unreachable!("{} has no blocks", call.op) };
-    let ([blocks], out) = (views(call), call.output());
-    let count = out.shape.iter().product::<usize>() / op.format.layout().elements;
-    Box::new(Dequantize { format: op.format, blocks, out: out.view.clone(), count })
-}
-
-/// It serves the lookup of tokens, which is too little work to be worth vectors.
-struct Dequantize {
-    format: BlockFormat,
-    blocks: View,
-    out: View,
-    count: usize,
-}
-
-impl Prepared for Dequantize {
-    unsafe fn run(&self, context: &Context) -> Result<(), BadIndex> {
-        const BLOCKS: usize = 64;
-        let (layout, count) = (self.format.layout(), self.count);
-        context.share(count.div_ceil(BLOCKS), 10 * count * layout.elements, |_, tasks| {
-            let (blocks, out) =
-                (context.address::<u8>(&self.blocks), context.address::<f32>(&self.out));
-            for at in tasks.flat_map(|task| task * BLOCKS..count.min((task + 1) * BLOCKS)) {
-                // SAFETY: the views were checked and are dense, and only this task has this block.
-                unsafe {
-                    layout.dequantize(
-                        std::slice::from_raw_parts(blocks.add(at * layout.bytes), layout.bytes),
-                        std::slice::from_raw_parts_mut(
-                            out.add(at * layout.elements),
-                            layout.elements,
-                        ),
-                    );
-                }
-            }
-        });
-        Ok(())
     }
 }
