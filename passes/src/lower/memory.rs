@@ -89,9 +89,13 @@ fn write_variables(builder: &mut ProgramBuilder) {
             let in_place = |at: usize| updates_in_place(&builder.program.steps[at], *slot, value);
             last_read[*slot] < first || last_read[*slot] == first && first.is_some_and(in_place)
         };
-        if !is_pinned && aliases[buffer].is_none() && commit < first && is_free() {
+        let is_direct = !is_pinned && commit < first && is_free();
+        if is_direct && aliases[buffer].is_none() {
             aliases[buffer] = Some(*slot);
-        } else {
+        } else if !(is_direct
+            && first == Some(*last_write)
+            && store_again(&mut builder.program.steps[*last_write], value, *slot))
+        {
             let after =
                 [last_read[*slot], commit].into_iter().flatten().fold(*last_write, usize::max);
             let from = View { strides: vec![1], ..value.clone() };
@@ -117,6 +121,19 @@ fn write_variables(builder: &mut ProgramBuilder) {
     }
     let steps = steps.into_iter().map(|(_, step)| step);
     builder.program.steps = steps.filter(|step| !copies_to_itself(step)).collect();
+}
+
+/// Makes a map that stores `value` store it in a variable too, if `step` is one.
+fn store_again(step: &mut Step, value: &View, slot: usize) -> bool {
+    let Step::Kernel(Kernel::Fused(kernel)) = step else { return false };
+    let is_value = |view: &View| (view.storage, view.offset) == (Storage::Arena, value.offset);
+    let store = kernel.stores.iter().find(|store| is_value(&store.view));
+    let Some(mut store) = store.filter(|_| kernel.kind == FusionKind::Map).cloned() else {
+        return false;
+    };
+    (store.view.storage, store.view.offset) = (Storage::Variable(slot), 0);
+    kernel.stores.push(store);
+    true
 }
 
 /// The stride of an axis of length one says nothing.

@@ -14,8 +14,8 @@ mod steps;
 mod tiling;
 mod vector_loops;
 
-use hetr_graph::Scalar;
 use hetr_graph::program::{ALIGNMENT, BadIndex, Fused, FusionKind, Instr, Store, Value, View};
+use hetr_graph::{Elementwise, Scalar};
 
 use self::lower::{Accumulator, Lowered, lower};
 use self::machine::Machine;
@@ -23,7 +23,7 @@ pub use self::routine::{Call, Function, Library, Routine};
 use super::kernel::{Context, Nothing, Prepared, Scratch, Target};
 use super::matrix::Matrix;
 
-const TILES_PER_TASK: usize = 8;
+const MAX_TILES_PER_TASK: usize = 8;
 const MIN_TILES_PER_CHUNK: usize = 32;
 /// Beyond this, chunks grow rather than take more scratch for their results.
 const MAX_CHUNK_BYTES: usize = 16 << 20;
@@ -33,9 +33,21 @@ pub fn prepare(kernel: &Fused, target: Target) -> Box<dyn Prepared> {
         return identity_fill(kernel).map_or(Box::new(Nothing), |fill| prepare(&fill, target));
     }
     let lowered = lower(kernel, &target.instructions.specialise());
-    let cycles =
-        kernel.shape.iter().product::<usize>().saturating_mul(kernel.values.len() + 2) / 12;
-    Box::new(Tiled::new(lowered, cycles))
+    let steps = 2 + kernel.values.iter().map(cost).sum::<usize>();
+    let cycles = kernel.shape.iter().product::<usize>().saturating_mul(steps) / 12;
+    Box::new(Tiled::new(lowered, cycles, target.threads))
+}
+
+/// Roughly how many additions a value takes as long as.
+fn cost(value: &Value) -> usize {
+    use hetr_graph::Unary::{Cos, Erf, Exp, Expm1, Gelu, Log, Log1p, Sigmoid, Sin, Tanh};
+    match value.instr {
+        Instr::Apply(
+            Elementwise::Unary(Exp | Expm1 | Log | Log1p | Sin | Cos | Tanh | Sigmoid | Gelu | Erf),
+            _,
+        ) => 12,
+        _ => 1,
+    }
 }
 
 /// The kernel that sets a checked view of floats to zero.
@@ -62,6 +74,7 @@ fn identity_fill(kernel: &Fused) -> Option<Fused> {
 struct Tiled {
     lowered: Lowered,
     cycles: usize,
+    tiles_per_task: usize,
     /// The tiles that reduce together form a group, which is cut into `chunks` tasks.
     groups: usize,
     chunks: usize,
@@ -70,7 +83,7 @@ struct Tiled {
 }
 
 impl Tiled {
-    fn new(lowered: Lowered, cycles: usize) -> Self {
+    fn new(lowered: Lowered, cycles: usize, threads: usize) -> Self {
         let bytes = lowered.accumulator.as_ref().map_or(0, |total| total.len * total.dtype.size());
         let accumulator_bytes = bytes.next_multiple_of(ALIGNMENT);
         let tiles = lowered.tiling.reduced_tiles();
@@ -80,17 +93,18 @@ impl Tiled {
         let tiles_per_chunk =
             tiles.isqrt().max(MIN_TILES_PER_CHUNK).max(tiles.div_ceil(most_chunks));
         let chunks = tiles.div_ceil(tiles_per_chunk);
-        Self { lowered, cycles, groups, chunks, tiles_per_chunk, accumulator_bytes }
+        let tiles_per_task = (groups / threads.max(1)).clamp(1, MAX_TILES_PER_TASK);
+        Self { lowered, cycles, tiles_per_task, groups, chunks, tiles_per_chunk, accumulator_bytes }
     }
 
     /// Runs a kernel without an accumulator, under the contract of [`Prepared::run`].
     unsafe fn map(&self, context: &Context) {
-        let tiles = self.groups;
+        let Self { groups: tiles, tiles_per_task, .. } = *self;
         // SAFETY: the contract is the same, and each tile goes to one thread.
-        context.share(tiles.div_ceil(TILES_PER_TASK), self.cycles, |scratch, tasks| unsafe {
+        context.share(tiles.div_ceil(tiles_per_task), self.cycles, |scratch, tasks| unsafe {
             let mut machine = Machine::new(&self.lowered, context, scratch);
             for task in tasks {
-                machine.run_tiles(task * TILES_PER_TASK..tiles.min((task + 1) * TILES_PER_TASK));
+                machine.run_tiles(task * tiles_per_task..tiles.min((task + 1) * tiles_per_task));
             }
         });
     }

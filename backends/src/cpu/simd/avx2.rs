@@ -212,6 +212,10 @@ impl Single for F32 {
         fn if_equal(self, other: Self, yes: Self, no: Self) -> Self {
             Self(_mm256_blendv_ps(no.0, yes.0, _mm256_cmp_ps::<_CMP_EQ_OQ>(self.0, other.0)))
         }
+        fn clamp(self, low: f32, high: f32) -> Self {
+            // Both give their second operand if it is NaN.
+            Self(_mm256_min_ps(_mm256_set1_ps(high), _mm256_max_ps(_mm256_set1_ps(low), self.0)))
+        }
         fn scale(self, exponent: Self) -> Self {
             // Two factors, since one could leave the range of f32.
             let biased = _mm256_add_epi32(_mm256_cvtps_epi32(exponent.0), _mm256_set1_epi32(254));

@@ -188,6 +188,10 @@ impl Single for F32 {
             let equal = _mm512_cmp_ps_mask::<_CMP_EQ_OQ>(self.0, other.0);
             Self(_mm512_mask_blend_ps(equal, no.0, yes.0))
         }
+        fn clamp(self, low: f32, high: f32) -> Self {
+            // Both give their second operand if it is NaN.
+            Self(_mm512_min_ps(_mm512_set1_ps(high), _mm512_max_ps(_mm512_set1_ps(low), self.0)))
+        }
         fn scale(self, exponent: Self) -> Self { Self(_mm512_scalef_ps(self.0, exponent.0)) }
         fn scale_down(self, exponent: Self) -> Self { Self(_mm512_scalef_ps(self.0, exponent.0)) }
         fn split(self) -> (Self, Self) {

@@ -1,6 +1,6 @@
 //! Transcendental functions of f32 vectors, without branches, so that lanes are independent.
 //!
-//! The polynomials of `exp`, `log` and `tanh` are those of the Cephes library. All functions
+//! The polynomials of `exp` and `log` are those of the Cephes library. All functions
 //! propagate NaN.
 
 use std::f32::consts::{FRAC_2_PI, FRAC_2_SQRT_PI, LN_2, LOG2_E, SQRT_2};
@@ -30,17 +30,30 @@ fn polynomial<S: Single, const N: usize>(x: S, coefficients: [f32; N]) -> S {
     sum
 }
 
+/// `[n, y]` with `exp(x) = 2^n (1 + y)`, for a whole `n`.
+#[inline(always)]
+fn exp_parts<S: Single>(x: S) -> [S; 2] {
+    let n = x.mul_add(S::splat(LOG2_E), S::splat(ROUNDER)).sub(S::splat(ROUNDER));
+    let r = n.mul_add(S::splat(-LN_2_LOW), n.mul_add(S::splat(-LN_2_HIGH), x));
+    // Two short chains of steps, which overlap, end sooner than one long one.
+    let (square, high) =
+        (r.mul(r), polynomial(r, [1.987_569_1e-4, 1.398_199_9e-3, 8.333_452e-3, 4.166_579_6e-2]));
+    [n, high.mul_add(square, polynomial(r, [0.166_666_66, 0.5])).mul_add(square, r)]
+}
+
 #[inline(always)]
 pub fn exp<S: Single>(x: S) -> S {
     // At these bounds the result has already rounded to zero or overflowed.
-    let (low, high) = (S::splat(-104.0), S::splat(89.0));
-    let x = x.if_less(low, low, x);
-    let x = high.if_less(x, high, x);
-    let n = x.mul_add(S::splat(LOG2_E), S::splat(ROUNDER)).sub(S::splat(ROUNDER));
-    let r = n.mul_add(S::splat(-LN_2_LOW), n.mul_add(S::splat(-LN_2_HIGH), x));
-    let series =
-        [1.987_569_1e-4, 1.398_199_9e-3, 8.333_452e-3, 4.166_579_6e-2, 0.166_666_66, 0.5, 1.0, 1.0];
-    polynomial(r, series).scale(n)
+    let [n, y] = exp_parts(x.clamp(-104.0, 89.0));
+    y.add(S::splat(1.0)).scale(n)
+}
+
+/// `exp(x) + term`, for a term near ±1 and an `x` from -87 to 88, where `2^n` is normal.
+#[inline(always)]
+fn exp_plus<S: Single>(x: S, term: f32) -> S {
+    let [n, y] = exp_parts(x);
+    let power = S::splat(1.0).scale_down(n);
+    y.mul_add(power, power.add(S::splat(term)))
 }
 
 /// [`exp`] in fewer steps, for no positive number. A small result is less precise.
@@ -165,19 +178,15 @@ pub fn cos<S: Single>(x: S) -> S {
 
 #[inline(always)]
 pub fn tanh<S: Single>(x: S) -> S {
-    let (one, size, square) = (S::splat(1.0), x.abs(), x.mul(x));
-    let far = one.sub(S::splat(2.0).div(exp(size.add(size)).add(one)));
-    // Near zero that difference would cancel.
-    let series =
-        [-5.704_988_7e-3, 2.063_908_8e-2, -5.373_971_5e-2, 0.133_314_42, -0.333_332_8, 1.0];
-    let near = polynomial(square, series).mul(x);
-    size.if_less(S::splat(0.625), near, x.if_less(S::zero(), far.neg(), far))
+    // Beyond these bounds the result has rounded to ±1.
+    let grown = exp_plus(x.add(x).clamp(-20.0, 20.0), -1.0);
+    grown.div(grown.add(S::splat(2.0)))
 }
 
 #[inline(always)]
 pub fn sigmoid<S: Single>(x: S) -> S {
-    let one = S::splat(1.0);
-    one.div(one.add(exp(x.neg())))
+    // At the upper bound the result is subnormal, and is flushed.
+    S::splat(1.0).div(exp_plus(x.neg().clamp(-87.0, 88.0), 1.0))
 }
 
 #[inline(always)]

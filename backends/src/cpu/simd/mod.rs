@@ -159,10 +159,17 @@ pub trait Single: Vector<Element = f32> {
     /// `yes` in the lanes where `self == other`, and `no` elsewhere.
     fn if_equal(self, other: Self, yes: Self, no: Self) -> Self;
 
+    /// The nearest within the bounds. A NaN stays.
+    #[inline(always)]
+    fn clamp(self, low: f32, high: f32) -> Self {
+        let (low, high) = (Self::splat(low), Self::splat(high));
+        self.if_less(low, low, high.if_less(self, high, self))
+    }
+
     /// `self * 2^exponent`, for a whole `exponent` within ±250.
     fn scale(self, exponent: Self) -> Self;
 
-    /// The same for an `exponent` from -127 to 0. A result that is not normal may be zero.
+    /// The same for an `exponent` from -127 to 127. A result that is not normal may be zero.
     #[inline(always)]
     fn scale_down(self, exponent: Self) -> Self {
         // As an integer, this is the biased exponent in its place.
