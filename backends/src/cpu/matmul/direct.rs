@@ -53,7 +53,13 @@ pub struct Dots<T> {
 
 impl<T: Number> Dots<T> {
     pub fn suits(micro: &Micro<T>, size: Size, lhs: [usize; 2], rhs: [usize; 2]) -> bool {
-        lhs[1] == 1 && rhs[0] == 1 && size.m.min(size.n) <= DOTS && size.k >= 2 * micro.lanes
+        // Adding up the lanes takes longer than so few terms do, even in tiles that are half empty.
+        let is_short = size.n == DOTS && size.m > size.k && size.k <= 16 * micro.lanes;
+        !is_short
+            && lhs[1] == 1
+            && rhs[0] == 1
+            && size.m.min(size.n) <= DOTS
+            && size.k >= 2 * micro.lanes
     }
 
     pub fn new(micro: Micro<T>, Size { m, n, k }: Size) -> Self {
