@@ -1,11 +1,11 @@
-"""Compares hetr's outputs and speed with ONNX Runtime's, on what scripts/onnx/published.py has made.
+"""Compares hetr's outputs and speed with ONNX Runtime's, on the files of make_published.py.
 
     python published.py DIR [NAME ...] [--hetr PROGRAM] [--rounds N]
 
 A distance is the norm of the difference, as a part of the output's. Where a model rounds its
-activations, a last digit can change a level, and later layers magnify that. So two more distances stand
-beside hetr's: ONNX Runtime's from itself once the last digit of the weights is changed, and hetr's when
-each op that rounds is given ONNX Runtime's input.
+activations, a last digit can change a level, and later layers magnify that. So two more distances
+stand beside hetr's: ONNX Runtime's from itself once the last digit of the weights is changed, and
+hetr's when each op that rounds is given ONNX Runtime's input.
 """
 
 import argparse
@@ -15,7 +15,6 @@ import subprocess
 import tempfile
 import time
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import onnx
@@ -28,7 +27,7 @@ ROUNDING = ("Round", "MatMulNBits", "DynamicQuantize", "QuantizeLinear", "QLinea
 Arrays = dict[str, np.ndarray]
 
 
-def open_session(model: Path | bytes, *, exact: bool = True) -> Any:
+def open_session(model: Path | bytes, *, exact: bool = True) -> onnxruntime.InferenceSession:
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 3
     # Without VNNI, its faster sums of bytes saturate.
@@ -36,8 +35,8 @@ def open_session(model: Path | bytes, *, exact: bool = True) -> Any:
     return onnxruntime.InferenceSession(model, options)
 
 
-def outputs(session: Any, inputs: Arrays) -> Arrays:
-    def array(value: Any) -> np.ndarray:
+def outputs(session: onnxruntime.InferenceSession, inputs: Arrays) -> Arrays:
+    def array(value: np.ndarray | list[dict[int, float]]) -> np.ndarray:
         return np.array([list(row.values()) for row in value] if isinstance(value, list) else value)
 
     names = [output.name for output in session.get_outputs()]
@@ -52,7 +51,7 @@ def distance(got: Arrays, want: Arrays) -> float:
     return max(float(norm(ours - it) / max(norm(it), 1e-30)) for ours, it in pairs)
 
 
-def peer_ms(session: Any, inputs: Arrays) -> float:
+def peer_ms(session: onnxruntime.InferenceSession, inputs: Arrays) -> float:
     times: list[float] = []
     while len(times) < 5 or sum(times) < 2:
         start = time.perf_counter()

@@ -1,6 +1,6 @@
 """A small ONNX model with its inputs."""
 
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import onnx
@@ -8,7 +8,9 @@ from onnx import helper, numpy_helper
 
 RNG = np.random.default_rng(0)
 OPSETS = {"": 21, "com.microsoft": 1, "ai.onnx.ml": 3}
-Stored = onnx.TensorProto
+Stored: TypeAlias = onnx.TensorProto
+Operand: TypeAlias = np.ndarray | Stored | str | None
+Attribute: TypeAlias = Any
 
 
 def floats(*shape: int) -> np.ndarray:
@@ -19,11 +21,11 @@ def scales(*shape: int) -> np.ndarray:
     return np.asarray(RNG.uniform(0.01, 0.05, shape), np.float32)
 
 
-def ints(high: int, *shape: int, dtype: Any = np.int32, low: int = 0) -> np.ndarray:
+def ints(high: int, *shape: int, dtype: type = np.int32, low: int = 0) -> np.ndarray:
     return np.asarray(RNG.integers(low, high, shape)).astype(dtype)
 
 
-def stored(value: Any, dtype: Any = None) -> Stored:
+def stored(value: object, dtype: type | np.dtype | None = None) -> Stored:
     """An operand that lies in the model. A plain array is fed."""
     return numpy_helper.from_array(np.asarray(value, dtype))
 
@@ -40,11 +42,11 @@ class Case:
         self.nodes: list[onnx.NodeProto] = []
         self.outputs: list[str] = []
 
-    def operand(self, value: np.ndarray | Stored | str | None) -> str:
+    def operand(self, value: Operand) -> str:
         name = f"x{len(self.inputs) + len(self.tensors)}"
         if isinstance(value, np.ndarray):
             self.inputs[name] = value
-        elif isinstance(value, Stored):
+        elif isinstance(value, onnx.TensorProto):
             self.tensors.append(Stored())
             self.tensors[-1].CopyFrom(value)
             self.tensors[-1].name = name
@@ -52,7 +54,9 @@ class Case:
             return value or ""
         return name
 
-    def then(self, op: str, *operands: Any, results: str = "y", **attributes: Any) -> "Case":
+    def then(
+        self, op: str, *operands: Operand, results: str = "y", **attributes: Attribute
+    ) -> "Case":
         """Adds a node whose results become the outputs. A dash leaves one out."""
         domain, _, name = op.rpartition(".")
         inputs, made = list(map(self.operand, operands)), results.replace("-", "").split(" ")
@@ -71,7 +75,7 @@ class Case:
         return helper.make_model(graph, opset_imports=opsets, ir_version=10)
 
 
-def node(op: str, *operands: Any, tolerance: float = 2e-5, **attributes: Any) -> Case:
+def node(op: str, *operands: Operand, tolerance: float = 2e-5, **attributes: Attribute) -> Case:
     """The case of one node, named after its op and its short attributes."""
     shown = {key: it for key, it in attributes.items() if isinstance(it, int | str)}
     given = "".join("-" if it is None else "x" for it in operands)

@@ -1,14 +1,13 @@
 """The ops of com.microsoft that ONNX Runtime runs on a CPU."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 
-from case import Case, Stored, floats, ints, narrow, node, scales, stored
+from case import Attribute, Operand, Case, Stored, floats, ints, narrow, node, scales, stored
 
 
-def op(name: str, *operands: Any, **attributes: Any) -> Case:
+def op(name: str, *operands: Operand, **attributes: Attribute) -> Case:
     return node(f"com.microsoft.{name}", *operands, **attributes)
 
 
@@ -73,7 +72,9 @@ def attention() -> Iterator[Case]:
     yield op("RotaryEmbedding", x, ints(9, 3, 5, dtype=np.int64), *tables, **part)
 
 
-def grouped(lengths: list[int], count: int, room: int, *more: Any, **attributes: Any) -> Case:
+def grouped(
+    lengths: list[int], count: int, room: int, *more: Operand, **attributes: Attribute
+) -> Case:
     """`count` new tokens bring sequences to these lengths, in a cache that has this room."""
     batch, sizes = len(lengths), {"num_heads": 4, "kv_num_heads": 2, "results": "y keys values"}
     new = [floats(batch, count, width) for width in (64, 32, 32)]
@@ -124,7 +125,7 @@ def blocks() -> Iterator[Case]:
         yield op("GatherBlockQuantized", table, picks, factors, zeros, block_size=16, bits=bits)
 
 
-def integers(dtype: Any) -> Iterator[Case]:
+def integers(dtype: type) -> Iterator[Case]:
     low = int(np.iinfo(dtype).min)
 
     def grid(scale: float = 0.03) -> tuple[Stored, Stored]:
@@ -134,7 +135,7 @@ def integers(dtype: Any) -> Iterator[Case]:
         return ints(low + 256, *shape, low=low, dtype=dtype), *grid()
 
     # Where a value falls between two levels, they may round it apart.
-    def rounding(name: str, *operands: Any, **attributes: Any) -> Case:
+    def rounding(name: str, *operands: Operand, **attributes: Attribute) -> Case:
         return op(name, *operands, tolerance=1, **attributes)
 
     yield rounding("QLinearAdd", *levels(4, 3, 5), *levels(5), *grid(0.05))

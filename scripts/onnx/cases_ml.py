@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from case import RNG, Case, floats, ints, node, stored
+from case import Attribute, Operand, RNG, Case, floats, ints, node, stored
 
 MODES = ["LEQ", "LT", "GTE", "GT", "EQ", "NEQ"]
 TRANSFORMS = ["NONE", "SOFTMAX", "LOGISTIC", "SOFTMAX_ZERO"]
 
 
-def op(name: str, *operands: Any, **attributes: Any) -> Case:
+def op(name: str, *operands: Operand, **attributes: Attribute) -> Case:
     return node(f"ai.onnx.ml.{name}", *operands, **attributes)
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from case import RNG, Case, floats, ints, narrow, node, scales, stored
+from case import Attribute, RNG, Case, floats, ints, narrow, node, scales, stored
 
 
 def detection() -> Iterator[Case]:
@@ -19,7 +19,10 @@ def detection() -> Iterator[Case]:
             yield node(
                 "RoiAlign",
                 *(floats(2, 3, 20, 24), boxes[0, :9] - 4, ints(2, 9, dtype=np.int64)),
-                **{"output_height": 3, "output_width": 2, "spatial_scale": 0.5, "mode": mode},
+                output_height=3,
+                output_width=2,
+                spatial_scale=0.5,
+                mode=mode,
                 sampling_ratio=ratio,
                 coordinate_transformation_mode=centres,
             )
@@ -51,7 +54,7 @@ def int4() -> Iterator[Case]:
             groups = -(-rows // block)
             weights = narrow(ints(low + 16, rows, 7, low=low), signed=signed)
             zeros = [narrow(ints(low + 16, groups, 7, low=low), signed=signed)] * has_zero
-            blocks = {"axis": 0, "block_size": block, "results": "w"}
+            blocks: dict[str, Attribute] = {"axis": 0, "block_size": block, "results": "w"}
             yield (
                 Case(f"int4 matmul {signed} {block}", 1e-4)
                 .then("DequantizeLinear", weights, stored(scales(groups, 7)), *zeros, **blocks)
@@ -75,7 +78,10 @@ def recurrent() -> Iterator[Case]:
             yield node(
                 op,
                 *(floats(11, batch, 3), *weights, lengths, floats(ways, batch, size)),
-                **{"hidden_size": size, "direction": direction, "results": "y last", **extra},
+                hidden_size=size,
+                direction=direction,
+                results="y last",
+                **extra,
             )
 
 

@@ -3,8 +3,8 @@ com.microsoft and ai.onnx.ml, int4, and sizes that depend on the data.
 
     python extensions.py HETR [PATTERN]
 
-Each case is a small model with seeded inputs, and runs on one device and on three. It needs onnx and
-onnxruntime.
+Each case is a small model with seeded inputs, and runs on one device and on three. It needs onnx
+and onnxruntime.
 """
 
 import re

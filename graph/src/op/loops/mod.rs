@@ -158,8 +158,11 @@ impl Primitive for Loop {
         let (body, Rounds { axis, reverse, is_conditional }) = (&self.body, self.rounds);
         let mut values = Vec::from_iter(operands.iter().map(|&operand| operand.clone()));
         let mut stacked = Array::zeros(result.dtype, result.shape());
-        let at_round =
-            |all: &Array, round: usize| [&[round..round + 1], &all.whole()[1..]].concat();
+        let at_round = |all: &Array, round: usize| {
+            let mut region = all.whole();
+            region[0] = round..round + 1;
+            region
+        };
         for turn in 0..axis.len {
             if is_conditional && !bool::from_scalar(values[0].get(&[])) {
                 break;

@@ -1,6 +1,6 @@
-"""Fetches or makes ONNX files as people publish them: optimised, quantised, detectors and tree models.
+"""Fetches or makes ONNX files as people publish them: optimised, quantised, detectors and trees.
 
-    python published.py DIR [NAME ...]
+    python make_published.py DIR [NAME ...]
 
 Each gets a folder with model.onnx and inputs.npz, for benches/published.py. It needs torch,
 torchvision, transformers, onnx, onnxruntime, onnxruntime-genai, scikit-learn, skl2onnx, xgboost,
@@ -14,7 +14,6 @@ import warnings
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import lightgbm
 import numpy as np
@@ -31,7 +30,7 @@ from onnxmltools.convert.common.data_types import FloatTensorType
 from onnxruntime import quantization
 from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
 from onnxruntime.transformers.optimizer import optimize_model
-from sklearn import datasets, ensemble, linear_model, pipeline, preprocessing, svm
+from sklearn import base, datasets, ensemble, linear_model, pipeline, preprocessing, svm
 from torch import Tensor, nn
 
 Arrays = dict[str, np.ndarray]
@@ -112,7 +111,7 @@ def static_int8(path: Path, inputs: Arrays) -> None:
     )
 
 
-def int4(path: Path, _: Arrays, **settings: Any) -> None:
+def int4(path: Path, _: Arrays, **settings: object) -> None:
     quantizer = MatMulNBitsQuantizer(onnx.load(path), **settings)
     quantizer.process()
     quantizer.model.save_model_to_file(str(path))
@@ -130,7 +129,10 @@ def through(recipe: Recipe, *tools: Callable[[Path, Arrays], None]) -> Recipe:
 
 def built(count: int, path: Path) -> Arrays:
     """The model builder's SmolLM2, on the last `count` tokens of a text."""
-    folder = snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=["*.json", "*.txt", "model.safetensors"])
+    folder = snapshot_download(
+        "HuggingFaceTB/SmolLM2-135M-Instruct",
+        allow_patterns=["*.json", "*.txt", "model.safetensors"],
+    )
     builder = [sys.executable, "-m", "onnxruntime_genai.models.builder", "-p", "int4", "-e", "cpu"]
     places = ["-i", folder, "-o", str(path.parent), "-c", str(path.parent / "cache")]
     subprocess.run([*builder, *places], check=True, capture_output=True)
@@ -160,7 +162,9 @@ def detector(name: str, path: Path) -> Arrays:
     return {"x": x.numpy()}
 
 
-def fitted(model: Any, convert: Callable[..., onnx.ModelProto], path: Path) -> Arrays:
+def fitted(
+    model: base.BaseEstimator, convert: Callable[..., onnx.ModelProto], path: Path
+) -> Arrays:
     x, y = datasets.make_classification(
         12000, 30, n_informative=12, n_classes=4, flip_y=0.05, random_state=0
     )
@@ -170,16 +174,20 @@ def fitted(model: Any, convert: Callable[..., onnx.ModelProto], path: Path) -> A
     return {"X": x[4000:]}
 
 
-def from_sklearn(model: Any, x: np.ndarray) -> onnx.ModelProto:
+def from_sklearn(model: base.BaseEstimator, x: np.ndarray) -> onnx.ModelProto:
     return skl2onnx.to_onnx(model, x[:1])
 
 
-def from_booster(convert: Callable[..., onnx.ModelProto], model: Any, x: np.ndarray) -> Any:
+def from_booster(
+    convert: Callable[..., onnx.ModelProto], model: base.BaseEstimator, x: np.ndarray
+) -> onnx.ModelProto:
     return convert(model, initial_types=[("X", FloatTensorType([None, x.shape[1]]))])
 
 
-def scaled(model: Any) -> Recipe:
-    return partial(fitted, pipeline.make_pipeline(preprocessing.StandardScaler(), model), from_sklearn)
+def scaled(model: base.BaseEstimator) -> Recipe:
+    return partial(
+        fitted, pipeline.make_pipeline(preprocessing.StandardScaler(), model), from_sklearn
+    )
 
 
 PLAIN = partial(minilm, "model.onnx")
