@@ -266,9 +266,12 @@ impl<'g, 'b> Builder<'g, 'b> {
             Some(len) => Some(self.graph.axis(&format!("{}.{position}", output.name), len)),
             None => self.named.get(&*dim.dim_param).copied(),
         };
-        if let Ok(dtype) = dtype(tensor.elem_type.into()) {
+        // The items of a sequence have taken its place.
+        if let (Ok(dtype), Some(value)) =
+            (dtype(tensor.elem_type.into()), self.values.get(&*output.name))
+        {
             let axes: Vec<_> = dims.iter().enumerate().map(axis).collect();
-            self.values[&*output.name].declare(dtype, &axes);
+            value.declare(dtype, &axes);
         }
     }
 }

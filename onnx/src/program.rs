@@ -33,6 +33,7 @@ const UNCHANGED: &[&str] = &[
 const MAX_NODES: usize = 1 << 18;
 /// How deep functions and subgraphs may nest.
 const MAX_DEPTH: usize = 32;
+const MAX_NAMED_CLASSES: i64 = 1 << 16;
 
 #[derive(Clone)]
 pub enum Attribute {
@@ -206,11 +207,43 @@ pub fn read(model: &proto::Model, files: &mut Files) -> Result<Body> {
     ensure!(list.is_empty(), "it has ops that are not supported: {list}");
     let mut body = reader.bad_tensor.map_or(body, Err)?;
     body.initializers.extend(reader.tensors.added);
+    body.outputs = tensor_outputs(&body)?;
     body.sort()?;
     match body.free().first() {
         Some(name) => Err(format!("the value {name:?} is read, but nothing makes it")),
         None => Ok(body),
     }
+}
+
+/// The outputs of the main graph, with the items of a sequence in its place.
+fn tensor_outputs(body: &Body) -> Result<Vec<String>> {
+    let makers: HashMap<_, _> =
+        body.nodes.iter().filter_map(|node| Some((node.outputs.first()?, node))).collect();
+    let mut outputs = Vec::new();
+    for name in &body.outputs {
+        match makers.get(name).map(|node| (node.operator.name, node)) {
+            Some(("SequenceConstruct", node)) => outputs.extend(node.inputs.iter().cloned()),
+            Some(("SequenceEmpty" | "SequenceErase" | "SequenceInsert" | "SplitToSequence", _)) => {
+                return Err(format!("the output {name:?} is a sequence, which is not supported"));
+            }
+            _ => outputs.push(name.clone()),
+        }
+    }
+    Ok(outputs)
+}
+
+/// The positions of a list of strings, if `graph` only picks from it as from the names of classes.
+fn class_positions(tensor: &proto::Tensor, graph: &proto::Graph) -> Option<proto::Tensor> {
+    const STRING: i32 = 8;
+    const I64: i32 = 7;
+    let (STRING, &[count @ 0..=MAX_NAMED_CLASSES]) = (tensor.data_type, &tensor.dims[..]) else {
+        return None;
+    };
+    let mut readers = graph.node.iter().filter(|node| node.input.contains(&tensor.name));
+    let positions =
+        || proto::Tensor { data_type: I64, int64_data: (0..count).collect(), ..tensor.clone() };
+    let picks = |node: &proto::Node| node.op_type == "ArrayFeatureExtractor";
+    (readers.next().is_some_and(picks) && readers.all(picks)).then(positions)
 }
 
 impl<'m> Reader<'m> {
@@ -226,6 +259,8 @@ impl<'m> Reader<'m> {
         };
         for tensor in &graph.initializer {
             let name = frame.value(&tensor.name);
+            let positions = class_positions(tensor, graph);
+            let tensor = positions.as_ref().unwrap_or(tensor);
             body.initializers.extend(self.data(tensor, &name).map(|data| (name, data)));
         }
         self.tensors.visible.extend(body.initializers.iter().cloned());

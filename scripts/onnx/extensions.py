@@ -71,4 +71,5 @@ def main(hetr: str, pattern: str = "") -> int:
 
 
 if __name__ == "__main__":
+    onnxruntime.set_default_logger_severity(3)
     sys.exit(main(*sys.argv[1:]) if len(sys.argv) in (2, 3) else __doc__)

@@ -176,7 +176,8 @@ pub fn layer<'a>(
             .is_some_and(|all| all.scalars().all(|len| i64::from_scalar(len) == time.len as i64))
     };
     let is_on = c.optional(4).filter(|lengths| !is_whole(lengths)).map(|lengths| {
-        c.emitter.iota(time).trailing(2).lt(lengths.cast(DType::I64)).expand(&[time, batch])
+        let lengths = lengths.cast(DType::I64).checked_on(c.emitter.dim(time.len + 1));
+        c.emitter.iota(time).trailing(2).lt(lengths).expand(&[time, batch])
     });
 
     let mut results = vec![Vec::new(); 1 + kind.parts];

@@ -15,7 +15,7 @@ const fn reduction(
 
 pub const TABLE: &[Operator] = &[
     reduction("ReduceSum", |c| over_axes(c, |x, axes| x.sum(axes))),
-    reduction("ReduceMean", |c| over_axes(c, |x, axes| x.mean(axes))),
+    reduction("ReduceMean", |c| over_axes(c, mean)),
     reduction("ReduceMax", |c| extremes(c, Reduction::Max)),
     reduction("ReduceMin", |c| extremes(c, Reduction::Min)),
     reduction("ReduceProd", |c| over_axes(c, |x, axes| axes.iter().copied().fold(x, Val::prod))),
@@ -39,6 +39,11 @@ pub const TABLE: &[Operator] = &[
         .settings(&[2]),
     many("SoftmaxCrossEntropyLoss", cross_entropy).formula().settings(&[2]),
 ];
+
+/// That of nothing is zero, as in ONNX Runtime. PyTorch's export of an empty embedding bag relies on it.
+fn mean<'a>(x: Val<'a>, axes: &[usize]) -> Val<'a> {
+    if x.elements() == 0 { x.sum(axes) } else { x.mean(axes) }
+}
 
 fn real(x: Val<'_>) -> Val<'_> {
     if x.is_float() { x } else { x.cast(DType::F64) }

@@ -64,11 +64,16 @@ fn split<'a>(c: &Call<'a>) -> Result<Val<'a>> {
             return sequence::new(c.emitter, &cut(x, axis, &c.known_as(1)?)?);
         }
         Some(_) => call::length(c.known_scalar(1)?)?.max(1),
-        None if !c.flag("keepdims", true) => return Ok(sequence::of_slices(x.move_axis(axis, 0))),
         None => 1,
     };
     if size == 1 {
-        return Ok(sequence::of_slices(x.move_axis(axis, 0).unsqueeze(axis + 1)));
+        // The standard ignores `keepdims` beside a size, but PyTorch's `unbind` and ONNX Runtime do not.
+        let slices = x.move_axis(axis, 0);
+        return Ok(sequence::of_slices(if c.flag("keepdims", true) {
+            slices.unsqueeze(axis + 1)
+        } else {
+            slices
+        }));
     }
     c.emitter.count_unrolled(x.len(axis) / size)?;
     let part = |start: usize| x.slice(axis, start..x.len(axis).min(start + size));

@@ -199,3 +199,25 @@ fn an_index_out_of_range_in_a_late_round_is_named() {
     let feeds = [Feed::new("x", &x), Feed::new("first", &first)];
     assert_fails_with(run(&looping("n6", plain_round), feeds), &["index 5"]);
 }
+
+#[test]
+fn what_pytorch_writes_for_unbind_and_an_empty_bag_means_what_it_does_there() {
+    let model = Onnx::new(18).input("x", F32, "2 2").initializer(ints("1", &[], &[1]));
+    let model = model.node("parts = SplitToSequence x 1", &[int("axis", 1), int("keepdims", 0)]);
+    let model = model.nodes("part = SequenceAt parts 1; y = Add x part").output("y", F32, "");
+    assert_eq!(run(&model, [Feed::new("x", &counting(&[2, 2]))]).unwrap(), [1.0, 4.0, 3.0, 6.0]);
+
+    let model = Onnx::new(18).input("x", F32, "rows 2").ints("first", &[0]);
+    let model = model.nodes("y = ReduceMean x first").output("y", F32, "");
+    assert_eq!(run(&model, [Feed::new("x", &counting(&[0, 2]))]).unwrap(), [0.0, 0.0]);
+}
+
+#[test]
+fn a_length_beyond_its_sequence_is_refused() {
+    let model = Onnx::new(21).input("x", F32, "3 1 1").input("lengths", I64, "1");
+    let model = model.weight("w", &[1, 1, 1]).nodes("y = RNN x w w - lengths").output("y", F32, "");
+    let x = counting(&[3, 1, 1]);
+    let with = |len: i64| run(&model, [Feed::new("x", &x), Feed::new("lengths", &arr1(&[len]))]);
+    assert_eq!(with(3).unwrap().len(), 3);
+    assert_fails_with(with(4), &["node_y", "4"]);
+}

@@ -56,3 +56,19 @@ on_both_launchers!(trees_take_any_share_of_the_rows);
 fn trees_take_any_share_of_the_rows(launcher: Launcher) {
     assert_trees_add_up(data_parallel(launcher));
 }
+
+#[test]
+fn named_classes_are_positions_and_the_items_of_a_sequence_are_outputs() {
+    let classes = header("classes", 8, &[2]).each(6, ["cat", "dog"]);
+    let model = Onnx::new(21).input("x", F32, "batch 2").initializer(classes);
+    let model = model.node("best = ArgMax x", &[int("axis", 1)]).nodes(
+        "label = ai.onnx.ml:ArrayFeatureExtractor classes best; other = Neg x;
+         both = SequenceConstruct x other",
+    );
+    let model = model.output("label", 8, "batch").output("both", F32, "");
+    let x = literal![[0f32, 1.0], [3.0, 2.0]];
+    assert_eq!(run(&model, [Feed::new("x", &x)]).unwrap(), [1.0, 0.0]);
+    let g = Graph::new();
+    let (model, _folder) = import(&g, &model);
+    assert!(model.outputs().iter().map(|output| &output.0).eq(["label", "x", "other"]));
+}
