@@ -1,11 +1,13 @@
-"""Writes a model of the shape of Llama 3.2 1B with random bf16 weights, to time decoding.
+"""Writes a model of the shape of Llama 3.2 1B with random weights, to time decoding.
 
-python random_llama.py FOLDER
+python random_llama.py FOLDER       in bf16
+python random_llama.py FILE.gguf    in Q4_K_M
 """
 
 import json
 import math
 import random
+import struct
 import sys
 from pathlib import Path
 
@@ -36,6 +38,13 @@ LAYER = {
     "mlp.down_proj": [WIDTH, HIDDEN],
 }
 
+GGUF_NAMES = [
+    *("attn_norm", "ffn_norm", "attn_q", "attn_k", "attn_v", "attn_output"),
+    *("ffn_gate", "ffn_up", "ffn_down"),
+]
+# The number of each type, the bytes of its blocks of 256, and where their factors are.
+F32, Q4_K, Q6_K = (0, 1024, []), (12, 144, [0, 2]), (14, 210, [208])
+
 
 def write(folder: Path) -> int:
     """Returns the bytes of the weights, all of which a token reads."""
@@ -64,5 +73,68 @@ def write(folder: Path) -> int:
     return size
 
 
+def gguf_value(value: object) -> tuple[int, bytes]:
+    """The number of its type, and its bytes."""
+    if isinstance(value, list):
+        kinds, parts = zip(*map(gguf_value, value), strict=True)
+        return 9, struct.pack("<IQ", kinds[0], len(parts)) + b"".join(parts)
+    if isinstance(value, str):
+        return 8, struct.pack("<Q", len(value)) + value.encode()
+    if isinstance(value, float):
+        return 6, struct.pack("<f", value)
+    return 5, struct.pack("<i", value)
+
+
+def random_blocks(size: int, factors: list[int]) -> bytes:
+    if not factors:
+        return struct.pack("<f", 1) * 256
+    blocks = bytearray(random.Random(size).randbytes(size * 4001))
+    for start in range(0, len(blocks), size):
+        for at, factor in zip(factors, [2e-5, 1.5e-4], strict=False):
+            struct.pack_into("<e", blocks, start + at, factor)
+    return bytes(blocks)
+
+
+def write_gguf(path: Path) -> int:
+    """The same with the types of Q4_K_M, which keeps more bits of some tensors."""
+    tensors = {"token_embd": ([VOCABULARY, WIDTH], Q6_K), "output_norm": ([WIDTH], F32)}
+    for at in range(LAYERS):
+        for name, shape in zip(GGUF_NAMES, LAYER.values(), strict=True):
+            is_finer = name in ("attn_v", "ffn_down") and at % 2 == 0
+            kind = F32 if len(shape) == 1 else Q6_K if is_finer else Q4_K
+            tensors[f"blk.{at}.{name}"] = shape, kind
+    words = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256))]
+    others = range(len(words), VOCABULARY)
+    keys = {
+        "general.architecture": "llama",
+        "llama.block_count": LAYERS,
+        "llama.context_length": 2048,
+        "llama.embedding_length": WIDTH,
+        "llama.feed_forward_length": HIDDEN,
+        "llama.attention.head_count": HEADS,
+        "llama.attention.head_count_kv": KEY_HEADS,
+        "llama.attention.layer_norm_rms_epsilon": 1e-5,
+        "tokenizer.ggml.model": "llama",
+        "tokenizer.ggml.tokens": words + [f"t{token}" for token in others],
+        "tokenizer.ggml.scores": [0.0] * VOCABULARY,
+        "tokenizer.ggml.token_type": [2, 3, 3] + [6] * 256 + [1] * len(others),
+    }
+    header = b"GGUF" + struct.pack("<IQQ", 3, len(tensors), len(keys))
+    for key, value in keys.items():
+        number, data = gguf_value(value)
+        header += gguf_value(key)[1] + struct.pack("<I", number) + data
+    parts, total = [], 0
+    for name, (shape, (number, size, factors)) in tensors.items():
+        header += gguf_value(f"{name}.weight")[1]
+        header += struct.pack(f"<I{len(shape)}QIQ", len(shape), *shape[::-1], number, total)
+        parts.append((math.prod(shape) // 256 * size, random_blocks(size, factors)))
+        total += parts[-1][0]
+    with path.open("wb") as file:
+        file.write(header + bytes(-len(header) % 32))
+        for size, block in parts:
+            file.writelines(block[: size - start] for start in range(0, size, len(block)))
+    return total
+
+
 if __name__ == "__main__":
-    write(Path(sys.argv[1]))
+    (write_gguf if sys.argv[1].endswith(".gguf") else write)(Path(sys.argv[1]))
