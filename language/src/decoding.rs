@@ -129,12 +129,7 @@ impl Decoding {
             let forbidden = (0..).zip(&mut logits).filter(|(token, _)| !allowed.is_allowed(*token));
             forbidden.for_each(|(_, logit)| *logit = f32::NEG_INFINITY);
         }
-        let (mut likeliest, mut top) = (0, f32::NEG_INFINITY);
-        for (token, &logit) in (0..).zip(&logits) {
-            if logit > top {
-                (likeliest, top) = (token, logit);
-            }
-        }
+        let (likeliest, top) = first_greatest(&logits);
         if top == f32::NEG_INFINITY {
             let problem = format!("its settings rule out every token at position {position}");
             return Err(errors::file(self.path.clone(), problem));
@@ -146,6 +141,22 @@ impl Decoding {
         let uniform = uniform_f64(threefry(self.seed, number as u64) as i64, position as i64);
         Ok(distribution.quantile(1.0 - uniform))
     }
+}
+
+/// The position and the value of the first of the greatest logits. Most runs have none greater than
+/// the best so far, which takes a few vector instructions to see.
+fn first_greatest(logits: &[f32]) -> (u32, f32) {
+    const RUN: usize = 64;
+    let mut best = (0, f32::NEG_INFINITY);
+    for (first, run) in (0..).step_by(RUN).zip(logits.chunks(RUN)) {
+        if run.iter().fold(false, |any, &logit| any | (logit > best.1)) {
+            let greater = |best: (u32, f32), (token, &logit)| {
+                if logit > best.1 { (token, logit) } else { best }
+            };
+            best = (first..).zip(run).fold(best, greater);
+        }
+    }
+    best
 }
 
 #[cfg(test)]
