@@ -8,6 +8,8 @@
 mod backend;
 mod check;
 mod client;
+#[cfg(feature = "cuda")]
+mod codegen;
 mod cpu;
 #[cfg(feature = "cuda")]
 mod cuda;

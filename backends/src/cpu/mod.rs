@@ -127,6 +127,7 @@ fn capabilities() -> Capabilities {
         overlaps: true,
         batches: false,
         max_lanes: 16,
+        row_alignment: 1,
     }
 }
 

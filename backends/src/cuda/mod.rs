@@ -60,6 +60,7 @@ fn capabilities() -> Capabilities {
         overlaps: true,
         batches: true,
         max_lanes: 1,
+        row_alignment: 128,
     }
 }
 

@@ -10,8 +10,9 @@ use hetr_graph::Device;
 use hetr_graph::program::{ALIGNMENT, Kernel, Program, Step, Storage};
 
 use super::collective::expand;
-use super::render::{Command, Footprint, Libraries, Rendered, Renderer, Source};
+use super::render::{Command, Libraries, Rendered, Renderer, Source};
 use crate::HostStep;
+use crate::codegen::footprint::Footprint;
 
 /// What is queued between two sync points.
 pub enum Segment {
@@ -81,7 +82,7 @@ impl SyncPoint {
     }
 
     fn report_status(&mut self, renderer: &Renderer) {
-        self.status = renderer.has_checks.then(|| self.download(&renderer.status).start);
+        self.status = renderer.has_checks.then(|| self.download(&renderer.room.status).start);
     }
 
     /// Whether `kernel` may run while the host works, and if so notes what it must wait for.
@@ -136,6 +137,13 @@ impl Route {
             awaited: 0,
         };
         let inputs = program.inputs.iter().map(|input| router.points[0].upload(input)).collect();
+        // Neighbours are one copy. Only padding lies between them.
+        router.points[0].uploads.dedup_by(|next, last| {
+            let gap = next.arena.start.checked_sub(last.arena.end);
+            let joins = gap == Some(next.staging - last.staging - last.arena.len());
+            last.arena.end = if joins { next.arena.end } else { last.arena.end };
+            joins
+        });
         // For each transfer of the program so far, how many NCCL had been given by its end.
         let (mut ends, mut kernels, overlaps) = (Vec::new(), 0, program.overlaps());
         for (origin, (step, parts)) in program.steps.iter().zip(steps).enumerate() {
@@ -172,7 +180,7 @@ impl Route {
             inputs,
             results,
             sources: renderer.sources(),
-            arena_bytes: renderer.arena_bytes,
+            arena_bytes: renderer.room.arena_bytes,
             kernels,
             transfers,
         }

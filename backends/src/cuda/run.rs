@@ -1,6 +1,8 @@
 //! One call of a program: its work is queued from one sync point to the next.
 #![allow(unsafe_code)]
 
+use std::sync::Mutex;
+use std::thread::Builder;
 use std::time::{Duration, Instant};
 
 use hetr_graph::program::BadIndex;
@@ -12,11 +14,28 @@ use super::render::{Action, Command};
 use super::route::{Route, Segment, Stage, Staged, SyncPoint};
 use super::stopwatch::Stopwatch;
 use super::stream::Stream;
+use crate::codegen::scratch;
 use crate::{Error, Host};
 
 /// NCCL often notices that a peer is gone before the job does, which knows why.
 const BLAME_DELAY: Duration = Duration::from_secs(2);
 const MAX_PENDING_TRANSFERS: usize = 8;
+
+/// One core copies a batch of images at a fraction of the speed of the bus.
+const BYTES_PER_THREAD: usize = 2 << 20;
+const MAX_COPYING_THREADS: usize = 8;
+
+fn copy_large(to: &mut [u8], from: &[u8]) {
+    let part = to.len().div_ceil(MAX_COPYING_THREADS).max(BYTES_PER_THREAD);
+    let parts = Mutex::new(to.chunks_mut(part).zip(from.chunks(part)));
+    let next = || parts.lock().ok()?.next();
+    let work = || std::iter::from_fn(next).for_each(|(to, from)| to.copy_from_slice(from));
+    std::thread::scope(|scope| {
+        // The work of a thread that cannot start falls to the others.
+        (1..from.len() / part).for_each(|_| drop(Builder::new().spawn_scoped(scope, work)));
+        work();
+    });
+}
 
 pub struct Run<'a> {
     gpu: &'a Gpu,
@@ -80,13 +99,10 @@ impl<'a> Run<'a> {
                 let address = (self.queue.arena + range.start as u64).to_ne_bytes();
                 memory[*staging..][..address.len()].copy_from_slice(&address);
             }
-            bad_index = point.status.and_then(|at| {
-                let [check, index]: [i64; 2] = bytemuck::pod_read_unaligned(&memory[at..][..16]);
-                Some(BadIndex { check: usize::try_from(check).ok()?, index })
-            });
+            bad_index = point.status.and_then(|at| scratch::bad_index(&memory[at..]));
             if at == 0 {
                 for (index, input) in inputs.iter().enumerate() {
-                    memory[input.clone()].copy_from_slice(self.host.input(index));
+                    copy_large(&mut memory[input.clone()], self.host.input(index));
                 }
             } else if at == last {
                 results.iter().for_each(|result| self.host.result(&memory[result.clone()]));

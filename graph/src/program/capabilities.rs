@@ -25,6 +25,8 @@ pub struct Capabilities {
     pub batches: bool,
     /// Into how many [lanes](super::Kernel::Repeat) the rows of a loop may be divided.
     pub max_lanes: usize,
+    /// The bytes that rows of 16-bit matrices should start at a multiple of, for a fast matmul.
+    pub row_alignment: usize,
 }
 
 impl Capabilities {

@@ -13,6 +13,7 @@ mod loops;
 mod matmul;
 mod memory;
 mod nest;
+mod pad;
 mod rounding;
 mod steps;
 mod unpool;
@@ -65,6 +66,7 @@ fn program(
     rounding::absorb(&mut builder, capabilities);
     epilogue::absorb(&mut builder, capabilities);
     nest::nest(&mut builder);
+    pad::pad(&mut builder, capabilities);
     let (program, live_bytes) =
         memory::plan(builder, overlaps && capabilities.overlaps, capabilities.batches);
     (program, live_bytes, inputs)

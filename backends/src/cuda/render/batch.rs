@@ -1,13 +1,11 @@
 //! Puts independent kernels into one launch, each with its own blocks. A launch takes microseconds
 //! however little it does, and an optimizer or a step of decoding has hundreds of small kernels.
 
-use std::ops::Range;
-
-use hetr_graph::program::{Kernel, Storage};
 use indexmap::IndexSet;
 
 use super::function::Launch;
 use super::{Action, Command, Renderer};
+use crate::codegen::footprint::Footprint;
 
 /// How many launches a kernel may move ahead of.
 const WINDOW: usize = 8;
@@ -26,48 +24,6 @@ pub enum Class {
 pub enum Work {
     Launch(Launch, Option<Class>),
     Other(Action),
-}
-
-/// The bytes that kernels use, and whether they write them.
-#[derive(Default)]
-pub struct Footprint(Vec<(Storage, Range<usize>, bool)>);
-
-impl Footprint {
-    pub fn of(kernel: &Kernel) -> Self {
-        let mut footprint = Self::default();
-        kernel.clone().visit(&mut |view, shape, writes| {
-            // A reduction of nothing still stores its identity, with a stride of zero.
-            let axes = shape.iter().zip(&view.strides).filter(|(_, by)| !writes || **by > 0);
-            let last = axes.map(|(len, by)| Some(len.checked_sub(1)?.saturating_mul(*by)));
-            if let Some(last) = last.sum::<Option<usize>>() {
-                let end = view.offset.saturating_add((last + 1) * view.dtype.size());
-                footprint.add(view.storage, view.offset..end, writes);
-            }
-        });
-        footprint
-    }
-
-    pub fn add(&mut self, storage: Storage, bytes: Range<usize>, writes: bool) {
-        self.0.push((storage, bytes, writes));
-    }
-
-    pub fn writes_variables(&self) -> bool {
-        self.0.iter().any(|(storage, _, writes)| *writes && matches!(storage, Storage::Variable(_)))
-    }
-
-    /// Whether it matters if someone else reads these bytes before or after, or `writes` them.
-    pub fn conflicts(&self, storage: Storage, bytes: &Range<usize>, writes: bool) -> bool {
-        self.0.iter().any(|(own_storage, own, own_writes)| {
-            (writes || *own_writes)
-                && *own_storage == storage
-                && own.start < bytes.end
-                && bytes.start < own.end
-        })
-    }
-
-    fn depends_on(&self, other: &Self) -> bool {
-        self.0.iter().any(|(storage, bytes, writes)| other.conflicts(*storage, bytes, *writes))
-    }
 }
 
 /// The work of one kernel.
@@ -120,7 +76,7 @@ impl Renderer<'_> {
             match passed.filter(|batch| batch.has_room_for(&own)).last() {
                 Some(earliest) => {
                     earliest.members.extend(own.members);
-                    earliest.footprint.0.extend(own.footprint.0);
+                    earliest.footprint.merge(own.footprint);
                 }
                 None => batches.push(own),
             }

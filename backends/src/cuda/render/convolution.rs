@@ -1,32 +1,20 @@
 //! Convolution and its gradients: by cuDNN, or else as a tiled matmul over windows.
 
 use hetr_graph::DType;
-use hetr_graph::op::{Role, WindowAxis};
+use hetr_graph::op::WindowAxis;
 use hetr_graph::program::{Call, View, dense_strides};
 
 use super::function::{Function, emit};
 use super::scalar::cast;
-use super::scratch::{VECTOR_BYTES, advanced};
-use super::tiled::{Axes, Product};
+use super::scratch::VECTOR_BYTES;
+use super::tiled::Product;
 use super::{Address, Problem, Renderer};
+use crate::codegen::scratch::advanced;
+use crate::codegen::windows::{PLACES, TAPS, Unfolded, WINDOWS};
 use crate::window::{Convolution, SPACE_AXES, Space};
-
-/// The names of the positions along each axis of space: in the input, in a window, and of a window.
-pub const PLACES: [&str; SPACE_AXES] = ["x0", "x1", "x2"];
-pub const TAPS: [&str; SPACE_AXES] = ["t0", "t1", "t2"];
-pub const WINDOWS: [&str; SPACE_AXES] = ["w0", "w1", "w2"];
 
 /// The order in memory that cuDNN wants of each tensor's axes.
 const ORDERS: [[usize; 6]; 3] = [[0, 1, 2, 3, 4, 5], [4, 5, 0, 1, 2, 3], [0, 1, 2, 3, 4, 5]];
-
-/// Each of `names` with the `length` of its axis.
-pub fn along(
-    names: [&'static str; SPACE_AXES],
-    space: &[Space; SPACE_AXES],
-    length: fn(&Space) -> usize,
-) -> Axes<'static> {
-    names.into_iter().zip(space.iter().map(length)).collect()
-}
 
 impl Function {
     /// Defines the place of a tap of a window. In the padding it does `otherwise`.
@@ -121,32 +109,10 @@ impl Renderer<'_> {
 
     fn over_windows(&mut self, kernel: &Convolution) {
         let Convolution { result, space, views, epilogue, .. } = kernel;
-        let places = along(PLACES, space, |space| space.len);
-        let taps = along(TAPS, space, |space| space.size);
-        let windows = along(WINDOWS, space, |space| space.windows);
-        let [image, group, input, output] = [
-            ("image", kernel.batch),
-            ("group", kernel.groups),
-            ("input", kernel.inputs),
-            ("output", kernel.outputs),
-        ]
-        .map(|axis| vec![axis]);
-        let axes = [
-            [&image[..], &places, &group, &input].concat(),
-            [&taps[..], &input, &group, &output].concat(),
-            [&image[..], &windows, &group, &output].concat(),
-        ];
+        let Unfolded { axes, operands: [left, right], product, lie_along } = Unfolded::of(kernel);
         let read = |function: &mut Function, role: usize| {
             let (view, element) = (&views[role], function.element(&views[role], &axes[role]));
             emit!(function, "return {};", cast(view.dtype, &element, view.dtype.widened()));
-        };
-        // The left operand is the image whose position follows from those of the other two tensors.
-        let (left, right, [m, n, k]) = match result {
-            Role::Output => {
-                (0, 1, [[&image[..], &windows].concat(), output, [taps, input].concat()])
-            }
-            Role::Input => (2, 1, [[&image[..], &places].concat(), input, [taps, output].concat()]),
-            Role::Filter => (0, 2, [[taps, input].concat(), output, [image, windows].concat()]),
         };
         let find = if left == 0 { Function::find_place } else { Function::find_window };
         let read_left = |function: &mut Function| {
@@ -154,9 +120,9 @@ impl Renderer<'_> {
             read(function, left);
         };
         self.tiled(&Product {
-            axes: [group, m, n, k],
+            axes: product,
             operands: [&read_left, &|function| read(function, right)],
-            lie_along: [*result != Role::Filter, *result == Role::Input],
+            lie_along,
             scale: 1.0,
             out: (&views[*result as usize], axes[*result as usize].clone()),
             epilogue,

@@ -1,9 +1,10 @@
-//! One `__global__` function being written, and the arithmetic of strided positions.
+//! One `__global__` function being written.
 
 use hetr_graph::DType;
 use hetr_graph::program::View;
 
 use super::Argument;
+use crate::codegen::index::{self, Axis};
 
 /// Adds a line to a [`Function`].
 macro_rules! emit {
@@ -13,23 +14,6 @@ macro_rules! emit {
     }};
 }
 pub(super) use emit;
-
-/// A length and a stride.
-pub type Axis = (usize, usize);
-
-/// The same elements in the same order, on as few axes as possible.
-pub fn merged(axes: impl IntoIterator<Item = Axis>) -> Vec<Axis> {
-    let mut merged: Vec<Axis> = Vec::new();
-    for (len, stride) in axes.into_iter().filter(|&(len, _)| len != 1) {
-        match merged.last_mut() {
-            Some(outer) if stride.checked_mul(len) == Some(outer.1) => {
-                *outer = (outer.0 * len, stride)
-            }
-            _ => merged.push((len, stride)),
-        }
-    }
-    merged
-}
 
 /// The C++ type of an element in memory, where any byte but zero is true.
 pub fn stored(dtype: DType) -> DType {
@@ -97,29 +81,14 @@ impl Function {
 
     /// The offset of an element. Each part has the name of a row-major position among some axes.
     pub fn offset<'a>(&mut self, parts: impl IntoIterator<Item = (&'a str, Vec<Axis>)>) -> String {
-        let (mut terms, mut span) = (Vec::new(), 0);
-        for (position, axes) in parts {
-            let mut inner = 1;
-            for (depth, (len, stride)) in merged(axes).into_iter().enumerate().rev() {
-                if stride > 0 {
-                    let steps =
-                        [('/', inner), ('%', if depth > 0 { len } else { 1 }), ('*', stride)];
-                    let steps = steps.into_iter().filter(|&(_, by)| by > 1);
-                    terms.push(steps.fold(position.into(), |x, (op, by)| format!("{x} {op} {by}")));
-                }
-                span += (len - 1) * stride;
-                inner *= len;
-            }
-            self.counts_to(inner);
-        }
-        self.counts_to(span);
-        if terms.is_empty() { "0".into() } else { terms.join(" + ") }
+        let (offset, largest) = index::offset(parts);
+        self.counts_to(largest);
+        offset
     }
 
     /// The element of `view` whose position along each axis has one of these names.
     pub fn element(&mut self, view: &View, axes: &[(&str, usize)]) -> String {
-        let parts = axes.iter().zip(&view.strides);
-        let offset = self.offset(parts.map(|(&(name, len), &stride)| (name, vec![(len, stride)])));
+        let offset = self.offset(index::parts(axes, &view.strides));
         format!("{}[{offset}]", self.pointer(view))
     }
 

@@ -137,7 +137,7 @@ impl Renderer<'_> {
             return;
         }
         let mut function = Function::default();
-        let status = function.pointer(&self.status_view());
+        let status = function.pointer(&self.room.status_view());
         let [bound, check, is_first] =
             [bound, check, usize::from(!self.has_checks)].map(|number| function.number(number));
         let index = function.element(indices, &[("at", count)]);

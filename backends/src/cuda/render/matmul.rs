@@ -2,14 +2,17 @@
 //! and any others are copied first. What it does badly or not at all goes to kernels of our own.
 
 use hetr_graph::op::Real;
-use hetr_graph::program::{Call, Epilogue, Fused, FusionKind, Instr, Operand, Store, Value, View};
-use hetr_graph::{Binary, DType, Elementwise, Kind, Reduction, Unary};
+use hetr_graph::program::{Call, Epilogue, Operand, View};
+use hetr_graph::{DType, Kind, Unary};
 
-use super::function::{Function, emit, merged};
+use super::function::{Function, emit};
 use super::scalar::cast;
-use super::scratch::{VECTOR_BYTES, advanced, has_aligned_rows};
+use super::scratch::{VECTOR_BYTES, has_aligned_rows};
 use super::tiled::Product;
 use super::{AMPERE, Activation, Address, Gemm, Matrices, Problem, Renderer, THREADS};
+use crate::codegen::index::merged;
+use crate::codegen::rewrite;
+use crate::codegen::scratch::advanced;
 use crate::problem::MatMul;
 
 const MAX_SIZE: usize = i32::MAX as usize;
@@ -79,6 +82,14 @@ impl Stack {
     fn is_aligned(&self) -> bool {
         [self.clone(), self.transposed()].iter().any(|own| has_aligned_rows(&own.view, &own.shape))
     }
+
+    /// Whether it would be, if its rows were shorter.
+    fn starts_aligned(&self) -> bool {
+        self.matrices().is_some_and(|own| {
+            own.alignment >= VECTOR_BYTES
+                && (own.leading * own.dtype.size()).is_multiple_of(VECTOR_BYTES)
+        })
+    }
 }
 
 impl Renderer<'_> {
@@ -91,7 +102,7 @@ impl Renderer<'_> {
         if out.dtype.kind() != Kind::Float || is_thin || !fits {
             let wide = out.dtype.widened();
             let sums = if wide == out.dtype { out.clone() } else { self.scratch(wide, &shapes[2]) };
-            self.fused(&as_reduction(&MatMul { out: sums.clone(), ..kernel.clone() }));
+            self.fused(&rewrite::matmul(&MatMul { out: sums.clone(), ..kernel.clone() }));
             return self.finish(&shapes[2], &sums, epilogue, out);
         }
         let (lhs, rhs) = (self.stack(lhs, &shapes[0]), self.stack(rhs, &shapes[1]));
@@ -150,13 +161,38 @@ impl Renderer<'_> {
             && is_large
             && ![a, b, out].map(Stack::is_aligned).iter().all(|&is| is)
         {
-            self.padded(operands, out, epilogue);
+            match [a, b, out].map(Stack::starts_aligned) {
+                [true, true, true] if *epilogue == Epilogue::default() => {
+                    self.trimmed(operands, out)
+                }
+                _ => self.padded(operands, out, epilogue),
+            }
         } else {
             self.gemm(operands, out, 1.0, epilogue);
         }
     }
 
-    /// Multiplies copies that are padded with zeros, as for a vocabulary of 50,257 tokens.
+    /// Multiplies the ragged ends of the axes apart from the rest, which then gets a fast kernel.
+    fn trimmed(&mut self, [a, b]: [&Stack; 2], out: &Stack) {
+        // The ragged end comes first, so that the greater part of a sum is rounded only once.
+        let cut = |len: usize| {
+            let whole = len - len % (VECTOR_BYTES / 2);
+            [(whole, len - whole), (0, whole)].into_iter().filter(|&(_, len)| len > 0)
+        };
+        for (row, m) in cut(out.shape[1]) {
+            for (column, n) in cut(out.shape[2]) {
+                let (out, mut epilogue) =
+                    (out.part(1, row, m).part(2, column, n), Epilogue::default());
+                for (term, k) in cut(a.shape[2]) {
+                    let a = a.part(1, row, m).part(2, term, k);
+                    self.gemm([&a, &b.part(1, term, k).part(2, column, n)], &out, 1.0, &epilogue);
+                    epilogue = out.as_residual();
+                }
+            }
+        }
+    }
+
+    /// Multiplies copies that are padded with zeros, where lowering could not align the rows.
     fn padded(&mut self, [a, b]: [&Stack; 2], out: &Stack, epilogue: &Epilogue) {
         let letters = [(a, ['m', 'k']), (b, ['k', 'n']), (out, ['m', 'n'])];
         let is_innermost = |letter| {
@@ -324,32 +360,5 @@ impl Renderer<'_> {
             self.call_library(plan, tensors.into_iter().chain(bias).collect());
         }
         true
-    }
-}
-
-/// The matmul as a sum over the axes `[batch.., m, n, k]`.
-fn as_reduction(MatMul { batch, m, n, k, lhs, rhs, out }: &MatMul) -> Fused {
-    let at = batch.len();
-    let spread = |view: &View, axes: [usize; 2]| {
-        let mut strides = [&view.strides[..at], &[0; 3]].concat();
-        [strides[at + axes[0]], strides[at + axes[1]]] = [view.strides[at], view.strides[at + 1]];
-        View { strides, ..view.clone() }
-    };
-    let loads = [spread(lhs, [0, 2]), spread(rhs, [2, 1])];
-    let loads = loads.map(|view| Value { dtype: view.dtype, instr: Instr::Load(view) });
-    let work = [
-        Instr::Apply(Elementwise::Cast, vec![0]),
-        Instr::Apply(Elementwise::Cast, vec![1]),
-        Instr::Apply(Elementwise::Binary(Binary::Mul), vec![2, 3]),
-        Instr::Reduce(Reduction::Sum, 4),
-    ];
-    Fused {
-        shape: [batch, &[*m, *n, *k][..]].concat(),
-        kind: FusionKind::Reduce { axes: vec![at + 2] },
-        values: loads
-            .into_iter()
-            .chain(work.map(|instr| Value { dtype: out.dtype, instr }))
-            .collect(),
-        stores: vec![Store { value: 5, view: spread(out, [0, 1]) }],
     }
 }

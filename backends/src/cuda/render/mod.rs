@@ -20,19 +20,19 @@ mod scalar;
 mod scratch;
 mod tiled;
 
-use std::ops::Range;
-
 use hetr_graph::op::OpKind;
 use hetr_graph::program::{Call, Claim, Fused, Instr, Kernel, Layout, Repeat, Storage, View};
 use hetr_graph::{DType, Op, Scalar, Unary};
 use indexmap::{IndexMap, IndexSet};
 
+pub use self::batch::Rendered;
 use self::batch::{Class, Work};
-pub use self::batch::{Footprint, Rendered};
 use self::function::Function;
 pub use self::fused::MAX_ROW;
 pub use self::problem::{Activation, Convolution, Gemm, Libraries, Matrices, Problem};
 use crate::backend::{INDICES, NUMBERS, kernel_for};
+use crate::codegen::footprint::Footprint;
+use crate::codegen::scratch::Scratch;
 
 const PRELUDE: &str = concat!(
     include_str!("prelude.cuh"),
@@ -48,9 +48,6 @@ const FUNCTIONS_PER_MODULE: usize = 24;
 
 /// The threads of a block, where the work does not ask for another number.
 const THREADS: usize = 256;
-
-/// What NVIDIA's libraries want of their workspaces.
-const SCRATCH_ALIGNMENT: usize = 256;
 
 /// The first architecture whose tensor cores take bf16.
 const AMPERE: u32 = 80;
@@ -181,14 +178,9 @@ pub struct Renderer<'a> {
     functions: IndexSet<[String; 2]>,
     /// Of the present kernel.
     work: Vec<Work>,
-    /// What the present kernel has taken of the end of the arena.
-    scratch: Range<usize>,
+    pub room: Scratch,
     /// Whether the present kernel must do nothing after a bad index.
     is_guarded: bool,
-    /// The size of the arena, with the scratch of any kernel so far.
-    pub arena_bytes: usize,
-    /// Two i64 in the arena: the first check that failed, or -1, and the index that it refused.
-    pub status: Range<usize>,
     /// Whether a kernel so far writes the status.
     pub has_checks: bool,
     /// Whether kernels that write variables look at the status first.
@@ -198,18 +190,14 @@ pub struct Renderer<'a> {
 impl<'a> Renderer<'a> {
     /// For a program that uses this much of the arena itself.
     pub fn new(arena_bytes: usize, architecture: u32, libraries: &'a mut dyn Libraries) -> Self {
-        let start = arena_bytes.next_multiple_of(SCRATCH_ALIGNMENT);
-        let end = start + SCRATCH_ALIGNMENT;
         Self {
             architecture,
             libraries,
             plans: IndexMap::new(),
             functions: IndexSet::new(),
             work: Vec::new(),
-            scratch: end..end,
+            room: Scratch::after(arena_bytes),
             is_guarded: false,
-            arena_bytes: end,
-            status: start..start + 2 * size_of::<i64>(),
             has_checks: false,
             guards: false,
         }
@@ -228,11 +216,11 @@ impl<'a> Renderer<'a> {
     /// The work of a kernel that has passed [`crate::check`], which has this number in the program.
     pub fn kernel(&mut self, kernel: &Kernel, number: Option<usize>) -> Rendered {
         let mut footprint = Footprint::of(kernel);
-        self.scratch.end = self.scratch.start;
+        self.room.reset();
         self.is_guarded = self.guards && self.has_checks && footprint.writes_variables();
         let checks = matches!(kernel, Kernel::Call(call) if matches!(call.op, Op::CheckIndex(_)));
         if checks || self.is_guarded {
-            footprint.add(Storage::Arena, self.status.clone(), checks);
+            footprint.add(Storage::Arena, self.room.status.clone(), checks);
         }
         match kernel {
             Kernel::Fused(kernel) => self.fused(kernel),
@@ -247,17 +235,12 @@ impl<'a> Renderer<'a> {
                 self.work = lanes.iter().map(&mut lane).collect();
             }
         }
-        let (work, uses_scratch) = (std::mem::take(&mut self.work), !self.scratch.is_empty());
+        let (work, uses_scratch) = (std::mem::take(&mut self.work), !self.room.taken.is_empty());
         Rendered { work, footprint, uses_scratch, number }
     }
 
     pub fn sources(&self) -> Vec<Source> {
         modules(&self.functions.iter().collect::<Vec<_>>())
-    }
-
-    fn status_view(&self) -> View {
-        let (offset, dtype) = (self.status.start, DType::I64);
-        View { storage: Storage::Arena, offset, dtype, strides: Vec::new() }
     }
 
     /// Runs `function` on at least `count` threads, in blocks of `threads`.
@@ -274,7 +257,7 @@ impl<'a> Renderer<'a> {
         threads: usize,
     ) {
         if self.is_guarded {
-            let status = function.pointer(&self.status_view());
+            let status = function.pointer(&self.room.status_view());
             function.guard(&format!("{status}[0] >= 0"));
         }
         self.work.push(Work::Launch(function.finish(count, threads), class));
@@ -287,8 +270,8 @@ impl<'a> Renderer<'a> {
 
     fn call_library(&mut self, [plan, workspace_bytes]: [usize; 2], tensors: Vec<Address>) {
         // The next call may have the same workspace.
-        let workspace = Address(Storage::Arena, self.scratch.end);
-        self.arena_bytes = self.arena_bytes.max(self.scratch.end + workspace_bytes);
+        let workspace = Address(Storage::Arena, self.room.taken.end);
+        self.room.arena_bytes = self.room.arena_bytes.max(self.room.taken.end + workspace_bytes);
         self.work.push(Work::Other(Action::Library(LibraryCall { plan, tensors, workspace })));
     }
 

@@ -3,20 +3,11 @@
 use hetr_graph::program::{Call, View};
 use hetr_graph::{DType, Op, Reduction};
 
-use super::convolution::{PLACES, TAPS, WINDOWS, along};
 use super::function::{Function, emit};
 use super::scalar::literal;
-use super::tiled::Axes;
 use super::{Renderer, THREADS};
+use crate::codegen::windows::{TAPS, pool_axes};
 use crate::window::{Pool, SPACE_AXES, Space, padded};
-
-/// The named axes of the input and of the pooled tensor.
-fn axes(pool: &Pool) -> [Axes<'static>; 2] {
-    let places = along(PLACES, &pool.space, |space| space.len);
-    let windows = along(WINDOWS, &pool.space, |space| space.windows);
-    [places, windows]
-        .map(|space| [&[("image", pool.batch)], &space[..], &[("c", pool.channels)]].concat())
-}
 
 /// Repeats `statements` for each tap for which `find` finds something. `tap` is its number.
 fn for_each_tap(
@@ -52,7 +43,7 @@ impl Renderer<'_> {
     }
 
     fn pool_forward(&mut self, pool @ Pool { reduction, .. }: &Pool) {
-        let (mut function, [input, pooled]) = (Function::default(), axes(pool));
+        let (mut function, [input, pooled]) = (Function::default(), pool_axes(pool));
         let count = function.spread_over(&pooled);
         emit!(function, "f32 total = {};", literal(DType::F32, reduction.identity(DType::F32)));
         if !pool.shapes()[0].contains(&0) {
@@ -66,7 +57,7 @@ impl Renderer<'_> {
 
     /// Each window first notes which of its taps wins, so that each input need only ask.
     fn pool_gradient(&mut self, pool: &Pool, grad: &View) {
-        let [input, pooled] = axes(pool);
+        let [input, pooled] = pool_axes(pool);
         let winners = (pool.reduction != Reduction::Sum).then(|| {
             let taps = pool.space.iter().fold(1usize, |all, space| all.saturating_mul(space.size));
             let dtype = if taps <= 256 { DType::U8 } else { DType::U64 };

@@ -1,9 +1,9 @@
 //! Tensors that last for one kernel, mostly copies in the form that a tuned path wants.
 
 use hetr_graph::DType;
-use hetr_graph::program::{Epilogue, Storage, View, dense_strides};
+use hetr_graph::program::{Epilogue, View};
 
-use super::{Renderer, SCRATCH_ALIGNMENT};
+use super::Renderer;
 
 /// The widest load, in bytes. Tensor cores and the libraries want rows that start at a multiple.
 pub const VECTOR_BYTES: usize = 16;
@@ -17,21 +17,10 @@ pub fn has_aligned_rows(view: &View, shape: &[usize]) -> bool {
         && view.alignment() >= VECTOR_BYTES
 }
 
-/// `view` from `start` on along `axis`.
-pub fn advanced(view: &View, axis: usize, start: usize) -> View {
-    let bytes = if start == 0 { 0 } else { start * view.strides[axis] * view.dtype.size() };
-    View { offset: view.offset + bytes, ..view.clone() }
-}
-
 impl Renderer<'_> {
     /// A row-major tensor that lasts until the end of the present kernel.
     pub(super) fn scratch(&mut self, dtype: DType, shape: &[usize]) -> View {
-        let offset = self.scratch.end;
-        let bytes = shape.iter().product::<usize>() * dtype.size();
-        self.scratch.end += bytes.next_multiple_of(SCRATCH_ALIGNMENT);
-        self.arena_bytes = self.arena_bytes.max(self.scratch.end);
-        let strides = dense_strides(shape, 0..shape.len());
-        View { storage: Storage::Arena, offset, dtype, strides }
+        self.room.take(dtype, shape)
     }
 
     /// Writes `from` to `to`, cast if their dtypes differ.

@@ -1,18 +1,16 @@
 //! The matmul that needs no library and no tensor cores, on operands that are expressions.
 
-use hetr_graph::program::{Epilogue, Fused, FusionKind, Instr, Store, Value, View};
-use hetr_graph::{DType, Reduction};
+use hetr_graph::program::{Epilogue, View};
 
 use super::function::{Function, emit};
 use super::{Renderer, THREADS};
+use crate::codegen::index::Axes;
+use crate::codegen::rewrite;
 
 const TILE: usize = 64;
 /// A sum is cut into parts of at least this many terms, until there are so many blocks.
 const MIN_TERMS: usize = if cfg!(test) { 64 } else { 1024 };
 const ENOUGH_BLOCKS: usize = 256;
-
-/// Named axes, outermost first.
-pub type Axes<'a> = Vec<(&'a str, usize)>;
 
 /// `out[batch, m, n] = scale * sum over k of a[batch, m, k] * b[batch, k, n]`, where each of those
 /// four letters stands for several axes.
@@ -82,21 +80,9 @@ impl Renderer<'_> {
         );
         self.launch(function, parts * batch * tiles * THREADS, THREADS);
         if let Some(partials) = partials {
-            let total = self.sum_of_parts(parts, &shape, partials, dtype);
+            let total = self.scratch(dtype, &shape);
+            self.fused(&rewrite::sum_of_parts(parts, &shape, partials, &total));
             self.finish(&shape, &total, epilogue, out);
         }
-    }
-
-    fn sum_of_parts(&mut self, parts: usize, shape: &[usize], all: View, dtype: DType) -> View {
-        let total = self.scratch(dtype, shape);
-        let view = View { strides: [&[0], &total.strides[..]].concat(), ..total.clone() };
-        let instrs = [Instr::Load(all), Instr::Reduce(Reduction::Sum, 0)];
-        self.fused(&Fused {
-            shape: [&[parts], shape].concat(),
-            kind: FusionKind::Reduce { axes: vec![0] },
-            values: instrs.map(|instr| Value { dtype, instr }).into(),
-            stores: vec![Store { value: 1, view }],
-        });
-        total
     }
 }

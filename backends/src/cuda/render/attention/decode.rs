@@ -12,7 +12,7 @@ use crate::problem::{Heads, Paged};
 
 const MAX_QUERIES: usize = 4;
 /// A block has at least this many of the keys that there is room for.
-const MIN_KEYS: usize = if cfg!(test) { 32 } else { 256 };
+const MIN_KEYS: usize = if cfg!(test) { 32 } else { 64 };
 const ENOUGH_BLOCKS: usize = 256;
 
 pub fn suits(heads: &Heads) -> bool {

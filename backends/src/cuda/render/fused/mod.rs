@@ -4,79 +4,50 @@
 mod reduce;
 mod rows;
 
-use std::cmp::Reverse;
-use std::ops::Range;
+use std::ops::{Deref, Range};
 
 use hetr_graph::program::{Fused, FusionKind, Instr, Store, Value, View};
 
 pub use self::rows::MAX_ROW;
 use super::batch::Class;
-use super::function::{Axis, Function, emit, merged, stored};
+use super::function::{Function, emit, stored};
 use super::scalar::{apply, literal};
 use super::{Renderer, THREADS};
+use crate::codegen::nest::{Nest, as_reduction, loads};
 
 /// A smaller kernel is over sooner with a thread for each element.
 const MIN_PACKED: usize = 1024;
 /// Enough blocks to fill a large GPU several times over.
 const ENOUGH_BLOCKS: usize = 1024;
 
-/// A kernel being written. Its axes are in two groups, each in the order of memory: `k` counts
-/// through those that are kept, and `r` through those that are reduced.
+/// A kernel being written.
 struct Writer<'a> {
-    kernel: &'a Fused,
-    kept: Vec<usize>,
-    reduced: Vec<usize>,
-    /// Whether neighbours in memory lie along a kept axis.
-    keeps_innermost: bool,
+    nest: Nest<'a>,
     /// For each value, whether it is an array with one entry per element of the thread.
     is_array: Vec<bool>,
     function: Function,
 }
 
+impl<'a> Deref for Writer<'a> {
+    type Target = Nest<'a>;
+
+    fn deref(&self) -> &Nest<'a> {
+        &self.nest
+    }
+}
+
 impl<'a> Writer<'a> {
     fn new(kernel: &'a Fused) -> Self {
-        let Fused { shape, kind, values, stores } = kernel;
-        let is_reduced = |axis: &usize| match kind {
-            FusionKind::Map => false,
-            FusionKind::Rows { first } => axis >= first,
-            FusionKind::Reduce { axes } => axes.contains(axis),
-        };
-        let mut order: Vec<_> = (0..shape.len()).filter(|&axis| shape[axis] != 1).collect();
-        // The first of the largest views decides, because scattered writes cost most.
-        let views = stores.iter().map(|store| &store.view).chain(loads(values).map(|load| load.1));
-        let size = |view: &&View| -> usize {
-            order.iter().filter(|&&axis| view.strides[axis] > 0).map(|&axis| shape[axis]).product()
-        };
-        if let Some(leader) = views.min_by_key(|view| Reverse(size(view))) {
-            order.sort_by_key(|&axis| Reverse(leader.strides[axis].wrapping_sub(1)));
-        }
-        let keeps_innermost = !order.last().is_some_and(is_reduced);
-        let (reduced, kept) = order.into_iter().partition(is_reduced);
-        let (is_array, function) = (vec![false; values.len()], Function::default());
-        Self { kernel, kept, reduced, keeps_innermost, is_array, function }
-    }
-
-    fn count(&self, axes: &[usize]) -> usize {
-        axes.iter().map(|&axis| self.kernel.shape[axis]).product()
-    }
-
-    fn axes(&self, axes: &[usize], strides: &[usize]) -> Vec<Axis> {
-        axes.iter().map(|&axis| (self.kernel.shape[axis], strides[axis])).collect()
+        let is_array = vec![false; kernel.values.len()];
+        Self { nest: Nest::new(kernel), is_array, function: Function::default() }
     }
 
     fn offset(&mut self, strides: &[usize]) -> String {
-        let parts =
-            [("k", self.axes(&self.kept, strides)), ("r", self.axes(&self.reduced, strides))];
-        self.function.offset(parts)
+        self.function.offset(self.nest.parts(strides))
     }
 
     fn element(&mut self, view: &View) -> String {
         format!("{}[{}]", self.function.pointer(view), self.offset(&view.strides))
-    }
-
-    /// Whether the view differs from one reduced position to another.
-    fn moves(&self, view: &View) -> bool {
-        self.reduced.iter().any(|&axis| view.strides[axis] > 0)
     }
 
     fn name(&self, value: usize) -> String {
@@ -89,8 +60,7 @@ impl<'a> Writer<'a> {
             Instr::Load(view) => self.element(view),
             Instr::Constant(value) => literal(*dtype, *value),
             Instr::Index { axis, start } => {
-                let strides = (0..self.kernel.shape.len()).map(|other| usize::from(other == *axis));
-                format!("(i64)({}) + {start}", self.offset(&strides.collect::<Vec<_>>()))
+                format!("(i64)({}) + {start}", self.offset(&self.unit(*axis)))
             }
             Instr::Apply(function, operands) => {
                 let names: Vec<_> = operands.iter().map(|&operand| self.name(operand)).collect();
@@ -107,17 +77,6 @@ impl<'a> Writer<'a> {
 
     fn store(&mut self, Store { value, view }: &Store) -> String {
         format!("{} = {};", self.element(view), self.name(*value))
-    }
-
-    /// Whether each four positions, from a multiple of four, are an aligned pack of the view.
-    fn packs(&self, view: &View) -> bool {
-        let is_whole = |number: usize| number.is_multiple_of(4);
-        matches!(
-            merged(self.axes(&self.kept, &view.strides))[..],
-            [ref outer @ .., (len, 1)]
-                if is_whole(len) && outer.iter().all(|&(_, stride)| is_whole(stride))
-        ) && merged(self.axes(&self.reduced, &view.strides)).iter().all(|axis| is_whole(axis.1))
-            && is_whole(view.alignment() / view.dtype.size())
     }
 
     /// Defines `values` and makes `stores` for the four positions from `k` on, with `then` after each.
@@ -168,16 +127,9 @@ impl<'a> Writer<'a> {
     }
 }
 
-fn loads(values: &[Value]) -> impl Iterator<Item = (usize, &View)> {
-    values.iter().enumerate().filter_map(|(at, value)| match &value.instr {
-        Instr::Load(view) => Some((at, view)),
-        _ => None,
-    })
-}
-
 impl Renderer<'_> {
     pub(super) fn fused(&mut self, kernel: &Fused) {
-        if let Some(reduction) = rows::as_reduction(kernel) {
+        if let Some(reduction) = as_reduction(kernel, rows::MAX_SHORT_ROW) {
             return self.fused(&reduction);
         }
         let mut writer = Writer::new(kernel);

@@ -1,6 +1,6 @@
 //! Reductions along any axes. A long one is cut into parts, which a second one combines.
 
-use hetr_graph::program::{Fused, FusionKind, Instr, Store, Value, View};
+use hetr_graph::program::{Fused, Instr, Value, View};
 
 use super::{ENOUGH_BLOCKS, MIN_PACKED, Writer, loads};
 use crate::cuda::render::THREADS;
@@ -91,30 +91,5 @@ impl Writer<'_> {
         }
         emit!(self.function, "}}");
         [blocks * cuts * THREADS, THREADS]
-    }
-
-    /// The kernel that stores the totals of `parts`. Without parts there are no terms.
-    pub(super) fn totals(&self, parts: Option<(usize, &View)>) -> Fused {
-        let Fused { shape, values, stores, .. } = self.kernel;
-        let last = values.len() - 1;
-        let Value { dtype, instr: Instr::Reduce(by, _) } = values[last] else {
-            unreachable!("the last value was checked to be a reduction")
-        };
-        let lengths: Vec<_> = self.kept.iter().map(|&axis| shape[axis]).collect();
-        let (cuts, term) =
-            parts.map_or((1, Instr::Constant(by.identity(dtype))), |(cuts, view)| {
-                let strides = (0..=lengths.len()).map(|axis| lengths[axis..].iter().product());
-                (cuts, Instr::Load(View { strides: strides.collect(), ..view.clone() }))
-            });
-        let store = |Store { view, .. }: &Store| {
-            let strides = [0].into_iter().chain(self.kept.iter().map(|&axis| view.strides[axis]));
-            Store { value: 1, view: View { strides: strides.collect(), ..view.clone() } }
-        };
-        Fused {
-            shape: [&[cuts], &lengths[..]].concat(),
-            kind: FusionKind::Reduce { axes: vec![0] },
-            values: [term, Instr::Reduce(by, 0)].map(|instr| Value { dtype, instr }).into(),
-            stores: stores.iter().filter(|store| store.value == last).map(store).collect(),
-        }
     }
 }

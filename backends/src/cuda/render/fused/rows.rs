@@ -2,35 +2,19 @@
 //! short row stays in the registers of a group of threads. A long one has a block, which reads it
 //! once for each reduction, from the cache.
 
-use hetr_graph::program::{Fused, FusionKind, Instr, Value};
+use hetr_graph::program::{Fused, Instr, Value};
 
-use super::{ENOUGH_BLOCKS, Writer, loads};
-use crate::cuda::render::Address;
+use super::{ENOUGH_BLOCKS, Writer};
 use crate::cuda::render::function::emit;
 use crate::cuda::render::scalar::literal;
 
 /// The longest row, which is that of the largest vocabularies.
 pub const MAX_ROW: usize = 1 << 18;
 /// The longest in registers: 16 elements for each of the most threads that share one.
-const MAX_SHORT_ROW: usize = 16 * MAX_ROW_THREADS;
+pub const MAX_SHORT_ROW: usize = 16 * MAX_ROW_THREADS;
 const MAX_ROW_THREADS: usize = 512;
 /// With so large a block, the rows that are under way fit the L2 cache.
 const LONG_ROW_THREADS: usize = 1024;
-
-/// The plain reduction that a kernel of long rows is, if it is one. That can use more blocks.
-pub fn as_reduction(kernel @ Fused { shape, kind, values, stores }: &Fused) -> Option<Fused> {
-    let FusionKind::Rows { first } = *kind else { return None };
-    let reduces = |value: &Value| matches!(value.instr, Instr::Reduce(..));
-    let is_one = shape[first..].iter().product::<usize>() > MAX_SHORT_ROW
-        && values.iter().position(reduces) == Some(values.len() - 1)
-        && stores.iter().all(|store| {
-            let moves =
-                (first..shape.len()).any(|axis| shape[axis] > 1 && store.view.strides[axis] > 0);
-            moves != (store.value == values.len() - 1)
-        });
-    let kind = FusionKind::Reduce { axes: (first..shape.len()).collect() };
-    is_one.then(|| Fused { kind, ..kernel.clone() })
-}
 
 impl Writer<'_> {
     pub(super) fn rows(&mut self) -> [usize; 2] {
@@ -41,21 +25,9 @@ impl Writer<'_> {
         }
     }
 
-    /// Whether a value differs along the row, given which of those before it do.
-    fn varies(&self, instr: &Instr, earlier: &[bool]) -> bool {
-        match instr {
-            Instr::Load(view) => self.moves(view),
-            Instr::Index { axis, .. } => self.reduced.contains(axis),
-            Instr::Apply(_, operands) => operands.iter().any(|&operand| earlier[operand]),
-            Instr::Constant(_) | Instr::Reduce(..) => false,
-        }
-    }
-
     /// Other threads of the row may not yet have loaded what this one overwrites.
     fn wait_for_loads(&mut self) {
-        let Fused { values, stores, .. } = self.kernel;
-        let is_loaded = |to: Address| loads(values).any(|(_, from)| to == from.into());
-        if stores.iter().any(|store| is_loaded((&store.view).into())) {
+        if self.is_in_place() {
             emit!(self.function, "__syncthreads();");
         }
     }
@@ -141,17 +113,9 @@ impl Writer<'_> {
 
     /// Opens a loop over the row that computes the values that are `wanted`.
     fn start_pass(&mut self, wanted: &[usize], varies: &[bool]) {
-        let mut is_needed = Vec::from_iter((0..varies.len()).map(|at| wanted.contains(&at)));
-        for at in (0..varies.len()).rev().filter(|&at| varies[at]) {
-            if let (true, Instr::Apply(_, operands)) =
-                (is_needed[at], &self.kernel.values[at].instr)
-            {
-                operands.iter().for_each(|&operand| is_needed[operand] = true);
-            }
-        }
         let len = self.count(&self.reduced);
         emit!(self.function, "#pragma unroll 8");
         emit!(self.function, "for (Index r = threadIdx.x; r < {len}; r += {LONG_ROW_THREADS}) {{");
-        (0..varies.len()).filter(|&at| varies[at] && is_needed[at]).for_each(|at| self.define(at));
+        self.needed(wanted, varies).into_iter().for_each(|at| self.define(at));
     }
 }

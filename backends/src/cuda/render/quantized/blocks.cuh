@@ -1,15 +1,19 @@
 
 // Weights in blocks of bytes. `graph/src/blocks.rs` defines these, and their members are literals.
 struct Field { u32 start, run, width; };
-struct Packed { u8 low_byte, low_shift, low_width, high_byte, high_shift, high_width, flip; i8 offset; };
+// A number for each group of a block: `least` plus that group's four bits of `steps`.
+struct Member { u32 least; u64 steps; };
+struct Packed { Member low_byte, low_shift, low_width, high_byte, high_shift, high_width; u32 flip; i32 offset; };
 struct Blocks {
   u32 elements, bytes, group, factor, min_factor;
+  // What the address of each block is a multiple of.
+  u32 alignment;
   bool is_factor_f32, has_mins, is_non_linear;
   Field low, high;
   // What a quant is when it stands for zero.
   f32 zero;
   // The scale and the minimum of each group.
-  const Packed (*groups)[2];
+  Packed integers[2];
   const i8* non_linear;
 };
 
@@ -26,32 +30,52 @@ DEVICE i32 dot4(i32 a, i32 b, i32 sum) {
 #endif
 }
 
-// By a warp.
-DEVICE void round_group(f32 x, f32 least, Rounded& to) {
-  const u32 lane = threadIdx.x % 32;
-  const f32 most = larger(combine<Max, 32, 1, 32>(fabsf(x)), least), quant = rintf(x * (127 / most));
-  // What is not finite makes the sum NaN, and so reaches the result.
-  const f32 sum = combine<Sum, 16, 1, 32>(quant);
-  ((i8*)to.words)[lane] = saturate<i8>(quant, -127, 127);
-  if (lane % 16 == 0) to.sums[lane / 16] = sum;
-  if (lane == 0) to.scale = most / 127;
+// The `group`th of `count`, by four neighbouring threads. Whole warps call it.
+DEVICE void round_group(const f32* x, u64 group, u64 count, f32 least, Rounded* to) {
+  const u32 quarter = threadIdx.x % 4;
+  f32 own[8], most = least, sum = 0;
+  EACH(e, 8) own[e] = x[smaller(group, count - 1) * 32 + 8 * quarter + e];
+  EACH(e, 8) most = larger(most, fabsf(own[e]));
+  most = combine<Max, 4, 1, 32>(most);
+  u32 words[2] = {};
+  EACH(e, 8) {
+    // What is not finite makes the sum NaN, and so reaches the result.
+    const f32 quant = rintf(own[e] * (127 / most));
+    sum += quant;
+    words[e / 4] |= (u32)(u8)saturate<i8>(quant, -127, 127) << e % 4 * 8;
+  }
+  sum = combine<Sum, 2, 1, 32>(sum);
+  if (group >= count) return;
+  EACH(e, 2) to[group].words[2 * quarter + e] = words[e];
+  if (quarter % 2 == 0) to[group].sums[quarter / 2] = sum;
+  if (quarter == 0) to[group].scale = most / 127;
 }
 
-// The numbers of four elements, in the bytes of a word. Blocks are aligned to two bytes only.
-DEVICE u32 four_of(Field field, const u8* block, u32 element) {
+// A block of 256 rounds up to ROOM groups for itself. Kernels of one launch share the room.
+template <int ROOM> DEVICE const Rounded* rounded_by_block(const f32* x, u32 count, f32 least) {
+  __shared__ Rounded all[ROOM];
+  for (u32 first = 0; first < count; first += 64) round_group(x, first + threadIdx.x / 4, count, least, all);
+  __syncthreads();
+  return all;
+}
+
+// The numbers of four elements, in the bytes of a word.
+DEVICE u32 four_of(Field field, u32 alignment, const u8* block, u32 element) {
   if (field.width == 0) return 0;
   const u32 layer = element / field.run, layers = 8 / field.width, shift = layer % layers * field.width;
   const u8* at = block + field.start + layer / layers * field.run + element % field.run;
   if (field.run == 1) return (*at >> shift & 15) * 0x00204081 & 0x01010101;
-  const u32 word = ((const u16*)at)[0] | (u32)((const u16*)at)[1] << 16;
+  const u32 known = alignment | field.start | field.run;
+  const u32 word = known % 16 == 0  ? load_pack<4>((const u32*)(at - element % 16)).at[element % 16 / 4]
+                   : known % 4 == 0 ? *(const u32*)at
+                                    : ((const u16*)at)[0] | (u32)((const u16*)at)[1] << 16;
   return word >> shift & ((1u << field.width) - 1) * 0x01010101;
 }
 
-// The quants of four elements of a row, as i8.
-DEVICE i32 quants_of(const Blocks& format, const u8* row, u32 element) {
-  const u8* block = row + element / format.elements * format.bytes;
-  const u32 at = element % format.elements;
-  const u32 bits = four_of(format.low, block, at) | four_of(format.high, block, at) << format.low.width;
+// The quants of four elements of a block, as i8.
+DEVICE i32 quants_of(const Blocks& format, const u8* block, u32 at) {
+  const u32 bits = four_of(format.low, format.alignment, block, at) |
+                   four_of(format.high, format.alignment, block, at) << format.low.width;
   u32 values = 0;
   if (format.is_non_linear) EACH(e, 4) values |= (u32)(u8)format.non_linear[bits >> 8 * e & 15] << 8 * e;
   return format.is_non_linear ? values : bits;
@@ -60,15 +84,15 @@ DEVICE i32 quants_of(const Blocks& format, const u8* row, u32 element) {
 // An element is `scale * quant - offset`.
 struct Factors { f32 scale, offset; };
 
-DEVICE Factors factors_of(const Blocks& format, const u8* row, u32 element) {
-  const u8* block = row + element / format.elements * format.bytes;
+DEVICE Factors factors_of(const Blocks& format, const u8* block, u32 at) {
+  const auto of = [&](Member member) { return member.least + (u32)(member.steps >> at / format.group * 4 & 15); };
   const auto times = [&](u32 factor, int which) {
-    const Packed own = format.groups[element % format.elements / format.group][which];
-    const u32 low = block[own.low_byte] >> own.low_shift & (1u << own.low_width) - 1;
-    const u32 high = block[own.high_byte] >> own.high_shift & (1u << own.high_width) - 1;
+    const Packed own = format.integers[which];
+    const u32 low = block[of(own.low_byte)] >> of(own.low_shift) & (1u << of(own.low_width)) - 1;
+    const u32 high = block[of(own.high_byte)] >> of(own.high_shift) & (1u << of(own.high_width)) - 1;
     const u16* halves = (const u16*)(block + factor);
     const f32 number = format.is_factor_f32 ? __uint_as_float(halves[0] | (u32)halves[1] << 16) : widen(*(const f16*)halves);
-    return number * (f32)((i32)((low | high << own.low_width) ^ own.flip) + own.offset);
+    return number * (f32)((i32)((low | high << of(own.low_width)) ^ own.flip) + own.offset);
   };
   return {times(format.factor, 0), format.has_mins ? times(format.min_factor, 1) : 0};
 }
@@ -92,10 +116,13 @@ DEVICE f32 group_product(const Blocks& format, const Decoded& w, const Rounded& 
 template <int ROWS, class Row, class Store>
 DEVICE void warp_product(const Blocks& format, const u8* w, u32 k, u32 rows, Row x, Store store) {
   f32 sums[ROWS] = {};
-  for (u32 group = threadIdx.x % 32; group < k / 32; group += 32) {
+  // A lane has the same part of each of its blocks.
+  const u32 at = threadIdx.x * 32 % format.elements;
+  _Pragma("unroll 2") for (u32 group = threadIdx.x % 32; group < k / 32; group += 32) {
+    const u8* block = w + group / (format.elements / 32) * format.bytes;
     Decoded own;
-    EACH(e, 8) own.words[e] = quants_of(format, w, 32 * group + 4 * e);
-    EACH(half, 2) own.factors[half] = factors_of(format, w, 32 * group + 16 * half);
+    EACH(e, 8) own.words[e] = quants_of(format, block, at + 4 * e);
+    EACH(half, 2) own.factors[half] = factors_of(format, block, at + 16 * half);
     EACH(m, ROWS) if (m < rows) sums[m] += group_product(format, own, x(m)[group]);
   }
   EACH(m, ROWS) if (m < rows) store(m, combine<Sum, 32, 1, 32>(sums[m]));
@@ -123,8 +150,10 @@ DEVICE void block_product(const Blocks& format, Rows<u8> w, u32 k, u32 rows, u32
   f32 sums[4][4] = {};
   for (u32 group = 0; group < k / 32; ++group) {
     Decoded& to = right[own].weights;
-    EACH(e, 2) to.words[2 * quarter + e] = quants_of(format, weights, 32 * group + 8 * quarter + 4 * e);
-    if (quarter < 2) to.factors[quarter] = factors_of(format, weights, 32 * group + 16 * quarter);
+    const u8* block = weights + group / (format.elements / 32) * format.bytes;
+    const u32 at = 32 * group % format.elements;
+    EACH(e, 2) to.words[2 * quarter + e] = quants_of(format, block, at + 8 * quarter + 4 * e);
+    if (quarter < 2) to.factors[quarter] = factors_of(format, block, at + 16 * quarter);
     if (quarter == 2) left[own] = row[group];
     __syncthreads();
     EACH(j, 4) {

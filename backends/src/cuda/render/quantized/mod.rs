@@ -8,8 +8,10 @@ use hetr_graph::op::{ACTIVATION_GROUP, MIN_ACTIVATION};
 use hetr_graph::program::{Call, Operand, View};
 use hetr_graph::{BlockFormat, DType, Op};
 
+use super::batch::Class;
 use super::function::{Function, emit};
 use super::{Renderer, THREADS};
+use crate::codegen::blocks::members;
 use crate::problem::CANONICAL;
 
 /// The most rows that a warp takes, and the side of a tile.
@@ -17,6 +19,9 @@ const WARP_ROWS: usize = 8;
 const TILE: usize = 64;
 /// The size of a `Rounded`.
 const ROUNDED_WORDS: usize = 12;
+/// Rooms of this size and of each smaller power of two fit a block's shared memory together.
+const MAX_SHARED_GROUPS: usize = 512;
+const ENOUGH_BLOCKS: usize = 256;
 
 /// `[.., output, input]`, dense.
 struct Weights {
@@ -28,18 +33,16 @@ struct Weights {
     stride: usize,
 }
 
-/// Defines the `format`.
-fn define(function: &mut Function, format: BlockFormat) {
+/// Defines the `format` of the blocks in `view`.
+fn define(function: &mut Function, format: BlockFormat, view: &View) {
     let layout @ BlockLayout { elements, bytes, group, factor, min_factor, is_non_linear, .. } =
         format.layout();
-    let packed = |Packed { low, high, flip, zero }| {
-        let [low, high] =
-            [low, high].map(|bits| format!("{}, {}, {}", bits.byte, bits.shift, bits.width));
-        format!("{{{low}, {high}, {flip}, {}}}", -zero)
-    };
-    let groups = (0..elements / group)
-        .map(|at| format!("{{{}}}", layout.scale_and_min(at).map(packed).join(", ")));
-    emit!(function, "static const Packed groups[][2] = {{{}}};", Vec::from_iter(groups).join(", "));
+    let [scale, min] = [0, 1].map(|which| {
+        let members =
+            members(layout, which).map(|(least, steps)| format!("{{{least}, {steps:#x}ull}}"));
+        let Packed { flip, zero, .. } = layout.scale_and_min(0)[which];
+        format!("{{{}, {flip}, {}}}", members.join(", "), -zero)
+    });
     emit!(
         function,
         "static const i8 non_linear[] = {{{}}};",
@@ -51,8 +54,9 @@ fn define(function: &mut Function, format: BlockFormat) {
     let zero = if layout.low.width == 8 { 0 } else { layout.zero };
     emit!(
         function,
-        "const Blocks format = {{{elements}, {bytes}, {group}, {factor}, {}, {}, {}, {is_non_linear}, {low}, {high}, {zero}, groups, non_linear}};",
+        "const Blocks format = {{{elements}, {bytes}, {group}, {factor}, {}, {}, {}, {}, {is_non_linear}, {low}, {high}, {zero}, {{{scale}, {min}}}, non_linear}};",
         min_factor.unwrap_or(0),
+        1 << (view.alignment() | bytes).trailing_zeros(),
         layout.is_factor_f32,
         min_factor.is_some()
     );
@@ -74,7 +78,7 @@ impl Renderer<'_> {
         let (from, mut function) = (self.evenly_placed(&call.inputs[0]), Function::default());
         let count = function.spread_over(&[("number", blocks), ("word", layout.elements / 4)]);
         function.counts_to(blocks * layout.elements.max(layout.bytes));
-        define(&mut function, op.format);
+        define(&mut function, op.format, &from);
         emit!(function, "const u8* own = {} + number * {};", function.pointer(&from), layout.bytes);
         emit!(function, "const Factors factors = factors_of(format, own, 4 * word);");
         emit!(function, "const i32 quants = quants_of(format, own, 4 * word);");
@@ -96,6 +100,9 @@ impl Renderer<'_> {
             return self.clear(&out.shape, &out.view);
         }
         let weights = self.weights(&call.inputs[1], Some(op.format), [out.shape[1], inputs]);
+        if rows <= WARP_ROWS && rows * inputs <= MAX_SHARED_GROUPS * ACTIVATION_GROUP {
+            return self.quantized_matvec(&weights, [&call.inputs[0].view, &out.view], rows);
+        }
         let (x, each) = (self.rounded(&call.inputs[0].view, rows * inputs), band_rows(rows, rows));
         self.project(&weights, [&x, &out.view], [rows.div_ceil(each), each], |function| {
             emit!(
@@ -105,6 +112,38 @@ impl Renderer<'_> {
             emit!(function, "const auto to = [&](u32 m) {{ return (u64)band * {each} + m; }};");
             emit!(function, "const auto from = to;");
         });
+    }
+
+    /// Each block rounds the rows itself. That saves a launch, and lets the projections of one input
+    /// share theirs.
+    fn quantized_matvec(&mut self, weights: &Weights, [x, out]: [&View; 2], rows: usize) {
+        let Weights { view, format, outputs, inputs, stride } = weights;
+        let (groups, mut function) = (inputs / ACTIVATION_GROUP, Function::default());
+        let (w, x, out) = (function.pointer(view), function.pointer(x), function.pointer(out));
+        let (warps, room) = (THREADS / 32, (rows * groups).next_power_of_two().max(64));
+        let each = (outputs / (warps * ENOUGH_BLOCKS)).clamp(1, 8);
+        let first = format!("THREAD / 32 * {each}");
+        define(&mut function, format.expect("the weights are blocks"), view);
+        emit!(
+            function,
+            "const Rounded* all = rounded_by_block<{room}>({x}, {}, {MIN_ACTIVATION:e}f);",
+            rows * groups
+        );
+        emit!(function, "const auto x = [&](u32 m) {{ return all + m * {groups}; }};");
+        emit!(
+            function,
+            "for (u64 n = {first}; n < smaller<u64>({first} + {each}, {outputs}); ++n) {{"
+        );
+        emit!(
+            function,
+            "const auto store = [&](u32 m, f32 sum) {{ if (THREAD % 32 == 0) {out}[m * {outputs}ull + n] = sum; }};"
+        );
+        emit!(
+            function,
+            "warp_product<{rows}>(format, {w} + n * {stride}, {inputs}, {rows}, x, store);"
+        );
+        emit!(function, "}}");
+        self.launch_as(Some(Class::MatrixVector), function, 32 * outputs.div_ceil(each), THREADS);
     }
 
     /// Blocks are read two bytes at a time.
@@ -124,15 +163,15 @@ impl Renderer<'_> {
 
     /// A `Rounded` for each group of the `count` elements of `x`.
     fn rounded(&mut self, x: &View, count: usize) -> View {
-        let rounded = self.scratch(DType::F32, &[count / ACTIVATION_GROUP, ROUNDED_WORDS]);
-        let mut function = Function::default();
-        function.spread_over(&[("element", count)]);
+        let groups = count / ACTIVATION_GROUP;
+        let (rounded, mut function) =
+            (self.scratch(DType::F32, &[groups, ROUNDED_WORDS]), Function::default());
         let (x, to) = (function.pointer(x), function.pointer(&rounded));
         emit!(
             function,
-            "round_group({x}[element], {MIN_ACTIVATION:e}f, ((Rounded*){to})[element / 32]);"
+            "round_group({x}, THREAD / 4, {groups}, {MIN_ACTIVATION:e}f, (Rounded*){to});"
         );
-        self.launch(function, count, THREADS);
+        self.launch(function, 4 * groups, THREADS);
         rounded
     }
 
@@ -160,7 +199,7 @@ impl Renderer<'_> {
         let w = format!("{w} + ((u64)matrix * {outputs} + first) * {stride}");
         let (format, row) = match format {
             Some(format) => {
-                define(&mut function, *format);
+                define(&mut function, *format, view);
                 (
                     "format, ",
                     format!("(const Rounded*){x} + from(m) * {}", inputs / ACTIVATION_GROUP),
