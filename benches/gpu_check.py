@@ -5,9 +5,9 @@ has a process of its own, because a fault on a GPU spoils all later work of its 
 """
 
 import argparse
-import gzip
 import importlib.util
 import json
+import lzma
 import math
 import os
 import re
@@ -39,16 +39,25 @@ FLOPS = {
     "gpt2": 3 * 2 * 8 * 1024 * (12 * (12 * 768**2 + 768 * 1024) + 768 * 50_257),
     "resnet50": 3 * 2 * 128 * 4.09e9,
 }
-TITLES = {"gpt2": "GPT-2 step", "resnet50": "ResNet-50 step", "decode": "Llama 1B token"}
-KERNELS = [
-    f"cpu::tests::{name}::" for name in ["fused", "matmul", "attention", "indexed", "windows"]
-]
-# The title, the test program, and how the names of its tests start.
-SUITES = [
-    ("graphs on GPUs and CPUs", "it", ("cuda::",)),
-    ("kernels", "hetr_backends", (*KERNELS, "cuda::tests::kernels::")),
-    ("ops and gradients", "it", ("ops::", "gradients::")),
-]
+TITLES = {
+    "gpt2": "GPT-2 step",
+    "resnet50": "ResNet-50 step",
+    "decode": "Llama 1B token",
+    "blocks": "Q4_K_M token",
+}
+# The file of each decoding workload, what writes it, and a prompt of 128 tokens.
+MODELS = {
+    "decode": ("llama", random_llama.write, " ".join(f"t{token}" for token in range(128))),
+    "blocks": ("llama.gguf", random_llama.write_gguf, "x" * 124),
+}
+# What wgpu should reach of CUDA's rate of decoding.
+WGPU_TARGET = 0.5
+KERNELS = ["fused", "matmul", "attention", "indexed", "windows", "paged", "quantized"]
+# For each kind of device, the variable that has tests use it, and its back end's own tests.
+BACK_ENDS = {
+    "gpu": ("HETR_TEST_GPUS", "cuda::tests::kernels::"),
+    "wgpu": ("HETR_TEST_WGPU", "wgpu::tests::"),
+}
 PROFILE_LINES = 25
 
 
@@ -120,9 +129,8 @@ def cause(output: str) -> str:
     return lines[panics[0] + 1 if panics else -1][:200]
 
 
-def device_test(runner: Runner, gpus: int) -> None:
-    devices = ",".join(["cpu:0", *(f"gpu:{number}" for number in range(min(gpus, 2)))])
-    command = [runner.program("hetr"), "devices", "--devices", devices, "--test"]
+def device_test(runner: Runner, devices: list[str]) -> None:
+    command = [runner.program("hetr"), "devices", "--devices", ",".join(devices), "--test"]
     output, problem = runner.run(command, 150)
     runner.say(output)
     runner.row("device test", "FAILED" if problem else "ok", problem)
@@ -139,21 +147,22 @@ def device_test(runner: Runner, gpus: int) -> None:
             runner.row("  alone", "FAILED" if problem else "ok", name)
 
 
-def time_hetr(runner: Runner, gpu: str) -> tuple[dict[str, float], list[str]]:
+def time_hetr(runner: Runner, device: str, card: str) -> tuple[dict[str, float], list[str]]:
     """The milliseconds of each workload, and their profiles."""
-    peaks = next((own for name, own in PEAKS.items() if name in gpu), None)
+    peaks = next((own for name, own in PEAKS.items() if name in card), None)
+    titles = {workload: f"{title} on {device}" for workload, title in TITLES.items()}
     times, profiles = {}, []
 
     def note(workload: str, ms: float, amount: float, which: int) -> None:
         times[workload], rate = ms, amount / ms / [1e9, 1e6][which]
         share = f", {rate / peaks[which]:.0%} of the card's peak" if peaks else ""
         runner.row(
-            TITLES[workload], "ok", f"{ms:.3f} ms, {rate:.0f} {['TFLOP/s', 'GB/s'][which]}{share}"
+            titles[workload], "ok", f"{ms:.3f} ms, {rate:.0f} {['TFLOP/s', 'GB/s'][which]}{share}"
         )
 
     for workload, flops in FLOPS.items():
-        command = [runner.program("train"), workload, "--devices", "gpu:0", "--precision", "bf16"]
-        figures, _ = runner.figures(TITLES[workload], command, 75)
+        command = [runner.program("train"), workload, "--devices", device, "--precision", "bf16"]
+        figures, _ = runner.figures(titles[workload], command, 75)
         if not figures:
             continue
         note(workload, figures["step_ms"], flops, 0)
@@ -163,20 +172,29 @@ def time_hetr(runner: Runner, gpu: str) -> tuple[dict[str, float], list[str]]:
             "ok" if last < first else "FAILED",
             f"from {first:.4f} to {last:.4f}",
         )
-        _, output = runner.figures("  its profile", [*command, "--steps", "3", "--profile"], 20)
-        table = [line for line in output.splitlines() if re.match("device|gpu:", line)]
-        profiles.append("\n".join([f"\n{TITLES[workload]}", *table[:PROFILE_LINES]]))
+        _, output = runner.figures("  its profile", [*command, "--steps", "3", "--profile"], 30)
+        table = [line for line in output.splitlines() if re.match("device|w?gpu:", line)]
+        profiles.append("\n".join([f"\n{titles[workload]}", *table[:PROFILE_LINES]]))
 
-    size, trace = random_llama.write(runner.scratch / "llama"), runner.scratch / "trace.json"
-    command = [runner.program("hetr"), "generate", str(runner.scratch / "llama"), "--json"]
-    command += ["--devices", "gpu:0", "--prompt", " ".join(f"t{token}" for token in range(128))]
-    figures, _ = runner.figures(TITLES["decode"], [*command, "--max-tokens", "512"], 45)
-    if figures:
-        note("decode", figures["token_ms"], size, 1)
-        runner.run([*command, "--max-tokens", "34", "--trace", str(trace)], 30)
-    if trace.exists():
-        profiles.append(decoding_profile(json.loads(trace.read_text())["traceEvents"], 33))
+    for workload, (name, write, prompt) in MODELS.items():
+        model, trace = runner.scratch / name, runner.scratch / f"{workload}-{device}.json"
+        command = [runner.program("hetr"), "generate", str(model), "--json", "--prompt", prompt]
+        size, command = write(model), [*command, "--devices", device]
+        figures, _ = runner.figures(titles[workload], [*command, "--max-tokens", "512"], 45)
+        if figures:
+            note(workload, figures["token_ms"], size, 1)
+            runner.run([*command, "--max-tokens", "34", "--trace", str(trace)], 30)
+        if trace.exists():
+            events = json.loads(trace.read_text())["traceEvents"]
+            profiles.append(f"\n{titles[workload]}\n{decoding_profile(events, 33)}")
     return times, profiles
+
+
+def beside_cuda(runner: Runner, ours: dict[str, float], cuda: dict[str, float]) -> None:
+    for workload in filter(cuda.__contains__, ours):
+        ratio = cuda[workload] / ours[workload]
+        verdict = "slower" if workload in MODELS and ratio < WGPU_TARGET else "ok"
+        runner.row(f"{TITLES[workload]}, wgpu", verdict, f"{ratio:.2f} of CUDA's rate")
 
 
 def decoding_profile(events: list[dict[str, Any]], tokens: int) -> str:
@@ -190,18 +208,18 @@ def decoding_profile(events: list[dict[str, Any]], tokens: int) -> str:
         for name, total in totals.most_common()
         if counts[name] >= tokens
     ]
-    return "\n".join([f"\n{TITLES['decode']}", "       µs  count  kernel", *lines[:PROFILE_LINES]])
+    return "\n".join(["       µs  count  kernel", *lines[:PROFILE_LINES]])
 
 
 def time_pytorch(runner: Runner, mode: str, ours: dict[str, float]) -> None:
     if not importlib.util.find_spec("torch"):
         return runner.row(f"PyTorch {mode}", "skipped", "it is not installed")
-    for workload, title in TITLES.items():
+    for workload in [*FLOPS, "decode"]:
         command = [str(HERE / "train_torch.py"), mode, workload, "cuda", "bf16"]
         if workload == "decode":
             command = [str(HERE / "decode_torch.py"), mode, json.dumps(random_llama.CONFIG), "cuda"]
         output, problem = runner.run([sys.executable, *command], 120 if mode == "compile" else 40)
-        theirs, title = last_json(output).get("step_ms"), f"{title}, torch {mode}"
+        theirs, title = last_json(output).get("step_ms"), f"{TITLES[workload]}, torch {mode}"
         if theirs is None or workload not in ours:
             runner.row(title, "skipped", problem or f"{theirs} ms")
         else:
@@ -213,11 +231,11 @@ def time_pytorch(runner: Runner, mode: str, ours: dict[str, float]) -> None:
             )
 
 
-def split_graph(runner: Runner, gpus: int) -> None:
+def split_graph(runner: Runner, gpus: list[str]) -> None:
     """The small GPT on several devices must learn as it does on one CPU."""
-    placements = {"cpu:0": [], "gpu:0,cpu:0,cpu:1": ["--shares", "6,1,1"]}
-    if gpus > 1:
-        placements["gpu:0,gpu:1"] = ["--split", "data"]
+    placements = {"cpu:0": [], f"{gpus[0]},cpu:0,cpu:1": ["--shares", "6,1,1"]}
+    if len(gpus) > 1:
+        placements[",".join(gpus)] = ["--split", "data"]
     expected = math.nan
     for devices, flags in placements.items():
         command = [runner.program("train"), "gpt", "--steps", "5", "--devices", devices, *flags]
@@ -231,19 +249,26 @@ def split_graph(runner: Runner, gpus: int) -> None:
             )
 
 
-def run_tests(runner: Runner, gpus: int) -> None:
+def run_tests(runner: Runner, kind: str, count: int) -> None:
+    variable, own = BACK_ENDS[kind]
+    # The title, the test program, and how the names of its tests start.
+    suites = [
+        (f"{kind}: graphs with CPUs", "it", ("gpus::",)),
+        (f"{kind}: kernels", "hetr_backends", (own, *(f"cpu::tests::{it}::" for it in KERNELS))),
+        (f"{kind}: ops and gradients", "it", ("ops::", "gradients::")),
+    ]
+
     def run(program: str, name: str) -> str:
         command = [runner.program(program), "--exact", name, "--include-ignored", "--nocapture"]
-        output, problem = runner.run(
-            command, 120, HETR_TEST_GPUS=str(min(gpus, 4)), HETR_TEST_EVERY="3"
-        )
+        variables = {variable: str(min(count, 4)), "HETR_TEST_EVERY": "3"}
+        output, problem = runner.run(command, 120, **variables)
         if "needs two GPUs" in problem or problem.startswith(("not run", "stopped")):
             return "skipped"
         return problem or ("passed" if " 1 passed" in output else "there is no such test")
 
-    with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as pool:
+    with ThreadPoolExecutor(min(os.cpu_count() or 1, 12)) as pool:
         started = {}
-        for title, program, starts in SUITES:
+        for title, program, starts in suites:
             listing, problem = runner.run([runner.program(program), "--list"], 30)
             names = [line.removesuffix(": test") for line in listing.splitlines()]
             names = [
@@ -270,7 +295,7 @@ def run_tests(runner: Runner, gpus: int) -> None:
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="gpu-check run", description=__doc__)
-    steps = ["devices", "hetr", "eager", "split", "compile", "tests"]
+    steps = ["devices", "hetr", "wgpu", "eager", "split", "compile", "tests"]
     parser.add_argument("--only", nargs="+", choices=steps, default=steps, help="run these steps")
     parser.add_argument("--seconds", type=float, default=560, help="the limit for everything")
     parser.add_argument("--out", type=Path, default=".", help="for gpu-check.txt and gpu-check.log")
@@ -283,27 +308,37 @@ def main() -> int:
         tempfile.TemporaryDirectory() as scratch,
     ):
         runner = Runner(start + args.seconds, log, report, Path(scratch))
-        for packed in HERE.glob("*.gz"):
-            (runner.scratch / packed.stem).write_bytes(gzip.decompress(packed.read_bytes()))
+        for packed in HERE.glob("*.xz"):
+            (runner.scratch / packed.stem).write_bytes(lzma.decompress(packed.read_bytes()))
             (runner.scratch / packed.stem).chmod(0o700)
         os.environ.setdefault("HETR_CACHE", scratch)
         found, _ = runner.run([runner.program("hetr"), "devices"], 60)
-        names = re.findall(r"^gpu:\d+ +(.*)", found, re.MULTILINE)
-        runner.row("GPU", "ok" if names else "FAILED", "; ".join(names) or "none was found")
-        gpus = max(len(names), 1)
+        lines = re.findall(r"^(w?gpu):(\d+) +(.*)", found, re.MULTILINE)
+        real = [line for line in lines if not re.search("software|cannot be used", line[2])]
+        runner.row("GPU", "ok" if real else "FAILED", "; ".join(line[2] for line in real) or "none")
+        cards = {kind: [card for own, _, card in real if own == kind] for kind in BACK_ENDS}
+        gpus = [f"{kind}:{number}" for kind, number, _ in real if int(number) < 2]
+        if not cards["wgpu"]:
+            runner.row("wgpu", "skipped", "no GPU has a driver for it")
 
         if "devices" in args.only:
-            device_test(runner, gpus)
-        times, profiles = time_hetr(runner, "".join(names[:1])) if "hetr" in args.only else ({}, [])
-        if "eager" in args.only:
+            device_test(runner, ["cpu:0", *gpus])
+        times, profiles = dict[str, float](), list[str]()
+        if "hetr" in args.only and cards["gpu"]:
+            times, profiles = time_hetr(runner, "gpu:0", cards["gpu"][0])
+        if "wgpu" in args.only and cards["wgpu"]:
+            ours, more = time_hetr(runner, "wgpu:0", cards["wgpu"][0])
+            beside_cuda(runner, ours, times)
+            profiles += more
+        if "eager" in args.only and cards["gpu"]:
             time_pytorch(runner, "eager", times)
-        if "split" in args.only:
+        if "split" in args.only and gpus:
             split_graph(runner, gpus)
         runner.say("\n".join(profiles) + "\n")
-        if "compile" in args.only:
+        if "compile" in args.only and cards["gpu"]:
             time_pytorch(runner, "compile", times)
-        if "tests" in args.only:
-            run_tests(runner, gpus)
+        for kind in filter(cards.get, BACK_ENDS if "tests" in args.only else []):
+            run_tests(runner, kind, len(cards[kind]))
         runner.say(f"\nIt took {time.monotonic() - start:.0f} s. {log.name} has all output.")
     return int(runner.has_failed)
 

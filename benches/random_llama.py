@@ -43,7 +43,7 @@ GGUF_NAMES = [
     *("ffn_gate", "ffn_up", "ffn_down"),
 ]
 # The number of each type, the bytes of its blocks of 256, and where their factors are.
-F32, Q4_K, Q6_K = (0, 1024, []), (12, 144, [0, 2]), (14, 210, [208])
+F32, Q4_K, Q6_K = (0, 1024, list[int]()), (12, 144, [0, 2]), (14, 210, [208])
 
 
 def write(folder: Path) -> int:

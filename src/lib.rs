@@ -36,7 +36,7 @@
 //! - [`onnx`] imports a model, and [`language`] generates text with a pretrained one.
 //! - [`collective`], [`kvstore`] and [`federated`] are for programs that communicate by hand.
 //!
-//! The cargo features `onnx`, `language`, `serve`, `distributed`, `hub`, `cli` and `cuda` are on by
+//! The cargo features `onnx`, `language`, `serve`, `distributed`, `hub`, `cli`, `cuda` and `wgpu` are on by
 //! default, and `mpi` is off.
 //!
 //! The manual is the repository's `docs` folder. Unoptimised kernels are very slow, so build with

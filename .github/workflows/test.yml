@@ -21,6 +21,23 @@ jobs:
       - run: rustup component add clippy rustfmt
       - run: scripts/test
 
+  # The tests that need only Rust.
+  portable:
+    strategy:
+      fail-fast: false
+      matrix:
+        runner: [macos-latest, ubuntu-24.04-arm]
+    runs-on: ${{ matrix.runner }}
+    timeout-minutes: 60
+    steps:
+      - uses: actions/checkout@v4
+      - if: runner.os == 'Linux'
+        run: sudo apt-get update && sudo apt-get install -y --no-install-recommends mesa-vulkan-drivers libvulkan1
+      - run: cargo build --locked
+      - run: target/debug/hetr devices --test
+      # Those of jobs watch processes through /proc.
+      - run: cargo test --locked --workspace --exclude hetr-python --no-fail-fast -- ${{ runner.os == 'macOS' && '--skip cluster::' || '' }}
+
   install:
     runs-on: ubuntu-latest
     container:

@@ -19,11 +19,26 @@ type Open = fn(&Device, Settings, Option<&mut dyn Peers>) -> Result<Box<dyn Clie
 pub struct Driver {
     pub kind: DeviceKind,
     pub capabilities: fn() -> Capabilities,
-    /// A line about each device, or why none can be used.
-    pub probe: fn() -> Result<Vec<String>, Error>,
+    /// Each device, or why none can be used.
+    pub probe: fn() -> Result<Vec<Found>, Error>,
     /// The name of each library that it loads, with its version or why it is not used.
     pub libraries: fn() -> Vec<Library>,
     pub open: Open,
+}
+
+/// A device of the host.
+#[derive(Clone, Debug)]
+pub struct Found {
+    /// A line about it.
+    pub description: String,
+    /// Whether it is used where a user asks for all devices. Any other has to be named.
+    pub is_offered: bool,
+}
+
+impl Found {
+    pub(crate) fn offered(description: String) -> Self {
+        Self { description, is_offered: true }
+    }
 }
 
 /// How a device is to work.

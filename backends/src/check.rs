@@ -199,7 +199,11 @@ impl<'a> Checker<'a> {
                 }
                 Instr::Apply(function, operands) => {
                     let dtypes = operands.iter().map(earlier).collect::<Result<Vec<_>, _>>()?;
-                    (accepts(*function, &dtypes, value.dtype), operands.iter().any(|&o| varies[o]))
+                    let applies = self.capabilities.applies(*function, value.dtype);
+                    (
+                        applies && accepts(*function, &dtypes, value.dtype),
+                        operands.iter().any(|&o| varies[o]),
+                    )
                 }
                 Instr::Reduce(reduction, operand) => {
                     let allowed = match kind {

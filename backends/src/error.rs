@@ -8,7 +8,8 @@ use hetr_graph::DeviceKind;
 pub enum Error {
     /// Nothing drives this kind of device.
     #[error(
-        "this build of hetr has no back end for {0} devices; GPUs need the cargo feature `cuda`"
+        "this build of hetr has no back end for {0} devices, which need the cargo feature `{feature}`",
+        feature = if *.0 == DeviceKind::Gpu { "cuda" } else { "wgpu" }
     )]
     Unsupported(DeviceKind),
     /// A program needs what the device lacks.
@@ -57,6 +58,12 @@ pub enum Error {
         /// What it said.
         problem: String,
     },
+    /// The driver has reset the device, or it is gone.
+    #[error("the device was lost: {0}")]
+    Lost(String),
+    /// wgpu refused something.
+    #[error("wgpu failed: {0}")]
+    Wgpu(String),
     /// It gave up a wait for other devices.
     #[error("another device has failed")]
     Aborted,

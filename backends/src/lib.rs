@@ -8,7 +8,7 @@
 mod backend;
 mod check;
 mod client;
-#[cfg(feature = "cuda")]
+#[cfg(any(feature = "cuda", feature = "wgpu"))]
 mod codegen;
 mod cpu;
 #[cfg(feature = "cuda")]
@@ -16,10 +16,12 @@ mod cuda;
 mod error;
 mod problem;
 pub mod quota;
+#[cfg(feature = "wgpu")]
+mod wgpu;
 mod window;
 
 use backend::Driver;
-pub use backend::{Access, Host, HostStep, Loan, Peers, Settings};
+pub use backend::{Access, Found, Host, HostStep, Loan, Peers, Settings};
 pub use client::Client;
 pub use cpu::peak::{Peak, measure as measure_peak};
 pub use error::Error;
@@ -30,6 +32,8 @@ const DRIVERS: &[Driver] = &[
     cpu::DRIVER,
     #[cfg(feature = "cuda")]
     cuda::DRIVER,
+    #[cfg(feature = "wgpu")]
+    wgpu::DRIVER,
 ];
 
 fn driver(kind: DeviceKind) -> Result<&'static Driver, Error> {
@@ -56,7 +60,7 @@ pub fn libraries(kind: DeviceKind) -> Vec<backend::Library> {
 }
 
 /// Describes each device of this kind that the host has, without taking any of its memory.
-pub fn probe(kind: DeviceKind) -> Result<Vec<String>, Error> {
+pub fn probe(kind: DeviceKind) -> Result<Vec<Found>, Error> {
     (driver(kind)?.probe)()
 }
 

@@ -139,6 +139,11 @@ impl Heads {
         }
     }
 
+    #[cfg(any(feature = "cuda", feature = "wgpu"))]
+    pub fn count(&self) -> usize {
+        self.batch.iter().product()
+    }
+
     /// The shapes of `q`, `k`, `v` and the result.
     #[cfg(feature = "cuda")]
     pub fn shapes(&self) -> [Vec<usize>; 4] {

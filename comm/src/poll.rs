@@ -16,26 +16,7 @@ thread_local! {
 /// Makes this thread sleep at once in every wait, because kernels need its core.
 pub fn never_poll() {
     MAY_POLL.set(false);
-    #[cfg(target_os = "linux")]
-    ask_for_short_slices();
-}
-
-/// Since Linux 6.12, such a thread runs as soon as it wakes, and not when a kernel's slice of some
-/// milliseconds has ended. Its share of the core stays the same, so this takes no privilege.
-#[cfg(target_os = "linux")]
-#[allow(unsafe_code)]
-fn ask_for_short_slices() {
-    // SAFETY: the struct is plain numbers, and both calls keep within its size.
-    unsafe {
-        let (mut own, size): (libc::sched_attr, _) =
-            (std::mem::zeroed(), size_of::<libc::sched_attr>());
-        if libc::syscall(libc::SYS_sched_getattr, 0, &raw mut own, size, 0) == 0
-            && own.sched_policy == libc::SCHED_OTHER as u32
-        {
-            own.sched_runtime = 200_000;
-            libc::syscall(libc::SYS_sched_setattr, 0, &raw const own, 0);
-        }
-    }
+    hetr_system::ask_for_short_slices();
 }
 
 /// What `ready` finds, if it does so soon. Otherwise the caller should sleep.

@@ -25,6 +25,8 @@ kinds! {
     Cpu "cpu",
     /// An NVIDIA GPU, numbered as CUDA numbers those that it may see.
     Gpu "gpu",
+    /// A GPU of any maker, through Vulkan, Metal or DirectX 12. Discrete ones come first.
+    Wgpu "wgpu",
 }
 
 impl fmt::Display for DeviceKind {
@@ -43,7 +45,8 @@ pub struct Device {
 }
 
 impl Device {
-    fn new(kind: DeviceKind, id: u32) -> Self {
+    #[doc(hidden)]
+    pub fn new(kind: DeviceKind, id: u32) -> Self {
         Self { host: None, kind, id }
     }
 
@@ -55,6 +58,11 @@ impl Device {
     /// `gpu:id`.
     pub fn gpu(id: u32) -> Self {
         Self::new(DeviceKind::Gpu, id)
+    }
+
+    /// `wgpu:id`.
+    pub fn wgpu(id: u32) -> Self {
+        Self::new(DeviceKind::Wgpu, id)
     }
 
     /// The device of the same kind and number on `host`, a name or an IPv4 address.
@@ -77,6 +85,11 @@ impl Device {
     #[doc(hidden)]
     pub fn is_accelerator(&self) -> bool {
         self.kind != DeviceKind::Cpu
+    }
+
+    /// Whether the two give the same bits. The makers of `wgpu` devices may differ.
+    pub(crate) fn rounds_like(&self, other: &Self) -> bool {
+        self == other || self.kind == other.kind && self.kind != DeviceKind::Wgpu
     }
 
     /// The number among devices of its kind.

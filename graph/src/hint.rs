@@ -84,6 +84,11 @@ impl Devices {
         Self::new(ids.into_iter().map(Device::gpu))
     }
 
+    /// The `wgpu` devices with these numbers.
+    pub fn wgpu(ids: impl IntoIterator<Item = u32>) -> Self {
+        Self::new(ids.into_iter().map(Device::wgpu))
+    }
+
     /// Arranges the devices, in order, as a grid with these named axes and sizes. The last axis
     /// varies fastest. Call it before the methods that name a mesh axis.
     pub fn mesh<S: Into<String>>(mut self, axes: impl IntoIterator<Item = (S, usize)>) -> Self {

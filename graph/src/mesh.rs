@@ -70,10 +70,10 @@ impl Mesh {
         axes.iter().map(|&axis| self.size(axis)).product()
     }
 
-    /// Whether devices of different kinds stand in one line along `axis`.
+    /// Whether devices that round differently stand in one line along `axis`.
     pub fn mixes_kinds(&self, axis: usize) -> bool {
-        let kind = |member: usize| self.devices[member].kind();
-        (0..self.devices.len()).any(|member| kind(member) != kind(self.moved(member, &[axis], 0)))
+        let first = |member: usize| &self.devices[self.moved(member, &[axis], 0)];
+        (0..self.devices.len()).any(|member| !self.devices[member].rounds_like(first(member)))
     }
 
     /// The place of `member` among those that differ from it only along `axes`.

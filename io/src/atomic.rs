@@ -72,7 +72,7 @@ impl AtomicFile {
         {
             _ = fs::remove_file(partial);
         }
-        let partial = match (!is_shared).then(|| unnamed(folder)).flatten() {
+        let partial = match (!is_shared).then(|| hetr_system::unnamed_file(folder)).flatten() {
             Some((file, path)) => Self { file, path, is_named: false, destination },
             None => {
                 let mut named = lock(&NAMED);
@@ -141,24 +141,6 @@ impl Drop for AtomicFile {
             lock(&NAMED).retain(|path| *path != self.path);
         }
     }
-}
-
-/// A file in `folder` that has no name there, and the path by which this process can open it.
-#[cfg(target_os = "linux")]
-fn unnamed(folder: &Path) -> Option<(File, PathBuf)> {
-    use std::os::fd::AsRawFd;
-
-    use rustix::fs::{Mode, OFlags};
-
-    let flags = OFlags::TMPFILE | OFlags::RDWR | OFlags::CLOEXEC;
-    let file = File::from(rustix::fs::open(folder, flags, Mode::from_raw_mode(0o666)).ok()?);
-    let path = PathBuf::from(format!("/proc/self/fd/{}", file.as_raw_fd()));
-    File::options().write(true).open(&path).ok().map(|_| (file, path))
-}
-
-#[cfg(not(target_os = "linux"))]
-fn unnamed(_: &Path) -> Option<(File, PathBuf)> {
-    None
 }
 
 /// The file that a link leads to, so that the link keeps pointing at it.

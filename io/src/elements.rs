@@ -71,7 +71,7 @@ pub fn read(
     let wrong = |found: &str| refuse(format!("{dtype}{shape:?} needs {needed} bytes, and {found}"));
     let cut_short = || wrong("the file is cut short");
 
-    let limit = crate::memory::limit();
+    let limit = hetr_system::memory::limit();
     let too_large = || wrong(&format!("this machine gives at most {limit}"));
     if (limit.saturating_add(1)..=present).contains(&needed) {
         return too_large();

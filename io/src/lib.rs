@@ -12,7 +12,6 @@ pub mod gguf;
 #[cfg_attr(not(feature = "hub"), allow(dead_code))]
 pub mod huggingface;
 mod idx;
-pub mod memory;
 mod npy;
 mod npz;
 mod rows;

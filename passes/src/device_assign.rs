@@ -7,15 +7,28 @@ use std::borrow::Cow;
 use std::collections::HashMap;
 
 use hetr_graph::op::Composite;
-use hetr_graph::{Device, Devices, Emitter, Hint, Module, Node, NodeId, Op, Placement, Val};
+use hetr_graph::program::Capabilities;
+use hetr_graph::{
+    DEVICE_KINDS, Device, DeviceKind, Devices, Emitter, Hint, Module, Node, NodeId, Op, Placement,
+    Val,
+};
 
 use crate::choice::Choice;
 use crate::placed::{Assignment, Homes, Placed};
 use crate::propagate::propagate;
 use crate::verify;
 
-/// `hints` has one entry per source op. A variable that is in `homes` stays where it is.
-pub fn device_assign(module: &Module, hints: &[Hint], default: &Device, homes: &Homes) -> Placed {
+/// `hints` has one entry per source op. A variable that is in `homes` stays where it is. An op that
+/// one of its devices cannot run, by the `capabilities` of their kinds, goes to a CPU.
+pub fn device_assign(
+    module: &Module,
+    hints: &[Hint],
+    default: &Device,
+    homes: &Homes,
+    capabilities: &dyn Fn(DeviceKind) -> Option<Capabilities>,
+) -> Placed {
+    let kinds = DEVICE_KINDS.iter().filter_map(|&(kind, _)| Some((kind, capabilities(kind)?)));
+    let limited = Vec::from_iter(kinds.filter(|(_, own)| own.emulates.is_some()));
     let default = Devices::from(default.clone());
     let hint = |node: &Node| hints[node.origin.source_op.index()].devices.as_deref();
     let assign = |module: &Module| {
@@ -30,6 +43,16 @@ pub fn device_assign(module: &Module, hints: &[Hint], default: &Device, homes: &
         };
         let devices =
             module.nodes.iter().map(|node| (!floats(node)).then(|| hint(node).unwrap_or(&default)));
+        let devices = Vec::from_iter(devices);
+        let stand_ins = Vec::from_iter(module.nodes.iter().zip(&devices).map(|(node, devices)| {
+            let (devices, types) = (devices.as_ref()?, module.signature(node));
+            let mut unable = limited.iter().filter(|(_, own)| !own.runs(&node.op, &types));
+            unable
+                .any(|(kind, _)| devices.iter().any(|own| own.kind() == *kind))
+                .then(|| stand_in(devices))
+        }));
+        let devices =
+            devices.into_iter().zip(&stand_ins).map(|(own, other)| other.as_ref().or(own));
         propagate(module, &Vec::from_iter(devices), homes)
     };
     let (mut module, mut assignments) = (Cow::Borrowed(module), assign(module));
@@ -54,6 +77,13 @@ pub fn device_assign(module: &Module, hints: &[Hint], default: &Device, homes: &
     }
     debug_assert_eq!(verify::placed(&output.placed), Ok(()));
     output.placed
+}
+
+/// The first CPU among `devices`, or else the first of their host.
+fn stand_in(devices: &Devices) -> Devices {
+    let host = devices.iter().next().and_then(Device::host);
+    let near = host.and_then(|host| Device::cpu(0).on(host).ok()).unwrap_or_default();
+    devices.iter().find(|device| !device.is_accelerator()).cloned().unwrap_or(near).into()
 }
 
 /// `module` with each layer norm whose axis is split as its decomposition, whose sums are then

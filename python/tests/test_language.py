@@ -16,13 +16,14 @@ from language_models import (
     FAMILIES,
     PROMPT,
     THREE,
-    add_vocabulary,
     check,
     convert,
     generate,
     gguf,
     make,
     node,
+    random_blocks,
+    requantize,
 )
 from transformers import AutoModelForCausalLM
 
@@ -145,37 +146,6 @@ def test_all_parts_of_a_file_come_from_the_hub(tmp_path, monkeypatch):
         done = generate(f"a/b/f32/{last.name}")
         server.shutdown()
     assert (done.returncode, done.stdout) == (0, generate(last).stdout), done.stderr
-
-
-def requantize(source, target, changes, values=None):
-    """Copies a file, with each tensor that `changes` gives bytes and a type for replaced."""
-    reader = gguf.GGUFReader(source)
-    writer = gguf.GGUFWriter(target, "llama")
-    for key, field in reader.fields.items():
-        if key.startswith("llama."):
-            writer.add_key_value(key, field.contents(), field.types[0])
-    for key, value in (values or {}).items():
-        writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
-    add_vocabulary(writer)
-    for tensor in reader.tensors:
-        data, kind = changes.get(tensor.name, (tensor.data, None))
-        writer.add_tensor(tensor.name, data, raw_dtype=kind)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
-    return target
-
-
-def random_blocks(kind, rows, width):
-    """Random bytes that stand for numbers of a usual size, and those numbers."""
-    elements, size = gguf.GGML_QUANT_SIZES[kind]
-    blocks = np.random.default_rng(0).integers(0, 256, (100_000, size), dtype=np.uint8)
-    with np.errstate(all="ignore"):
-        largest = np.abs(gguf.dequantize(blocks, kind)).max(axis=1)
-    blocks = blocks[(largest > 0.05) & (largest < 0.5)]
-    blocks = np.resize(blocks, (rows, width // elements * size))
-    return blocks, torch.from_numpy(gguf.dequantize(blocks, kind))
 
 
 @pytest.fixture(scope="module")

@@ -11,7 +11,7 @@ use hetr_passes::auto::representatives;
 use hetr_passes::{Homes, Part, Placed, device_assign, prepare};
 
 use crate::config::Config;
-use crate::{Device, Error, Result};
+use crate::{Device, DeviceKind, Error, Result};
 
 /// A plan that can be run.
 #[derive(Debug)]
@@ -84,7 +84,7 @@ impl Config {
     }
 
     pub fn assign(&self, module: &Module, hints: &[Hint], homes: &Homes) -> Placed {
-        device_assign(&prepare(module, hints), hints, &self.default_device, homes)
+        device_assign(&prepare(module, hints), hints, &self.default_device, homes, &of_kind)
     }
 
     pub fn compile_assigned(&self, assigned: &Placed) -> Result<Compiled> {
@@ -171,6 +171,11 @@ fn targets(devices: &[Device]) -> Result<Vec<(Capabilities, Device)>> {
 pub(crate) fn capabilities(device: &Device) -> Result<Capabilities> {
     hetr_backends::capabilities(device.kind())
         .map_err(|error| Error::Backend { device: device.clone(), problem: error.to_string() })
+}
+
+/// If this build has a back end for it.
+pub(crate) fn of_kind(kind: DeviceKind) -> Option<Capabilities> {
+    hetr_backends::capabilities(kind).ok()
 }
 
 /// Variables are shared by name, also between graphs, so all who use a name must agree on its type.

@@ -2,7 +2,7 @@
 
 use bytesize::ByteSize;
 use hetr_graph::{Module, Op};
-pub use hetr_io::memory::{limit, shared_limit};
+pub use hetr_system::memory::{limit, shared_limit};
 
 use crate::{Device, Error};
 

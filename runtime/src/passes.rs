@@ -88,7 +88,13 @@ impl DeviceAssign {
     pub fn run(self, Bound { function, module, hints, default_device, homes }: &Bound) -> Assigned {
         Assigned {
             function: function.clone(),
-            placed: hetr_passes::device_assign(module, hints, default_device, homes),
+            placed: hetr_passes::device_assign(
+                module,
+                hints,
+                default_device,
+                homes,
+                &crate::compile::of_kind,
+            ),
             default_device: default_device.clone(),
         }
     }

@@ -102,7 +102,13 @@ impl Plan {
         let mut session = shared.session()?;
         let module = session.bind(&self.function, &self.binding)?;
         let hints = module.hints();
-        Ok(device_assign(&prepare(&module, &hints), &hints, &self.default_device, &session.homes))
+        Ok(device_assign(
+            &prepare(&module, &hints),
+            &hints,
+            &self.default_device,
+            &session.homes,
+            &crate::compile::of_kind,
+        ))
     }
 
     /// Where `op` runs, if the computation needs it. An input or a constant goes wherever it is

@@ -56,7 +56,7 @@ pub fn describe(Survey { threads, memory, gpus, .. }: &Survey) -> String {
         "{}, {} free, {}",
         count(*threads, "thread"),
         ByteSize(*memory),
-        count(gpus.len(), "GPU")
+        count(gpus.iter().filter(|gpu| gpu.is_offered).count(), "GPU")
     )
 }
 
@@ -67,7 +67,7 @@ impl Node {
         let (key, socket) =
             (given.clone().unwrap_or_else(Secret::random), listen_at(&self.listen, None)?);
         let memory =
-            self.memory.map_or(hetr_io::memory::available() / 10 * 9, |size| size.as_u64());
+            self.memory.map_or(hetr_system::memory::available() / 10 * 9, |size| size.as_u64());
         nodes::limit_memory(memory);
         let folder = hetr_backends::cache_folder().map(|caches| caches.join("weights"));
         let settings = Settings {

@@ -53,11 +53,13 @@ pub fn rerun(wrapper: &mut Command) -> [String; 2] {
 
 /// How many GPUs tests are to use.
 pub fn gpus() -> u32 {
-    std::env::var("HETR_TEST_GPUS").map_or(0, |count| count.parse().unwrap())
+    let count = std::env::var("HETR_TEST_WGPU").or_else(|_| std::env::var("HETR_TEST_GPUS"));
+    count.map_or(0, |count| count.parse().unwrap())
 }
 
+/// One of those, or else of CUDA.
 pub fn gpu(id: u32) -> Device {
-    Device::gpu(id)
+    if std::env::var_os("HETR_TEST_WGPU").is_some() { Device::wgpu(id) } else { Device::gpu(id) }
 }
 
 /// One device for the tests of ops: `gpu:0` if tests are to use GPUs, and otherwise `cpu:0`.

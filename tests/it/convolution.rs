@@ -97,7 +97,8 @@ fn random_layers_on_three_devices() {
 fn steps_of(outputs: &[Tensor]) -> Vec<Step> {
     let module = Function::of(outputs).unwrap().bind(&Binding::new(), Default::default()).unwrap();
     let (hints, device) = (module.hints(), Device::cpu(0));
-    let placed = device_assign(&prepare(&module, &hints), &hints, &device, &Homes::default());
+    let placed =
+        device_assign(&prepare(&module, &hints), &hints, &device, &Homes::default(), &|_| None);
     let target = (hetr_backends::capabilities(device.kind()).unwrap(), device);
     Plan::new(&placed, vec![target], false).unwrap().parts.remove(0).program.steps
 }

@@ -4,7 +4,16 @@ use std::cmp::Reverse;
 
 use hetr_graph::program::{Fused, FusionKind, Instr, Store, Value, View};
 
+use super::THREADS;
 use super::index::{Axis, merged};
+
+/// A smaller kernel is over sooner with a thread for each element.
+pub const MIN_PACKED: usize = 1024;
+/// Enough blocks to fill a large GPU several times over.
+pub const ENOUGH_BLOCKS: usize = 1024;
+/// The terms that one thread of a reduction combines: enough to be worth starting it, and few
+/// enough that rounding errors stay small.
+const TERMS: [usize; 2] = [16, 1024];
 
 /// The axes are in two groups, each in the order of memory: `k` counts through those that are kept,
 /// and `r` through those that are reduced.
@@ -104,6 +113,24 @@ impl<'a> Nest<'a> {
         let Fused { values, stores, .. } = self.kernel;
         let start = |view: &View| (view.storage, view.offset);
         stores.iter().any(|store| loads(values).any(|(_, view)| start(view) == start(&store.view)))
+    }
+
+    /// For a reduction: how many results a thread has, how many threads of a block share them, and how many blocks do.
+    pub fn division(&self) -> [usize; 3] {
+        let Fused { values, stores, .. } = self.kernel;
+        let (results, terms) = (self.count(&self.kept), self.count(&self.reduced));
+        let mut whole = stores.iter().filter(|store| store.value + 1 < values.len());
+        let packs = results * terms >= MIN_PACKED
+            && loads(values).any(|(_, view)| self.moves(view) && self.packs(view))
+            && whole.all(|store| self.packs(&store.view));
+        let each = if packs { 4 } else { 1 };
+        let (slots, wanted) = (results / each, terms.div_ceil(4).next_power_of_two());
+        // Neighbouring threads must read neighbouring elements.
+        let side_by_side = if self.keeps_innermost { slots.min(32).next_power_of_two() } else { 1 };
+        let lanes = wanted.min(THREADS / side_by_side);
+        let blocks = slots.div_ceil(THREADS / lanes);
+        let [most, fewest] = TERMS.map(|count| terms.div_ceil(lanes * count));
+        [each, lanes, ENOUGH_BLOCKS.div_ceil(blocks).clamp(fewest, most)]
     }
 
     /// The kernel that stores the totals of `parts`. Without parts there are no terms.

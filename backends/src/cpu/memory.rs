@@ -45,10 +45,8 @@ impl Block {
         let allocation = unsafe { alloc::alloc_zeroed(layout) };
         let start = allocation.map_addr(|address| address.next_multiple_of(alignment));
         let allocation = NonNull::new(allocation).ok_or(Error::OutOfMemory(len))?;
-        #[cfg(target_os = "linux")]
         if alignment == HUGE_PAGE {
-            // SAFETY: the range is ours and the advice changes no contents. It may be refused.
-            unsafe { libc::madvise(start.cast(), len, libc::MADV_HUGEPAGE) };
+            hetr_system::use_huge_pages(std::ptr::slice_from_raw_parts(start, len));
         }
         Ok(Self { allocation, layout, start, len, _reservation })
     }

@@ -56,7 +56,13 @@ use crate::{Access, Error, Host, HostStep, Loan};
 pub const DRIVER: Driver = Driver {
     kind: DeviceKind::Cpu,
     capabilities,
-    probe: || Ok(vec![format!("{} cores with {}", cores(), InstructionSet::chosen()?.describe())]),
+    probe: || {
+        Ok(vec![crate::Found::offered(format!(
+            "{} cores with {}",
+            cores(),
+            InstructionSet::chosen()?.describe()
+        ))])
+    },
     libraries: Vec::new,
     open: |_, settings, _| Ok(Box::new(Cpu::open(InstructionSet::chosen()?, settings.threads)?)),
 };
@@ -121,6 +127,7 @@ fn capabilities() -> Capabilities {
     Capabilities {
         claims: claims(KERNELS),
         dtypes: DType::ALL,
+        emulates: None,
         max_buffer: isize::MAX as usize,
         collectives: None,
         max_row: 4096,

@@ -3,8 +3,6 @@
 
 use std::ffi::c_char;
 use std::ptr::{null, null_mut};
-use std::sync::atomic::{AtomicUsize, Ordering};
-use std::thread::Builder;
 
 use cudarc::nvrtc::sys::{nvrtcProgram, nvrtcResult};
 
@@ -12,6 +10,7 @@ use super::cache::Cache;
 use super::library::nvrtc::*;
 use super::library::{check_version, is_emulator};
 use crate::Error;
+use crate::codegen::on_all_cores;
 
 /// A product is never contracted into the sum that reads it. Otherwise `x - max(x)` need not be
 /// zero at the maximum, which overflows a softmax of large numbers. Warnings about what a module
@@ -23,10 +22,6 @@ const OPTIONS: [&str; 5] = [
     "--modify-stack-limit=false",
     "--device-as-default-execution-space",
 ];
-
-/// Left to itself NVRTC lifts the stack limit of the whole process, which helps only the main
-/// thread. So it gets threads of its own, with this much.
-const STACK_BYTES: usize = 64 << 20;
 
 /// NVRTC, set up for one architecture.
 pub struct Compiler {
@@ -102,26 +97,9 @@ impl Compiler {
         cache: &Cache,
         make: impl Fn(&str) -> Result<Vec<u8>, Error> + Sync,
     ) -> Result<Vec<Vec<u8>>, Error> {
-        let next = AtomicUsize::new(0);
-        let work = || -> Vec<_> {
-            let tasks = std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed));
-            let image = |source: &str| {
-                cache.get_or_make(&(self.identity.clone() + source), || make(source))
-            };
-            tasks.map_while(|task| Some((task, image(sources.get(task)?)))).collect()
-        };
-        let cores = std::thread::available_parallelism().map_or(1, usize::from);
-        let mut done = std::thread::scope(|scope| {
-            let spawn = |_| Builder::new().stack_size(STACK_BYTES).spawn_scoped(scope, work).ok();
-            let workers: Vec<_> = (0..cores.min(sources.len())).filter_map(spawn).collect();
-            let done =
-                workers.into_iter().flat_map(|worker| worker.join().expect("it does not panic"));
-            done.collect::<Vec<_>>()
-        });
-        // All of it, if no thread could be started.
-        done.extend(work());
-        done.sort_by_key(|(task, _)| *task);
-        done.into_iter().map(|(_, image)| image).collect()
+        let image =
+            |source: &&str| cache.get_or_make(&(self.identity.clone() + source), || make(source));
+        on_all_cores(sources, image).into_iter().collect()
     }
 
     pub fn compile(&self, source: &str) -> Result<Vec<u8>, Error> {

@@ -39,7 +39,7 @@ use self::run::Run;
 use self::stream::{Event, Stream};
 use crate::backend::{self, Backend, Buffers, NUMBERS, claims};
 use crate::client::Open;
-use crate::{Access, Error, Host, HostStep, Peers, Settings};
+use crate::{Access, Error, Found, Host, HostStep, Peers, Settings};
 
 pub const DRIVER: backend::Driver = backend::Driver {
     kind: DeviceKind::Gpu,
@@ -53,6 +53,7 @@ fn capabilities() -> Capabilities {
     Capabilities {
         claims: claims(render::KERNELS),
         dtypes: DType::ALL,
+        emulates: None,
         // No GPU has this much, and within it no offset overflows.
         max_buffer: usize::MAX >> 8,
         collectives: Some(NUMBERS),
@@ -65,7 +66,7 @@ fn capabilities() -> Capabilities {
 }
 
 /// The GPUs, if there are any and the libraries can drive them.
-fn probe() -> Result<Vec<String>, Error> {
+fn probe() -> Result<Vec<Found>, Error> {
     if library::is_emulator(library::driver::load()?) {
         return Err(Error::Unavailable("the CUDA driver is the emulator of hetr's tests".into()));
     }
@@ -76,7 +77,7 @@ fn probe() -> Result<Vec<String>, Error> {
     let describe = |GpuInfo { name, memory, architecture, .. }| {
         format!("{name}, {}, sm_{architecture}", ByteSize(memory as u64))
     };
-    Ok(gpus.into_iter().map(describe).collect())
+    Ok(gpus.into_iter().map(describe).map(Found::offered).collect())
 }
 
 fn libraries() -> Vec<backend::Library> {

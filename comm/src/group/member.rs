@@ -164,12 +164,7 @@ impl Member {
         // A driver may pause, as in a debugger, while its system goes on acknowledging heartbeats.
         channel
             .set_timeout(settings.host_rank.map(|_| settings.heartbeat_timeout).or(longest_pause));
-        #[cfg(target_os = "linux")]
-        rustix::net::sockopt::set_tcp_user_timeout(
-            channel.socket(),
-            settings.heartbeat_timeout.as_millis().try_into().unwrap_or(0),
-        )
-        .map_err(std::io::Error::from)?;
+        hetr_system::limit_unacknowledged(channel.socket(), settings.heartbeat_timeout)?;
 
         let (coordinator, (infos, abort_signal)) = (channel.sender().clone(), Default::default());
         let shared = Arc::new(Shared { rank, settings, coordinator, infos, abort_signal, peers });

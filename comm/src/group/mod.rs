@@ -67,14 +67,7 @@ pub struct RankInfo {
 impl RankInfo {
     /// That of this process, but for the address.
     pub fn here() -> Self {
-        #[cfg(not(target_os = "linux"))]
-        let affinity = Vec::new();
-        #[cfg(target_os = "linux")]
-        let affinity = rustix::thread::sched_getaffinity(None).map_or(Vec::new(), |set| {
-            (0..rustix::thread::CpuSet::MAX_CPU as u16)
-                .filter(|&core| set.is_set(core.into()))
-                .collect()
-        });
+        let [affinity, _] = hetr_system::affinities();
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
         let (address, trusts_network) =
             (([0, 0, 0, 0], 0).into(), net::is_trusted(None) == Ok(true));

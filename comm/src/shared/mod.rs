@@ -98,7 +98,7 @@ impl Shared {
                 waker.store(0, Ordering::Relaxed);
                 return outcome;
             }
-            segment::sleep(waker, AbortSignal::PERIOD);
+            hetr_system::sleep(waker, AbortSignal::PERIOD);
         }
     }
 }
@@ -108,7 +108,7 @@ impl Neighbour {
         fence(Ordering::SeqCst);
         let waker = self.outgoing.waker();
         if waker.load(Ordering::Relaxed) == 1 && waker.swap(0, Ordering::Relaxed) == 1 {
-            segment::wake(waker);
+            hetr_system::wake(waker);
         }
     }
 }

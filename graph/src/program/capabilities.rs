@@ -1,8 +1,8 @@
 //! What a back end can do, as plain data, so that a plan can be made for an absent device.
 
 use super::{Collective, CollectiveKind};
-use crate::op::{OpKind, Role, Signature};
-use crate::{DType, Op, Unary};
+use crate::op::{Meaning, OpKind, Role, Signature};
+use crate::{DType, Elementwise, Op, Unary};
 
 /// All that lowering knows of a back end.
 #[derive(Clone, Debug, PartialEq)]
@@ -12,6 +12,9 @@ pub struct Capabilities {
     pub claims: Vec<Claim>,
     /// The dtypes that its kernels can hold.
     pub dtypes: &'static [DType],
+    /// A dtype that it has only in software, with the functions that it lacks for it. It has no
+    /// matmuls or other composites of that dtype either.
+    pub emulates: Option<(DType, &'static [Elementwise])>,
     /// The most bytes of one buffer: the arena, a variable or a constant.
     pub max_buffer: usize,
     /// If it runs collectives among devices of its kind itself, the dtypes that it reduces.
@@ -33,6 +36,31 @@ impl Capabilities {
     /// The first claim that covers `op` on these types.
     pub fn claim(&self, op: &Op, types: &Signature<'_>) -> Option<&Claim> {
         self.claims.iter().find(|claim| claim.covers(op, types))
+    }
+
+    /// Whether `function` can be applied to values of `dtype`.
+    pub fn applies(&self, function: Elementwise, dtype: DType) -> bool {
+        self.emulates.is_none_or(|(own, lacking)| own != dtype || !lacking.contains(&function))
+    }
+
+    /// Whether it can run `op` at all, whole or decomposed.
+    pub fn runs(&self, op: &Op, types: &Signature<'_>) -> bool {
+        let mut dtypes = types.operands.iter().chain([&types.result]).map(|ty| ty.dtype);
+        let can_hold = dtypes.clone().all(|dtype| self.dtypes.contains(&dtype));
+        can_hold
+            && match op {
+                Op::Loop(op) => {
+                    let round = &op.body.module;
+                    round.nodes.iter().all(|node| self.runs(&node.op, &round.signature(node)))
+                }
+                Op::Elementwise(function) => self.applies(*function, types.result.dtype),
+                _ if op.rules().multiplicands() > 0
+                    || matches!(op.meaning(), Meaning::Composite(_)) =>
+                {
+                    self.emulates.is_none_or(|(own, _)| !dtypes.any(|dtype| dtype == own))
+                }
+                _ => true,
+            }
     }
 
     /// Whether it runs `collective` itself. All members come to the same answer.

@@ -28,9 +28,7 @@ impl Mapping {
         let (whole, _) = runs.next().filter(|_| runs.next().is_none())?;
         let start = usize::try_from(slice.offset).ok()?.checked_add(whole.start)?;
         self.0.get(start..)?.get(..whole.len()).filter(|_| start % slice.dtype.size() == 0)?;
-        // One call is far quicker than a fault for every few pages. Older systems refuse it.
-        #[cfg(target_os = "linux")]
-        let _ = self.0.advise_range(memmap2::Advice::PopulateRead, start, whole.len());
+        hetr_system::populate(&raw const self.0[start..][..whole.len()]);
         Some(&mut self.0[start..][..whole.len()])
     }
 }

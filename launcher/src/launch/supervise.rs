@@ -38,8 +38,7 @@ pub fn agent() -> Result<u8, String> {
 
     let mut command = Command::new(program);
     command.args(arguments).envs(variables).stdin(Stdio::null()).process_group(0);
-    #[cfg(target_os = "linux")]
-    adopt(&mut command);
+    hetr_system::adopt(&mut command);
     let child = command.spawn().map_err(|error| format!("cannot run {program:?}: {error}"))?;
     let (group, is_stopping) = (Pid::from_child(&child), Arc::new(AtomicBool::new(false)));
     let told_to_stop = is_stopping.clone();
@@ -83,15 +82,4 @@ fn follow_launcher(group: Pid, is_stopping: &AtomicBool) {
     // The main thread may be waiting for a process that has left the group.
     thread::sleep(GRACE);
     process::exit(1)
-}
-
-/// Makes the program die with the agent, and its orphans the agent's children.
-#[cfg(target_os = "linux")]
-#[allow(unsafe_code)]
-fn adopt(command: &mut Command) {
-    use rustix::process::{getpid, set_child_subreaper, set_parent_process_death_signal};
-
-    let _ = set_child_subreaper(Some(getpid()));
-    // SAFETY: between fork and exec it makes one system call, and neither allocates nor locks.
-    unsafe { command.pre_exec(|| Ok(set_parent_process_death_signal(Some(Signal::KILL))?)) };
 }

@@ -4,7 +4,6 @@
 //! calls the nodes, and they call each other by the addresses that it gives them, but never it.
 
 mod address;
-mod allocator;
 mod cache;
 mod client;
 mod node;
@@ -14,7 +13,7 @@ mod rank;
 mod roster;
 
 pub use address::LOCAL;
-pub use allocator::trim_memory;
+pub use hetr_system::trim_memory;
 pub use node::{Node, Settings};
 pub use protocol::Survey;
 pub use roster::Nodes;
@@ -25,5 +24,5 @@ pub const KEY: &str = "HETR_CLUSTER_KEY";
 /// Keeps the CPU devices of this process within so many `bytes` together.
 pub fn limit_memory(bytes: u64) {
     hetr_backends::quota::set_limit(bytes as usize);
-    allocator::return_freed_memory();
+    hetr_system::return_freed_memory();
 }

@@ -6,12 +6,14 @@ use std::path::PathBuf;
 use std::sync::{Arc, Mutex, mpsc};
 use std::time::Duration;
 
+use super::protocol::Accelerator;
+use hetr_backends::Found;
 use hetr_backends::quota;
 use hetr_comm::channel::{Channel, Error, Listener, Secret, random};
 use hetr_comm::clock::wait_until;
 use hetr_comm::group::{Caller, RankInfo};
 use hetr_comm::{AbortSignal, lock};
-use hetr_graph::DeviceKind;
+use hetr_graph::{DEVICE_KINDS, Device, DeviceKind};
 
 use super::cache::Cache;
 use super::protocol::{ANSWER_TIMEOUT, Hello, JobId, Survey, credentials, in_terms_of_keys};
@@ -78,13 +80,20 @@ impl Node {
         });
         let (RankInfo { host, cores, .. }, found) =
             (RankInfo::here(), |kind| hetr_backends::probe(kind).unwrap_or_default());
+        let gpus = DEVICE_KINDS.iter().flat_map(|&(kind, _)| {
+            (0..).zip(found(kind)).map(move |(id, found)| {
+                let Found { description, is_offered } = found;
+                Accelerator { device: Device::new(kind, id), description, is_offered }
+            })
+        });
+        let gpus = gpus.filter(|own| own.device.is_accelerator());
         let survey = Survey {
             instance: u64::from_le_bytes(random()),
             host,
-            cpu: found(DeviceKind::Cpu).concat(),
+            cpu: found(DeviceKind::Cpu).into_iter().map(|cpu| cpu.description).collect(),
             threads: settings.threads.unwrap_or(cores),
             memory: 0,
-            gpus: found(DeviceKind::Gpu),
+            gpus: gpus.collect(),
             trusts_network: settings.trusts_network,
         };
         let credentials = credentials(&settings.key, settings.trusts_network);
@@ -164,7 +173,7 @@ impl Shared {
 
     fn survey(&self) -> Survey {
         self.await_failed_jobs();
-        let memory = hetr_io::memory::available().min(quota::left() as u64);
+        let memory = hetr_system::memory::available().min(quota::left() as u64);
         Survey { memory, ..self.survey.clone() }
     }
 

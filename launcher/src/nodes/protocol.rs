@@ -5,6 +5,7 @@ use std::slice;
 use std::time::Duration;
 
 use hetr_comm::channel::{Channel, Credentials, Error, Secret, connect};
+use hetr_graph::Device;
 use hetr_graph::program::{Program, VariableSlot};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -76,10 +77,21 @@ pub struct Survey {
     pub threads: usize,
     /// The bytes that those may still take.
     pub memory: u64,
-    /// A description of each GPU.
-    pub gpus: Vec<String>,
+    /// Its accelerators, each kind in the order of their numbers.
+    pub gpus: Vec<Accelerator>,
     /// Whether it agrees to do without encryption.
     pub trusts_network: bool,
+}
+
+/// One of a node's GPUs.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Accelerator {
+    /// What its node calls it.
+    pub device: Device,
+    /// A line about it.
+    pub description: String,
+    /// Whether it is used without being named.
+    pub is_offered: bool,
 }
 
 /// All that a client can ask of a child on a node. None of it names a file.

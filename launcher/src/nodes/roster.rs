@@ -6,10 +6,10 @@ use std::time::Duration;
 use std::{fmt, thread};
 
 use hetr_comm::channel::{Error, Secret, retry};
-use hetr_graph::Device;
+use hetr_graph::{DEVICE_KINDS, Device, DeviceKind};
 
 use super::address::{self, LOCAL};
-use super::protocol::{Hello, Survey, credentials, greet};
+use super::protocol::{Accelerator, Hello, Survey, credentials, greet};
 use super::{KEY, Node, Settings};
 use crate::LaunchError;
 use crate::rank_mapping::is_same_host;
@@ -115,10 +115,30 @@ impl Nodes {
         self.all.iter().filter(|node| !node.is_lost).map(|node| (&*node.name, &node.survey))
     }
 
-    /// One CPU device on each node, and then all GPUs.
+    /// One CPU device on each node, and then all GPUs that are offered.
     pub fn devices(&self) -> Vec<Device> {
-        let gpus = self.all.iter().map(|node| node.survey.gpus.len() as u32).sum();
-        (0..self.all.len() as u32).map(Device::cpu).chain((0..gpus).map(Device::gpu)).collect()
+        let gpus = self.accelerators().filter(|(_, _, own)| own.is_offered);
+        (0..self.all.len() as u32).map(Device::cpu).chain(gpus.map(|(device, ..)| device)).collect()
+    }
+
+    /// Each GPU with its name in a job, and the name of its node.
+    pub fn accelerators(&self) -> impl Iterator<Item = (Device, &str, &Accelerator)> {
+        DEVICE_KINDS.iter().flat_map(move |&(kind, _)| {
+            let all = (0..).zip(self.of_kind(kind, 0..self.all.len()));
+            all.map(move |(id, (at, own))| (Device::new(kind, id), &*self.all[at].name, own))
+        })
+    }
+
+    /// The GPUs of a kind on some `nodes`. Those that are offered come first.
+    fn of_kind(
+        &self,
+        kind: DeviceKind,
+        nodes: impl Iterator<Item = usize>,
+    ) -> Vec<(usize, &Accelerator)> {
+        let all = nodes.flat_map(|at| self.all[at].survey.gpus.iter().map(move |own| (at, own)));
+        let mut all = Vec::from_iter(all.filter(|(_, own)| own.device.kind() == kind));
+        all.sort_by_key(|(_, own)| !own.is_offered);
+        all
     }
 
     /// The node of `device` while none is lost, and its number among that node's GPUs. Of the nodes
@@ -130,10 +150,9 @@ impl Nodes {
         let is_allowed = |&at: &usize| device.host().is_none_or(|host| is_on(host, &self.all[at]));
         let (mut nodes, number) = ((0..self.all.len()).filter(is_allowed), device.id() as usize);
         let found = if device.is_accelerator() {
-            let gpus = |at: usize| {
-                (0..self.all[at].survey.gpus.len() as u32).map(move |gpu| (at, Some(gpu)))
-            };
-            nodes.flat_map(gpus).nth(number)
+            self.of_kind(device.kind(), nodes)
+                .get(number)
+                .map(|(at, own)| (*at, Some(own.device.id())))
         } else {
             number
                 .checked_rem(nodes.clone().count())

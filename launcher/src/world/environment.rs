@@ -113,7 +113,7 @@ pub(crate) const SECRETS: [&str; 5] = [
 /// The variables that processes on other hosts get too: hetr's own, those of its libraries, and
 /// those by which programs and libraries are found.
 pub(crate) fn forwarded() -> impl Iterator<Item = (OsString, OsString)> {
-    const PREFIXES: [&str; 5] = ["HETR_", "NCCL_", "RUST_", "UCX_", "FI_"];
+    const PREFIXES: [&str; 6] = ["HETR_", "NCCL_", "WGPU_", "RUST_", "UCX_", "FI_"];
     const NAMES: [&str; 8] = [
         "PATH",
         "LD_LIBRARY_PATH",

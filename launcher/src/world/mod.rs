@@ -111,19 +111,14 @@ impl World {
 
 /// `mpirun` binds each of two ranks to one core, unless it is told not to.
 pub(crate) fn warn_if_bound(member: &Member) {
-    #[cfg(target_os = "linux")]
-    {
-        let count =
-            |pid| rustix::thread::sched_getaffinity(pid).map_or(0, |cores| cores.count() as usize);
-        let (own, offered) = (count(None), count(rustix::process::getppid()));
-        let (local_rank, local_size) = member.local_place();
-        if local_rank == 0 && own * local_size < offered {
-            // Not a log line, which no one would see by default.
-            eprintln!(
-                "warning: rank {} is bound to {own} of {offered} cores; give mpirun `--bind-to none`",
-                member.rank()
-            );
-        }
+    let [own, offered] = hetr_system::affinities().map(|cores| cores.len());
+    let (local_rank, local_size) = member.local_place();
+    if local_rank == 0 && own * local_size < offered {
+        // Not a log line, which no one would see by default.
+        eprintln!(
+            "warning: rank {} is bound to {own} of {offered} cores; give mpirun `--bind-to none`",
+            member.rank()
+        );
     }
 }
 

@@ -62,6 +62,7 @@ struct Hosts {
     count: Option<Spanned<usize>>,
     cpu: Option<Units>,
     gpu: Option<Units>,
+    wgpu: Option<Units>,
     within: Option<Way>,
     network: Option<Way>,
 }
@@ -137,8 +138,8 @@ impl Reader<'_> {
         names: &mut HashSet<String>,
     ) -> Result<(), PlacementError> {
         let error = |problem: String| self.error(table.name.span().start, problem);
-        if table.cpu.is_none() && table.gpu.is_none() {
-            return Err(error("these hosts need `cpu` or `gpu`".into()));
+        if table.cpu.is_none() && table.gpu.is_none() && table.wgpu.is_none() {
+            return Err(error("these hosts need `cpu`, `gpu` or `wgpu`".into()));
         }
         for number in 0..self.count(&table.count)? {
             let name = table.name.get_ref().trim();
@@ -149,6 +150,7 @@ impl Reader<'_> {
             for (units, device, overhead) in [
                 (&table.cpu, Device::cpu as fn(u32) -> Device, CPU_OVERHEAD),
                 (&table.gpu, Device::gpu, GPU_OVERHEAD),
+                (&table.wgpu, Device::wgpu, GPU_OVERHEAD),
             ] {
                 let Some(Units { count, compute, bandwidth, memory }) = units else { continue };
                 let speed = Speed {

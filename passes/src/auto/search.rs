@@ -48,7 +48,7 @@ pub struct Problem<'a> {
     /// Whether the devices get their variables from the caller, and not from a file.
     pub sends_weights: bool,
     /// What each kind of device can do.
-    pub capabilities: &'a dyn Fn(DeviceKind) -> Capabilities,
+    pub capabilities: &'a dyn Fn(DeviceKind) -> Option<Capabilities>,
 }
 
 /// A strategy that was compiled and simulated.
@@ -106,13 +106,21 @@ impl Problem<'_> {
         let mut module = self.module.clone();
         division.write_hints(&mut module, homes).map_err(|error| error.to_string())?;
         let hints = module.hints();
-        Ok(device_assign(&prepare(&module, &hints), &hints, &division.devices[0], homes))
+        Ok(device_assign(
+            &prepare(&module, &hints),
+            &hints,
+            &division.devices[0],
+            homes,
+            self.capabilities,
+        ))
     }
 
     fn compile(&self, division: &Division) -> Result<(Plan, Machine), String> {
         let assigned = self.assign(division, self.homes)?;
         let machine = self.machine.using(&Vec::from_iter(assigned.devices()));
-        let target = |device: Device| ((self.capabilities)(device.kind()), device);
+        let target = |device: Device| {
+            ((self.capabilities)(device.kind()).expect("each device has been tried"), device)
+        };
         // Uneven shards may make any device the fullest.
         let all = Vec::from_iter(machine.speeds.keys().cloned().collect::<BTreeSet<_>>());
         let is_checked =

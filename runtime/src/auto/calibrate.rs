@@ -21,12 +21,17 @@ fn room(method: &Method, device: &Device, devices: &[Device]) -> usize {
     nodes.budget(device, devices).map_or(usize::MAX, |bytes| bytes as usize)
 }
 
-/// The side of the matrices that are multiplied, and the elements that are streamed.
-fn sizes(device: &Device, room: usize) -> (usize, usize) {
-    let (side, long) = if device.is_accelerator() { (4096, 1 << 26) } else { (768, 1 << 22) };
-    (side.min((room / 64).isqrt() & !15).max(16), long.min(room / 32).max(1))
+/// The side of the matrices that are multiplied, and the elements that are streamed, where the
+/// side may be at most `most`.
+fn sizes(most: usize, room: usize) -> (usize, usize) {
+    let long = (4 * most * most).max(1 << 22);
+    (most.min((room / 64).isqrt() & !15).max(16), long.min(room / 32).max(1))
 }
 
+const CPU_SIDE: usize = 768;
+/// Accelerators differ ten thousandfold, so a first probe tells which side takes about this long.
+const ACCELERATOR_SIDES: [usize; 2] = [512, 4096];
+const MATMULS_TIME: f64 = 0.1;
 const MATMULS: usize = 3;
 const TINY_KERNELS: usize = 200;
 /// The elements of the messages that show a link's bandwidth.
@@ -164,17 +169,33 @@ fn among_all(
 
 fn measure_on(probe: &mut Session, devices: &[Device], hosts: &[String]) -> Result<Machine> {
     let (g, method) = (Graph::new(), probe.config.method.clone());
-    let sizes = |device: &Device| sizes(device, room(&method, device, devices));
     let least_room = devices.iter().map(|device| room(&method, device, devices)).min().unwrap_or(0);
     let variable = |what: &str, device: &Device, axes: &[_]| {
         g.variable::<f32>(&format!("calibration.{what} of {device}"), axes, Init::Zeros)
     };
-    let matmuls = Measured::on_each(probe, &g, devices, |device| {
-        let [a, b, c] =
-            ["a", "b", "c"].map(|name| g.axis(&format!("{name} of {device}"), sizes(device).0));
-        let (x, w) = (variable("x", device, &[a, b]), variable("w", device, &[b, c]));
+    let multiply = |probe: &str, device: &Device, side: usize| {
+        let [a, b, c] = ["a", "b", "c"].map(|name| g.axis(&format!("{name} of {device}"), side));
+        let [x, w] = [("x", [a, b]), ("w", [b, c])]
+            .map(|(name, axes)| variable(&format!("{probe} {name}"), device, &axes));
         x.assign((0..MATMULS).fold(x, |x, _| x.dot(w).rename(c, b)))
-    })?;
+    };
+    let ([least, most], mut sides) = (ACCELERATOR_SIDES, IndexMap::new());
+    let accelerators = Vec::from_iter(devices.iter().filter(|own| own.is_accelerator()).cloned());
+    if !accelerators.is_empty() {
+        let first =
+            Measured::on_each(probe, &g, &accelerators, |device| multiply("first", device, least))?;
+        let times = |device| (MATMULS_TIME / first.total(device)).cbrt() as usize;
+        sides.extend(
+            accelerators
+                .iter()
+                .map(|own| (own, least << times(own).clamp(1, most / least).ilog2())),
+        );
+    }
+    let sizes = |device: &Device| {
+        sizes(*sides.get(device).unwrap_or(&CPU_SIDE), room(&method, device, devices))
+    };
+    let matmuls =
+        Measured::on_each(probe, &g, devices, |device| multiply("own", device, sizes(device).0))?;
     let stream = Measured::on_each(probe, &g, devices, |device| {
         let long =
             variable("long", device, &[g.axis(&format!("long of {device}"), sizes(device).1)]);

@@ -124,9 +124,7 @@ impl Session {
                 memory,
                 overlap: self.config.overlap,
                 sends_weights: self.nodes() > 0,
-                capabilities: &|kind| {
-                    hetr_backends::capabilities(kind).expect("each device has been tried")
-                },
+                capabilities: &crate::compile::of_kind,
             })
             .map_err(Error::Internal)
         };
@@ -180,9 +178,11 @@ impl Session {
         let (hosts, key) =
             (self.config.method.hosts(&devices)?, format!("{devices:?} {:?}", self.config.options));
         let (method, gpus) = (self.config.method.name(), std::env::var_os("CUDA_VISIBLE_DEVICES"));
-        let cpus = hetr_backends::probe(Device::default().kind()).ok();
+        let kinds = devices.iter().map(Device::kind).chain([Device::default().kind()]);
+        let found =
+            Vec::from_iter(BTreeSet::from_iter(kinds).into_iter().flat_map(hetr_backends::probe));
         let mut key =
-            format!("{key} {hosts:?} {method} {} {gpus:?} {cpus:?}", self.config.precision);
+            format!("{key} {hosts:?} {method} {} {gpus:?} {found:?}", self.config.precision);
         if let Method::Nodes(nodes) = &self.config.method {
             let others = nodes.surveys().filter(|(name, _)| *name != LOCAL);
             key.extend(others.map(|(_, survey)| format!(" {:x}", survey.instance)));

@@ -46,11 +46,11 @@ impl Devices {
 
 /// The CPU and each accelerator. If a driver is there but cannot be used, that fails the test.
 fn found() -> Vec<Device> {
-    let of_kind = |&(kind, name): &(_, &str)| {
+    let of_kind = |&(kind, _): &(_, &str)| {
         let has_driver = usize::from(!hetr_backends::libraries(kind).is_empty());
         let count = hetr_backends::probe(kind).map_or(has_driver, |found| found.len());
         let ids = 0..if kind == Device::default().kind() { 1 } else { count };
-        Vec::from_iter(ids.filter_map(|id| format!("{name}:{id}").parse().ok()))
+        ids.map(move |id| Device::new(kind, id as u32))
     };
     hetr_graph::DEVICE_KINDS.iter().flat_map(of_kind).collect()
 }
@@ -67,47 +67,46 @@ fn measure() -> Result<()> {
     ))
 }
 
-/// What was found, a line for each kind, and why not.
+/// What was found, a line for each device or kind, and why not.
 fn report() -> String {
-    let lines =
-        hetr_graph::DEVICE_KINDS.iter().flat_map(|&(kind, name)| {
-            match hetr_backends::probe(kind) {
-                Ok(found) if kind == Device::default().kind() => {
-                    vec![format!(
-                        "{name:<6} {}; {name}:0, {name}:1 and so on share them",
-                        found.concat()
-                    )]
-                }
-                Ok(found) => (0..)
-                    .zip(found)
-                    .map(|(id, line)| format!("{:<6} {line}", format!("{name}:{id}")))
-                    .collect(),
-                Err(why) => vec![format!("{name:<6} none: {why}")],
+    let of_kind = |&(kind, name): &(_, &str)| {
+        let devices = match hetr_backends::probe(kind) {
+            Ok(found) if kind == Device::default().kind() => {
+                vec![format!(
+                    "{name:<6} {}; {name}:0, {name}:1 and so on share them",
+                    found[0].description
+                )]
             }
-        });
+            Ok(found) => (0..)
+                .zip(found)
+                .map(|(id, own)| format!("{:<6} {}", format!("{name}:{id}"), own.description))
+                .collect(),
+            Err(why) => vec![format!("{name:<6} none: {why}")],
+        };
+        let libraries =
+            hetr_backends::libraries(kind).into_iter().map(|(name, version)| match version {
+                Ok(version) => format!("       {name} {version}"),
+                Err(why) => format!("       no {name}: {why}"),
+            });
+        Vec::from_iter(devices.into_iter().chain(libraries))
+    };
     let mpi = mpi().unwrap_or_else(|why| format!("none: {why}"));
-    let libraries = hetr_graph::DEVICE_KINDS
-        .iter()
-        .flat_map(|&(kind, _)| hetr_backends::libraries(kind))
-        .map(|(name, version)| match version {
-            Ok(version) => format!("       {name} {version}"),
-            Err(why) => format!("       no {name}: {why}"),
-        });
-    Vec::from_iter(lines.chain(libraries).chain([format!("mpi    {mpi}")])).join("\n")
+    let lines = hetr_graph::DEVICE_KINDS.iter().flat_map(of_kind);
+    Vec::from_iter(lines.chain([format!("mpi    {mpi}")])).join("\n")
 }
 
 /// A line for each device of `nodes`.
 fn report_on(nodes: &Nodes) -> String {
-    let cpus =
-        nodes.surveys().map(|(name, node)| (name, format!("{}; {}", describe(node), node.cpu)));
-    let gpus = nodes
-        .surveys()
-        .flat_map(|(name, node)| node.gpus.iter().map(move |gpu| (name, gpu.clone())));
+    let cpus = (0..).zip(nodes.surveys()).map(|(id, (name, node))| {
+        (Device::cpu(id), name, format!("{}; {}", describe(node), node.cpu))
+    });
+    let gpus =
+        nodes.accelerators().map(|(device, name, own)| (device, name, own.description.clone()));
     let width = nodes.surveys().map(|(name, _)| name.len()).max().unwrap_or(0);
-    let line = |(device, (name, what)): (Device, (&str, String))| {
+    let line = |(device, name, what): (Device, &str, String)| {
         format!("{:<6} {name:width$}  {what}", device.to_string())
     };
-    Vec::from_iter(nodes.devices().into_iter().zip(cpus.chain(gpus)).map(line)).join("\n")
+    Vec::from_iter(cpus.chain(gpus).map(line)).join("\n")
 }
 
 fn mpi() -> Result<String, String> {

@@ -23,23 +23,9 @@ pub fn enabled() -> bool {
         // SAFETY: every x86-64 has the instruction. Later versions of Rust know that.
         #[allow(unused_unsafe)]
         let features = unsafe { std::arch::x86_64::__cpuid_count(7, 0) }.edx;
-        features & BF16_TILE_INT8 == BF16_TILE_INT8 && is_permitted()
+        features & BF16_TILE_INT8 == BF16_TILE_INT8 && hetr_system::permit_amx()
     });
     *ENABLED
-}
-
-/// Linux saves the registers only for processes that ask.
-#[cfg(target_os = "linux")]
-fn is_permitted() -> bool {
-    const ARCH_REQ_XCOMP_PERM: libc::c_long = 0x1023;
-    const XFEATURE_XTILEDATA: libc::c_long = 18;
-    // SAFETY: the call touches no memory.
-    unsafe { libc::syscall(libc::SYS_arch_prctl, ARCH_REQ_XCOMP_PERM, XFEATURE_XTILEDATA) == 0 }
-}
-
-#[cfg(not(target_os = "linux"))]
-fn is_permitted() -> bool {
-    false
 }
 
 /// What `ldtilecfg` reads. Of the 16 registers that it has room for, eight exist.

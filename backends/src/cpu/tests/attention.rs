@@ -197,7 +197,7 @@ fn bands_and_padding_in_f32_and_bf16() {
 }
 
 #[test]
-#[ignore = "needs a GPU or scripts/test-cuda"]
+#[ignore = "needs a GPU, or an emulated one"]
 fn results_and_gradients_in_16_bits_on_a_gpu() {
     let sizes = [
         [130, 200, 64, 64],

@@ -176,7 +176,7 @@ fn integers_wrap() {
 }
 
 #[test]
-#[ignore = "needs a GPU or scripts/test-cuda"]
+#[ignore = "needs a GPU, or an emulated one"]
 fn epilogues_and_16_bit_floats_on_a_gpu() {
     use DType::{BF16, F16, F32, I8};
     let dtypes = [

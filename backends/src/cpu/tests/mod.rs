@@ -24,7 +24,31 @@ use super::caches::Caches;
 use super::{Cpu, InstructionSet};
 use crate::{Client, Host};
 
-const GPU: &str = "a GPU";
+/// The arena after a program, if tests are to use such a device and it has the kernels.
+type Outcome = fn(u64, &Program, &[u8]) -> Option<Vec<u8>>;
+
+const GPUS: &[(&str, Outcome)] = &[
+    #[cfg(feature = "cuda")]
+    ("gpu:0", crate::cuda::tests::outcome),
+    #[cfg(feature = "wgpu")]
+    ("wgpu:0", crate::wgpu::tests::outcome),
+];
+
+/// `program` with the whole `arena` as its input and its result, if a device with these capabilities
+/// can run it. To save time, `HETR_TEST_EVERY=N` leaves only every Nth of the later seeds.
+#[cfg(any(feature = "cuda", feature = "wgpu"))]
+pub fn for_gpus(
+    seed: u64,
+    program: &Program,
+    arena: &[u8],
+    capabilities: &hetr_graph::program::Capabilities,
+) -> Option<Program> {
+    let every = std::env::var("HETR_TEST_EVERY").map_or(1, |every| every.parse().unwrap());
+    let whole = Vec::from([0..arena.len(); 1]);
+    (crate::check::program(program, capabilities).is_ok()
+        && (seed < 10 || seed.is_multiple_of(every)))
+    .then(|| Program { inputs: whole.clone(), results: whole, ..program.clone() })
+}
 
 /// The host of a program with at most one input, and no communication.
 struct Alone<'a> {
@@ -60,6 +84,11 @@ pub fn run(device: &mut dyn Client, id: u64, input: &[u8]) -> (Vec<u8>, Option<B
     let mut host = Alone { input, results: Vec::new() };
     let bad_index = device.run(id, &mut host).unwrap();
     (host.results, bad_index)
+}
+
+#[cfg(any(feature = "cuda", feature = "wgpu"))]
+pub fn view(offset: usize, dtype: DType, strides: &[usize]) -> View {
+    View { storage: Storage::Arena, offset, dtype, strides: strides.to_vec() }
 }
 
 fn operand(view: &View, shape: &[usize]) -> Operand {
@@ -137,7 +166,6 @@ struct Case {
     unspecified: Vec<(View, Vec<usize>)>,
     /// Whether only GPUs claim the kernel.
     is_for_gpus: bool,
-    #[cfg_attr(not(feature = "cuda"), allow(dead_code))]
     is_for_cpus: bool,
     /// Small ones cut small matmuls as real ones cut large ones.
     caches: Caches,
@@ -272,16 +300,14 @@ impl Case {
             assert!(one == three, "threads change the bits on {instructions:?}: {kernel:?}");
             (format!("{instructions:?}"), Memory(one))
         };
-        #[cfg(not(feature = "cuda"))]
-        let gpu = None;
         // Few cases are for GPUs alone, so none of those is left out.
-        #[cfg(feature = "cuda")]
         let seed = if self.is_for_gpus { 0 } else { self.rng.seed };
-        #[cfg(feature = "cuda")]
-        let gpu = (!self.is_for_cpus)
-            .then(|| crate::cuda::tests::outcome(seed, &program, &self.memory.0))
-            .flatten();
-        assert!(gpu.is_some() || !self.is_for_gpus, "no GPU ran {kernel:?}");
+        let gpus = GPUS.iter().filter(|_| !self.is_for_cpus);
+        let gpus = gpus.filter_map(|(name, outcome)| {
+            Some((name.to_string(), Memory(outcome(seed, &program, &self.memory.0)?)))
+        });
+        let gpus = Vec::from_iter(gpus);
+        assert!(!gpus.is_empty() || !self.is_for_gpus, "no GPU ran {kernel:?}");
         // Those that differ only in how they multiply low precisions would repeat each other.
         let is_narrow = |input: &Operand| input.view.dtype.is_low_precision();
         let multiplies_narrow = matches!(kernel, Kernel::Call(call)
@@ -290,7 +316,7 @@ impl Case {
         InstructionSet::all()
             .filter(|set| !self.is_for_gpus && (multiplies_narrow || set.is_basic()))
             .map(outcome)
-            .chain(gpu.map(|bytes| (GPU.into(), Memory(bytes))))
+            .chain(gpus)
             .collect()
     }
 
@@ -298,8 +324,9 @@ impl Case {
     /// more than their size, and that it writes nothing else.
     fn check(&self, kernel: &Kernel, tolerance: f64) {
         for (instructions, mut memory) in self.outcomes(kernel) {
-            // NVIDIA's functions are within 4 ulp, in f64 too.
-            let tolerance = if instructions == GPU { 2.0 * tolerance + 1e-15 } else { tolerance };
+            // The functions of GPUs are within 4 ulp, in f64 too.
+            let tolerance =
+                if instructions.contains("gpu") { 2.0 * tolerance + 1e-15 } else { tolerance };
             for (view, shape, values) in &self.expected {
                 for (index, &expected) in positions(shape).zip(values) {
                     let actual = memory.get(view, &index);

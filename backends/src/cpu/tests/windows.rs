@@ -180,7 +180,7 @@ fn check_convolution(mut case: Case, kernel: Convolution) {
 }
 
 #[test]
-#[ignore = "needs a GPU or scripts/test-cuda"]
+#[ignore = "needs a GPU, or an emulated one"]
 fn epilogues_on_a_gpu() {
     for seed in 0..40 {
         let mut case = Case { is_for_gpus: true, ..Case::new(seed) };

@@ -31,6 +31,7 @@ use self::function::Function;
 pub use self::fused::MAX_ROW;
 pub use self::problem::{Activation, Convolution, Gemm, Libraries, Matrices, Problem};
 use crate::backend::{INDICES, NUMBERS, kernel_for};
+use crate::codegen::THREADS;
 use crate::codegen::footprint::Footprint;
 use crate::codegen::scratch::Scratch;
 
@@ -46,9 +47,6 @@ const PRELUDE: &str = concat!(
 /// Modules are compiled side by side, and each pays for the prelude.
 const FUNCTIONS_PER_MODULE: usize = 24;
 
-/// The threads of a block, where the work does not ask for another number.
-const THREADS: usize = 256;
-
 /// The first architecture whose tensor cores take bf16.
 const AMPERE: u32 = 80;
 
@@ -56,7 +54,7 @@ type Render = fn(&mut Renderer, &Call);
 
 /// The ops that have kernels of their own.
 pub const KERNELS: &[(Claim, Render)] = {
-    use DType::{BF16, F16, F32, F64, I8, U8};
+    use DType::{BF16, F16, F32, F64, U8};
     use Layout::*;
     use OpKind::{
         Attention, AttentionAt, AttentionGrad, CheckIndex, Dequantize, Dot, Experts, Gather,
@@ -66,13 +64,8 @@ pub const KERNELS: &[(Claim, Render)] = {
         Claim::new(op, &[F32]).low_precision(halves).rounds().layout(LikeOperands)
     }
     let halves: &[&[DType]] = &[&[F16, F16], &[BF16, BF16]];
-    #[rustfmt::skip]
-    let weights: &[&[DType]] = &[
-        &[F16, F16], &[BF16, BF16],
-        &[F32, F16], &[F32, BF16], &[F32, I8], &[F16, F32], &[BF16, F32], &[I8, F32],
-    ];
     let triples: &[&[DType]] = &[&[F16; 3], &[BF16; 3]];
-    let matmul = Claim::new(Dot, &[F32]).low_precision(weights).rounds();
+    let matmul = Claim::new(Dot, &[F32]).low_precision(crate::codegen::MULTIPLICANDS).rounds();
     let convolution = Claim::new(OpKind::Convolution, &[F32]).low_precision(halves).rounds();
     &[
         (matmul.epilogue(&[Unary::Gelu]), |to, call| to.matmul(call)),

@@ -7,11 +7,12 @@ mod kernels;
 mod real_libraries;
 mod route;
 
-use hetr_graph::program::{BadIndex, Program, Storage, View};
-use hetr_graph::{DType, Device};
+use hetr_graph::Device;
+use hetr_graph::program::{BadIndex, Program};
 
 use super::Gpu;
 use crate::client::Open;
+use crate::cpu::tests::view;
 use crate::{Client, Settings};
 
 fn device(id: u32) -> Device {
@@ -20,10 +21,6 @@ fn device(id: u32) -> Device {
 
 fn gpu() -> Open<Gpu> {
     Gpu::open(&device(0), Settings::default(), None).unwrap()
-}
-
-fn view(offset: usize, dtype: DType, strides: &[usize]) -> View {
-    View { storage: Storage::Arena, offset, dtype, strides: strides.to_vec() }
 }
 
 /// The results of a program with one input and no communication. They must be the same whether it
@@ -36,15 +33,10 @@ fn run(gpu: &mut Open<Gpu>, program: &Program, input: &[u8]) -> (Vec<u8>, Option
     first
 }
 
-/// The arena after `program` on `gpu:0`, if tests are to use GPUs and they have such kernels. To
-/// save time, `HETR_TEST_EVERY=N` leaves only every Nth of the later seeds.
+/// The arena after `program` on `gpu:0`.
 pub fn outcome(seed: u64, program: &Program, arena: &[u8]) -> Option<Vec<u8>> {
     thread_local!(static GPU: std::cell::RefCell<Open<Gpu>> = gpu().into());
     std::env::var_os("HETR_TEST_GPUS")?;
-    let every = std::env::var("HETR_TEST_EVERY").map_or(1, |every| every.parse().unwrap());
-    let is_claimed = crate::check::program(program, &super::capabilities()).is_ok();
-    let whole = Vec::from([0..arena.len(); 1]);
-    let program = Program { inputs: whole.clone(), results: whole, ..program.clone() };
-    (is_claimed && (seed < 10 || seed.is_multiple_of(every)))
-        .then(|| GPU.with_borrow_mut(|gpu| run(gpu, &program, arena).0))
+    let program = crate::cpu::tests::for_gpus(seed, program, arena, &super::capabilities())?;
+    Some(GPU.with_borrow_mut(|gpu| run(gpu, &program, arena).0))
 }

@@ -14,7 +14,7 @@ use crate::{Module, Node, NodeId, Op, Type};
 pub struct Body {
     /// It starts with a [`Parameter`](super::Parameter) for each operand, and its results are the
     /// next state.
-    pub(super) module: Module,
+    pub(crate) module: Module,
     pub(super) parameters: usize,
     /// How many operands after the state are sliced.
     sliced: usize,

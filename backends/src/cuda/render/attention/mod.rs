@@ -69,10 +69,6 @@ impl Renderer<'_> {
 }
 
 impl Heads {
-    fn count(&self) -> usize {
-        self.batch.iter().product()
-    }
-
     /// The `Rows` of the head called `head` in a view that has `len` of them, or else none of `dtype`.
     fn rows(
         &self,

@@ -13,12 +13,7 @@ use super::batch::Class;
 use super::function::{Function, emit, stored};
 use super::scalar::{apply, literal};
 use super::{Renderer, THREADS};
-use crate::codegen::nest::{Nest, as_reduction, loads};
-
-/// A smaller kernel is over sooner with a thread for each element.
-const MIN_PACKED: usize = 1024;
-/// Enough blocks to fill a large GPU several times over.
-const ENOUGH_BLOCKS: usize = 1024;
+use crate::codegen::nest::{ENOUGH_BLOCKS, MIN_PACKED, Nest, as_reduction, loads};
 
 /// A kernel being written.
 struct Writer<'a> {

@@ -2,34 +2,12 @@
 
 use hetr_graph::program::{Fused, Instr, Value, View};
 
-use super::{ENOUGH_BLOCKS, MIN_PACKED, Writer, loads};
+use super::Writer;
 use crate::cuda::render::THREADS;
 use crate::cuda::render::function::emit;
 use crate::cuda::render::scalar::literal;
 
-/// The terms that one thread of a reduction combines: enough to be worth starting it, and few
-/// enough that rounding errors stay small.
-const TERMS: [usize; 2] = [16, 1024];
-
 impl Writer<'_> {
-    /// How many results a thread has, how many threads of a block share them, and how many blocks do.
-    pub(super) fn division(&self) -> [usize; 3] {
-        let Fused { values, stores, .. } = self.kernel;
-        let (results, terms) = (self.count(&self.kept), self.count(&self.reduced));
-        let mut whole = stores.iter().filter(|store| store.value + 1 < values.len());
-        let packs = results * terms >= MIN_PACKED
-            && loads(values).any(|(_, view)| self.moves(view) && self.packs(view))
-            && whole.all(|store| self.packs(&store.view));
-        let each = if packs { 4 } else { 1 };
-        let (slots, wanted) = (results / each, terms.div_ceil(4).next_power_of_two());
-        // Neighbouring threads must read neighbouring elements.
-        let side_by_side = if self.keeps_innermost { slots.min(32).next_power_of_two() } else { 1 };
-        let lanes = wanted.min(THREADS / side_by_side);
-        let blocks = slots.div_ceil(THREADS / lanes);
-        let [most, fewest] = TERMS.map(|count| terms.div_ceil(lanes * count));
-        [each, lanes, ENOUGH_BLOCKS.div_ceil(blocks).clamp(fewest, most)]
-    }
-
     /// With `parts`, a view of shape `[parts, results]`, the totals of the parts go there.
     pub(super) fn reduce(&mut self, parts: Option<&View>) -> [usize; 2] {
         let Fused { values, stores, .. } = self.kernel;

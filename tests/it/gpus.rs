@@ -1,5 +1,6 @@
-//! Graphs on GPUs, and across CPUs and GPUs. `scripts/test-cuda` runs these tests on emulated ones
-//! and `scripts/gpu-check` on real ones. Both set `HETR_TEST_GPUS` to how many there are.
+//! Graphs on GPUs, and across CPUs and GPUs. `scripts/test-cuda` runs these tests on emulated ones,
+//! `scripts/test-wgpu` on a software driver and `scripts/gpu-check` on real ones. They set
+//! `HETR_TEST_GPUS` or `HETR_TEST_WGPU` to how many there are.
 
 use hetr::ndarray::{Array1, Array2, ArrayD};
 use hetr::nn::BatchNorm;
@@ -42,7 +43,7 @@ fn random<'g>(g: &'g Graph, name: &str, axes: &[Axis<'g>]) -> Tensor<'g> {
 
 on_both_launchers!(
     any_mix_of_cpus_and_gpus_gives_the_reference_answer,
-    ignore = "needs a GPU or scripts/test-cuda"
+    ignore = "needs a GPU, or an emulated one"
 );
 fn any_mix_of_cpus_and_gpus_gives_the_reference_answer(launcher: Launcher) {
     let seeds = if launcher == Launcher::Threads { 0..60 } else { 60..70 };
@@ -50,14 +51,14 @@ fn any_mix_of_cpus_and_gpus_gives_the_reference_answer(launcher: Launcher) {
 }
 
 #[test]
-#[ignore = "needs a GPU or scripts/test-cuda"]
+#[ignore = "needs a GPU, or an emulated one"]
 fn long_axes_split_over_cpus_and_gpus_give_the_reference_answer() {
     crate::long_axes::random::run_cases(0..6, Launcher::Threads, gpus());
 }
 
 on_both_launchers!(
     a_gpu_and_a_cpu_share_a_batch_and_hold_identical_weights,
-    ignore = "needs a GPU or scripts/test-cuda"
+    ignore = "needs a GPU, or an emulated one"
 );
 fn a_gpu_and_a_cpu_share_a_batch_and_hold_identical_weights(launcher: Launcher) {
     let both = [gpu(0), Device::cpu(0)];
@@ -91,7 +92,7 @@ fn a_gpu_and_a_cpu_share_a_batch_and_hold_identical_weights(launcher: Launcher) 
 
 on_both_launchers!(
     a_transformer_trains_as_on_the_cpu_under_every_strategy,
-    ignore = "needs a GPU or scripts/test-cuda"
+    ignore = "needs a GPU, or an emulated one"
 );
 fn a_transformer_trains_as_on_the_cpu_under_every_strategy(launcher: Launcher) {
     let g = Graph::new();
@@ -110,7 +111,7 @@ fn a_transformer_trains_as_on_the_cpu_under_every_strategy(launcher: Launcher) {
         pair().split("fsdp".parse().unwrap()),
         pair().split("tensor".parse().unwrap()),
         builder(launcher)
-            .devices(Devices::new([Device::gpu(0), Device::cpu(0)]))
+            .devices(Devices::new([gpu(0), Device::cpu(0)]))
             .split("pipeline".parse().unwrap()),
     ];
     for placed in placements {
@@ -119,7 +120,7 @@ fn a_transformer_trains_as_on_the_cpu_under_every_strategy(launcher: Launcher) {
 }
 
 #[test]
-#[ignore = "needs a GPU or scripts/test-cuda"]
+#[ignore = "needs a GPU, or an emulated one"]
 fn bf16_rounds_on_a_gpu_where_it_does_on_a_cpu() {
     let hetr = Transformer::builder().precision(hetr::Precision::Bf16).build().unwrap();
     let both = Devices::new([gpu(0), Device::cpu(0)]).parallel("width");
@@ -127,7 +128,7 @@ fn bf16_rounds_on_a_gpu_where_it_does_on_a_cpu() {
 }
 
 #[test]
-#[ignore = "needs a GPU or scripts/test-cuda"]
+#[ignore = "needs a GPU, or an emulated one"]
 fn tensors_of_many_blocks_give_what_the_cpu_gives() {
     let g = Graph::new();
     let (few, many, long) = (g.axis("few", 5), g.axis("many", 260), g.axis("long", 8192));
@@ -153,14 +154,14 @@ fn tensors_of_many_blocks_give_what_the_cpu_gives() {
 }
 
 #[test]
-#[ignore = "needs a GPU or scripts/test-cuda"]
+#[ignore = "needs a GPU, or an emulated one"]
 fn convolution_and_pooling_give_the_reference_answer() {
-    (0..8).for_each(|seed| convolution::check_layer(seed, Devices::gpu([0])));
-    (8..12).for_each(|seed| convolution::check_layer(seed, "gpu:0,cpu:0".parse().unwrap()));
+    (0..8).for_each(|seed| convolution::check_layer(seed, gpu(0).into()));
+    (8..12).for_each(|seed| convolution::check_layer(seed, Devices::new([gpu(0), Device::cpu(0)])));
 }
 
 #[test]
-#[ignore = "needs a GPU or scripts/test-cuda"]
+#[ignore = "needs a GPU, or an emulated one"]
 fn loops_box_filters_trees_and_four_bit_weights_run_on_a_gpu() {
     onnx::loops::assert_loops_are_right(on_gpu, 2);
     onnx::detectors::assert_boxes_are_filtered(on_gpu());
@@ -169,7 +170,7 @@ fn loops_box_filters_trees_and_four_bit_weights_run_on_a_gpu() {
 }
 
 #[test]
-#[ignore = "needs a GPU or scripts/test-cuda"]
+#[ignore = "needs a GPU, or an emulated one"]
 fn uniform_draws_are_the_cpus_bit_for_bit_and_normal_ones_to_rounding() {
     let g = Graph::with_seed(7);
     let n = g.axis("n", 2000);
@@ -179,7 +180,7 @@ fn uniform_draws_are_the_cpus_bit_for_bit_and_normal_ones_to_rounding() {
 }
 
 #[test]
-#[ignore = "needs a GPU or scripts/test-cuda"]
+#[ignore = "needs a GPU, or an emulated one"]
 fn products_are_exact_in_f32_unless_tf32_is_asked_for_and_take_16_bit_floats() {
     let g = Graph::new();
     let (m, k, n) = (g.axis("m", 128), g.axis("k", 256), g.axis("n", 128));
@@ -187,7 +188,8 @@ fn products_are_exact_in_f32_unless_tf32_is_asked_for_and_take_16_bit_floats() {
     let [exact, plain, fast] = [Transformer::builder(), on_gpu(), on_gpu().tf32(true)]
         .map(|settings| evaluate(&settings.build().unwrap(), [a.dot(b)])[0].clone());
     assert!(is_close(&plain, &exact, 2e-6));
-    assert!(is_close(&fast, &exact, 2e-3) && !is_close(&fast, &exact, 2e-5));
+    let has_tf32 = gpu(0) == Device::gpu(0);
+    assert!(is_close(&fast, &exact, 2e-3) && is_close(&fast, &exact, 2e-5) != has_tf32);
     for (dtype, tolerance) in [(DType::F16, 1e-3), (DType::BF16, 8e-3)] {
         let product = a.cast(dtype).dot(b.cast(dtype));
         assert_same_as_cpu(on_gpu(), &[product], &[], tolerance, Vec::new);
@@ -200,7 +202,7 @@ on_both_launchers!(
 );
 fn collectives_among_gpus_have_the_bits_of_those_among_cpus(launcher: Launcher) {
     assert!(gpus() >= 2, "needs two GPUs");
-    let results = [Devices::cpu(0..gpus()), Devices::gpu(0..gpus())].map(|all| {
+    let results = [Devices::cpu(0..gpus()), Devices::new((0..gpus()).map(gpu))].map(|all| {
         let g = Graph::new();
         let (term, a, b) = (g.axis("term", gpus() as usize), g.axis("a", 3), g.axis("b", 7));
         let terms = g.on(all.clone().parallel(term), || random(&g, "x", &[term, a, b]));
@@ -215,7 +217,7 @@ fn collectives_among_gpus_have_the_bits_of_those_among_cpus(launcher: Launcher) 
 
 on_both_launchers!(
     a_bad_index_on_a_gpu_changes_no_variable,
-    ignore = "needs a GPU or scripts/test-cuda"
+    ignore = "needs a GPU, or an emulated one"
 );
 fn a_bad_index_on_a_gpu_changes_no_variable(launcher: Launcher) {
     let g = Graph::new();
@@ -238,7 +240,7 @@ fn a_bad_index_on_a_gpu_changes_no_variable(launcher: Launcher) {
 
 on_both_launchers!(
     a_missing_gpu_and_a_full_one_are_errors_that_lose_nothing,
-    ignore = "needs a GPU or scripts/test-cuda"
+    ignore = "needs a GPU, or an emulated one"
 );
 fn a_missing_gpu_and_a_full_one_are_errors_that_lose_nothing(launcher: Launcher) {
     let (g, hetr) = (Graph::new(), builder(launcher).default_device(gpu(0)).build().unwrap());
@@ -249,14 +251,14 @@ fn a_missing_gpu_and_a_full_one_are_errors_that_lose_nothing(launcher: Launcher)
 
     let missing = run(g.on(gpu(900), || -kept));
     assert!(matches!(missing, Err(Error::Backend { .. })));
-    assert_fails_with(missing, &["gpu:900: there is no such GPU", "finds"]);
+    assert_fails_with(missing, &["gpu:900: there is no such GPU", "find"]);
     let huge = g.axis("huge", 1 << 40);
     let full = run(g.variable::<f32>("huge", [huge], Init::Zeros).sum(huge));
     assert_fails_with(full, &["gpu:0: out of GPU memory", "4.0 TiB", "free"]);
     assert_eq!(evaluate(&hetr, [kept + 1]), [[6.0]]);
 }
 
-on_both_launchers!(a_gpu_saves_and_loads_its_shard, ignore = "needs a GPU or scripts/test-cuda");
+on_both_launchers!(a_gpu_saves_and_loads_its_shard, ignore = "needs a GPU, or an emulated one");
 fn a_gpu_saves_and_loads_its_shard(launcher: Launcher) {
     let (g, hetr, folder) = (Graph::new(), transformer(launcher), tempfile::tempdir().unwrap());
     let (a, b, path) = (g.axis("a", 2), g.axis("b", 3), folder.path().join("w.safetensors"));
@@ -296,8 +298,11 @@ fn offloading_leaves_only_the_weights_on_the_gpu() {
         let plan = hetr.computation([update]).unwrap().plan().unwrap();
         plan.devices().iter().map(|cost| (cost.device.transformer(), cost.variable_bytes)).collect()
     };
-    assert_eq!(variable_bytes(on_gpu()), [("gpu0".into(), 12_008)]);
+    assert_eq!(variable_bytes(on_gpu()), [(gpu(0).transformer(), 12_008)]);
     for offloaded in [on_gpu().offload(Device::cpu(0)), on_gpu().placement(file.path())] {
-        assert_eq!(variable_bytes(offloaded), [("cpu0".into(), 8008), ("gpu0".into(), 4000)]);
+        assert_eq!(
+            variable_bytes(offloaded),
+            [("cpu0".into(), 8008), (gpu(0).transformer(), 4000)]
+        );
     }
 }

@@ -17,9 +17,18 @@ pub fn shared_limit() -> u64 {
     *LIMIT.get_or_init(|| limit_under(Path::new("/")))
 }
 
-/// What this process could take now, with no swapping.
+/// What this process could take now, with no swapping. Outside Linux, half of the memory.
 pub fn available() -> u64 {
-    limit().min(meminfo(Path::new("/"), "MemAvailable:").unwrap_or(u64::MAX))
+    limit().min(meminfo(Path::new("/"), "MemAvailable:").unwrap_or_else(|| installed() / 2))
+}
+
+/// All the machine's memory, on any system.
+#[allow(unsafe_code)]
+fn installed() -> u64 {
+    // SAFETY: the call touches no memory.
+    let sizes =
+        [libc::_SC_PHYS_PAGES, libc::_SC_PAGESIZE].map(|name| unsafe { libc::sysconf(name) });
+    sizes.into_iter().map(|size| size as u64).fold(1, u64::saturating_mul)
 }
 
 fn meminfo(root: &Path, key: &str) -> Option<u64> {
