@@ -11,7 +11,6 @@ import threading
 import numpy as np
 import peft
 import pytest
-import torch
 from language_models import (
     FAMILIES,
     PROMPT,
