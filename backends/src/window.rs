@@ -47,7 +47,7 @@ impl Space {
 }
 
 /// `view` with the axes of space that it lacks, having `count` from its axis `first` on.
-pub fn padded(view: &View, first: usize, count: usize) -> View {
+fn padded(view: &View, first: usize, count: usize) -> View {
     let (before, after) = view.strides.split_at(first);
     View { strides: [before, &[0; SPACE_AXES][count..], after].concat(), ..view.clone() }
 }
@@ -128,8 +128,20 @@ pub struct Pool {
 }
 
 impl Pool {
-    /// For a gradient, `pooled` is that of the result.
-    pub fn of(op: &op::Pool, tensors @ [input, _]: [&Operand; 2]) -> Self {
+    /// For a gradient, `pooled` is that of the result, and that of the input comes with it.
+    pub fn of(call: &Call) -> (Self, Option<View>) {
+        let (input, output) = (&call.inputs[0], call.output());
+        match &call.op {
+            Op::Pool(op) => (Self::between(op, [input, output]), None),
+            Op::PoolGrad(op::PoolGrad { forward }) => {
+                let input_grad = padded(&output.view, 1, forward.windows.len());
+                (Self::between(forward, [input, &call.inputs[1]]), Some(input_grad))
+            }
+            other => unreachable!("{other} is no pool"),
+        }
+    }
+
+    fn between(op: &op::Pool, tensors @ [input, _]: [&Operand; 2]) -> Self {
         let count = op.windows.len();
         assert_eq!(input.shape.len(), count + 2, "{CANONICAL}");
         let (batch, channels) = (input.shape[0], input.shape[count + 1]);

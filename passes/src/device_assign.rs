@@ -47,9 +47,10 @@ pub fn device_assign(
         let stand_ins = Vec::from_iter(module.nodes.iter().zip(&devices).map(|(node, devices)| {
             let (devices, types) = (devices.as_ref()?, module.signature(node));
             let mut unable = limited.iter().filter(|(_, own)| !own.runs(&node.op, &types));
-            unable
-                .any(|(kind, _)| devices.iter().any(|own| own.kind() == *kind))
-                .then(|| stand_in(devices))
+            let first =
+                unable.find_map(|(kind, _)| devices.iter().find(|own| own.kind() == *kind))?;
+            let cpu = devices.iter().find(|device| !device.is_accelerator());
+            Some(Devices::from(cpu.cloned().unwrap_or_else(|| cpu_beside(first))))
         }));
         let devices =
             devices.into_iter().zip(&stand_ins).map(|(own, other)| other.as_ref().or(own));
@@ -79,11 +80,23 @@ pub fn device_assign(
     output.placed
 }
 
-/// The first CPU among `devices`, or else the first of their host.
-fn stand_in(devices: &Devices) -> Devices {
-    let host = devices.iter().next().and_then(Device::host);
-    let near = host.and_then(|host| Device::cpu(0).on(host).ok()).unwrap_or_default();
-    devices.iter().find(|device| !device.is_accelerator()).cloned().unwrap_or(near).into()
+/// The CPUs that would get ops of `module` if one of `devices` ran it alone.
+pub fn stand_ins(
+    module: &Module,
+    devices: &[Device],
+    capabilities: &dyn Fn(DeviceKind) -> Option<Capabilities>,
+) -> Vec<Device> {
+    let lacks = |kind: &DeviceKind| {
+        capabilities(*kind).is_some_and(|own| {
+            module.nodes.iter().any(|node| !own.runs(&node.op, &module.signature(node)))
+        })
+    };
+    let limited = Vec::from_iter(DEVICE_KINDS.iter().map(|(kind, _)| *kind).filter(lacks));
+    devices.iter().filter(|device| limited.contains(&device.kind())).map(cpu_beside).collect()
+}
+
+fn cpu_beside(device: &Device) -> Device {
+    device.host().and_then(|host| Device::cpu(0).on(host).ok()).unwrap_or_default()
 }
 
 /// `module` with each layer norm whose axis is split as its decomposition, whose sums are then

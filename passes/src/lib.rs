@@ -44,7 +44,7 @@ mod versioned;
 pub use axes_update::axes_update;
 pub use communication::communication;
 pub use compress::compress;
-pub use device_assign::device_assign;
+pub use device_assign::{device_assign, stand_ins};
 pub use distributed::{Distributed, distributed};
 pub use lower::{Part, lower};
 pub use placed::{Home, Homes, Placed};

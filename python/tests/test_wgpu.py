@@ -14,12 +14,17 @@ BOTH = "cpu:0,wgpu:0"
 
 
 def test_the_readme_gives_the_losses_of_one_cpu(tmp_path):
+    name = "distilbert/distilgpt2"
     try:
-        transformers.AutoConfig.from_pretrained("distilbert/distilgpt2")
+        # A software driver takes 20 s for a step of the whole model.
+        config = transformers.AutoConfig.from_pretrained(name, n_embd=48, n_head=2, n_layer=2)
+        transformers.AutoTokenizer.from_pretrained(name).save_pretrained(tmp_path / "small")
     except OSError:
         pytest.skip("Hugging Face cannot be reached")
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path / "small")
     example = (ROOT / "README.md").read_text().split("```python\n")[1].split("```")[0]
     example = "import torch; torch.manual_seed(0)\n" + example.replace("{loss:.3f}", "loss {loss}")
+    example = example.replace(name, "small")
 
     def losses(placement):
         said = finish(start(tmp_path, example.replace('devices="cpu:0,cpu:1"', placement)))
@@ -27,7 +32,7 @@ def test_the_readme_gives_the_losses_of_one_cpu(tmp_path):
 
     alone = losses('devices="cpu:0"')
     assert len(alone) == 5
-    assert losses(f'devices="{BOTH}", split="data"') == pytest.approx(alone, rel=1e-3)
+    assert losses(f'devices="{BOTH}", split="data"') == pytest.approx(alone, rel=1e-5)
 
 
 def test_a_model_in_q4_k_m_gives_the_logits_of_one_cpu(tmp_path, monkeypatch):

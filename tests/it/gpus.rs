@@ -306,3 +306,37 @@ fn offloading_leaves_only_the_weights_on_the_gpu() {
         );
     }
 }
+
+/// Needs no GPU: the plan says where everything is.
+#[test]
+fn logits_over_an_odd_vocabulary_get_aligned_rows_on_a_gpu_alone() {
+    let peak = |device: Device, words| {
+        let g = Graph::new();
+        let [row, width, word] =
+            [("row", 512), ("width", 8), ("word", words)].map(|(name, len)| g.axis(name, len));
+        let logits = g
+            .input::<hetr::half::bf16>("x", [row, width])
+            .dot(g.input::<hetr::half::bf16>("w", [width, word]));
+        let hetr = Transformer::builder().default_device(device).build().unwrap();
+        hetr.computation([logits.max(word)]).unwrap().plan().unwrap().devices()[0].peak_bytes
+    };
+    // 63 more columns of 512 rows, and not only of the 8 that `w` has.
+    let growth = |device: Device| peak(device.clone(), 1088) - peak(device, 1025);
+    assert!(growth(Device::gpu(0)) < 2000 && growth(Device::cpu(0)) > 60_000);
+}
+
+#[test]
+#[ignore = "needs a GPU, or an emulated one"]
+fn logits_with_aligned_rows_give_what_the_cpu_gives() {
+    let g = Graph::new();
+    let (row, width, word) = (g.axis("row", 260), g.axis("width", 16), g.axis("word", 1025));
+    let (x, w) = (random(&g, "x", &[row, width]), random(&g, "w", &[word, width]));
+    let loss = x.dot(w).cross_entropy(g.iota(row) * 3, word).mean(row);
+    let outputs = [loss, loss.gradient(x) * 260, loss.gradient(w) * 260];
+    let [actual, expected] = [on_gpu(), Transformer::builder()].map(|settings| {
+        evaluate(&settings.precision(hetr::Precision::Bf16).build().unwrap(), outputs)
+    });
+    assert!(
+        actual.iter().zip(&expected).all(|(actual, expected)| is_close(actual, expected, 2e-2))
+    );
+}

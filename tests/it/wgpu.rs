@@ -57,6 +57,19 @@ fn what_it_lacks_goes_to_a_cpu_and_the_plan_shows_that() {
 
 #[test]
 #[ignore = "needs a GPU or scripts/test-wgpu"]
+fn automatic_placement_counts_on_the_cpu_that_stands_in() {
+    let g = Graph::new();
+    let [.., sum] = in_f64(&g);
+    let hetr = Transformer::builder()
+        .devices(Devices::wgpu([0]))
+        .split("auto".parse().unwrap())
+        .build()
+        .unwrap();
+    assert!(is_close(&evaluate(&hetr, [sum])[0], &evaluate(&Transformer::new(), [sum])[0], 1e-13));
+}
+
+#[test]
+#[ignore = "needs a GPU or scripts/test-wgpu"]
 fn a_graph_in_f64_trains_on_a_wgpu_device_and_the_cpu_that_stands_in() {
     let g = Graph::new();
     let [.., sum] = in_f64(&g);

@@ -5,27 +5,19 @@
 
 use std::ops::Range;
 
-use hetr_graph::op::PoolGrad;
+use hetr_graph::Reduction;
 use hetr_graph::program::{self, BadIndex, View};
-use hetr_graph::{Op, Reduction};
 
 use super::kernel::{Context, Nothing, Prepared, Scratch, Target};
 use super::simd::{Single, Specialised, Vector, inlined, prefetch};
-use crate::window::{Pool, SPACE_AXES, Space, padded};
+use crate::window::{Pool, SPACE_AXES, Space};
 
 /// The most channels of a task that may not share its image with others.
 const BAND: usize = 128;
 
 pub fn prepare(call: &program::Call, target: Target) -> Box<dyn Prepared> {
-    let (input, output) = (&call.inputs[0], call.output());
-    match &call.op {
-        Op::Pool(op) => Pooling::prepare(&Pool::of(op, [input, output]), None, target),
-        Op::PoolGrad(PoolGrad { forward }) => {
-            let input_grad = padded(&output.view, 1, forward.windows.len());
-            Pooling::prepare(&Pool::of(forward, [input, &call.inputs[1]]), Some(input_grad), target)
-        }
-        other => unreachable!("{other} is no pool"),
-    }
+    let (pool, input_grad) = Pool::of(call);
+    Pooling::prepare(&pool, input_grad, target)
 }
 
 /// A line of an image: the pixels along its last axis of space.

@@ -51,15 +51,21 @@ fn list() -> Vec<Adapter> {
 
 /// What `work` makes of the adapters, if there are any.
 fn with_all<R>(keeps: bool, work: impl FnOnce(&[Adapter]) -> Result<R, Error>) -> Result<R, Error> {
-    let advice = "no driver for Vulkan, Metal or DirectX 12 offers a device. On Linux, install the \
-                  Vulkan loader and the driver of your GPU, such as libvulkan1 and mesa-vulkan-drivers";
+    let advice = match std::env::var("WGPU_BACKEND") {
+        Ok(api) => format!("no driver offers a device with WGPU_BACKEND={api:?}"),
+        Err(_) => {
+            "no driver for Vulkan or Metal offers a device. On Linux, install the Vulkan loader \
+                   and the driver of your GPU, such as libvulkan1 and mesa-vulkan-drivers"
+                .into()
+        }
+    };
     let mut kept = ADAPTERS.lock().unwrap_or_else(PoisonError::into_inner);
     let all = if keeps {
         kept.get_or_insert_with(list).clone()
     } else {
         kept.clone().unwrap_or_else(list)
     };
-    if all.is_empty() { Err(Error::Unavailable(advice.into())) } else { work(&all) }
+    if all.is_empty() { Err(Error::Unavailable(advice)) } else { work(&all) }
 }
 
 /// The adapter of `wgpu:id`, if hetr can use it.

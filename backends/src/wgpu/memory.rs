@@ -57,7 +57,8 @@ impl Pages {
                 BufferDescriptor { label: None, size, usage, mapped_at_creation: false };
             context.attempt(|| context.device.create_buffer(&descriptor)).map_err(|error| {
                 match error {
-                    wgpu::Error::OutOfMemory { .. } => context.no_room_for(len),
+                    // Other programs hold some, or the driver has limits of its own.
+                    wgpu::Error::OutOfMemory { .. } => Error::OutOfMemory(len),
                     other => Error::Wgpu(explain(&other)),
                 }
             })

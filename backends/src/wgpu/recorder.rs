@@ -4,13 +4,11 @@ use wgpu::{BindGroup, CommandBuffer, CommandEncoder, ComputePass, ComputePassDes
 
 use super::context::Context;
 use super::loaded::Executable;
-use super::render::Dispatch;
+use super::render::{Dispatch, MAX_PRODUCTS};
 use super::stopwatch::Stopwatch;
 
-/// A submission ends with the dispatch that reaches either. A driver resets a device whose
-/// submission takes seconds, and a small GPU needs half a second for so many products.
+/// The most in one submission.
 pub const MAX_DISPATCHES: usize = 256;
-const MAX_PRODUCTS: usize = 1 << 36;
 
 /// Command buffers that are to be submitted one by one, and how many dispatches they hold.
 #[derive(Default)]
@@ -64,7 +62,7 @@ impl<'a> Recorder<'a> {
         positions: &[usize],
         stopwatch: Option<&mut Stopwatch>,
     ) {
-        if self.is_full() {
+        if !self.has_room_for(dispatch) {
             self.cut();
         }
         let timestamp_writes = stopwatch.map(|stopwatch| stopwatch.lap(dispatch.kernel));
@@ -81,11 +79,13 @@ impl<'a> Recorder<'a> {
         pass.set_immediates(0, bytemuck::cast_slice(&arguments));
         pass.dispatch_workgroups(dispatch.groups[0], dispatch.groups[1], 1);
         (self.pass, self.count) = (Some(pass), self.count + 1);
-        self.products = self.products.saturating_add(dispatch.products);
+        self.products += dispatch.products;
     }
 
-    pub fn is_full(&self) -> bool {
-        self.count == MAX_DISPATCHES || self.products >= MAX_PRODUCTS
+    /// Whether it can go into the same submission as those before it.
+    pub fn has_room_for(&self, dispatch: &Dispatch) -> bool {
+        self.count < MAX_DISPATCHES
+            && (self.products == 0 || self.products + dispatch.products <= MAX_PRODUCTS)
     }
 
     fn cut(&mut self) {

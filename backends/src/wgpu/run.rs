@@ -179,7 +179,7 @@ impl<'a> Run<'a> {
         for command in commands {
             match command {
                 Command::Dispatch(dispatch) => {
-                    if recorder.is_full() {
+                    if !recorder.has_room_for(dispatch) {
                         self.send(recorder.take())?;
                         // A long loop stays only one submission ahead of the device.
                         let earlier = self

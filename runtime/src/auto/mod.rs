@@ -107,7 +107,12 @@ impl Session {
         let (given, hints) = (self.config.division.clone(), module.hints());
         let hinted = hints.iter().flat_map(|hint| &hint.devices).flat_map(|group| group.iter());
         let all = given.devices.iter().chain(&given.offload).chain(hinted).chain(&self.devices);
-        let all: BTreeSet<_> = all.cloned().collect();
+        let mut all: BTreeSet<_> = all.cloned().collect();
+        all.extend(hetr_passes::stand_ins(
+            module,
+            &Vec::from_iter(all.iter().cloned()),
+            &crate::compile::of_kind,
+        ));
         let listed = Vec::from_iter(all.iter().cloned());
         listed.iter().try_for_each(|device| capabilities(device).map(drop))?;
         // Measuring takes a second, and what will most likely be refused should not wait for that.

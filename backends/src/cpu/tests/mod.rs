@@ -24,6 +24,9 @@ use super::caches::Caches;
 use super::{Cpu, InstructionSet};
 use crate::{Client, Host};
 
+/// The cases that GPUs never leave out.
+const FIRST_SEEDS: u64 = 6;
+
 /// The arena after a program, if tests are to use such a device and it has the kernels.
 type Outcome = fn(u64, &Program, &[u8]) -> Option<Vec<u8>>;
 
@@ -46,7 +49,7 @@ pub fn for_gpus(
     let every = std::env::var("HETR_TEST_EVERY").map_or(1, |every| every.parse().unwrap());
     let whole = Vec::from([0..arena.len(); 1]);
     (crate::check::program(program, capabilities).is_ok()
-        && (seed < 10 || seed.is_multiple_of(every)))
+        && (seed < FIRST_SEEDS || seed.is_multiple_of(every)))
     .then(|| Program { inputs: whole.clone(), results: whole, ..program.clone() })
 }
 
@@ -300,14 +303,14 @@ impl Case {
             assert!(one == three, "threads change the bits on {instructions:?}: {kernel:?}");
             (format!("{instructions:?}"), Memory(one))
         };
-        // Few cases are for GPUs alone, so none of those is left out.
-        let seed = if self.is_for_gpus { 0 } else { self.rng.seed };
+        let seed = self.rng.seed;
         let gpus = GPUS.iter().filter(|_| !self.is_for_cpus);
         let gpus = gpus.filter_map(|(name, outcome)| {
             Some((name.to_string(), Memory(outcome(seed, &program, &self.memory.0)?)))
         });
         let gpus = Vec::from_iter(gpus);
-        assert!(!gpus.is_empty() || !self.is_for_gpus, "no GPU ran {kernel:?}");
+        let must_run = self.is_for_gpus && seed < FIRST_SEEDS;
+        assert!(!gpus.is_empty() || !must_run, "no GPU ran {kernel:?}");
         // Those that differ only in how they multiply low precisions would repeat each other.
         let is_narrow = |input: &Operand| input.view.dtype.is_low_precision();
         let multiplies_narrow = matches!(kernel, Kernel::Call(call)

@@ -1,13 +1,13 @@
 //! Pooling and its gradient, with a thread for each element of the result.
 
 use hetr_graph::program::{Call, View};
-use hetr_graph::{DType, Op, Reduction};
+use hetr_graph::{DType, Reduction};
 
 use super::function::{Function, emit};
 use super::scalar::literal;
 use super::{Renderer, THREADS};
 use crate::codegen::windows::{TAPS, pool_axes};
-use crate::window::{Pool, SPACE_AXES, Space, padded};
+use crate::window::{Pool, SPACE_AXES, Space};
 
 /// Repeats `statements` for each tap for which `find` finds something. `tap` is its number.
 fn for_each_tap(
@@ -30,15 +30,10 @@ fn for_each_tap(
 
 impl Renderer<'_> {
     pub(super) fn pool(&mut self, call: &Call) {
-        let (inputs, output) = (&call.inputs, call.output());
-        match &call.op {
-            _ if output.shape.contains(&0) => {}
-            Op::Pool(op) => self.pool_forward(&Pool::of(op, [&inputs[0], output])),
-            Op::PoolGrad(op) => {
-                let pool = Pool::of(&op.forward, [&inputs[0], &inputs[1]]);
-                self.pool_gradient(&pool, &padded(&output.view, 1, op.forward.windows.len()));
-            }
-            other => unreachable!("{other} is no pool"),
+        match Pool::of(call) {
+            _ if call.output().shape.contains(&0) => {}
+            (pool, None) => self.pool_forward(&pool),
+            (pool, Some(grad)) => self.pool_gradient(&pool, &grad),
         }
     }
 

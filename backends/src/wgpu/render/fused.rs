@@ -134,6 +134,7 @@ impl Writer<'_> {
 
         let (shader, identity) = (&mut self.shader, literal(dtype, by.identity(dtype)));
         shader.counts_to(terms.max(results * cuts));
+        shader.products = (results * terms).saturating_mul(values.len());
         shader.combiner("combined", by, Some(dtype), [lanes, apart]);
         emit!(shader, "let cut = group / {groups}u;");
         emit!(shader, "let own = (group % {groups}u * {width}u + thread {slot}) * {each}u;");

@@ -36,6 +36,10 @@ use crate::codegen::scratch::Scratch;
 /// Positions have 32 bits. The spare one is for the last steps of loops, and for where a tensor starts.
 const MAX_POSITION: usize = 1 << 31;
 
+/// The most products of a dispatch or a submission. A driver resets a device whose submission takes
+/// seconds, and a small GPU needs half a second for these.
+pub const MAX_PRODUCTS: usize = if cfg!(test) { 1 << 18 } else { 1 << 36 };
+
 type Render = fn(&mut Renderer, &Call);
 
 /// The ops that have kernels of their own.
@@ -209,10 +213,14 @@ impl Renderer {
     /// The same with some `numbers`, which it reads as `arguments.a0` and so on.
     fn dispatch_with(&mut self, mut shader: Shader, entry: &str, groups: usize, numbers: &[usize]) {
         let Target { page_bytes, max_bindings, max_groups, max_rounds, has_f16, .. } = self.target;
-        let mut arguments = Vec::from_iter(numbers.iter().copied().map(Start::fixed));
+        let pieces = shader.products.div_ceil(MAX_PRODUCTS).clamp(1, groups);
+        let (each, piece) = (groups.div_ceil(pieces), (pieces > 1).then_some(numbers.len()));
+        let mut arguments = Vec::from_iter(numbers.iter().copied().chain(piece).map(Start::fixed));
         let bound = shader.tensors.bind(page_bytes, &self.loops, &mut arguments);
-        let (down, megabytes) = (groups.div_ceil(max_groups), page_bytes >> 20);
-        let lack = if shader.largest.max(groups) >= MAX_POSITION || down > max_groups {
+        let (down, megabytes) = (each.div_ceil(max_groups), page_bytes >> 20);
+        let lack = if shader.largest.max(bound.largest).max(groups) >= MAX_POSITION
+            || down > max_groups
+        {
             Some("kernel for tensors of 2^31 elements or more".into())
         } else if bound.bindings.len() > max_bindings {
             Some(format!(
@@ -227,7 +235,7 @@ impl Renderer {
             return;
         }
 
-        let (across, count) = (groups.div_ceil(down), 1 + arguments.len());
+        let (across, count) = (each.div_ceil(down), 1 + arguments.len());
         let members = String::from_iter((0..arguments.len()).map(|at| format!(", a{at}: u32")));
         shader.flags([("HAS_F16", has_f16)]);
         emit!(shader, "struct Arguments {{ zero: u32{members} }}");
@@ -243,7 +251,11 @@ impl Renderer {
             if down > 1 { format!(" + place.y * {across}u") } else { String::new() }
         );
         emit!(shader, "thread = own;");
-        if across * down > groups {
+        if across * down > each {
+            emit!(shader, "if group >= {each}u {{ return; }}");
+        }
+        if let Some(at) = piece {
+            emit!(shader, "group += arguments.a{at};");
             emit!(shader, "if group >= {groups}u {{ return; }}");
         }
         emit!(shader, "{entry}();");
@@ -252,15 +264,16 @@ impl Renderer {
         let text = shader.text + &String::from_iter(shader.helpers) + &bound.text;
         let (source, _) = self.sources.insert_full(Source { text, writes, arguments: count });
         let (bind_group, _) = self.bind_groups.insert_full((source, pages));
-        let (groups, products, kernel) =
-            ([across as u32, down as u32], shader.products, self.number);
-        self.commands.push(Command::Dispatch(Dispatch {
-            bind_group,
-            groups,
-            arguments,
-            products,
-            kernel,
-        }));
+        for first in (0..groups).step_by(each) {
+            piece.into_iter().for_each(|at| arguments[at] = Start::fixed(first));
+            self.commands.push(Command::Dispatch(Dispatch {
+                bind_group,
+                groups: [across as u32, down as u32],
+                arguments: arguments.clone(),
+                products: shader.products / pieces,
+                kernel: self.number,
+            }));
+        }
     }
 
     fn fill(&mut self, shape: &[usize], value: f64, to: &View) {

@@ -79,6 +79,8 @@ pub struct Bound {
     pub text: String,
     /// Each binding, and whether it is written.
     pub bindings: Vec<(Page, bool)>,
+    /// The greatest offset of an element, in any round.
+    pub largest: usize,
 }
 
 impl Tensors {
@@ -95,12 +97,14 @@ impl Tensors {
     pub fn bind(&self, page_bytes: usize, loops: &[Repeat], arguments: &mut Vec<Start>) -> Bound {
         let (mut text, mut bindings, mut written) =
             (String::new(), IndexSet::new(), IndexSet::new());
+        let mut largest = 0;
         // Those that move cannot be literals.
         let mut tensors = Vec::from_iter(self.0.iter().enumerate());
         tensors.sort_by_key(|(_, ((storage, ..), _))| !matches!(storage, Storage::Cursor(_)));
         for (number, (&(storage, offset, dtype), Tensor { last, uses })) in tensors {
             let (storage, mut start, reach) = Start::of(storage, offset, loops);
             let end = start.first + reach + last * dtype.size();
+            largest = largest.max(reach / dtype.size() + last);
             let pages = start.first / page_bytes..end / page_bytes + 1;
             start.first %= page_bytes;
             [&mut start.first]
@@ -118,7 +122,7 @@ impl Tensors {
                 written.extend(pages.clone().map(|page| (storage, page)));
             }
             // A compiler may take bindings to be apart, so what is written is reached in one way.
-            let is_mixed = (stores || stores_packs) && (loads || stores);
+            let is_mixed = stores || stores_packs && loads;
             let has_packs = dtype.size() < 8 && !is_mixed;
             let single = match dtype.size() {
                 1 | 2 if stores || stores_packs => Cell::Atomic,
@@ -160,6 +164,7 @@ impl Tensors {
         }
         Bound {
             text,
+            largest,
             bindings: bindings.iter().map(|(page, _)| (*page, written.contains(page))).collect(),
         }
     }

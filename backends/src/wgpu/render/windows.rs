@@ -2,7 +2,7 @@
 
 use hetr_graph::op::WindowAxis;
 use hetr_graph::program::{Call, View};
-use hetr_graph::{DType, Op, Reduction};
+use hetr_graph::{DType, Reduction};
 
 use super::Renderer;
 use super::matmul::Product;
@@ -10,7 +10,7 @@ use super::scalar::{binary, literal};
 use super::shader::{Shader, emit, groups};
 use crate::codegen::index::count;
 use crate::codegen::windows::{PLACES, TAPS, Unfolded, WINDOWS, pool_axes};
-use crate::window::{Convolution, Pool, SPACE_AXES, Space, padded};
+use crate::window::{Convolution, Pool, SPACE_AXES, Space};
 
 type Find = fn(&mut Shader, usize, &Space, &str);
 
@@ -108,15 +108,10 @@ impl Renderer {
     }
 
     pub(super) fn pool(&mut self, call: &Call) {
-        let (inputs, output) = (&call.inputs, call.output());
-        match &call.op {
-            _ if output.shape.contains(&0) => {}
-            Op::Pool(op) => self.pool_forward(&Pool::of(op, [&inputs[0], output])),
-            Op::PoolGrad(op) => {
-                let grad = padded(&output.view, 1, op.forward.windows.len());
-                self.pool_gradient(&Pool::of(&op.forward, [&inputs[0], &inputs[1]]), &grad);
-            }
-            other => unreachable!("{other} is no pool"),
+        match Pool::of(call) {
+            _ if call.output().shape.contains(&0) => {}
+            (pool, None) => self.pool_forward(&pool),
+            (pool, Some(grad)) => self.pool_gradient(&pool, &grad),
         }
     }
 

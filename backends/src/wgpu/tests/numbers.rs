@@ -8,6 +8,9 @@ use super::{gpu, run, view};
 
 const COUNT: usize = 20_000;
 
+/// A function, and how many units of the last place it may be off, given its operands.
+type Limit = (Elementwise, fn(f64, f64) -> f64);
+
 /// The awkward values in all pairs, and then random ones whose exponents are within `spread`.
 fn pairs(spread: u64) -> [Vec<f64>; 2] {
     let sizes = [0.0, 1e-30, 0.5, 1.0, 1.5, 2.0, 2.5, 3.0, 6.0, 1e19, 3e38, f64::INFINITY];
@@ -23,11 +26,7 @@ fn pairs(spread: u64) -> [Vec<f64>; 2] {
     })
 }
 
-/// Asserts that each function is within so many units of the last place, given its operands.
-fn check<T: Element + bytemuck::Pod + Into<f64>>(
-    spread: u64,
-    functions: &[(Elementwise, fn(f64, f64) -> f64)],
-) {
+fn check<T: Element + bytemuck::Pod + Into<f64>>(spread: u64, functions: &[Limit]) {
     let (dtype, mut gpu) = (T::DTYPE, gpu());
     let inputs = pairs(spread)
         .map(|all| Vec::from_iter(all.into_iter().map(|x| T::from_scalar(Scalar::Float(x)))));
@@ -69,7 +68,7 @@ fn check<T: Element + bytemuck::Pod + Into<f64>>(
     }
 }
 
-fn exactly(function: Elementwise) -> (Elementwise, fn(f64, f64) -> f64) {
+fn exactly(function: Elementwise) -> Limit {
     (function, |_, _| 0.0)
 }
 
@@ -95,7 +94,7 @@ fn f64_arithmetic_is_exact_and_functions_are_as_exact_as_their_operands() {
     use Unary::*;
     let exact = [Add, Sub, Mul, Div, Max, Min].map(Elementwise::Binary).into_iter();
     let exact = exact.chain([Neg, Abs, Sign, Floor, Round, Sqrt].map(Elementwise::Unary));
-    let near: [(_, fn(f64, f64) -> f64); 5] = [
+    let near: [Limit; 5] = [
         (Elementwise::Unary(Exp), |_, _| 2.0),
         (Elementwise::Unary(Log), |_, _| 3.0),
         (Elementwise::Unary(Sin), |x, _| {
