@@ -314,9 +314,8 @@ fn logits_over_an_odd_vocabulary_get_aligned_rows_on_a_gpu_alone() {
         let g = Graph::new();
         let [row, width, word] =
             [("row", 512), ("width", 8), ("word", words)].map(|(name, len)| g.axis(name, len));
-        let logits = g
-            .input::<hetr::half::bf16>("x", [row, width])
-            .dot(g.input::<hetr::half::bf16>("w", [width, word]));
+        let logits =
+            g.input::<hetr::bf16>("x", [row, width]).dot(g.input::<hetr::bf16>("w", [width, word]));
         let hetr = Transformer::builder().default_device(device).build().unwrap();
         hetr.computation([logits.max(word)]).unwrap().plan().unwrap().devices()[0].peak_bytes
     };
