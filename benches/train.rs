@@ -58,6 +58,7 @@ struct Args {
 }
 
 fn main() -> hetr::Result<()> {
+    hetr::init_logging();
     let (args, mut random) = (Args::parse(), fastrand::Rng::with_seed(0));
     for &workload in &args.workloads {
         let (g, size) = (Graph::new(), |usual| args.batch.unwrap_or(args.scale * usual));
