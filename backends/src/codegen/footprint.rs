@@ -41,10 +41,12 @@ impl Footprint {
         })
     }
 
+    #[cfg(feature = "cuda")]
     pub fn merge(&mut self, other: Self) {
         self.0.extend(other.0);
     }
 
+    #[cfg(feature = "cuda")]
     pub fn depends_on(&self, other: &Self) -> bool {
         self.0.iter().any(|(storage, bytes, writes)| other.conflicts(*storage, bytes, *writes))
     }

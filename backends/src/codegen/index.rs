@@ -40,14 +40,6 @@ pub fn offset<'a>(parts: impl IntoIterator<Item = (&'a str, Vec<Axis>)>) -> (Str
     (if terms.is_empty() { "0".into() } else { terms.join(" + ") }, largest.max(span))
 }
 
-/// Each of `axes` as a part for [`offset`].
-pub fn parts<'a>(
-    axes: &[(&'a str, usize)],
-    strides: &[usize],
-) -> impl Iterator<Item = (&'a str, Vec<Axis>)> {
-    axes.iter().zip(strides).map(|(&(name, len), &stride)| (name, vec![(len, stride)]))
-}
-
 pub fn count(axes: &[(&str, usize)]) -> usize {
     axes.iter().map(|(_, len)| len).product()
 }

@@ -88,14 +88,15 @@ impl Function {
 
     /// The element of `view` whose position along each axis has one of these names.
     pub fn element(&mut self, view: &View, axes: &[(&str, usize)]) -> String {
-        let offset = self.offset(index::parts(axes, &view.strides));
+        let parts = axes.iter().zip(&view.strides);
+        let offset = self.offset(parts.map(|(&(name, len), &stride)| (name, vec![(len, stride)])));
         format!("{}[{offset}]", self.pointer(view))
     }
 
     /// Gives each thread one position of these axes, the last of them the fastest, and ends the
     /// other threads. Returns how many positions there are.
     pub fn spread_over(&mut self, axes: &[(&str, usize)]) -> usize {
-        let count = axes.iter().map(|(_, len)| len).product();
+        let count = index::count(axes);
         emit!(self, "const Index i = THREAD;");
         emit!(self, "if (i >= {count}) return;");
         self.unravel("i", axes);
@@ -104,7 +105,7 @@ impl Function {
 
     /// Defines the position along each of these axes, of which `flat` is the row-major position.
     pub fn unravel(&mut self, flat: &str, axes: &[(&str, usize)]) {
-        let mut inner = axes.iter().map(|(_, len)| len).product();
+        let mut inner = index::count(axes);
         self.counts_to(inner);
         for (name, len) in axes {
             inner /= len;

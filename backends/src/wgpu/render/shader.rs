@@ -236,6 +236,13 @@ impl Shader {
         dtype: Option<DType>,
         [lanes, apart]: [usize; 2],
     ) {
+        if dtype == Some(DType::Bool) {
+            // NVIDIA's driver loses a `bool` that goes through workgroup memory.
+            self.combiner(&format!("{name}_words"), by, Some(DType::U32), [lanes, apart]);
+            let body = format!("return {name}_words(u32(own)) != 0u;");
+            self.helpers.insert(format!("fn {name}(own: bool) -> bool {{ {body} }}\n"));
+            return;
+        }
         let own = dtype.map_or("vec4<f32>", ty);
         let of = |other: String| match dtype {
             Some(dtype) => binary(by.binary(), dtype, "x", &other),

@@ -61,17 +61,25 @@ fn rem_i32(a: i32, b: i32) -> i32 { return select(0, a - div_i32(a, b) * b, b !=
 fn rem_i64(a: i64, b: i64) -> i64 { return select(0li, a - div_i64(a, b) * b, b != 0li); }
 fn rem_u64(a: u64, b: u64) -> u64 { return a % max(b, 1lu); }
 
+// The whole part of a size below 2^64. NVIDIA's own conversion gets the low word of large ones wrong.
+fn whole_part(x: f32) -> u64 {
+  let exponent = size_of(x) >> 23u;
+  let mantissa = u64((size_of(x) << 8u) | SIGN) << 32u;
+  return select(0lu, mantissa >> ((190u - exponent) & 63u), exponent >= 127u);
+}
+
 fn f32_to_u64(x: f32) -> u64 {
   let bits = bitcast<u32>(x);
   if bits > INFINITY { return 0lu; }
   if bits >= 0x5f800000u { return ~0lu; }
-  return u64(x);
+  return whole_part(x);
 }
 
 fn f32_to_i64(x: f32) -> i64 {
   if is_nan(x) { return 0li; }
   if size_of(x) >= 0x5f000000u { return bitcast<i64>(0x7ffffffffffffffflu + u64(sign_of(x) >> 31u)); }
-  return i64(x);
+  let size = bitcast<i64>(whole_part(x));
+  return select(size, 0li - size, sign_of(x) != 0u);
 }
 
 fn f32_to_i32(x: f32) -> i32 {
