@@ -203,11 +203,13 @@ fn a_node_gives_the_memory_of_each_job_back() {
         status.split_once(key).unwrap().1.split_whitespace().next().unwrap().parse::<u64>().unwrap()
             >> 10
     };
+    // What the machine's GPU drivers take on being listed is no job's.
+    let at_first = mebibytes("RssAnon:");
     for layers in [40, 20, 45, 40] {
         shift_by(layers, on_nodes(&nodes)).unwrap();
     }
     nodes[0].becomes_idle();
-    assert!(mebibytes("RssAnon:") < 12, "{}", mebibytes("RssAnon:"));
+    assert!(mebibytes("RssAnon:") < at_first + 8, "{} after {at_first}", mebibytes("RssAnon:"));
 }
 
 #[test]
