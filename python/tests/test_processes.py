@@ -59,7 +59,11 @@ def test_nodes(tmp_path):
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
     with subprocess.Popen(command, env=variables, **pipes) as node:
         try:
-            _, key, address = (node.stdout.readline().split() for _ in range(3))
+            # GPU drivers may print lines of their own.
+            key, address = (
+                next(line for line in node.stdout if line.startswith(word)).split()
+                for word in ("export", "listening")
+            )
             source = f"""
     os.environ["HETR_CLUSTER_KEY"] = "{key[1].split("=")[1]}"
     train(nodes=["local", "{address[2]}"], split="tensor")
