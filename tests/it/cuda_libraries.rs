@@ -200,12 +200,12 @@ fn warm_steps(names: &[&str]) -> [String; 2] {
 #[ignore = "needs scripts/test-cuda"]
 fn a_warm_step_is_one_graph_and_gradients_go_through_nccl_or_else_from_gpu_to_gpu() {
     let [one, two] = warm_steps(&VERSIONED);
-    // The images and the labels; the loss and whether an index was bad.
-    assert_eq!(one, "upload\nupload\ngraph\ndownload\ndownload\n");
+    // The images with the labels; the loss and whether an index was bad.
+    assert_eq!(one, "upload\ngraph\ndownload\ndownload\n");
     assert!(two.contains("nccl") && !two.contains("peer copy") && !two.contains("cudnn"), "{two}");
     let [_, two] = warm_steps(&VERSIONED[..3]);
     assert!(two.contains("peer copy") && !two.contains("kernel"), "{two}");
-    assert_eq!(two.matches("upload").count(), 4, "{two}");
+    assert_eq!(two.matches("upload").count(), 2, "{two}");
 }
 
 #[test]
