@@ -237,7 +237,7 @@ impl Shader {
         [lanes, apart]: [usize; 2],
     ) {
         if dtype == Some(DType::Bool) {
-            // NVIDIA's driver loses a `bool` that goes through workgroup memory.
+            // NVIDIA's driver got such a reduction wrong with `bool` in workgroup memory.
             self.combiner(&format!("{name}_words"), by, Some(DType::U32), [lanes, apart]);
             let body = format!("return {name}_words(u32(own)) != 0u;");
             self.helpers.insert(format!("fn {name}(own: bool) -> bool {{ {body} }}\n"));
