@@ -53,3 +53,13 @@ jobs:
       - run: git config --global --add safe.directory '*'
       - run: scripts/check-install
       - run: scripts/check-examples --release
+
+  # The licences and advisories of the dependencies.
+  audit:
+    runs-on: ubuntu-latest
+    container:
+      image: rust:1.95-bookworm
+    timeout-minutes: 20
+    steps:
+      - uses: actions/checkout@v4
+      - run: scripts/audit
