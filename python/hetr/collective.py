@@ -192,14 +192,20 @@ def DistributedOptimizer(
     optimizer: torch.optim.Optimizer,
     named_parameters: Iterable[tuple[str, torch.Tensor]] | None = None,
     compress: str = "none",
-    accumulate: int = 1,
+    backward_passes_per_step: int = 1,
 ) -> Averaging:
     """Wraps any optimizer, so that it steps on the mean of all workers' gradients.
 
     Gradients travel during the backward pass, and are averaged when it returns, so they can be
-    clipped as usual. With `accumulate`, only every so many passes do that. `compress` names a
-    codec for the f32 gradients of 1,024 elements or more.
+    clipped as usual. The wrapper's `synchronize()` averages them at any other time.
+
+    Args:
+        optimizer: Any optimizer of PyTorch's.
+        named_parameters: The names for the gradients in error messages.
+        compress: The codec for f32 gradients with at least 1,024 elements.
+        backward_passes_per_step: Communicates only in every so many passes. As in BytePS, a
+            worker's passes are summed, so divide the loss by this number to get their mean.
     """
     from ._torch.distributed import Averaging
 
-    return Averaging(optimizer, named_parameters, compress, accumulate)
+    return Averaging(optimizer, named_parameters, compress, backward_passes_per_step)

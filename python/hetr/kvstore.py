@@ -49,8 +49,8 @@ def _native(updater: Updater, as_tensors: Callable[[Key], bool]) -> Callable[...
 class KVStore:
     """A worker's store, from `create`. Every worker `init`s every key, and ends with `finish`."""
 
-    type: str
-    """The name of its type."""
+    kind: str
+    """The kind that `create` was given."""
     rank: int
     """This worker's rank, which is 0 in a local store."""
     num_workers: int
@@ -59,7 +59,7 @@ class KVStore:
     def __init__(self, kind: str, staleness: int | None) -> None:
         self._worker = Worker()
         self._store = self._worker.call(_hetr.KvStore, kind, staleness)
-        self.type, self.rank, self.num_workers = self._store.place
+        self.kind, self.rank, self.num_workers = self._store.place
         self._is_tensor: dict[Key, bool] = {}
 
     def init(self, key: Keys, value: Any) -> None:
@@ -113,9 +113,9 @@ class KVStore:
         """Has a local store give sums to `updater`. For servers, see `serve`."""
         self._worker.call(self._store.set_updater, _native(updater, self._is_tensor.__getitem__))
 
-    def set_learning_rate(self, rate: float) -> None:
+    def set_learning_rate(self, lr: float) -> None:
         """Replaces the optimizer's rate for later pushes."""
-        self._worker.call(self._store.set_learning_rate, rate)
+        self._worker.call(self._store.set_learning_rate, lr)
 
     def set_compression(self, codec: str) -> None:
         """Compresses later f32 pushes, by a codec such as `"two-bit:0.5"`."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 from collections.abc import Generator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, overload
 
@@ -22,18 +23,7 @@ Prompt = str | Sequence[str] | Sequence[int] | Sequence[Sequence[int]]
 
 
 class Engine:
-    """A model on its devices. Requests from any threads share one batch and its cache.
-
-    Args:
-        model: A GGUF file, a folder of Transformers, or an id on Hugging Face.
-        context: The most tokens of a prompt and its reply: 8192, or the model's if less.
-        batch: How many replies are made at once: 16.
-        cache: How many tokens the cache holds for all of them: two contexts.
-        queue: How many more replies may wait: 128.
-        lora: One or more LoRA adapters from PEFT.
-        quantize: Keeps float weights in a smaller form.
-        experts: The devices for the experts of a mixture.
-    """
+    """A model on its devices. Requests from any threads share one batch and its cache."""
 
     def __init__(
         self,
@@ -43,14 +33,29 @@ class Engine:
         batch: int | None = None,
         cache: int | None = None,
         queue: int | None = None,
-        lora: Path | list[Path] | None = None,
+        lora: Path | Sequence[Path] | None = None,
         quantize: Literal["int8"] | None = None,
-        experts: str | None = None,
+        experts: str | Sequence[str] | None = None,
         **placement: Unpack[Placement],
     ) -> None:
+        """The keywords and their defaults are those of `hetr serve`.
+
+        Args:
+            model: A GGUF file, a Transformers folder, or an id on Hugging Face.
+            context: The most tokens of a prompt and its reply. The default is 8192, or the model's
+                if less.
+            batch: How many replies are generated at once. The default is 16.
+            cache: How many tokens the KV cache holds for all of them. The default is two contexts.
+            queue: How many more replies may wait. The default is 128.
+            lora: One or more LoRA adapters from PEFT, as folders or ids on Hugging Face.
+            quantize: Keeps float weights in a smaller form.
+            experts: The devices to divide the experts of a mixture among.
+        """
         if placement.get("shares") and not placement.get("split"):
             placement["split"] = "pipeline"
-        adapters = lora if isinstance(lora, list) else [lora] if lora else []
+        adapters = [lora] if isinstance(lora, str | os.PathLike) else list(lora or ())
+        if experts is not None and not isinstance(experts, str):
+            experts = ",".join(experts)
         sizes = {"context": context, "batch": batch, "cache": cache, "queue": queue}
         weights = {"lora": adapters, "quantize": quantize, "experts": experts}
         self._engine = _hetr.Engine(model, {**sizes, **weights}, _flags(placement))

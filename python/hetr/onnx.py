@@ -10,7 +10,7 @@ from .errors import UsageError
 from .placement import Path, Placement, _transformer
 
 if TYPE_CHECKING:
-    from typing_extensions import Unpack
+    from typing_extensions import Self, Unpack
 
 __all__ = ["Model", "load"]
 
@@ -45,6 +45,12 @@ class Model:
     def close(self) -> None:
         """Stops its devices."""
         self._transformer.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
 
 
 def load(path: Path, **placement: Unpack[Placement]) -> Model:

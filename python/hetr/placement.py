@@ -52,7 +52,7 @@ class Placement(TypedDict, total=False):
     """The network interface between hosts."""
     attach: str | None
     """Waits at this `HOST:PORT` for servers that you start."""
-    mpirun_arg: Sequence[str] | None
+    mpirun_args: Sequence[str] | None
     """More arguments for mpirun."""
     cluster: Path | None
     """A file that describes the machines, which are otherwise measured."""
@@ -78,8 +78,8 @@ def _flags(placement: Placement) -> list[str]:
             continue
         elif name in ("recompute", "tf32", "trusted_network"):
             flags += [flag] if value else []
-        elif name == "mpirun_arg":
-            flags += [f"{flag}={item}" for item in items]
+        elif name == "mpirun_args":
+            flags += [f"--mpirun-arg={item}" for item in items]
         else:
             text = ",".join(map(str, items))
             flags.append(f"{flag}={text.lower() if isinstance(value, bool) else text}")

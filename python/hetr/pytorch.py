@@ -80,7 +80,7 @@ class Compiled(_OnDevices):
 class TrainStep(_OnDevices):
     """Forward, backward and update as one plan on hetr's devices."""
 
-    grad_norm: torch.Tensor | None
+    gradient_norm: torch.Tensor | None
     """With `clip_norm`, the norm of the last update's gradients before they were clipped."""
 
     def __init__(
@@ -94,7 +94,7 @@ class TrainStep(_OnDevices):
         placement: Placement,
     ) -> None:
         super().__init__(module)
-        self.grad_norm = None
+        self.gradient_norm = None
         modules = [("", module), *([("loss", loss)] if isinstance(loss, torch.nn.Module) else [])]
         self._update = update = Update(optimizer, accumulate, clip_norm, clip_value)
         self._runner = Runner(_objective(module, loss), modules, placement, update)
@@ -103,7 +103,7 @@ class TrainStep(_OnDevices):
         """Takes a step, and returns the loss. A call that is refused changes nothing."""
         loss, others = self._runner(args, kwargs)
         if others:
-            self.grad_norm = others[0]
+            self.gradient_norm = others[0]
         return loss
 
     def zero_grad(self) -> None:

@@ -124,6 +124,7 @@ def test_special_tokens_stay_text_in_gguf(tmp_path):
         ("mistral", dict(devices=TWO, split="tensor")),
         ("granitemoe", dict(devices=TWO, split="data")),
         ("mixtral", dict(devices=TWO, split="expert")),
+        ("mixtral", dict(experts=("cpu:0", "cpu:1"), lora=())),
         ("gemma2", dict(devices="cpu:0,cpu:1,cpu:2", split="sequence")),
         ("phi3", {}),
     ],

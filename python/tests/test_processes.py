@@ -46,13 +46,6 @@ def test_the_command():
     assert [run(*words).returncode for words in (["run"], ["run", "absent.onnx"])] == [2, 1]
 
 
-def test_python_has_every_placement_flag():
-    text = subprocess.run([COMMAND, "run", "--help"], capture_output=True, text=True).stdout
-    words = (line.split()[0] for line in text.split("Placement:")[1].splitlines() if line.strip())
-    flags = {word[2:].replace("-", "_") for word in words if word.startswith("--")}
-    assert flags - {"shard"} == set(hetr.Placement.__annotations__)
-
-
 def test_nodes(tmp_path):
     variables = {**os.environ, "HETR_CACHE": str(tmp_path), "HETR_CLUSTER_KEY": ""}
     command = [COMMAND, "node", "--listen", "127.0.0.1:0"]

@@ -64,7 +64,7 @@ def test_the_distributed_optimizer_gives_the_steps_of_one_process(tmp_path):
         c.broadcast_optimizer_state(inner)
         eager = copy.deepcopy(model)
         theirs = torch.optim.RMSprop(eager.parameters(), 0.01, eps=1e-3, weight_decay=0.1)
-        ours = c.DistributedOptimizer(inner, model.named_parameters(), accumulate=2)
+        ours = c.DistributedOptimizer(inner, model.named_parameters(), backward_passes_per_step=2)
         rates = [torch.optim.lr_scheduler.ExponentialLR(x, 0.5) for x in (ours, theirs)]
         torch.manual_seed(7)
         for _ in range(3):
@@ -88,7 +88,7 @@ def test_a_local_store(full):
         return full((4, 4), float(value))
 
     store, keys, out = kvstore.create("local_allreduce_cpu"), [5, 7, 11], ones(0)
-    assert (store.type, store.rank, store.num_workers) == ("local_allreduce_cpu", 0, 1)
+    assert (store.kind, store.rank, store.num_workers) == ("local_allreduce_cpu", 0, 1)
     store.init(3, ones(4))
     store.init(keys, [ones(0)] * 3)
     close(store.pull(3), ones(4))

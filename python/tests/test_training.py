@@ -115,8 +115,8 @@ def test_clipping_and_accumulation(placement):
         close(step(x, y), loss)
         (loss / 3).backward()
         if number % 3 == 0:
-            close(step.grad_norm, nn.utils.clip_grad_norm_(eager.parameters(), 0.2))
-            assert step.grad_norm > 0.2
+            close(step.gradient_norm, nn.utils.clip_grad_norm_(eager.parameters(), 0.2))
+            assert step.gradient_norm > 0.2
             nn.utils.clip_grad_value_(eager.parameters(), 0.03)
             theirs.step(), theirs.zero_grad()
     close(model.state_dict(), eager.state_dict())

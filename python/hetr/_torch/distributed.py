@@ -24,11 +24,11 @@ class Averaging(torch.optim.Optimizer):
         optimizer: torch.optim.Optimizer,
         named_parameters: Iterable[tuple[str, torch.Tensor]] | None,
         compress: str,
-        accumulate: int,
+        passes_per_step: int,
     ) -> None:
-        if accumulate < 1:
-            raise UsageError("a step must accumulate at least 1 backward pass")
-        self.optimizer, self._compress, self._accumulate = optimizer, compress, accumulate
+        if passes_per_step < 1:
+            raise UsageError("backward_passes_per_step must be at least 1")
+        self.optimizer, self._compress, self._passes_per_step = optimizer, compress, passes_per_step
         self._given = {id(parameter): name for name, parameter in named_parameters or ()}
         self._prefix = f"optimizer {next(_numbers)}"
         self._names: dict[torch.Tensor, str] = {}
@@ -54,12 +54,12 @@ class Averaging(torch.optim.Optimizer):
         if not self._is_in_pass:
             self._is_in_pass, self._passes = True, self._passes + 1
             torch.autograd.Variable._execution_engine.queue_callback(self._on_pass)
-        if self._passes >= self._accumulate:
+        if self._passes >= self._passes_per_step:
             self._start(parameter)
 
     def _on_pass(self) -> None:
         self._is_in_pass = False
-        if self._passes >= self._accumulate:
+        if self._passes >= self._passes_per_step:
             self.synchronize()
 
     def _start(self, parameter: torch.Tensor) -> None:
