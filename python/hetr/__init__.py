@@ -1,11 +1,7 @@
 """Trains and runs an unchanged PyTorch model on any mix of CPUs and GPUs.
 
-    step = hetr.train_step(model, optimizer, devices="gpu:0,gpu:1,cpu:0")
-    for batch in loader:
-        loss = step(**batch)
-
-`collective`, `kvstore`, `federated` and `onnx` work on NumPy's arrays too, and need no PyTorch.
-Neither does `language`, which runs language models from their files.
+Start with `train_step` or `compile`. The modules `onnx`, `collective`, `kvstore` and `federated`
+also work on NumPy arrays and need no PyTorch. Neither does `language`, which runs language models.
 """
 
 from __future__ import annotations
@@ -54,9 +50,15 @@ __version__: str = _hetr.VERSION
 
 
 def compile(module: torch.nn.Module, **placement: Unpack[Placement]) -> Compiled:
-    """Returns something that is called like `module`, and runs on the given devices.
+    """Returns a callable that runs the forward pass of `module` on the given devices.
 
     Each new set of input shapes is compiled on first use. The results have no gradients.
+
+    >>> import hetr, torch
+    >>> model, x = torch.nn.Linear(4, 2), torch.randn(8, 4)
+    >>> with hetr.compile(model, devices="cpu:0,cpu:1", split="data") as fast:
+    ...     torch.allclose(fast(x), model(x), atol=1e-5)
+    True
     """
     from .pytorch import Compiled
 
@@ -79,10 +81,19 @@ def train_step(
         module: The model, on the CPU. Its parameters always read as their trained values.
         optimizer: An SGD, Adam or AdamW. Its settings are read anew at each step.
         loss: Gets the module's output, and then the items of the batch that it names or that the
-            module does not take. Without it, the output's `loss` is used.
+            module does not take. Without it, the output is the loss or has one as `loss`.
         accumulate: Makes one update from the mean gradient of this many calls.
         clip_norm: Clips the gradients as `torch.nn.utils.clip_grad_norm_` does.
         clip_value: Then clips them as `torch.nn.utils.clip_grad_value_` does.
+
+    >>> import hetr, torch
+    >>> model, loss = torch.nn.Linear(1, 1), torch.nn.MSELoss()
+    >>> optimizer = torch.optim.SGD(model.parameters(), lr=0.25)
+    >>> x = torch.tensor([[-1.0], [1.0]])
+    >>> with hetr.train_step(model, optimizer, loss, devices="cpu:0,cpu:1", split="data") as step:
+    ...     losses = [step(x, 3 * x + 1) for _ in range(20)]
+    >>> round(model.weight.item(), 3), round(model.bias.item(), 3)
+    (3.0, 1.0)
     """
     from .pytorch import TrainStep
 
@@ -90,10 +101,15 @@ def train_step(
 
 
 def rank() -> int:
-    """This process's rank, if `hetr launch`, mpirun or srun has started it, and otherwise 0."""
+    """This process's rank under `hetr launch`, torchrun, mpirun or srun, and otherwise 0."""
     return _hetr.place()[0]
 
 
 def ranks() -> int:
-    """How many ranks were started with this one, or 1."""
+    """The number of ranks in this process's job, or 1 without a launcher.
+
+    >>> import hetr
+    >>> hetr.rank(), hetr.ranks()
+    (0, 1)
+    """
     return _hetr.place()[1]

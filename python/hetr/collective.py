@@ -1,7 +1,26 @@
 """Collectives for a program that runs once per rank, as with BytePS or Horovod.
 
-They take NumPy's arrays and PyTorch's tensors, and return the same kind. Calls meet by name: the
-nth call of a name on this rank meets the nth on the others.
+They take NumPy arrays or PyTorch tensors, and return the same kind. Calls are matched by name: the
+nth call with a name on this rank is matched with the nth on the others. Start the program with
+`hetr launch -n N -- python train.py`. The examples show a process on its own, a group of one.
+
+>>> import numpy as np
+>>> from hetr import collective
+>>> collective.init()
+>>> collective.rank(), collective.size(), collective.local_rank(), collective.local_size()
+(0, 1, 0, 1)
+>>> x = np.array([1.0, 2.0]) + collective.rank()
+>>> collective.declare("mean", priority=1)
+>>> collective.push_pull(x, "mean"), collective.broadcast(x, "first", root_rank=0)
+(array([1., 2.]), array([1., 2.]))
+>>> collective.all_gather(x, "all"), collective.reduce_scatter(x, "own", average=False)
+(array([1., 2.]), array([1., 2.]))
+>>> collective.all_to_all(x, "exchange", rows=[2])
+(array([1., 2.]), [2])
+>>> collective.barrier()
+>>> collective.join()
+0
+>>> collective.shutdown()
 """
 
 from __future__ import annotations
@@ -61,7 +80,7 @@ def init() -> None:
 
 @atexit.register
 def shutdown() -> None:
-    """Finishes the open calls and leaves the group. It happens at exit too."""
+    """Finishes the pending calls and leaves the group. It also runs at exit."""
     global _joined
     joined, _joined = _joined, None
     if joined and not joined[1].is_busy:
@@ -69,7 +88,7 @@ def shutdown() -> None:
 
 
 def rank() -> int:
-    """This worker's number, from 0."""
+    """This worker's rank, from 0."""
     return _group()[0].place[0]
 
 
@@ -79,23 +98,35 @@ def size() -> int:
 
 
 def local_rank() -> int:
-    """Its number among the workers on its host."""
+    """This worker's rank among the workers on its host."""
     return _group()[0].place[2]
 
 
 def local_size() -> int:
-    """The number of workers on its host."""
+    """The number of workers on this worker's host."""
     return _group()[0].place[3]
 
 
 def declare(name: str, priority: int = 0, compress: str = "none") -> None:
-    """Gives the tensor called `name` a priority, and a codec that all ranks must share."""
+    """Gives the tensor `name` a priority (higher is sent first) and a codec, such as `"fp16"`.
+
+    It is optional. All ranks must give the same codec.
+    """
     group, worker = _group()
     worker.call(group.declare, name, priority, compress)
 
 
 class Handle(Generic[Array]):
-    """A call under way."""
+    """A call in progress, from `start_push_pull`.
+
+    >>> import numpy as np
+    >>> from hetr import collective
+    >>> collective.init()
+    >>> handle = collective.start_push_pull(np.array([1.0, 2.0]), "sum", average=False)
+    >>> handle.wait(), handle.is_done()
+    (array([1., 2.]), True)
+    >>> collective.shutdown()
+    """
 
     def __init__(self, kind: str, name: str, tensor: Array, numbers: Sequence[int]) -> None:
         (self._group, self._worker), self._name, self._example = _group(), name, tensor
@@ -110,7 +141,7 @@ class Handle(Generic[Array]):
         return self._worker.call(self._group.is_done, self._ticket)
 
     def wait(self) -> Array:
-        """The result."""
+        """Waits for the call to finish, and returns its result."""
         return self._wait()[0]
 
     def _wait(self) -> tuple[Array, list[int]]:
@@ -129,27 +160,30 @@ def start_push_pull(tensor: Array, name: str, average: bool = True) -> Handle[Ar
 
 
 def push_pull(tensor: Array, name: str, average: bool = True) -> Array:
-    """The mean or the sum of all workers' tensors. A name's first use fixes its dtype and shape."""
+    """All-reduce: returns the mean or the sum of all workers' tensors.
+
+    The first call with a name fixes its dtype and shape.
+    """
     return start_push_pull(tensor, name, average).wait()
 
 
 def broadcast(tensor: Array, name: str, root_rank: int = 0) -> Array:
-    """The tensor of `root_rank`. The others pass one of the same shape, which is left as it is."""
+    """Returns the tensor of `root_rank`. The others pass one of its shape, which is not changed."""
     return Handle("broadcast", name, tensor, [root_rank]).wait()
 
 
 def all_gather(tensor: Array, name: str) -> Array:
-    """All workers' tensors, joined along the first axis, in which they may differ."""
+    """Returns all workers' tensors, concatenated along the first axis, whose lengths may differ."""
     return Handle("all_gather", name, tensor, []).wait()
 
 
 def reduce_scatter(tensor: Array, name: str, average: bool = True) -> Array:
-    """This worker's rows of the mean or the sum."""
+    """Returns this worker's share of the rows of the mean or the sum."""
     return Handle("reduce_scatter", name, tensor, [bool(average)]).wait()
 
 
 def all_to_all(tensor: Array, name: str, rows: Sequence[int]) -> tuple[Array, list[int]]:
-    """Sends `rows[i]` rows to worker `i`. Returns those that came, and how many from each."""
+    """Sends `rows[i]` rows to worker `i`. Returns the rows received, and how many from each."""
     return Handle("all_to_all", name, tensor, rows)._wait()
 
 
@@ -160,7 +194,7 @@ def barrier() -> None:
 
 
 def join() -> int:
-    """Says that this worker has run out of data, and returns the last to say so once all have."""
+    """Says that this worker has run out of data. Waits for all to join; returns the last's rank."""
     group, worker = _group()
     return worker.call(group.join)
 
@@ -194,10 +228,10 @@ def DistributedOptimizer(
     compress: str = "none",
     backward_passes_per_step: int = 1,
 ) -> Averaging:
-    """Wraps any optimizer, so that it steps on the mean of all workers' gradients.
+    """Returns an optimizer that wraps this one, and steps on the mean of all workers' gradients.
 
     Gradients travel during the backward pass, and are averaged when it returns, so they can be
-    clipped as usual. The wrapper's `synchronize()` averages them at any other time.
+    clipped as usual. `step()` first averages any passes that are left over.
 
     Args:
         optimizer: Any optimizer of PyTorch's.
@@ -205,6 +239,20 @@ def DistributedOptimizer(
         compress: The codec for f32 gradients with at least 1,024 elements.
         backward_passes_per_step: Communicates only in every so many passes. As in BytePS, a
             worker's passes are summed, so divide the loss by this number to get their mean.
+
+    >>> import torch
+    >>> from hetr import collective
+    >>> collective.init()
+    >>> model = torch.nn.Linear(2, 1)
+    >>> optimizer = torch.optim.RMSprop(model.parameters())
+    >>> collective.broadcast_parameters(model.state_dict(), root_rank=0)
+    >>> collective.broadcast_optimizer_state(optimizer, root_rank=0)
+    >>> optimizer = collective.DistributedOptimizer(optimizer, model.named_parameters())
+    >>> model(torch.tensor([3.0, 4.0])).sum().backward()
+    >>> model.weight.grad  # the mean over all workers
+    tensor([[3., 4.]])
+    >>> optimizer.step()
+    >>> collective.shutdown()
     """
     from ._torch.distributed import Averaging
 

@@ -1,6 +1,6 @@
 """Federated learning around your own training function, as with FedLab.
 
-A model is a mapping of names to NumPy's arrays or PyTorch's tensors, such as a `state_dict()`.
+A model is a mapping of names to NumPy arrays or PyTorch tensors, such as a `state_dict()`.
 """
 
 from __future__ import annotations
@@ -26,37 +26,67 @@ Exported = list[tuple[str, _hetr.Output]]
 
 @dataclass(frozen=True)
 class Round:
-    """What happened in one round."""
+    """The report of one round, which `on_round` gets.
+
+    >>> import numpy as np
+    >>> from hetr import federated
+    >>> def show(report: federated.Round, model):
+    ...     print(report.number, report.accepted, report.lost, report.samples, report.failure)
+    >>> server = federated.Server({"w": np.zeros(2)}, clients=3, rounds=2, on_round=show)
+    >>> last = server.simulate(lambda client, round, model: (model, 10))
+    1 [0, 1, 2] [] 30 None
+    2 [0, 1, 2] [] 30 None
+    """
 
     number: int
-    """From 1."""
+    """The round's number, from 1."""
     accepted: list[int]
     """The clients whose updates counted."""
     lost: list[int]
-    """Those that were sampled, and sent no sound update in time."""
+    """The clients that were sampled, but sent no valid update in time."""
     samples: int
-    """The samples behind the accepted updates."""
+    """The number of samples behind the accepted updates."""
     failure: str | None
     """Why the model stayed as it was, if it did."""
 
 
 @dataclass(frozen=True, repr=False)
 class Network:
-    """One process's place in a federation. Rank 0 listens at `address`, and the others call it."""
+    """How one process connects to a federation. Rank 0 is the server, and the others join it.
+
+    In this example a thread stands in for the second process.
+
+    >>> import socket, threading, numpy as np
+    >>> from hetr import federated
+    >>> with socket.create_server(("127.0.0.1", 0)) as free:
+    ...     address = f"127.0.0.1:{free.getsockname()[1]}"
+    >>> secret = "at least 16 characters"
+    >>> first, second = (federated.Network(address, 2, rank, secret) for rank in (0, 1))
+    >>> def train(client, round, model):
+    ...     return {"w": model["w"] + client}, 1
+    >>> clients = threading.Thread(target=lambda: federated.join(second, range(3), train, "numpy"))
+    >>> clients.start()
+    >>> federated.Server({"w": np.zeros(2)}, clients=3).serve(first)
+    {'w': array([1., 1.])}
+    >>> clients.join()
+    """
 
     address: str
+    """The `HOST:PORT` at which the server listens."""
     world_size: int
+    """The number of processes, the server included."""
     rank: int = 0
+    """This process's rank."""
     secret: str = ""
-    """At least 16 characters that all share. The default is `HETR_FEDERATION_SECRET`."""
+    """At least 16 characters that all processes share. The default is `HETR_FEDERATION_SECRET`."""
     timeout: float = 10.0
-    """The seconds that connecting, sending and the other end's silence may take."""
+    """Seconds to wait for the other end to connect, to take data or to show that it is alive."""
     tls_identity: tuple[Path, Path] | None = None
     """The server's certificate chain and key, as PEM files."""
     tls_trust: Path | None = None
-    """The certificates that a client trusts."""
+    """The certificates that a client trusts, as a PEM file."""
     allow_plaintext: bool = False
-    """Does without encryption where the other end says so too."""
+    """Does not encrypt if the other end allows that too."""
 
     def __post_init__(self) -> None:
         secret = self.secret or os.environ.get("HETR_FEDERATION_SECRET", "")
@@ -97,24 +127,35 @@ def _plain(model: Mapping[str, Any]) -> list[tuple[str, Any]]:
 
 @dataclass(frozen=True)
 class Server:
-    """The owner of the global model, which runs rounds of FedAvg over the clients `0..clients`."""
+    """Holds the global model, and runs rounds of FedAvg. `Network` has an example of `serve`.
+
+    >>> import numpy as np
+    >>> from hetr import federated
+    >>> data = [np.array([1.0]), np.array([4.0, 5.0, 6.0])]
+    >>> def train(client, round, model):
+    ...     return {"mean": data[client].mean(keepdims=True)}, len(data[client])
+    >>> federated.Server({"mean": np.zeros(1)}, clients=2).simulate(train)
+    {'mean': array([4.])}
+    """
 
     model: Mapping[str, Any]
-    """The first model. Later ones hold the same kind of array."""
+    """The initial model. Later ones hold the same kind of array."""
     clients: int
+    """The number of clients, which are numbered from 0."""
     rounds: int = 1
-    """Where to stop, counting failed rounds and those before a checkpoint."""
+    """The number of rounds, counting failed rounds and those before a checkpoint."""
     sample: float = 1.0
-    """The part of the clients that each round draws."""
+    """The fraction of the clients that each round samples."""
     seed: int = 0
+    """The seed of that sampling."""
     deadline: float = 600.0
     """The seconds that a client has for its update."""
     quorum: int = 1
     """A round with fewer updates fails."""
     weighted: bool = True
-    """Whether updates count by their samples."""
+    """Whether updates are weighted by their numbers of samples."""
     mixing: float | None = None
-    """Makes it FedAsync: each upload is a round, mixed in at this rate and less if it is stale."""
+    """Runs FedAsync: each upload is a round, mixed in at this rate, or at less if it is stale."""
     compress: str = "none"
     """The codec for uploads, such as `"topk:0.05"`."""
     keep_local: Sequence[str] = ()
@@ -151,7 +192,10 @@ def join(
     train: Train,
     arrays: Literal["torch", "numpy"] = "torch",
 ) -> None:
-    """Trains these `clients` for the server until it ends. `train` gets `arrays` of that kind."""
+    """Trains these `clients` for the server, until its last round. `Network` has an example.
+
+    `arrays` says whether `train` gets PyTorch tensors or NumPy arrays.
+    """
     numbers = range(clients, clients + 1) if isinstance(clients, int) else clients
     if numbers.step != 1 or arrays not in ("torch", "numpy"):
         raise UsageError("clients must be consecutive, and arrays 'torch' or 'numpy'")
@@ -168,5 +212,14 @@ def partition(
     parameter: float = 0.0,
     seed: int = 0,
 ) -> list[list[int]]:
-    """The rows of each client, given every row's integer label. `parameter` is the rule's own."""
+    """Divides a data set among clients. Takes each row's integer label; returns each client's rows.
+
+    Every rule but `iid` needs a `parameter`: the number of shards in all for `shards`, the classes
+    per client for `labels`, the concentration for the Dirichlet rules, and the standard deviation
+    of the logarithm of the sizes for `unbalanced`.
+
+    >>> from hetr import federated
+    >>> sorted(federated.partition([0, 1, 0, 1, 1], clients=2, rule="labels", parameter=1))
+    [[0, 2], [1, 3, 4]]
+    """
     return _hetr.partition([int(label) for label in labels], clients, rule, parameter, seed)

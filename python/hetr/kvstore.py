@@ -1,7 +1,7 @@
-"""A store of tensors by key, in this process or on parameter servers, as MXNet's KVStore.
+"""A store of tensors by key, in this process or on parameter servers, like MXNet's KVStore.
 
-A call takes one key or a list of them, and for each key one array or a list with one for each
-device. Arrays may be NumPy's or PyTorch's.
+A call takes one key or a list of keys. For each key it takes one value, or a list with one value
+for each device. Values are NumPy arrays or PyTorch tensors.
 """
 
 from __future__ import annotations
@@ -47,14 +47,47 @@ def _native(updater: Updater, as_tensors: Callable[[Key], bool]) -> Callable[...
 
 
 class KVStore:
-    """A worker's store, from `create`. Every worker `init`s every key, and ends with `finish`."""
+    """A worker's store, from `create`. Every worker `init`s every key, and ends with `finish`.
+
+    >>> import numpy as np
+    >>> from hetr import kvstore
+    >>> store = kvstore.create("local")
+    >>> store.kind, store.rank, store.num_workers
+    ('local', 0, 1)
+    >>> store.init("w", np.zeros(2))
+    >>> store.set_optimizer("sgd", lr=0.5, momentum=0.9)
+    >>> store.push("w", [np.ones(2), np.ones(2)])  # the gradients of two devices
+    >>> store.pull("w")
+    array([-1., -1.])
+    >>> store.save_optimizer_states("momentum.safetensors")
+    >>> store.load_optimizer_states("momentum.safetensors")
+    >>> store.set_learning_rate(0.1)
+    >>> store.pushpull("w", np.zeros(2))  # only the momentum moves it
+    array([-1.18, -1.18])
+    >>> store.resume("w")
+    2
+    >>> store.barrier()
+    >>> store.finish()
+
+    With your own update rule, and compression:
+
+    >>> store = kvstore.create("device")
+    >>> store.set_compression("two-bit:0.5")
+    >>> store.init(0, np.ones(2, np.float32))
+    >>> def add(key, pushed, stored):
+    ...     stored += pushed
+    >>> store.set_updater(add)
+    >>> store.pushpull(0, np.float32([0.7, 0.1]))
+    array([1.5, 1. ], dtype=float32)
+    >>> store.finish()
+    """
 
     kind: str
     """The kind that `create` was given."""
     rank: int
     """This worker's rank, which is 0 in a local store."""
     num_workers: int
-    """How many workers there are."""
+    """The number of workers."""
 
     def __init__(self, kind: str, staleness: int | None) -> None:
         self._worker = Worker()
@@ -75,11 +108,11 @@ class KVStore:
         self._worker.call(self._store.push, keys, _plain(values), False)
 
     def pull(self, key: Keys, out: Any = None) -> Any:
-        """The value once this worker's pushes have been applied. It is copied into `out` too."""
+        """Returns the value once this worker's pushes are applied, and copies it into any `out`."""
         return self.pushpull(key, None, out)
 
     def pushpull(self, key: Keys, value: Any, out: Any = None) -> Any:
-        """`push` and `pull` in one trip."""
+        """`push` and `pull` in one round trip."""
         (keys, values), (_, outs) = _paired(key, value), _paired(key, out)
         results = self._worker.call(self._store.pushpull, keys, _plain(values))
         pulled = [
@@ -102,7 +135,7 @@ class KVStore:
         betas: tuple[float, float] = (0.9, 0.999),
         eps: float = 1e-8,
     ) -> None:
-        """Has the store treat sums as gradients, by PyTorch's rules and with its defaults."""
+        """Treats pushed sums as gradients, with the update rules and defaults of `torch.optim`."""
         if name != "sgd" and (momentum or nesterov):
             raise UsageError(f"{name} has no momentum; it has betas")
         decay = (0.01 if name == "adamw" else 0.0) if weight_decay is None else weight_decay
@@ -110,15 +143,15 @@ class KVStore:
         self._worker.call(self._store.set_optimizer, "nesterov" if nesterov else name, numbers)
 
     def set_updater(self, updater: Updater) -> None:
-        """Has a local store give sums to `updater`. For servers, see `serve`."""
+        """Makes a local store pass each pushed sum to `updater`. For servers, see `serve`."""
         self._worker.call(self._store.set_updater, _native(updater, self._is_tensor.__getitem__))
 
     def set_learning_rate(self, lr: float) -> None:
-        """Replaces the optimizer's rate for later pushes."""
+        """Sets the optimizer's learning rate for later pushes."""
         self._worker.call(self._store.set_learning_rate, lr)
 
     def set_compression(self, codec: str) -> None:
-        """Compresses later f32 pushes, by a codec such as `"two-bit:0.5"`."""
+        """Compresses later f32 pushes with a codec such as `"two-bit:0.5"`."""
         self._worker.call(self._store.set_compression, codec)
 
     def save_optimizer_states(self, path: Path) -> None:
@@ -126,15 +159,15 @@ class KVStore:
         self._worker.call(self._store.save_optimizer_states, path)
 
     def load_optimizer_states(self, path: Path) -> None:
-        """Reads it back, with any number of servers."""
+        """Reads the optimizer's state from such a file, with any number of servers."""
         self._worker.call(self._store.load_optimizer_states, path)
 
     def resume(self, key: Keys) -> int:
-        """How many pushes this worker has made: the step to go on from after a restart."""
+        """Returns how many pushes this worker has made: the step to go on from after a restart."""
         return self._worker.call(self._store.resume, _paired(key, None)[0])
 
     def barrier(self) -> None:
-        """Waits until every worker that has not finished is here too."""
+        """Waits until every worker that has not finished has called it."""
         self._worker.call(self._store.barrier)
 
     def finish(self) -> None:
@@ -143,7 +176,7 @@ class KVStore:
 
 
 def create(kind: str = "local", staleness: int | None = None) -> KVStore:
-    """A store of the type `local`, `device`, `dist_sync` or `dist_async`.
+    """Returns a store of the kind `local`, `device`, `dist_sync` or `dist_async`.
 
     The last two run under `hetr launch --servers N`. With `staleness`, an asynchronous pull waits
     until no worker is more than so many pushes behind.
@@ -152,9 +185,17 @@ def create(kind: str = "local", staleness: int | None = None) -> KVStore:
 
 
 def serve(updater: Updater | None = None) -> bool:
-    """Serves if `hetr launch --own-servers` has made this process a server, and says if it has.
+    """Runs a parameter server, if `hetr launch --own-servers` has started this process as one.
 
-    `updater` gets NumPy's arrays.
+    It then returns True once the workers have left. Otherwise it returns False at once. `updater`
+    gets NumPy arrays.
+
+    >>> from hetr import kvstore
+    >>> def descend(key, pushed, stored):
+    ...     stored -= 0.1 * pushed
+    >>> if not kvstore.serve(descend):
+    ...     print("this process is a worker")
+    this process is a worker
     """
     native = updater and _native(updater, lambda key: False)
     return Worker().call(_hetr.serve_store, native)

@@ -1,4 +1,4 @@
-"""Runs a language model from its files, with the requests and answers of the OpenAI API."""
+"""Runs a language model from its files, with the requests and responses of the OpenAI API."""
 
 from __future__ import annotations
 
@@ -23,7 +23,23 @@ Prompt = str | Sequence[str] | Sequence[int] | Sequence[Sequence[int]]
 
 
 class Engine:
-    """A model on its devices. Requests from any threads share one batch and its cache."""
+    """A model on its devices. Requests from all threads share one batch and its KV cache.
+
+    `fields` are those of the OpenAI API, with the defaults of `hetr serve`. So it samples with a
+    random seed unless you set `temperature=0` or `seed`, and `complete` stops after 16 tokens.
+
+    >>> import hetr
+    >>> engine = hetr.language.Engine("tiny-llama", devices="cpu:0,cpu:1", split="pipeline")
+    >>> body = engine.complete("Once upon a time", max_tokens=4, temperature=0)
+    >>> body["usage"]["completion_tokens"], body["choices"][0]["finish_reason"]
+    (4, 'length')
+    >>> messages = [{"role": "user", "content": "What is 6 times 7?"}]
+    >>> only_42 = {"type": "json_schema", "json_schema": {"schema": {"const": 42}}}
+    >>> chunks = engine.chat(messages, stream=True, response_format=only_42, temperature=0)
+    >>> "".join(chunk["choices"][0]["delta"].get("content") or "" for chunk in chunks)
+    '42'
+    >>> engine.close()
+    """
 
     def __init__(
         self,
@@ -65,7 +81,10 @@ class Engine:
     @overload
     def chat(self, messages: Messages, *, stream: Literal[False] = ..., **fields: Any) -> Body: ...
     def chat(self, messages: Messages, *, stream: bool = False, **fields: Any) -> Body | Chunks:
-        """Answers as `/v1/chat/completions` does. Closing a stream ends its request."""
+        """Returns the body that `/v1/chat/completions` would, or with `stream` its chunks.
+
+        Closing a stream ends its request.
+        """
         return self._answer(True, {"messages": messages, "stream": stream, **fields})
 
     @overload
@@ -73,7 +92,7 @@ class Engine:
     @overload
     def complete(self, prompt: Prompt, *, stream: Literal[False] = ..., **fields: Any) -> Body: ...
     def complete(self, prompt: Prompt, *, stream: bool = False, **fields: Any) -> Body | Chunks:
-        """Answers as `/v1/completions` does."""
+        """Returns the body that `/v1/completions` would, or with `stream` its chunks."""
         return self._answer(False, {"prompt": prompt, "stream": stream, **fields})
 
     def _answer(self, is_chat: bool, body: Body) -> Body | Chunks:
@@ -93,7 +112,7 @@ class Engine:
             answer.close()
 
     def close(self) -> None:
-        """Ends its requests and stops its devices."""
+        """Ends its requests and stops its devices. Leaving a `with` block does so too."""
         self._engine.close()
 
     def __enter__(self) -> Self:

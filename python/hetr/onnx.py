@@ -1,4 +1,4 @@
-"""Runs ONNX files."""
+"""Runs ONNX models."""
 
 from __future__ import annotations
 
@@ -16,7 +16,17 @@ __all__ = ["Model", "load"]
 
 
 class Model:
-    """An ONNX model on its devices, from `load`. Each new set of shapes compiles on first use."""
+    """An ONNX model on its devices, from `load`. Each new set of shapes is compiled on first use.
+
+    >>> import hetr, numpy as np
+    >>> model = hetr.onnx.load("model.onnx", devices="cpu:0,cpu:1", split="data")
+    >>> model.inputs, model.outputs
+    (['x'], ['logits'])
+    >>> model(x=np.ones((2, 4), np.float32))["logits"].round(2)
+    array([[-0.01,  0.05,  0.14],
+           [-0.01,  0.05,  0.14]], dtype=float32)
+    >>> model.close()
+    """
 
     inputs: list[str]
     """The names of its inputs."""
@@ -29,7 +39,7 @@ class Model:
         self.inputs = self._program.inputs
 
     def __call__(self, inputs: Mapping[str, Any] | None = None, /, **named: Any) -> dict[str, Any]:
-        """The outputs by name: tensors if an input is one, and otherwise NumPy's arrays."""
+        """Returns the outputs by name: tensors if any input is one, and otherwise NumPy arrays."""
         given = {**(inputs or {}), **named}
         if given.keys() != set(self.inputs):
             raise UsageError(f"the model's inputs are {self.inputs}, not {list(given)}")
@@ -43,7 +53,7 @@ class Model:
         }
 
     def close(self) -> None:
-        """Stops its devices."""
+        """Stops its devices. Leaving a `with` block does so too."""
         self._transformer.close()
 
     def __enter__(self) -> Self:

@@ -14,18 +14,31 @@ Path = str | os.PathLike[str]
 
 
 class Placement(TypedDict, total=False):
-    """The command's placement flags, as keyword arguments. `None` stands for the default."""
+    """The command's placement flags, as keyword arguments with the same defaults.
+
+    Each may be left out or be `None`. `compile`, `train_step`, `onnx.load` and `language.Engine`
+    take them.
+
+    >>> import hetr, torch
+    >>> placement = hetr.Placement(devices=["cpu:0", "cpu:1"], shares=[3, 1], memory="1GiB")
+    >>> with hetr.compile(torch.nn.Linear(4, 2), **placement) as fast:
+    ...     fast.plan(torch.ones(8, 4)).strategy
+    'data 3:1 on 2 devices'
+    """
 
     devices: str | Sequence[str] | None
-    """The devices to divide the model among, such as `"gpu:0,cpu:0"`."""
+    """The devices to divide the model among, such as `"gpu:0,cpu:0"`. The default is all devices
+    of the `nodes`, one for each rank or server, or else one CPU device."""
     split: str | None
-    """`auto`, `data`, `tensor`, `pipeline`, `hybrid`, `fsdp`, `zero1`, `zero2`, or a mix."""
+    """`auto`, `data`, `tensor`, `pipeline`, `hybrid`, `fsdp`, `zero1`, `zero2`, `sequence`,
+    `space`, `expert`, or a mix such as `"data=2,tensor=2"`. The default is `auto`. With `shares`
+    or `compress` it is `data`, but `shares` gives a language model a `pipeline`."""
     precision: Literal["f32", "bf16"] | None
-    """What matmul, convolution and attention compute in."""
+    """What matmul, convolution and attention compute in. The default is `f32`."""
     shares: str | Sequence[int] | None
-    """The relative speeds of unequal devices."""
+    """The relative speeds of unequal devices, such as `[3, 1]`."""
     micro_batches: int | None
-    """Works through each batch in this many parts."""
+    """Works through each batch in this many parts. The default is up to 2 per pipeline stage."""
     compress: str | None
     """The codec for gradients, such as `"bf16"`."""
     recompute: bool | None
@@ -33,19 +46,20 @@ class Placement(TypedDict, total=False):
     offload: str | None
     """The device that keeps the optimizer's state and computes its updates."""
     tf32: bool | None
-    """Lets GPUs round the operands of f32 matmuls to TensorFloat-32."""
+    """Lets GPUs round the operands of f32 matmuls and convolutions to TensorFloat-32."""
     memory: int | str | None
-    """The most that each device may use: bytes, or a text such as `"4GiB"`."""
+    """The most that each device may use, in bytes or as a string such as `"4GiB"`."""
     threads: int | None
-    """The threads of each CPU device."""
+    """The threads of each CPU device. By default the cores are divided among the devices."""
     overlap: bool | None
-    """Whether transfers run beside kernels."""
+    """Whether transfers run beside kernels. By default they do across hosts and between GPUs."""
     nodes: str | Sequence[str] | None
     """Runs on the machines that run `hetr node` at each `HOST:PORT`; `"local"` is this one."""
     trusted_network: bool | None
-    """Between hosts, authenticates but does not encrypt."""
+    """Between hosts, authenticates but does not encrypt. `HETR_TRUSTED_NETWORK` turns it on too."""
     launcher: Literal["threads", "mpi", "spmd"] | None
-    """How the devices run."""
+    """How the devices run. The default is `spmd` in one of several ranks, `mpi` with other hosts,
+    and otherwise `threads`."""
     hostfile: Path | None
     """Starts MPI servers on the hosts in this file."""
     interface: str | None
@@ -87,17 +101,29 @@ def _flags(placement: Placement) -> list[str]:
 
 
 class Plan:
-    """What a call does and costs. It prints as a table, and shows in a notebook as a picture."""
+    """How a call is divided among the devices, and what that costs. `plan()` returns one.
+
+    It prints as a table, and shows in a notebook as a picture.
+
+    >>> import hetr, torch
+    >>> fast = hetr.compile(torch.nn.Linear(4, 2), devices="cpu:0,cpu:1", split="data")
+    >>> plan = fast.plan(torch.ones(8, 4))
+    >>> plan.strategy
+    'data on 2 devices'
+    >>> plan.to_html().splitlines()[0]
+    '<!doctype html>'
+    >>> fast.close()
+    """
 
     strategy: str
-    """How the model is divided, such as `data over cpu:0,cpu:1`."""
+    """How the model is divided, in a few words."""
 
     def __init__(self, program: _hetr.Program) -> None:
         self._program = program
         self.strategy, self._table = program.summary()
 
     def to_html(self) -> str:
-        """A page with the graph, a timeline and memory. The devices are measured for it once."""
+        """A web page with the graph, a timeline and memory use. It measures the devices once."""
         return self._program.page()
 
     def __repr__(self) -> str:

@@ -1,4 +1,4 @@
-"""What `hetr.compile` and `hetr.train_step` return."""
+"""The objects that `hetr.compile` and `hetr.train_step` return."""
 
 from __future__ import annotations
 
@@ -29,11 +29,11 @@ class _OnDevices:
         self.module = module
 
     def plan(self, /, *args: Any, **kwargs: Any) -> Plan:
-        """The placement of a call with these arguments, or without any that of the last call."""
+        """The plan for these arguments, without running it. With none, that of the last call."""
         return self._runner.plan(args, kwargs)
 
     def fetch(self) -> None:
-        """Brings all weights to the host now, rather than each when it is read."""
+        """Copies all weights to the host now, rather than each when it is first read."""
         with self._runner.weights.lock:
             self._runner.weights.fetch()
 
@@ -49,20 +49,36 @@ class _OnDevices:
 
 
 class Compiled(_OnDevices):
-    """A module's forward pass on hetr's devices."""
+    """A module's forward pass on hetr's devices, from `hetr.compile`.
+
+    Any other attribute is the module's, so a method such as `generate` runs in PyTorch.
+
+    >>> import hetr, torch
+    >>> fast, x = hetr.compile(torch.nn.Dropout(0.5)), torch.ones(100)
+    >>> fast = fast.eval()
+    >>> fast(x).unique()
+    tensor([1.])
+    >>> fast.train().forward(x).unique()
+    tensor([0., 2.])
+    >>> fast.module.training, fast.plan().strategy
+    (True, 'cpu:0 alone')
+    >>> fast.fetch()
+    >>> fast.close()
+    """
 
     def __init__(self, module: torch.nn.Module, placement: Placement) -> None:
         super().__init__(module)
         self._runner = Runner(module, [("", module)], placement)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        """What the module returns, without gradients."""
+        """Returns what the module would, without gradients."""
         return self._runner(args, kwargs)[0]
 
-    forward = __call__
+    def forward(self, /, *args: Any, **kwargs: Any) -> Any:
+        """The same as calling it."""
+        return self(*args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
-        """Any other attribute is the module's. Its methods, such as `generate`, run in PyTorch."""
         if name == "module" or name.startswith("__"):
             raise AttributeError(name)
         return getattr(self.module, name)
@@ -78,7 +94,26 @@ class Compiled(_OnDevices):
 
 
 class TrainStep(_OnDevices):
-    """Forward, backward and update as one plan on hetr's devices."""
+    """Forward, backward and update as one plan on hetr's devices, from `hetr.train_step`.
+
+    >>> import hetr, torch
+    >>> model = torch.nn.Linear(2, 1, bias=False)
+    >>> weight = torch.nn.init.zeros_(model.weight)
+    >>> optimizer = torch.optim.SGD([weight], lr=1.0)
+    >>> step = hetr.train_step(model, optimizer, torch.sum, accumulate=2, clip_norm=1.0)
+    >>> x = torch.tensor([[3.0, 4.0]])
+    >>> step(100 * x)
+    tensor(0.)
+    >>> step.zero_grad()  # forget that batch
+    >>> step(x), step(x)  # the second call updates
+    (tensor(0.), tensor(0.))
+    >>> step.gradient_norm, step.plan().strategy
+    (tensor(5.), 'cpu:0 alone')
+    >>> step.fetch()
+    >>> step.module.weight.detach()
+    tensor([[-0.6000, -0.8000]])
+    >>> step.close()
+    """
 
     gradient_norm: torch.Tensor | None
     """With `clip_norm`, the norm of the last update's gradients before they were clipped."""
@@ -100,7 +135,7 @@ class TrainStep(_OnDevices):
         self._runner = Runner(_objective(module, loss), modules, placement, update)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> torch.Tensor:
-        """Takes a step, and returns the loss. A call that is refused changes nothing."""
+        """Takes a step on a batch, and returns its loss. A refused call changes nothing."""
         loss, others = self._runner(args, kwargs)
         if others:
             self.gradient_norm = others[0]
