@@ -31,11 +31,12 @@ class Round:
     >>> import numpy as np
     >>> from hetr import federated
     >>> def show(report: federated.Round, model):
-    ...     print(report.number, report.accepted, report.lost, report.samples, report.failure)
+    ...     print(report.number, report.accepted, report.samples, report.uploaded)
+    ...     assert not (report.lost or report.rejected or report.failure)
     >>> server = federated.Server({"w": np.zeros(2)}, clients=3, rounds=2, on_round=show)
     >>> last = server.simulate(lambda client, round, model: (model, 10))
-    1 [0, 1, 2] [] 30 None
-    2 [0, 1, 2] [] 30 None
+    1 [0, 1, 2] 30 48
+    2 [0, 1, 2] 30 48
     """
 
     number: int
@@ -44,8 +45,12 @@ class Round:
     """The clients whose updates counted."""
     lost: list[int]
     """The clients that were sampled, but sent no valid update in time."""
+    rejected: int
+    """The number of uploads that were invalid, late or repeated."""
     samples: int
     """The number of samples behind the accepted updates."""
+    uploaded: int
+    """The bytes of their arrays, as uploaded."""
     failure: str | None
     """Why the model stayed as it was, if it did."""
 
@@ -87,6 +92,10 @@ class Network:
     """The certificates that a client trusts, as a PEM file."""
     allow_plaintext: bool = False
     """Does not encrypt if the other end allows that too."""
+    interface: str | None = None
+    """Listens on, or connects from, the address of this network interface, such as `"eth0"`."""
+    limit: int = 1 << 30
+    """Drops a connection that announces a message of more bytes. Raise it for a larger model."""
 
     def __post_init__(self) -> None:
         secret = self.secret or os.environ.get("HETR_FEDERATION_SECRET", "")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from . import _arrays
@@ -33,9 +33,13 @@ class Model:
     outputs: list[str]
     """The names of its outputs."""
 
-    def __init__(self, path: Path, placement: Placement) -> None:
+    def __init__(
+        self, path: Path, results: list[str], allow_outside_data: bool, placement: Placement
+    ) -> None:
         self._transformer = _transformer(placement)
-        self._program, self.outputs = self._transformer.import_onnx(path)
+        self._program, self.outputs = self._transformer.import_onnx(
+            path, results, allow_outside_data
+        )
         self.inputs = self._program.inputs
 
     def __call__(self, inputs: Mapping[str, Any] | None = None, /, **named: Any) -> dict[str, Any]:
@@ -63,6 +67,26 @@ class Model:
         self.close()
 
 
-def load(path: Path, **placement: Unpack[Placement]) -> Model:
-    """Reads the model at `path`. Its files must not be rewritten while it is in use."""
-    return Model(path, placement)
+def load(
+    path: Path,
+    *,
+    results: str | Sequence[str] = (),
+    allow_outside_data: bool = False,
+    **placement: Unpack[Placement],
+) -> Model:
+    """Reads the model at `path`. Its files must not be rewritten while it is in use.
+
+    Args:
+        path: An `.onnx` file.
+        results: The outputs to compute, or values from inside the model. The default is all
+            outputs.
+        allow_outside_data: Lets the model name data files outside its folder. It can then read any
+            file that this process can, so allow it only for a model that you trust.
+
+    >>> import hetr, numpy as np
+    >>> with hetr.onnx.load("model.onnx", results=["/1/Relu_output_0"]) as model:
+    ...     model(x=np.ones((2, 4), np.float32))["/1/Relu_output_0"].shape
+    (2, 8)
+    """
+    names = [results] if isinstance(results, str) else list(results)
+    return Model(path, names, allow_outside_data, placement)

@@ -112,6 +112,8 @@ class Plan:
     'data on 2 devices'
     >>> plan.to_html().splitlines()[0]
     '<!doctype html>'
+    >>> plan.to_placement().splitlines()[-1]
+    'split = "data"'
     >>> fast.close()
     """
 
@@ -125,6 +127,10 @@ class Plan:
     def to_html(self) -> str:
         """A web page with the graph, a timeline and memory use. It measures the devices once."""
         return self._program.page()
+
+    def to_placement(self) -> str:
+        """The strategy as a file for `placement=`, like `--pin`. It saves the next run a search."""
+        return self._program.pinned()
 
     def __repr__(self) -> str:
         return f"{self.strategy}\n{self._table}"

@@ -73,12 +73,17 @@ pub struct Link {
     tls_identity: Option<(PathBuf, PathBuf)>,
     tls_trust: Option<PathBuf>,
     allow_plaintext: bool,
+    interface: Option<String>,
+    limit: u64,
 }
 
 impl Link {
     fn connect(self, py: Python<'_>) -> Result<Network> {
         let builder = Network::builder(&self.address, self.world_size, self.rank, &self.secret);
-        let mut builder = builder.timeout(duration(self.timeout)?);
+        let mut builder = builder.timeout(duration(self.timeout)?).limit(self.limit);
+        if let Some(name) = &self.interface {
+            builder = builder.interface(name);
+        }
         if let Some((chain, key)) = self.tls_identity {
             builder = builder.tls_identity(chain, key);
         }
@@ -116,8 +121,9 @@ pub fn run_server(
 ) -> Result<Model> {
     let callbacks = Callbacks::default();
     let report = |round: &Round, model: &Arrays| {
-        let Round { number, accepted, lost, samples, failure, .. } = round;
-        let fields = (number, accepted, lost, samples, failure, exported(model));
+        let Round { number, accepted, lost, rejected, samples, uploaded, failure, .. } = round;
+        let fields =
+            (number, accepted, lost, rejected, samples, uploaded, failure, exported(model));
         let stops = callbacks.call(|py| on_round.call1(py, fields)?.is_truthy(py))?;
         Ok(if stops { ControlFlow::Break(()) } else { ControlFlow::Continue(()) })
     };

@@ -79,12 +79,25 @@ impl Transformer {
         Ok(Program { settings, variables, ..self.program(computation, inputs) })
     }
 
-    /// The program of an ONNX file, and the names of its outputs.
-    fn import_onnx(&self, py: Python<'_>, path: PathBuf) -> Result<(Program, Vec<String>)> {
+    /// The program of an ONNX file, and the names of its outputs: `results`, or else the model's.
+    fn import_onnx(
+        &self,
+        py: Python<'_>,
+        path: PathBuf,
+        results: Vec<String>,
+        allow_outside_data: bool,
+    ) -> Result<(Program, Vec<String>)> {
         Ok(py.detach(|| {
             let graph = Graph::new();
-            let model = hetr::onnx::Import::new(path).into_graph(&graph)?;
-            let (names, outputs): (_, Vec<_>) = model.outputs().iter().cloned().unzip();
+            let import = hetr::onnx::Import::new(path).results(&results);
+            let import = if allow_outside_data { import.allow_outside_data() } else { import };
+            let model = import.into_graph(&graph)?;
+            let mut wanted = if results.is_empty() { model.outputs().to_vec() } else { Vec::new() };
+            for name in &results {
+                let missing = || hetr::Error::Setting(format!("the model has no tensor {name:?}"));
+                wanted.push((name.clone(), graph.tensor(name).ok_or_else(missing)?));
+            }
+            let (names, outputs): (_, Vec<_>) = wanted.into_iter().unzip();
             let inputs = model.inputs().iter().map(|(name, _)| name.clone()).collect();
             Ok::<_, hetr::Error>((self.program(self.hetr.computation(outputs)?, inputs), names))
         })?)
@@ -189,6 +202,11 @@ impl Program {
             let table = self.computation.plan()?.to_string();
             Ok::<_, hetr::Error>((self.computation.session()?.config.strategy(), table))
         })?)
+    }
+
+    /// The strategy as a placement file.
+    fn pinned(&self, py: Python<'_>) -> Result<String> {
+        Ok(py.detach(|| self.computation.session().map(|session| session.config.pinned()))?)
     }
 
     /// The plan as a page.

@@ -58,6 +58,11 @@ def test_the_engine_has_the_settings_of_serve():
         assert re.search(rf"{name}: [^:]* The default is {default(own[name])}\.", described), name
 
 
+def test_an_onnx_model_has_the_settings_of_run():
+    assert keywords(hetr.onnx.load) == {"results": (), "allow_outside_data": False}
+    assert keywords(hetr.onnx.load).keys() <= flags("run")[0].keys()
+
+
 def test_a_training_step_has_the_settings_of_train():
     own, settings = flags("train")[0], keywords(hetr.train_step)
     assert settings.keys() - own.keys() == {"clip_value"}

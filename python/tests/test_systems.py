@@ -226,3 +226,24 @@ def test_an_onnx_file_gives_what_the_command_does(tmp_path):
         model(other=x)
     with pytest.raises(hetr.Error, match="absent.onnx"):
         hetr.onnx.load(tmp_path / "absent.onnx")
+    with pytest.raises(hetr.UsageError, match='no tensor "absent"'):
+        hetr.onnx.load(path, results="absent")
+
+
+def test_onnx_data_outside_the_folder_must_be_allowed(tmp_path):
+    def field(number, *parts):
+        content = b"".join(parts)
+        return bytes([number << 3 | 2, len(content)]) + content
+
+    # In protobuf: a graph whose output is the negative of `w`, an f32[1] in another file.
+    location = field(13, field(1, b"location"), field(2, b"../w.bin"))
+    w = field(5, b"\x08\x01\x10\x01", field(8, b"w"), location, b"\x70\x01")
+    node = field(1, field(1, b"w"), field(2, b"y"), field(4, b"Neg"))
+    path = tmp_path / "inner/model.onnx"
+    path.parent.mkdir()
+    path.write_bytes(field(7, node, w, field(12, field(1, b"y"))) + field(8, b"\x10\x11"))
+    np.float32([7]).tofile(tmp_path / "w.bin")
+    with pytest.raises(hetr.Error, match="outside the model's folder"):
+        hetr.onnx.load(path)
+    with hetr.onnx.load(path, allow_outside_data=True) as model:
+        assert model()["y"].tolist() == [-7]
