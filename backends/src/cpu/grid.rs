@@ -109,7 +109,7 @@ impl Scattered {
     /// The same, if its elements are of any `size`. The strides count bytes.
     pub fn run_of_bytes(&self, offset: usize, size: usize) -> Matrix<u8> {
         let [offset, row, column] =
-            [offset, self.rows.step(), self.column_stride].map(|it| it.wrapping_mul(size));
+            [offset, self.rows.step(), self.column_stride].map(|stride| stride.wrapping_mul(size));
         Matrix::new(self.start.cast::<u8>().wrapping_add(offset), row, column)
     }
 

@@ -195,7 +195,7 @@ impl Context<'_> {
             (self.matrix::<u8>(view, batch, index), self.address::<u8>(view));
         let [offset, row_stride, column_stride] =
             [start.addr().wrapping_sub(first.addr()), row_stride, column_stride]
-                .map(|it| it.wrapping_mul(view.dtype.size()));
+                .map(|stride| stride.wrapping_mul(view.dtype.size()));
         Matrix::new(first.wrapping_add(offset), row_stride, column_stride)
     }
 

@@ -48,7 +48,8 @@ impl Uses {
 
     /// Whether the second operand of `call` can stay packed, for all that is known so far.
     pub fn has_weights(&self, call: &Call, buffers: &Buffers<Buffer>) -> bool {
-        let is_own = |storage: &Storage| buffers.get(*storage).is_some_and(|it| !it.is_lent());
+        let is_own =
+            |storage: &Storage| buffers.get(*storage).is_some_and(|buffer| !buffer.is_lent());
         let own = weights_of(call).filter(is_own).and_then(|storage| self.0.get(&storage));
         own.is_some_and(|own| {
             !own.is_written && (call.rounds_weights || own.reads == own.multiplications)

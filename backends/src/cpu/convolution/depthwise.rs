@@ -130,7 +130,7 @@ impl Depthwise {
         unsafe {
             taps.runs(0..taps.count(), |offset, run| {
                 let [start, tap, column] =
-                    [offset, taps.step(), filter.column].map(|it| it.wrapping_mul(size));
+                    [offset, taps.step(), filter.column].map(|stride| stride.wrapping_mul(size));
                 let from =
                     Matrix::new(filter.bytes(context, 0, first).wrapping_add(start), tap, column);
                 (self.converters[1].copy)(to.skip(run.start, 0).bytes(), from, run.len(), columns);

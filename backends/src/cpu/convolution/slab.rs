@@ -190,7 +190,8 @@ impl<'a> Slab<'a> {
         let (side, sweep) = (self.sides[AXES - 1], &self.sweeps[AXES - 1]);
         let (pixel, size) = (self.pixel, converter.sizes[0]);
         let [stride, channel_stride, column_stride] =
-            [source.axes[AXES - 1], source.channel, source.column].map(|it| it.wrapping_mul(size));
+            [source.axes[AXES - 1], source.channel, source.column]
+                .map(|stride| stride.wrapping_mul(size));
         // SAFETY: its callers vouch for the extent.
         let copy = |to: Matrix<f32>, from, rows, columns| unsafe {
             (converter.copy)(to.bytes(), from, rows, columns)

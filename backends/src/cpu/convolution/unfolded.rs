@@ -104,7 +104,7 @@ impl Windows {
         to: Matrix<u8>,
     ) {
         let (source, windows) =
-            (self.source.bytes(context, set, 0), self.sweeps.map(|it| it.windows));
+            (self.source.bytes(context, set, 0), self.sweeps.map(|sweep| sweep.windows));
         let mut row = rows.start;
         while row < rows.end && !terms.is_empty() {
             let index = unravel(row, windows);
@@ -161,7 +161,7 @@ impl Windows {
     ) {
         let (x, size) = (&self.sweeps[X], self.source.view.dtype.size());
         let [pixel, channel] =
-            [self.source.axes[X], self.source.channel].map(|it| it.wrapping_mul(size));
+            [self.source.axes[X], self.source.channel].map(|stride| stride.wrapping_mul(size));
         let taps = own.start / inner..own.end.div_ceil(inner);
         let tap_stride = x.dilation.wrapping_mul(pixel);
         let term_stride = if inner == 1 { tap_stride } else { channel };
@@ -253,7 +253,7 @@ impl Left for Windows {
             std::array::from_fn(|axis| sweeps[axis].stride.wrapping_mul(source.axes[axis]));
         let rows = Grid::new(sweeps.map(|sweep| sweep.windows), strides);
         let [row_stride, column_stride] =
-            [rows.step(), source.channel].map(|it| it.wrapping_mul(size));
+            [rows.step(), source.channel].map(|stride| stride.wrapping_mul(size));
         (sweeps.iter().all(is_point) && rows.is_one_run())
             .then(|| Matrix::new(source.bytes(context, set, 0), row_stride, column_stride))
     }

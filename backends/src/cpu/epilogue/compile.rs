@@ -186,11 +186,10 @@ pub fn compile(map: &Fused, result: &View, sums: DType, library: &Library) -> Op
     }
     // The sums may lie in the result itself.
     let overwrites =
-        map.stores.iter().any(|it| is_result(&it.view) && it.value < last_read_of_sums);
-    let copies = map
-        .stores
-        .iter()
-        .any(|it| map.values.len() > 1 && !matches!(map.values[it.value].instr, Instr::Apply(..)));
+        map.stores.iter().any(|store| is_result(&store.view) && store.value < last_read_of_sums);
+    let copies = map.stores.iter().any(|store| {
+        map.values.len() > 1 && !matches!(map.values[store.value].instr, Instr::Apply(..))
+    });
     (!overwrites && !copies && compiler.code.sources.len() <= MAX_SOURCES).then_some(compiler.code)
 }
 
@@ -321,7 +320,8 @@ impl Compiler<'_> {
             _ => None,
         };
         if matches!(op, Binary::Max | Binary::Min) {
-            let (value, bound) = constant(b).map(|it| (a, it)).or(constant(a).map(|it| (b, it)))?;
+            let (value, bound) =
+                constant(b).map(|bound| (a, bound)).or(constant(a).map(|bound| (b, bound)))?;
             self.load(value);
             self.bound(op, bound);
             return Some(());

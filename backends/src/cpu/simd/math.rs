@@ -180,7 +180,8 @@ pub fn cos<S: Single>(x: S) -> S {
 pub fn tanh<S: Single>(x: S) -> S {
     // Beyond these bounds the result has rounded to ±1.
     let grown = exp_plus(x.add(x).clamp(-20.0, 20.0), -1.0);
-    grown.div(grown.add(S::splat(2.0)))
+    // A zero keeps its sign.
+    x.if_equal(S::zero(), x, grown.div(grown.add(S::splat(2.0))))
 }
 
 #[inline(always)]
