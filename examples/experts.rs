@@ -1,10 +1,11 @@
 //! Trains a mixture whose experts are too many for a device, by dividing them.
 
-#[allow(dead_code)]
-#[path = "models/large.rs"]
+#[path = "models/decoder.rs"]
 mod model;
 #[path = "models/run.rs"]
 mod run;
+#[path = "models/task.rs"]
+mod task;
 
 use clap::Parser;
 

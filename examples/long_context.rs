@@ -1,10 +1,11 @@
 //! Trains a transformer on one sequence that is too long for a device, by splitting it.
 
-#[allow(dead_code)]
-#[path = "models/large.rs"]
+#[path = "models/decoder.rs"]
 mod model;
 #[path = "models/run.rs"]
 mod run;
+#[path = "models/task.rs"]
+mod task;
 
 use clap::Parser;
 

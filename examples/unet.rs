@@ -1,10 +1,11 @@
 //! Trains a U-Net on one image that is too large for a device, by splitting its height.
 
-#[allow(dead_code)]
-#[path = "models/large.rs"]
+#[path = "models/unet.rs"]
 mod model;
 #[path = "models/run.rs"]
 mod run;
+#[path = "models/task.rs"]
+mod task;
 
 use clap::Parser;
 

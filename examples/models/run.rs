@@ -7,7 +7,7 @@ use std::time::Instant;
 use hetr::optim::{AdamW, Optimizer};
 use hetr::{Devices, Flags};
 
-use crate::model::Task;
+use crate::task::Task;
 
 #[derive(clap::Args)]
 pub struct Training {

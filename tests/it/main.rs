@@ -4,10 +4,14 @@
 mod common;
 #[path = "../../examples/models/classifiers.rs"]
 mod classifiers;
+#[path = "../../examples/models/decoder.rs"]
+mod decoder;
 #[path = "../../examples/models/gpt.rs"]
 mod gpt;
-#[path = "../../examples/models/large.rs"]
-mod large;
+#[path = "../../examples/models/task.rs"]
+mod task;
+#[path = "../../examples/models/unet.rs"]
+mod unet;
 
 mod acceptance;
 mod array_files;

@@ -8,7 +8,9 @@ use hetr::{Builder, DType, DeviceCost, Devices, Error, Graph, Plan, Transformer}
 use hetr_graph::op::Activation;
 
 use crate::common::*;
-use crate::large::{Decoder, Task, decoder, unet};
+use crate::decoder::{Decoder, decoder};
+use crate::task::Task;
+use crate::unet::unet;
 
 fn on(count: u32, split: &str) -> Builder {
     Transformer::builder().devices(Devices::cpu(0..count)).split(split.parse().unwrap())
