@@ -86,11 +86,17 @@ impl Servers {
 
     /// Of any other failure than a death, mpirun knows only that servers have then exited.
     fn explain(&mut self, mut error: LaunchError) -> LaunchError {
-        if let (Some(mut mpirun), LaunchError::Failed { cause, .. }) =
+        if let (Some(mut mpirun), LaunchError::Failed { device, host, cause, .. }) =
             (self.mpirun.take(), &mut error)
             && cause == DIED
         {
             *cause = mpirun.explain(DIED.into());
+            // It kills the others at once, and a busy driver may notice one of those first.
+            if let Some((rank, own)) = mpirun::first_to_die(cause)
+                && let Some(first) = self.driver.devices.get(rank).filter(|first| *first != device)
+            {
+                (*device, *host) = (first.clone(), own.into());
+            }
         }
         error
     }

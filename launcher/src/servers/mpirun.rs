@@ -365,3 +365,19 @@ impl Drop for Mpirun {
         self.end();
     }
 }
+
+/// The rank and the host that Open MPI blames in what it has `printed`.
+pub fn first_to_die(printed: &str) -> Option<(usize, &str)> {
+    let word_after = |text| printed.split_once(text)?.1.split_whitespace().next();
+    Some((word_after("noticed that process rank ")?.parse().ok()?, word_after(" on node ")?))
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn the_rank_that_open_mpi_blames_is_found() {
+        let printed = "mpirun noticed that process rank 12 with PID 0 on node b exited on signal 9";
+        assert_eq!(super::first_to_die(printed), Some((12, "b")));
+        assert_eq!(super::first_to_die("BAD TERMINATION OF ONE OF YOUR APPLICATION"), None);
+    }
+}
