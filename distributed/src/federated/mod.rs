@@ -25,6 +25,9 @@
 mod aggregate;
 mod checkpoint;
 mod clients;
+#[cfg(feature = "fuzzing")]
+#[doc(hidden)]
+pub mod fuzzing;
 mod network;
 mod partition;
 mod protocol;

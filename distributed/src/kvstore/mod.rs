@@ -22,6 +22,9 @@
 
 mod builder;
 mod contribution;
+#[cfg(feature = "fuzzing")]
+#[doc(hidden)]
+pub mod fuzzing;
 mod journal;
 mod key;
 mod kind;

@@ -12,7 +12,7 @@ mod protocol;
 mod rank;
 mod roster;
 
-pub use address::LOCAL;
+pub use address::{LOCAL, parse_list};
 pub use hetr_system::trim_memory;
 pub use node::{Node, Settings};
 pub use protocol::Survey;

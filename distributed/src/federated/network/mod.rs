@@ -3,7 +3,7 @@
 mod builder;
 mod connection;
 mod event_loop;
-mod package;
+pub(super) mod package;
 
 use std::fmt;
 use std::net::SocketAddr;
