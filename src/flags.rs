@@ -113,12 +113,6 @@ impl Flags {
         self.devices.as_ref()
     }
 
-    #[cfg(feature = "language")]
-    /// Uses `split` if the flags give shares and no split.
-    pub(crate) fn or_sharing(self, split: Split) -> Self {
-        Self { split: self.split.or(self.shares.is_some().then_some(split)), ..self }
-    }
-
     pub(crate) fn has_file(&self) -> bool {
         self.placement.is_some()
     }

@@ -1,4 +1,4 @@
-//! Models in the ONNX format. `docs/onnx.md` says which ops and files can be read.
+//! Models in the ONNX format. `docs/reference/onnx.md` says which files can be read.
 //!
 //! ```
 //! use hetr::ndarray::Array2;
@@ -33,7 +33,7 @@ pub struct Import {
 }
 
 impl Import {
-    /// The model at `path`.
+    /// The model at `path`, or else `OWNER/REPO[@REVISION][/FILE]` on Hugging Face.
     pub fn new(path: impl Into<PathBuf>) -> Self {
         Self { path: path.into(), allows_outside_data: false, results: Vec::new() }
     }
@@ -57,13 +57,13 @@ impl Import {
     #[track_caller]
     pub fn into_graph(self, graph: &Graph) -> Result<Model<'_>> {
         graph.check()?;
-        let imported =
-            hetr_onnx::import(&self.path, self.allows_outside_data, &self.results, graph);
+        let path = hetr_io::huggingface::find_onnx(&self.path, hetr_onnx::data_files)?;
+        let imported = hetr_onnx::import(&path, self.allows_outside_data, &self.results, graph);
         // The working folder may change before the model is written.
-        let source = path::absolute(&self.path).unwrap_or_else(|_| self.path.clone());
+        let source = path::absolute(&path).unwrap_or_else(|_| path.clone());
         imported
             .map(|imported| Model(imported, source))
-            .map_err(|problem| errors::file(self.path, problem))
+            .map_err(|problem| errors::file(path, problem))
     }
 }
 

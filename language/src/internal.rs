@@ -1,5 +1,7 @@
 //! What the `hetr` command and the Python package need, and users must not see.
 
+use std::path::Path;
+
 use hetr_runtime::Result;
 
 pub use crate::openai::{Endpoint, Exchange};
@@ -23,17 +25,30 @@ pub fn sized_for(
     Ok((model, context))
 }
 
-/// The batch of a server, unless it is told.
-pub const SERVING_BATCH: usize = 16;
-/// Its context and that of a chat, unless they are told or the model has less.
-const SERVING_CONTEXT: usize = 8192;
+/// What the API calls the model that was opened by this name. Clients need not know any folders.
+pub fn name_of(model: &Path) -> String {
+    let whole = std::path::absolute(model).ok().filter(|path| path.exists());
+    let name = whole.as_deref().and_then(Path::file_name).unwrap_or(model.as_os_str());
+    name.to_string_lossy().trim_end_matches(".gguf").into()
+}
 
-/// `model` with a context for conversations, and a cache for two of them unless one is given.
-pub fn sized_for_serving(
-    model: LanguageModel,
-    context: Option<usize>,
-    cache: Option<usize>,
-) -> LanguageModel {
-    let context = context.unwrap_or(model.max_context().min(SERVING_CONTEXT));
-    model.context(context).cache(cache.unwrap_or(context.saturating_mul(2)))
+/// Reads a reply in each format, both whole and a character at a time, which must agree.
+#[cfg(feature = "fuzzing")]
+pub fn has_tool_call(reply: &str) -> bool {
+    use crate::tools::{CallReader, Format, Tool};
+
+    let parameters = serde_json::json!({ "properties": { "city": { "type": "string" } } });
+    let tools = std::sync::Arc::from([Tool { name: "f".into(), parameters, is_strict: false }]);
+    let has_call = |format: &Format| {
+        let mut reader = CallReader::new(*format, std::sync::Arc::clone(&tools));
+        let (text, calls) = reader.clone().read(reply, true);
+        let pieces = reply.chars().map(|c| reader.read(&c.to_string(), false).0);
+        let (streamed, (rest, last)) = (String::from_iter(pieces), reader.read("", true));
+        assert_eq!((streamed + &rest, last.len()), (text, calls.len()));
+        !calls.is_empty()
+    };
+    let listed = Format::Listed(&["[TOOL_CALLS]"]);
+    [Format::Tagged, Format::Xml, listed, Format::Named, Format::Bare]
+        .map(|own| has_call(&own))
+        .contains(&true)
 }

@@ -47,7 +47,7 @@ use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use hetr_runtime::internal::errors;
+use hetr_runtime::internal::{errors, shares_as_pipeline};
 use hetr_runtime::{Builder, Devices, Error, Result};
 use hetr_train::nn::{Quantize, Weights};
 
@@ -73,6 +73,10 @@ use self::tokenizer_config::TokenizerConfig;
 
 /// The context that a generator has room for, unless it is told or the model has less.
 const USUAL_CONTEXT: usize = 2048;
+/// The same for an engine.
+const SERVING_CONTEXT: usize = 8192;
+/// The batch of an engine, unless it is told.
+const SERVING_BATCH: usize = 16;
 /// The replies that may wait for an engine, unless it is told.
 const USUAL_QUEUE: usize = 128;
 /// The most tokens of all sequences together.
@@ -94,6 +98,9 @@ pub struct LanguageModel {
     expert_devices: Option<Devices>,
     batch: usize,
     context: usize,
+    /// Whether the user has set these two, since an engine has other defaults.
+    has_batch: bool,
+    has_context: bool,
     /// Those of the cache, if it has less than a whole context for each of the batch.
     pages: Option<usize>,
     queue: usize,
@@ -144,6 +151,8 @@ impl LanguageModel {
             expert_devices: None,
             batch: 1,
             context: description.context.min(USUAL_CONTEXT),
+            has_batch: false,
+            has_context: false,
             pages: None,
             queue: USUAL_QUEUE,
             description: description.into(),
@@ -160,7 +169,7 @@ impl LanguageModel {
     }
 
     /// Divides the experts of a mixture among these devices, wherever the rest of the model is.
-    pub fn experts_on(self, devices: impl Into<Devices>) -> Self {
+    pub fn experts(self, devices: impl Into<Devices>) -> Self {
         Self { expert_devices: Some(devices.into()), ..self }
     }
 
@@ -169,19 +178,19 @@ impl LanguageModel {
         Self { weights: self.weights.quantize(form), ..self }
     }
 
-    /// How many prompts are continued at once. The default is 1.
+    /// How many prompts are continued at once. The default is 1, and 16 for an engine.
     pub fn batch(self, batch: usize) -> Self {
-        Self { batch, ..self }
+        Self { batch, has_batch: true, ..self }
     }
 
-    /// How many tokens a prompt and its continuation may have. The default is 2048, or
-    /// [`max_context`](Self::max_context) if that is less.
+    /// How many tokens a prompt and its continuation may have. The default is 2048, and 8192 for an
+    /// engine, or [`max_context`](Self::max_context) if that is less.
     pub fn context(self, context: usize) -> Self {
-        Self { context, ..self }
+        Self { context, has_context: true, ..self }
     }
 
     /// How many tokens the cache holds for the whole batch: at least one context, and by default one
-    /// for each prompt. When it is full, the latest prompts wait.
+    /// for each prompt, or two for an engine. When it is full, the latest prompts wait.
     pub fn cache(self, tokens: usize) -> Self {
         Self { pages: Some(tokens.div_ceil(PAGE)), ..self }
     }
@@ -254,21 +263,27 @@ impl LanguageModel {
         Cache::new(self.batch, self.context, self.pools())
     }
 
-    /// Places the model as `settings` say, and has the devices load their weights.
+    /// Places the model as `settings` say, and has the devices load their weights. Shares without a
+    /// split are those of a pipeline.
     pub fn start(&self, settings: Builder) -> Result<Generator> {
         self.check()?;
-        Ok(Generator { runner: Runner::start(self, settings)? })
+        Ok(Generator { runner: Runner::start(self, shares_as_pipeline(settings))? })
     }
 
     /// The same for requests that come at any time. It compiles every plan that they can need.
     pub fn engine(&self, settings: Builder) -> Result<Engine> {
-        self.check()?;
+        let batch = if self.has_batch { self.batch } else { SERVING_BATCH };
+        let context =
+            if self.has_context { self.context } else { self.max_context().min(SERVING_CONTEXT) };
+        let pages = self.pages.or(Some(context.saturating_mul(2).div_ceil(PAGE)));
+        let model = Self { batch, context, pages, ..self.clone() };
+        model.check()?;
         if hetr_runtime::ranks() > 1 {
             return Err(Error::Setting(
                 "an engine runs in one process, and not in each rank; place it with --nodes or --hostfile".into(),
             ));
         }
-        Engine::start(self.clone(), settings)
+        Engine::start(model, shares_as_pipeline(settings))
     }
 
     fn check(&self) -> Result<()> {

@@ -72,6 +72,11 @@ impl Sampling {
         Self { biases: [&self.biases[..], &[(token, bias)]].concat(), ..self.clone() }
     }
 
+    /// Goes on past the tokens that end a text.
+    pub fn ignore_eos(&self) -> Self {
+        Self { ignores_end_tokens: true, ..self.clone() }
+    }
+
     /// Takes nothing from `generation_config.json` but the tokens that start and end a text.
     pub fn ignore_generation_config(&self) -> Self {
         Self { ignores_generation_config: true, ..self.clone() }

@@ -67,8 +67,6 @@ class Engine:
             quantize: Keeps float weights in a smaller form.
             experts: The devices to divide the experts of a mixture among.
         """
-        if placement.get("shares") and not placement.get("split"):
-            placement["split"] = "pipeline"
         adapters = [lora] if isinstance(lora, str | os.PathLike) else list(lora or ())
         if experts is not None and not isinstance(experts, str):
             experts = ",".join(experts)

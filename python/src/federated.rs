@@ -178,6 +178,9 @@ pub fn partition(
 ) -> Result<Vec<Vec<usize>>> {
     let rule = match rule {
         "iid" => Partition::Iid,
+        "shards" | "labels" if number.fract() != 0.0 || number < 0.0 => {
+            return Err(misuse(format!("{rule} takes a whole number, not {number}")));
+        }
         "shards" => Partition::Shards(number as usize),
         "dirichlet" => Partition::Dirichlet(number),
         "balanced_dirichlet" => Partition::BalancedDirichlet(number),

@@ -8,7 +8,7 @@ use clap::ValueEnum;
 use hetr::language::LanguageModel;
 use hetr::nn::Quantize;
 use hetr::{Devices, Error};
-use hetr_language::internal::{Endpoint, Exchange, SERVING_BATCH, sized_for_serving};
+use hetr_language::internal::{Endpoint, Exchange, name_of};
 use pyo3::prelude::*;
 
 use crate::error::{Result, misuse};
@@ -49,12 +49,13 @@ impl Engine {
             let model = lora.iter().try_fold(LanguageModel::open(&name)?, LanguageModel::lora)?;
             let model = quantize.into_iter().fold(model, LanguageModel::quantize);
             let experts = experts.map(|text| text.parse::<Devices>()).transpose()?;
-            let model = experts.into_iter().fold(model, LanguageModel::experts_on);
+            let model = experts.into_iter().fold(model, LanguageModel::experts);
             let model = queue.into_iter().fold(model, LanguageModel::queue);
-            let model = sized_for_serving(model, context, cache);
-            model.batch(batch.unwrap_or(SERVING_BATCH)).engine(flags.builder())
+            let model = context.into_iter().fold(model, LanguageModel::context);
+            let model = cache.into_iter().fold(model, LanguageModel::cache);
+            batch.into_iter().fold(model, LanguageModel::batch).engine(flags.builder())
         })?;
-        let (engine, name) = (Mutex::new(Some(engine.into())), name.display().to_string());
+        let (engine, name) = (Mutex::new(Some(engine.into())), name_of(&name));
         Ok(Self { engine, name, owner: std::process::id() })
     }
 

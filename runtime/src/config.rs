@@ -51,10 +51,10 @@ pub struct Builder {
     pub(crate) fills_job: bool,
     /// The devices if neither that nor they are given.
     pub(crate) fallback: Option<Devices>,
-    split: Option<Split>,
+    pub(crate) split: Option<Split>,
     recompute: bool,
     cluster: Option<PathBuf>,
-    shares: Option<Vec<u32>>,
+    pub(crate) shares: Option<Vec<u32>>,
     micro_batches: Option<usize>,
     placement: Option<PathBuf>,
 }

@@ -9,6 +9,7 @@ use crate::compile::Compiled;
 pub use crate::error::{at, constructors as errors};
 pub use crate::key::Batch;
 use crate::passes::Bound;
+pub use crate::progress::Task;
 pub use crate::results::{Spare, variable_source_op, variable_value};
 use crate::session::Session;
 pub use crate::session::Submitted;
@@ -79,6 +80,14 @@ pub fn builder(fill_job: bool, fallback: Option<Devices>) -> Builder {
     let mut builder = Builder::default();
     (builder.fills_job, builder.fallback) = (fill_job, fallback);
     builder
+}
+
+/// The same settings, in which shares without a split are those of a pipeline.
+pub fn shares_as_pipeline(settings: Builder) -> Builder {
+    match (&settings.split, &settings.shares) {
+        (None, Some(_)) => settings.split("pipeline".parse().expect("it is a split")),
+        _ => settings,
+    }
 }
 
 /// [`Transformer::computation`] for outputs that another thread has built.

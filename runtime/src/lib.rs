@@ -19,6 +19,8 @@ mod number;
 pub mod passes;
 mod plan;
 mod profile;
+#[allow(missing_docs)]
+mod progress;
 mod reference;
 mod results;
 #[allow(missing_docs)]

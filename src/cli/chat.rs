@@ -3,15 +3,15 @@
 use std::io;
 use std::time::{Duration, Instant};
 
-use hetr_language::internal::sized_for_serving;
 use hetr_launcher::signal::{Catcher, SIGINT};
-use hetr_runtime::internal::errors;
+use hetr_runtime::internal::{Task, errors};
 use rustyline::DefaultEditor;
 use rustyline::error::ReadlineError;
+use serde_json::json;
 
-use super::language::{ModelFlags, SamplingFlags, settings, write};
-use super::remark;
-use crate::language::{End, Engine, Message, Reply, Request, Sampling, Stream};
+use super::language::{ModelFlags, SamplingFlags, end_name, write};
+use super::{Format, remark};
+use crate::language::{End, Engine, LanguageModel, Message, Reply, Request, Sampling, Stream};
 use crate::{Error, Flags, Result};
 
 const HELP: &str = "Ctrl-C stops a reply, /reset starts anew, and /exit or Ctrl-D leaves.";
@@ -36,6 +36,7 @@ pub struct Chat {
 
 struct Conversation {
     engine: Engine,
+    format: Format,
     sampling: Sampling,
     system: Option<Message>,
     /// What the user said and what the model answered.
@@ -43,14 +44,16 @@ struct Conversation {
 }
 
 impl Chat {
-    pub fn carry_out(self) -> Result<()> {
-        let model = sized_for_serving(self.model.open()?, self.context, None);
+    pub fn carry_out(self, format: Format) -> Result<()> {
+        let model =
+            self.context.into_iter().fold(self.model.open()?.batch(1), LanguageModel::context);
         if !model.is_chat() {
             let problem = "it has no chat template; `hetr generate` continues a text with it";
             return Err(errors::file(self.model.model, problem.into()));
         }
         let mut conversation = Conversation {
-            engine: model.engine(settings(self.placement)?)?,
+            engine: model.engine(self.placement.builder())?,
+            format,
             sampling: self.sampling.sampling(),
             system: self.system.as_deref().map(Message::system),
             turns: Vec::new(),
@@ -118,16 +121,19 @@ impl Conversation {
     fn say(&mut self, text: &str, is_interactive: bool) -> Result<bool> {
         let (message, since, catcher) = (Message::user(text), Instant::now(), Catcher::start());
         let (mut stream, mut reply, mut first) = (self.ask(&message)?, Reply::default(), None);
-        let mut shown = Ok(());
+        let (mut shown, mut task) = (Ok(()), Some(Task::start("reading")));
+        let write = |text: &str| if self.format == Format::Text { write(text) } else { Ok(()) };
         while catcher.received().is_none() && reply.end.is_none() && shown.is_ok() {
             if stream.wait(TICK)
                 && let Some(piece) = stream.next().transpose()?
             {
                 first.get_or_insert(since.elapsed());
+                task = None;
                 shown = write(&piece.text);
                 reply.push(piece);
             }
         }
+        drop(task);
         match shown.and_then(|()| write("\n")) {
             Err(error) if error.kind() == io::ErrorKind::BrokenPipe => return Ok(false),
             shown => shown.map_err(|error| errors::file("stdout".into(), error.to_string()))?,
@@ -146,6 +152,15 @@ impl Conversation {
             "[{prompt} prompt tokens, {cached} cached, in {first:.0?}; {new} new tokens at {rate:.1} tokens/s{}]",
             if is_cut { "; the context is full" } else { "" }
         ));
+        self.format.json(json!({
+            "text": reply.text,
+            "tokens": reply.tokens,
+            "end": end_name(reply.end),
+            "prompt_tokens": prompt,
+            "cached_tokens": cached,
+            "prompt_ms": 1e3 * first.as_secs_f64(),
+            "token_ms": 1e3 / rate,
+        }))?;
         self.turns.push([message, Message::from(&reply)]);
         Ok(true)
     }

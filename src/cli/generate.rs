@@ -6,12 +6,12 @@ use std::path::PathBuf;
 
 use bytesize::ByteSize;
 use hetr_graph::Array;
-use hetr_runtime::internal::errors;
+use hetr_runtime::internal::{Task, errors};
 use hetr_train::internal::ArraysExt;
 use serde_json::json;
 
-use super::language::{ModelFlags, SamplingFlags, settings, write};
-use super::{print, remark};
+use super::language::{ModelFlags, SamplingFlags, end_name, write};
+use super::{Format, remark};
 use crate::data::Arrays;
 use crate::language::{Continuation, End, Generation, LanguageModel};
 use crate::{DeviceCost, Flags, Result};
@@ -31,9 +31,6 @@ pub struct Generate {
     /// Write the first prompt's `tokens`, with its continuation, and the `logits` after each to this .npz or .safetensors file
     #[arg(long, value_name = "FILE", value_parser = archive)]
     logits: Option<PathBuf>,
-    /// Print the texts, tokens and times as JSON, at the end
-    #[arg(long)]
-    json: bool,
     #[command(flatten)]
     placement: Flags,
 }
@@ -45,19 +42,21 @@ fn archive(text: &str) -> Result<PathBuf, &'static str> {
 }
 
 impl Generate {
-    pub fn carry_out(self) -> Result<()> {
+    pub fn carry_out(self, format: Format) -> Result<()> {
         self.logits.iter().try_for_each(|path| hetr_io::check_writable(path))?;
         let (model, sampling) = (self.model.open()?, self.sampling.sampling());
         let model = if self.raw { model.raw() } else { model };
         let lengths = self.prompt.iter().map(|prompt| Ok(model.tokens(prompt)?.len()));
         let lengths = lengths.collect::<Result<Vec<_>>>()?;
         let (model, context) = hetr_language::internal::sized_for(model, &lengths, &sampling)?;
-        let mut generator = model.start(settings(self.placement)?)?;
+        let mut generator = model.start(self.placement.builder())?;
 
         // The first continuation is shown as it comes, and the others when all have ended.
-        let (is_shown, mut written) = (crate::rank() == 0 && !self.json, Ok(()));
+        let (is_shown, mut written) = (crate::rank() == 0 && format == Format::Text, Ok(()));
+        let mut task = Some(Task::start("generating"));
         let generation = generator.stream(&self.prompt, &sampling, |number, text| {
             if is_shown && number == 0 && written.is_ok() {
+                task = None;
                 written = write(text);
             }
             // Ranks must stay in step.
@@ -67,6 +66,7 @@ impl Generate {
                 ControlFlow::Continue(())
             }
         })?;
+        drop(task);
         let devices = generator.devices()?;
         if let Some(path) = &self.logits {
             let tokens =
@@ -109,7 +109,7 @@ impl Generate {
                 }
             }
         }
-        if self.json { print(to_json(&generation, &devices)) } else { Ok(()) }
+        format.json(to_json(&generation, &devices))
     }
 }
 
@@ -175,12 +175,7 @@ fn summary(
 
 fn to_json(generation: &Generation, devices: &[DeviceCost]) -> serde_json::Value {
     let continuations = generation.continuations.iter().map(|continuation| {
-        let end = match continuation.end {
-            End::Text => "text",
-            End::MaxTokens => "max_tokens",
-            End::Context => "context",
-            _ => "stopped",
-        };
+        let end = end_name(Some(continuation.end));
         json!({ "text": continuation.text, "tokens": continuation.tokens, "end": end })
     });
     let device = |cost: &DeviceCost| json!({ "device": cost.device.to_string(), "peak_bytes": cost.peak_bytes });

@@ -3,10 +3,11 @@
 use std::io::{self, IsTerminal, Write};
 use std::path::PathBuf;
 
-use super::{not_negative, printable};
-use crate::language::{LanguageModel, Sampling};
+use super::not_negative;
+use super::output::printable;
+use crate::language::{End, LanguageModel, Sampling};
 use crate::nn::Quantize;
-use crate::{Builder, Devices, Flags, Result};
+use crate::{Devices, Result};
 
 #[derive(clap::Args)]
 pub struct ModelFlags {
@@ -29,7 +30,7 @@ impl ModelFlags {
         let model =
             self.lora.iter().try_fold(LanguageModel::open(&self.model)?, LanguageModel::lora)?;
         let model = self.quantize.into_iter().fold(model, LanguageModel::quantize);
-        Ok(self.experts.iter().cloned().fold(model, LanguageModel::experts_on))
+        Ok(self.experts.iter().cloned().fold(model, LanguageModel::experts))
     }
 }
 
@@ -62,6 +63,9 @@ pub struct SamplingFlags {
     /// End the text just before this would appear in it; may be repeated
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
     stop: Vec<String>,
+    /// Go on past the tokens that end a text
+    #[arg(long)]
+    ignore_eos: bool,
     /// Take none of the model's defaults but the tokens that start and end a text
     #[arg(long)]
     ignore_generation_config: bool,
@@ -102,13 +106,9 @@ impl SamplingFlags {
         }
         sampling = self.top_k.iter().fold(sampling, |sampling, &count| sampling.top_k(count));
         sampling = self.stop.iter().fold(sampling, |sampling, text| sampling.stop(text));
+        sampling = if self.ignore_eos { sampling.ignore_eos() } else { sampling };
         if self.ignore_generation_config { sampling.ignore_generation_config() } else { sampling }
     }
-}
-
-/// Shares without a split are those of a pipeline.
-pub fn settings(placement: Flags) -> Result<Builder> {
-    Ok(placement.or_sharing("pipeline".parse()?).builder())
 }
 
 /// A file or a pipe gets the very text.
@@ -116,4 +116,14 @@ pub fn write(text: &str) -> io::Result<()> {
     let mut stdout = io::stdout();
     let text = if stdout.is_terminal() { printable(text) } else { text.into() };
     stdout.write_all(text.as_bytes()).and_then(|()| stdout.flush())
+}
+
+/// Why a text has ended, for `--json`.
+pub fn end_name(end: Option<End>) -> &'static str {
+    match end {
+        Some(End::Text) => "text",
+        Some(End::MaxTokens) => "max_tokens",
+        Some(End::Context) => "context",
+        _ => "stopped",
+    }
 }

@@ -10,8 +10,9 @@ use hetr_launcher::MAX_DEVICES;
 use hetr_launcher::launch::servers::Servers;
 use hetr_launcher::launch::{self, SIGNALLED, Signals};
 use hetr_runtime::internal::{at, interface, read_hostfile, trusts_network};
+use serde_json::json;
 
-use super::remark;
+use super::{Format, remark};
 use crate::{LaunchError, Result};
 
 /// The seconds between snapshots, unless a flag says otherwise.
@@ -54,7 +55,7 @@ pub struct Launch {
 }
 
 impl Launch {
-    pub fn carry_out(self) -> Result<()> {
+    pub fn carry_out(self, format: Format) -> Result<()> {
         let hosts = self.hostfile.as_deref().map(read_hostfile).transpose()?.unwrap_or_default();
         let size = self.ranks.map_or(hosts.slots(), usize::from);
         hetr_launcher::Job::check_size(size)?;
@@ -66,7 +67,10 @@ impl Launch {
             Some(count) => self.run_with_servers(&launch, count.into(), &mut signals)?,
             None => self.run_ranks(&launch, &mut signals)?,
         }
-        signals.first().map_or(Ok(()), |signal| std::process::exit(SIGNALLED + signal))
+        if let Some(signal) = signals.first() {
+            std::process::exit(SIGNALLED + signal);
+        }
+        format.json(json!({ "ranks": size, "servers": self.servers.unwrap_or(0) }))
     }
 
     fn run_ranks(&self, launch: &launch::Launch, signals: &mut Signals) -> Result<()> {
@@ -147,7 +151,7 @@ pub struct ParameterServer {
 
 #[cfg(feature = "distributed")]
 impl ParameterServer {
-    pub fn carry_out(self) -> Result<()> {
+    pub fn carry_out(self, format: Format) -> Result<()> {
         use crate::kvstore::Server;
 
         let Some(address) = self.listen else {
@@ -159,6 +163,7 @@ impl ParameterServer {
         let server = Server::bind(&address)?.trusted_network(is_trusted);
         let server = hetr_distributed::internal::owning_process(server);
         remark(format!("listening at {}", server.address()));
+        format.json(json!({ "listen": server.address() }))?;
         self.snapshot
             .into_iter()
             .fold(server, |server, path| server.snapshot(path, self.snapshot_every))

@@ -1,4 +1,4 @@
-//! The `hetr` command. Results go to stdout or to files, and everything else to stderr.
+//! The `hetr` command.
 
 #[cfg(feature = "language")]
 mod chat;
@@ -11,6 +11,7 @@ mod language;
 mod launch;
 mod model;
 mod node;
+mod output;
 mod plan;
 mod run;
 #[cfg(feature = "serve")]
@@ -18,26 +19,23 @@ mod serve;
 mod train;
 
 use std::ffi::OsString;
-use std::fmt::Display;
-use std::io::{self, Write};
 use std::path::Path;
 use std::time::Duration;
 
 use clap::{CommandFactory, Parser};
 use hetr_launcher::signal;
-use hetr_runtime::internal::errors;
-use hetr_train::internal::ArraysExt;
+use serde_json::json;
 
 #[cfg(not(feature = "serve"))]
 use self::LeftOut as Serve;
+use self::output::{Format, remark};
 #[cfg(feature = "serve")]
 use self::serve::Serve;
 #[cfg(not(feature = "language"))]
 use self::{LeftOut as Chat, LeftOut as Generate};
 #[cfg(feature = "language")]
 use self::{chat::Chat, generate::Generate};
-use crate::data::Arrays;
-use crate::{DType, Error, Result};
+use crate::{Error, Result};
 
 const ABOUT_FILES: &str = "\
 A MODEL is an .onnx file, a graph in hetr's JSON, or OWNER/REPO[@REVISION][/FILE] on Hugging Face.
@@ -47,6 +45,15 @@ Exit status: 0 when done, 1 after a failure, 2 for wrong usage, 128 + N after si
 /// Runs, explains and trains a model on any devices, with the answer that one device would give.
 #[derive(Parser)]
 #[command(name = "hetr", version, after_help = ABOUT_FILES)]
+struct Line {
+    #[command(subcommand)]
+    command: Command,
+    /// Print results and errors as JSON, an object on each line
+    #[arg(long, global = true, display_order = 500)]
+    json: bool,
+}
+
+#[derive(clap::Subcommand)]
 enum Command {
     /// Compute a model's outputs
     #[command(after_help = "Examples:
@@ -170,43 +177,46 @@ fn needs_feature<T>(what: &str, feature: &str) -> Result<T> {
 /// Runs a command line, which starts with the program's name, and returns the exit status.
 pub fn main(arguments: impl IntoIterator<Item = OsString>) -> u8 {
     crate::init_logging();
-    let command = Command::parse_from(arguments);
+    let Line { command, json } = Line::parse_from(arguments);
+    let format = if json { Format::Json } else { Format::Text };
     if matches!(command, Command::Run(_) | Command::Plan(_) | Command::Train(_)) {
         signal::clean_up_before_ending();
     }
     let outcome = match command {
-        Command::Run(command) => command.carry_out(),
-        Command::Plan(command) => command.carry_out(),
-        Command::Check(command) => command.carry_out(),
-        Command::Bench(command) => command.carry_out(),
-        Command::Train(command) => command.carry_out(),
+        Command::Run(command) => command.carry_out(format),
+        Command::Plan(command) => command.carry_out(format),
+        Command::Check(command) => command.carry_out(format),
+        Command::Bench(command) => command.carry_out(format),
+        Command::Train(command) => command.carry_out(format),
         #[cfg(feature = "language")]
-        Command::Generate(command) => command.carry_out(),
+        Command::Generate(command) => command.carry_out(format),
         #[cfg(not(feature = "language"))]
         Command::Generate(_) => needs_feature("generating text", "language"),
         #[cfg(feature = "language")]
-        Command::Chat(command) => command.carry_out(),
+        Command::Chat(command) => command.carry_out(format),
         #[cfg(not(feature = "language"))]
         Command::Chat(_) => needs_feature("a chat", "language"),
         #[cfg(feature = "serve")]
-        Command::Serve(command) => command.carry_out(),
+        Command::Serve(command) => command.carry_out(format),
         #[cfg(not(feature = "serve"))]
         Command::Serve(_) => needs_feature("serving a model", "serve"),
-        Command::Devices(command) => command.carry_out(),
+        Command::Devices(command) => command.carry_out(format),
         Command::Completions { shell } => {
             let mut script = Vec::new();
-            clap_complete::generate(shell, &mut Command::command(), "hetr", &mut script);
-            print(String::from_utf8_lossy(&script).trim_end())
+            clap_complete::generate(shell, &mut Line::command(), "hetr", &mut script);
+            let script = String::from_utf8_lossy(&script);
+            format.show(script.trim_end(), json!({ "script": script }))
         }
-        Command::Node(command) => command.carry_out(),
-        Command::Launch(command) => command.carry_out(),
+        Command::Node(command) => command.carry_out(format),
+        Command::Launch(command) => command.carry_out(format),
         #[cfg(feature = "distributed")]
-        Command::ParameterServer(command) => command.carry_out(),
+        Command::ParameterServer(command) => command.carry_out(format),
         #[cfg(not(feature = "distributed"))]
         Command::ParameterServer(_) => needs_feature("a parameter server", "distributed"),
         Command::Server { driver, wait, key } => {
             hetr_launcher::serve(&driver, Duration::from_secs(wait.into()), key.as_deref())
                 .map_err(Error::from)
+                .and_then(|()| format.json(json!({ "driver": driver })))
         }
         Command::Agent => match hetr_launcher::launch::agent() {
             Ok(status) => return status,
@@ -216,8 +226,11 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>) -> u8 {
     let Err(error) = outcome else { return 0 };
     let Error::Interrupted { signal, checkpoint, .. } = &error else {
         remark(format!("error: {error}"));
+        _ = format.json(json!({ "error": error.to_string() }));
         return 1;
     };
+    let saved = checkpoint.as_ref().map(|path| path.to_string_lossy());
+    _ = format.json(json!({ "error": error.to_string(), "checkpoint": saved }));
     let folder = checkpoint.as_deref().and_then(Path::parent).filter(|_| crate::rank() == 0);
     if let Some(folder) = folder {
         let flag = format!("--checkpoint {}", folder.display());
@@ -226,41 +239,7 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>) -> u8 {
     signal::exit_status(*signal)
 }
 
-/// Writes a result. A reader that has had enough, such as `head`, is no failure. All ranks have
-/// the same results, so only the first writes them.
-fn print(text: impl Display) -> Result<()> {
-    if crate::rank() > 0 {
-        return Ok(());
-    }
-    match writeln!(io::stdout(), "{}", printable(text)) {
-        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
-            Err(errors::file("stdout".into(), error.to_string()))
-        }
-        _ => Ok(()),
-    }
-}
-
-fn remark(text: impl Display) {
-    // In one write, so that the lines of several ranks do not mix.
-    let _ = io::stderr().write_all((printable(text) + "\n").as_bytes());
-}
-
-/// Names from a model must not steer the terminal.
-fn printable(text: impl Display) -> String {
-    text.to_string().replace(|c: char| c.is_control() && !"\n\t".contains(c), "\u{fffd}")
-}
-
 fn not_negative(text: &str) -> Result<f64, &'static str> {
     let number = text.trim().parse().ok().filter(|number| (0.0..f64::INFINITY).contains(number));
     number.ok_or("write a number that is not negative, such as 1e-3")
-}
-
-/// Writes the results of a command. NumPy has no bf16, so its files get the same values as f32.
-fn write_arrays(mut arrays: Arrays, path: &Path) -> Result<()> {
-    if !path.extension().is_some_and(|suffix| suffix.eq_ignore_ascii_case("safetensors")) {
-        let narrow = arrays.iter().filter(|(_, array)| array.dtype() == DType::BF16);
-        let widened = narrow.map(|(name, array)| (name.to_owned(), array.cast(DType::F32)));
-        Vec::from_iter(widened).into_iter().for_each(|(name, array)| arrays.insert(&name, array));
-    }
-    arrays.write(path)
 }

@@ -1,6 +1,5 @@
 //! `hetr node`.
 
-use std::io::{self, Write};
 use std::num::NonZeroUsize;
 use std::thread;
 use std::time::Duration;
@@ -11,8 +10,9 @@ use hetr_launcher::nodes::{self, KEY, Settings, Survey};
 use hetr_launcher::signal::{self, Catcher};
 use hetr_launcher::world::listen_at;
 use hetr_runtime::internal::trusts_network;
+use serde_json::json;
 
-use super::remark;
+use super::{Format, remark};
 use crate::{Error, Result};
 
 #[derive(clap::Args)]
@@ -61,7 +61,7 @@ pub fn describe(Survey { threads, memory, gpus, .. }: &Survey) -> String {
 }
 
 impl Node {
-    pub fn carry_out(self) -> Result<()> {
+    pub fn carry_out(self, format: Format) -> Result<()> {
         let given =
             Secret::from_variable(KEY).map_err(|error| Error::Setting(error.to_string()))?;
         let (key, socket) =
@@ -81,9 +81,11 @@ impl Node {
         let (node, catcher) = (nodes::Node::start(socket, settings)?, Catcher::start());
         if given.is_none() {
             remark("made a key; paste this line wherever you use the node or start another:");
-            _ = writeln!(io::stdout(), "export {KEY}={}", key.expose());
+            format.text(format!("export {KEY}={}", key.expose()))?;
         }
         remark(format!("listening at {} with {}", node.address(), describe(&node.survey())));
+        let made = given.is_none().then(|| key.expose());
+        format.json(json!({ "listen": node.address(), "key": made }))?;
         loop {
             match catcher.received() {
                 Some(received) => std::process::exit(signal::exit_status(received).into()),

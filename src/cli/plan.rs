@@ -1,15 +1,14 @@
 //! `hetr plan`.
 
-use std::io::Write;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use hetr_graph::{Binding, Function};
-use hetr_io::AtomicFile;
-use hetr_runtime::internal::{ComputationExt, PlanExt, TransformerExt, at};
+use hetr_runtime::internal::{ComputationExt, PlanExt, TransformerExt};
 use serde_json::{Value, json};
 
 use super::model::{Model, ModelArgs};
-use super::{print, remark};
+use super::output::write_text;
+use super::{Format, remark};
 use crate::passes::{AxesUpdate, Communication, DeviceAssign, Distributed};
 use crate::{DeviceCost, Graph, Result, TransferCost};
 
@@ -35,14 +34,11 @@ pub struct Plan {
     /// Show every op as it is after this pass
     #[arg(long, value_name = "PASS", ignore_case = true)]
     after: Option<Pass>,
-    /// Print the costs as JSON
-    #[arg(long, conflicts_with_all = ["after", "dot"])]
-    json: bool,
     /// Write the graph to this file in Graphviz's language
     #[arg(long, value_name = "FILE")]
     dot: Option<PathBuf>,
     /// Write a page with the graph after each pass, a timeline and memory to this file
-    #[arg(long, value_name = "FILE", conflicts_with_all = ["after", "dot", "json"])]
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["after", "dot"])]
     html: Option<PathBuf>,
     /// Show this file from --trace beside the predicted timeline
     #[arg(long, value_name = "FILE", requires = "html")]
@@ -62,7 +58,7 @@ fn axis(text: &str) -> Result<(String, usize), &'static str> {
 }
 
 impl Plan {
-    pub fn carry_out(self) -> Result<()> {
+    pub fn carry_out(self, format: Format) -> Result<()> {
         let mut graph = Graph::new();
         let model = self.model.read(&mut graph)?;
         let function = Function::of(&model.results().collect::<Vec<_>>())?;
@@ -84,38 +80,38 @@ impl Plan {
         let plan = || hetr.computation(model.results())?.plan_of(binding.clone());
         let text = match self.after {
             None if self.dot.is_some() => plan()?.to_dot(),
-            None => self.report(&plan()?)?,
+            None => return self.report(&plan()?, format),
             Some(Pass::Simplify) => shown!(bound()?),
             Some(Pass::DeviceAssign) => shown!(DeviceAssign.run(&bound()?)),
             Some(Pass::Communication) => shown!(connected()?),
             Some(Pass::Distributed) => shown!(Distributed.run(&connected()?)),
             Some(Pass::AxesUpdate) => shown!(AxesUpdate.run(&Distributed.run(&connected()?))),
         };
-        self.dot.as_ref().map_or_else(|| print(text.trim_end()), |path| write(path, &text))
+        match &self.dot {
+            Some(path) => write_text(path, &text).and_then(|()| format.json(json!({}))),
+            None => format.show(text.trim_end(), json!({ "text": text })),
+        }
     }
 
-    /// Writes the files that are asked for, and returns the table or the JSON.
-    fn report(&self, plan: &crate::Plan) -> Result<String> {
+    /// Writes the files that are asked for, and shows the costs.
+    fn report(&self, plan: &crate::Plan, format: Format) -> Result<()> {
         let prediction = match plan.predict() {
             Err(error) if self.html.is_none() && self.pin.is_none() => {
                 remark(format!(
                     "warning: there are no times, because the devices cannot be measured; --cluster describes them. {error}"
                 ));
-                return Ok(if self.json { to_json(plan).to_string() } else { plan.to_string() });
+                return format.show(plan.to_string().trim_end(), to_json(plan));
             }
             outcome => outcome?,
         };
-        self.html
-            .iter()
-            .try_for_each(|path| write(path, &prediction.to_html(self.measured.as_deref())?))?;
-        self.pin.iter().try_for_each(|path| write(path, &prediction.to_placement()))?;
-        if !self.json {
-            return Ok(prediction.to_string());
-        }
+        self.html.iter().try_for_each(|path| {
+            write_text(path, &prediction.to_html(self.measured.as_deref())?)
+        })?;
+        self.pin.iter().try_for_each(|path| write_text(path, &prediction.to_placement()))?;
         let mut json = to_json(plan);
         json["predicted_ms"] = (prediction.time().as_secs_f64() * 1e3).into();
         json["strategy"] = prediction.strategy().into();
-        Ok(json.to_string())
+        format.show(prediction.to_string().trim_end(), json)
     }
 
     fn binding(&self, model: &Model<'_>, function: &Function) -> Result<Binding> {
@@ -139,10 +135,6 @@ impl Plan {
         };
         function.open_axes().iter().map(length).collect()
     }
-}
-
-pub fn write(path: &Path, text: &str) -> Result<()> {
-    at(path, |path| AtomicFile::replace(path, |mut file| file.write_all(text.as_bytes())))
 }
 
 fn to_json(plan: &crate::Plan) -> Value {

@@ -3,13 +3,14 @@
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
-use hetr_graph::with_element;
-use hetr_runtime::internal::{ComputationExt, PlanExt, ResultsExt, TransformerExt};
+use hetr_graph::{Array, Scalar, with_element};
+use hetr_runtime::internal::{ComputationExt, PlanExt, ResultsExt, Task, TransformerExt};
 use hetr_train::internal::ArraysExt;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::model::{Model, ModelArgs, note_unused};
-use super::{not_negative, print, remark};
+use super::output::write_arrays;
+use super::{Format, not_negative, remark};
 use crate::data::Arrays;
 use crate::{Computation, Error, Graph, KernelTime, Result, Transformer};
 
@@ -67,21 +68,46 @@ pub struct Run {
 }
 
 impl Run {
-    pub fn carry_out(self) -> Result<()> {
+    pub fn carry_out(self, format: Format) -> Result<()> {
         self.output.iter().try_for_each(|path| hetr_io::check_writable(path))?;
         let mut graph = Graph::new();
         let ready = self.call.prepare(&mut graph)?;
+        let task = Task::start("running");
         let (results, mut outputs) = (ready.computation.run(ready.inputs.feeds())?, Arrays::new());
+        drop(task);
         for (name, output) in &ready.model.outputs {
             outputs.insert(name, results.array(*output)?.clone());
         }
+        let has_values = self.output.is_none() && format == Format::Json;
+        let described = outputs.iter().map(|(name, array)| (name, to_json(array, has_values)));
+        let json = json!({ "outputs": Value::from_iter(described) });
         match self.output {
-            Some(path) => super::write_arrays(outputs, &path),
+            Some(path) => write_arrays(outputs, &path)?,
+            None if format == Format::Json => {}
             None => outputs.iter().try_for_each(|(name, array)| {
                 let elements = with_element!(array.dtype(), T => array.view::<T>().map(|view| view.to_string()));
-                print(format!("{name}: {}{:?}\n{}", array.dtype(), array.shape(), elements.unwrap_or_default()))
-            }),
+                format.text(format!("{name}: {}{:?}\n{}", array.dtype(), array.shape(), elements.unwrap_or_default()))
+            })?,
         }
+        format.json(json)
+    }
+}
+
+fn to_json(array: &Array, has_values: bool) -> Value {
+    let mut json = json!({ "dtype": array.dtype().to_string(), "shape": array.shape() });
+    if has_values {
+        json["values"] = array.scalars().map(scalar_to_json).collect();
+    }
+    json
+}
+
+/// JSON has no number for "NaN", "inf" and "-inf".
+fn scalar_to_json(scalar: Scalar) -> Value {
+    match scalar {
+        Scalar::Bool(value) => value.into(),
+        Scalar::Int(value) => json!(value),
+        Scalar::Float(value) if value.is_finite() => value.into(),
+        Scalar::Float(value) => value.to_string().into(),
     }
 }
 
@@ -96,7 +122,7 @@ pub struct Check {
 }
 
 impl Check {
-    pub fn carry_out(self) -> Result<()> {
+    pub fn carry_out(self, format: Format) -> Result<()> {
         let mut graph = Graph::new();
         let ready = self.call.prepare(&mut graph)?;
         if let [only] = &ready.hetr.transformers()[..] {
@@ -108,7 +134,10 @@ impl Check {
             || ready.computation.has_16_bit_floats(&Vec::from_iter(ready.inputs.feeds()))?;
         let tolerance = self.tolerance.unwrap_or(if rounds { 2e-2 } else { 1e-4 });
         match ready.computation.check(ready.inputs.feeds(), tolerance)? {
-            None => print(format!("every op agrees with one device, to {tolerance:e}")),
+            None => format.show(
+                format!("every op agrees with one device, to {tolerance:e}"),
+                json!({ "tolerance": tolerance }),
+            ),
             Some(difference) => Err(Error::Data(difference.to_string())),
         }
     }
@@ -122,9 +151,6 @@ pub struct Bench {
     /// Also show the time, GFLOP/s and GB/s of each kind of kernel
     #[arg(long)]
     profile: bool,
-    /// Print one line of JSON
-    #[arg(long)]
-    json: bool,
     #[command(flatten)]
     call: Call,
 }
@@ -134,7 +160,7 @@ impl Bench {
     const MOST_PROFILED: usize = 100;
     const LEAST_TIME: Duration = Duration::from_secs(2);
 
-    pub fn carry_out(self) -> Result<()> {
+    pub fn carry_out(self, format: Format) -> Result<()> {
         let (mut graph, since) = (Graph::new(), Instant::now());
         let milliseconds = |since: Instant| since.elapsed().as_secs_f64() * 1e3;
         let ready = self.call.prepare(&mut graph)?;
@@ -143,6 +169,7 @@ impl Bench {
             let since = Instant::now();
             ready.computation.run(ready.inputs.feeds()).map(|_| milliseconds(since))
         };
+        let task = Task::start("timing calls");
         let (first_ms, since, mut times) = (time()?, Instant::now(), Vec::new());
         while match self.calls {
             Some(calls) => times.len() < calls as usize,
@@ -161,25 +188,31 @@ impl Bench {
                 ready.computation.profile(ready.inputs.feeds(), calls.min(Self::MOST_PROFILED))
             })
             .transpose()?;
-        let kernel = |KernelTime { device, kernel, count, time, flops, bytes, .. }: &KernelTime| json!({ "device": device, "kernel": kernel, "count": count, "ms": time.as_secs_f64() * 1e3, "flops": flops, "bytes": bytes });
-        profile
-            .iter()
-            .filter(|_| !self.json)
-            .try_for_each(|profile| print(format!("{profile}\n")))?;
-        print(match self.json {
-            true => json!({
+        drop(task);
+        let kernel = |KernelTime { device, kernel, count, time, flops, bytes, .. }: &KernelTime| {
+            json!({
+                "device": device,
+                "kernel": kernel,
+                "count": count,
+                "ms": time.as_secs_f64() * 1e3,
+                "flops": flops,
+                "bytes": bytes,
+            })
+        };
+        profile.iter().try_for_each(|profile| format.text(format!("{profile}\n")))?;
+        format.show(
+            format!(
+                "load and compile {load_ms:>10.3} ms\nfirst call       {first_ms:>10.3} ms\n\
+                 later calls      {step_ms:>10.3} ms (the median of {calls}; the best is {best_ms:.3})"
+            ),
+            json!({
                 "load_ms": load_ms,
                 "first_ms": first_ms,
                 "step_ms": step_ms,
                 "best_ms": best_ms,
                 "calls": calls,
-                "kernels": profile.map(|profile| profile.kernels.iter().map(kernel).collect::<Vec<_>>()),
-            })
-            .to_string(),
-            false => format!(
-                "load and compile {load_ms:>10.3} ms\nfirst call       {first_ms:>10.3} ms\n\
-                 later calls      {step_ms:>10.3} ms (the median of {calls}; the best is {best_ms:.3})"
-            ),
-        })
+                "kernels": profile.map(|profile| Value::from_iter(profile.kernels.iter().map(kernel))),
+            }),
+        )
     }
 }

@@ -1,16 +1,14 @@
 //! `hetr serve`
 
-use std::io::{self, Write};
-use std::path::Path;
-
 use hetr_comm::channel::Secret;
-use hetr_language::internal::{SERVING_BATCH, sized_for_serving};
+use hetr_language::internal::name_of;
 use hetr_launcher::signal::Catcher;
+use serde_json::json;
 
-use super::language::{ModelFlags, settings};
+use super::language::ModelFlags;
 use super::node::address;
-use super::remark;
-use crate::language::Server;
+use super::{Format, remark};
+use crate::language::{LanguageModel, Server};
 use crate::{Error, Flags, Result};
 
 const KEY: &str = "HETR_API_KEY";
@@ -32,9 +30,9 @@ pub struct Serve {
     /// The most tokens of a prompt and its reply [default: 8192, or the model's if less]
     #[arg(long, value_name = "N")]
     context: Option<usize>,
-    /// How many replies are made at once
-    #[arg(long, value_name = "N", default_value_t = SERVING_BATCH)]
-    batch: usize,
+    /// How many replies are made at once [default: 16]
+    #[arg(long, value_name = "N")]
+    batch: Option<usize>,
     /// How many tokens the cache holds for all of them [default: two contexts]
     #[arg(long, value_name = "N")]
     cache: Option<usize>,
@@ -45,15 +43,8 @@ pub struct Serve {
     placement: Flags,
 }
 
-/// Clients need not know this machine's folders.
-fn name_of(model: &Path) -> String {
-    let whole = std::path::absolute(model).ok().filter(|path| path.exists());
-    let name = whole.as_deref().and_then(Path::file_name).unwrap_or(model.as_os_str());
-    name.to_string_lossy().trim_end_matches(".gguf").into()
-}
-
 impl Serve {
-    pub fn carry_out(self) -> Result<()> {
+    pub fn carry_out(self, format: Format) -> Result<()> {
         let given =
             Secret::from_variable(KEY).map_err(|error| Error::Setting(error.to_string()))?;
         let server = given
@@ -62,14 +53,16 @@ impl Serve {
             .try_fold(Server::bind(&self.listen)?, Server::with_key)?;
         let server =
             self.allow_origin.iter().map(String::as_str).try_fold(server, Server::allow_origin)?;
-        let model =
-            sized_for_serving(self.model.open()?, self.context, self.cache).batch(self.batch);
-        let model = self.queue.into_iter().fold(model, |model, queue| model.queue(queue));
-        let (engine, catcher) = (model.engine(settings(self.placement)?)?, Catcher::start());
+        let model = self.context.into_iter().fold(self.model.open()?, LanguageModel::context);
+        let model = self.batch.into_iter().fold(model, LanguageModel::batch);
+        let model = self.cache.into_iter().fold(model, LanguageModel::cache);
+        let model = self.queue.into_iter().fold(model, LanguageModel::queue);
+        let (engine, catcher) = (model.engine(self.placement.builder())?, Catcher::start());
 
-        if let Some(key) = server.key().filter(|_| given.is_none()) {
+        let made = server.key().filter(|_| given.is_none());
+        if let Some(key) = made {
             remark("made an API key for clients; to keep it, set it before the next start:");
-            _ = writeln!(io::stdout(), "export {KEY}={key}");
+            format.text(format!("export {KEY}={key}"))?;
         }
         if !server.address().ip().to_canonical().is_loopback() {
             remark(
@@ -78,6 +71,7 @@ impl Serve {
         }
         let name = self.name.unwrap_or_else(|| name_of(&self.model.model));
         remark(format!("serving {name} at http://{}/v1", server.address()));
+        format.json(json!({ "listen": server.address(), "name": name, "key": made }))?;
         server.run(engine.into(), &name, || catcher.received().is_some())
     }
 }

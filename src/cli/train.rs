@@ -7,13 +7,15 @@ use std::path::PathBuf;
 
 use hetr_launcher::signal::Catcher;
 use hetr_runtime::internal::TransformerExt;
-use hetr_train::internal::{Command, Loss, Objective};
+use hetr_train::internal::{Command, Loss, Objective, progress_json};
+use serde_json::json;
 use wildmatch::WildMatch;
 
 use self::optimizer::OptimizerArgs;
 use self::output::Output;
 use super::model::{Model, ModelArgs, note_unused, position, some_of};
-use super::{inputs, not_negative, print, remark};
+use super::output::write_text;
+use super::{Format, inputs, not_negative, remark};
 use crate::data::{ArrayFiles, Arrays, Dataset, Loader, hold_out};
 use crate::train::{Best, Checkpoints, Fit, Progress};
 use crate::{Error, Graph, Result, Tensor};
@@ -106,7 +108,7 @@ fn fraction(text: &str) -> Result<f64, &'static str> {
 }
 
 impl Train {
-    pub fn carry_out(self) -> Result<()> {
+    pub fn carry_out(self, format: Format) -> Result<()> {
         output::check(&self.output, &self.model.model)?;
         let mut graph = Graph::with_seed(self.seed);
         let model = self.model.read(&mut graph)?;
@@ -187,7 +189,7 @@ impl Train {
                 if !config.trials.is_empty() {
                     remark(format!("placement: {}", config.strategy()));
                 }
-                self.pin.iter().try_for_each(|path| super::plan::write(path, &config.pinned()))?;
+                self.pin.iter().try_for_each(|path| write_text(path, &config.pinned()))?;
             }
             Ok(std::ops::ControlFlow::Continue(()))
         });
@@ -200,7 +202,9 @@ impl Train {
         // All that is left is the last write, so a first signal lets that end.
         let _catcher = Catcher::start();
         output.write(&hetr, &trained)?;
-        epochs.last().map_or(Ok(()), |last| print(summary(last)))
+        epochs.last().iter().try_for_each(|last| format.text(summary(last)))?;
+        let epochs = Vec::from_iter(epochs.iter().map(progress_json));
+        format.json(json!({ "trained": trained, "epochs": epochs }))
     }
 
     /// Freezes what the flags leave out, and says what is left to train.

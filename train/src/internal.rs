@@ -11,6 +11,7 @@ use crate::train::Fit;
 pub use crate::train::exchange::{Exchange, Exchanged, MASTER, Method, State};
 pub use crate::train::fit::Command;
 pub use crate::train::objective::{Criterion, Loss, Objective};
+pub use crate::train::report::progress_json;
 
 /// The arrays of a set, of any dtypes.
 pub trait ArraysExt: Sized {

@@ -64,7 +64,9 @@ fn common(body: &mut Fields, prompts: Vec<Prompt>, model: &LanguageModel) -> Res
         return body.refuse("repetition_penalty", "it must be above 0");
     }
     // The API samples unless it is told not to.
-    let usual_temperature = (model.generation.temperature == 0.0).then_some(1.0);
+    let ignores_generation_config = body.take("ignore_generation_config")?.unwrap_or(false);
+    let is_greedy = ignores_generation_config || model.generation.temperature == 0.0;
+    let usual_temperature = is_greedy.then_some(1.0);
     let seed = body.take::<i128>("seed")?.map(|seed| seed as u64);
     let sampling = Sampling {
         max_tokens: body.take("max_tokens")?,
@@ -78,7 +80,7 @@ fn common(body: &mut Fields, prompts: Vec<Prompt>, model: &LanguageModel) -> Res
         stop_strings: stop_strings.into_iter().filter(|text| !text.is_empty()).collect(),
         biases,
         ignores_end_tokens: body.take("ignore_eos")?.unwrap_or(false),
-        ignores_generation_config: false,
+        ignores_generation_config,
         seed: seed.unwrap_or_else(|| u64::from_le_bytes(random())),
     };
     let schema = body.object("response_format")?.map(schema).transpose()?.flatten();

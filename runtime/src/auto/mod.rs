@@ -17,6 +17,7 @@ use hetr_passes::compress;
 
 use crate::compile::capabilities;
 use crate::config::Config;
+use crate::progress::Task;
 use crate::session::Session;
 use crate::{Device, Error, Result, Split};
 
@@ -104,6 +105,7 @@ impl Session {
     }
 
     fn choose(&mut self, module: &Module) -> Result<()> {
+        let _task = Task::start("choosing a placement");
         let (given, hints) = (self.config.division.clone(), module.hints());
         let hinted = hints.iter().flat_map(|hint| &hint.devices).flat_map(|group| group.iter());
         let all = given.devices.iter().chain(&given.offload).chain(hinted).chain(&self.devices);

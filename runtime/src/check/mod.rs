@@ -18,6 +18,7 @@ use hetr_graph::{Array, Function, Hint, Module, Node, NodeId, Op, Phase};
 use hetr_passes::{Homes, Placed};
 
 use crate::config::Config;
+use crate::progress::Task;
 use crate::session::Session;
 use crate::{Computation, Feed, Result};
 use batches::{Batch, Piece, batches, is_free};
@@ -77,14 +78,17 @@ impl Computation {
             staged.binding.forget_handed();
             let module = session.bind(&self.function, &staged.binding)?;
             let mut checker = Checker::new(module, &self.function, &feeds, tolerance);
-            for batch in checker.batches(session, (peak / BATCHES_PER_PEAK).max(LEAST_BATCH_BYTES))
-            {
+            let batches =
+                checker.batches(session, (peak / BATCHES_PER_PEAK).max(LEAST_BATCH_BYTES));
+            let task = Task::of("checking", batches.len());
+            for batch in batches {
                 let values = checker.run_placed(session, &batch)?;
                 let found =
                     session.on_first_rank("comparing", || checker.compare(&batch, &values))?;
                 if let Some(found) = found {
                     return Ok(Some(checker.difference(found)));
                 }
+                task.advance(1);
             }
             Ok(None)
         })

@@ -10,6 +10,7 @@ use hetr_launcher::{Job, MAX_CALLS, Request, Timings};
 
 use super::{Session, answers, by_rank, replicas, sole_result};
 use crate::compile::Compiled;
+use crate::progress::Task;
 use crate::trace::Trace;
 use crate::{Device, Feed, Result};
 
@@ -87,6 +88,7 @@ impl Session {
     /// Does all that comes before the first run of a plan.
     pub fn prepare(&mut self, compiled: &Arc<Compiled>, function: &Function) -> Result<()> {
         if !self.is_loaded(compiled) {
+            let _task = Task::start("setting up the devices");
             self.check_room(compiled)?;
             self.agree(|| format!("starting {}", compiled.name()))?;
             self.start(compiled.devices.iter().cloned())?;

@@ -11,6 +11,7 @@ use hetr_passes::Homes;
 
 use super::variables::shards;
 use super::{Session, refused};
+use crate::progress::Task;
 use crate::{Device, Error, Result};
 
 type Work<'a> = BTreeMap<&'a Device, Vec<(Slice, &'a Stored)>>;
@@ -34,12 +35,15 @@ impl Session {
         }
         for (path, mut work) in by_file {
             path.into_iter().try_for_each(|path| self.read_in_place(path, &mut work))?;
+            let bytes = work.values().flatten().map(|(slice, _)| slice.slot.bytes).sum();
+            let task = Task::of("sending weights", bytes);
             for (device, slices) in work {
                 for (slice, stored) in slices {
                     let bytes = read(&slice, stored).map_err(|problem| Error::Tensor {
                         name: slice.slot.name.clone(),
                         problem: format!("cannot be read: {problem}"),
                     })?;
+                    task.advance(bytes.len());
                     self.call(vec![(device, Request::Write(slice.slot, bytes.into()))], None)?;
                 }
             }

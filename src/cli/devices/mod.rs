@@ -8,9 +8,10 @@ use std::process::Command;
 use hetr_backends::Peak;
 use hetr_launcher::nodes::Nodes;
 use hetr_runtime::internal::errors;
+use serde_json::{Value, json};
 
+use super::Format;
 use super::node::describe;
-use super::print;
 use crate::{Device, Result};
 
 #[derive(clap::Args)]
@@ -30,17 +31,17 @@ pub struct Devices {
 }
 
 impl Devices {
-    pub fn carry_out(self) -> Result<()> {
+    pub fn carry_out(self, format: Format) -> Result<()> {
         if !self.nodes.is_empty() {
-            return print(report_on(&Nodes::survey(&self.nodes.join(","), None)?));
+            return report_on(&Nodes::survey(&self.nodes.join(","), None)?, format);
         }
-        print(report())?;
+        report(format)?;
         if self.measure {
-            measure()?;
+            measure(format)?;
         }
         let Some(name) = self.test else { return Ok(()) };
         let devices = self.devices.map_or_else(found, |devices| devices.iter().cloned().collect());
-        test::run(&name, &devices)
+        test::run(&name, &devices, format)
     }
 }
 
@@ -55,58 +56,72 @@ fn found() -> Vec<Device> {
     hetr_graph::DEVICE_KINDS.iter().flat_map(of_kind).collect()
 }
 
-fn measure() -> Result<()> {
+fn measure(format: Format) -> Result<()> {
     let Peak { flops, low_precision: [bf16, int8], bandwidth } = hetr_backends::measure_peak()
         .map_err(|error| errors::backend(Device::default(), error.to_string()))?;
-    print(format!(
-        "peak   {:.1} GFLOP/s in f32, {:.1} in bf16, {:.1} in int8, {:.1} GB/s from memory",
-        flops / 1e9,
-        bf16 / 1e9,
-        int8 / 1e9,
-        bandwidth / 1e9
-    ))
+    format.show(
+        format!(
+            "peak   {:.1} GFLOP/s in f32, {:.1} in bf16, {:.1} in int8, {:.1} GB/s from memory",
+            flops / 1e9,
+            bf16 / 1e9,
+            int8 / 1e9,
+            bandwidth / 1e9
+        ),
+        json!({ "peak": { "f32": flops, "bf16": bf16, "int8": int8, "bandwidth": bandwidth } }),
+    )
 }
 
 /// What was found, a line for each device or kind, and why not.
-fn report() -> String {
-    let of_kind = |&(kind, name): &(_, &str)| {
-        let devices = match hetr_backends::probe(kind) {
-            Ok(found) if kind == Device::default().kind() => {
-                vec![format!(
-                    "{name:<6} {}; {name}:0, {name}:1 and so on share them",
-                    found[0].description
-                )]
+fn report(format: Format) -> Result<()> {
+    let (mut devices, mut libraries, mut missing) = (Vec::new(), json!({}), json!({}));
+    for &(kind, name) in hetr_graph::DEVICE_KINDS {
+        let found = hetr_backends::probe(kind);
+        for (id, own) in (0..).zip(found.iter().flatten()) {
+            let (device, what) = (Device::new(kind, id), &own.description);
+            format.text(match device.is_accelerator() {
+                true => format!("{:<6} {what}", device.to_string()),
+                false => format!("{name:<6} {what}; {name}:0, {name}:1 and so on share them"),
+            })?;
+            devices.push(json!({ "device": device, "description": what }));
+        }
+        if let Err(why) = found {
+            format.text(format!("{name:<6} none: {why}"))?;
+            missing[name] = why.to_string().into();
+        }
+        for (name, version) in hetr_backends::libraries(kind) {
+            match &version {
+                Ok(version) => format.text(format!("       {name} {version}"))?,
+                Err(why) => format.text(format!("       no {name}: {why}"))?,
             }
-            Ok(found) => (0..)
-                .zip(found)
-                .map(|(id, own)| format!("{:<6} {}", format!("{name}:{id}"), own.description))
-                .collect(),
-            Err(why) => vec![format!("{name:<6} none: {why}")],
-        };
-        let libraries =
-            hetr_backends::libraries(kind).into_iter().map(|(name, version)| match version {
-                Ok(version) => format!("       {name} {version}"),
-                Err(why) => format!("       no {name}: {why}"),
-            });
-        Vec::from_iter(devices.into_iter().chain(libraries))
-    };
-    let mpi = mpi().unwrap_or_else(|why| format!("none: {why}"));
-    let lines = hetr_graph::DEVICE_KINDS.iter().flat_map(of_kind);
-    Vec::from_iter(lines.chain([format!("mpi    {mpi}")])).join("\n")
+            match version {
+                Ok(version) => libraries[name] = version.into(),
+                Err(why) => missing[name] = why.to_string().into(),
+            }
+        }
+    }
+    let mpi = mpi();
+    format.text(format!("mpi    {}", mpi.clone().unwrap_or_else(|why| format!("none: {why}"))))?;
+    match mpi {
+        Ok(version) => libraries["mpi"] = version.into(),
+        Err(why) => missing["mpi"] = why.into(),
+    }
+    format.json(json!({ "devices": devices, "libraries": libraries, "missing": missing }))
 }
 
 /// A line for each device of `nodes`.
-fn report_on(nodes: &Nodes) -> String {
+fn report_on(nodes: &Nodes, format: Format) -> Result<()> {
     let cpus = (0..).zip(nodes.surveys()).map(|(id, (name, node))| {
         (Device::cpu(id), name, format!("{}; {}", describe(node), node.cpu))
     });
     let gpus =
         nodes.accelerators().map(|(device, name, own)| (device, name, own.description.clone()));
     let width = nodes.surveys().map(|(name, _)| name.len()).max().unwrap_or(0);
-    let line = |(device, name, what): (Device, &str, String)| {
-        format!("{:<6} {name:width$}  {what}", device.to_string())
+    let show = |(device, name, what): (Device, &str, String)| {
+        format.text(format!("{:<6} {name:width$}  {what}", device.to_string()))?;
+        Ok(json!({ "device": device, "node": name, "description": what }))
     };
-    Vec::from_iter(cpus.chain(gpus).map(line)).join("\n")
+    let devices = cpus.chain(gpus).map(show).collect::<Result<Value>>()?;
+    format.json(json!({ "devices": devices }))
 }
 
 fn mpi() -> Result<String, String> {

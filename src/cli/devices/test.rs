@@ -5,9 +5,10 @@ use std::time::Instant;
 
 use hetr_graph::{Array, Kind};
 use hetr_runtime::internal::{ResultsExt, errors};
+use serde_json::json;
 
 use super::cases::{CASES, Case, Inputs, Variation};
-use crate::cli::print;
+use crate::cli::Format;
 use crate::{
     Builder, Device, Devices, Element, Error, Graph, Launcher, Precision, Reference, Result,
     Results, Tensor, Transformer,
@@ -18,7 +19,7 @@ const CALLS: usize = 3;
 const WIDTH: usize = 14;
 
 /// Prints the table a row at a time, so that a crash loses little.
-pub fn run(wanted: &str, devices: &[Device]) -> Result<()> {
+pub fn run(wanted: &str, devices: &[Device], format: Format) -> Result<()> {
     let cases = Vec::from_iter(CASES.iter().filter(|case| case.name.contains(wanted)));
     if cases.is_empty() {
         let names = Vec::from_iter(CASES.iter().map(|case| case.name)).join("; ");
@@ -27,10 +28,12 @@ pub fn run(wanted: &str, devices: &[Device]) -> Result<()> {
     }
     let (since, version) = (Instant::now(), env!("CARGO_PKG_VERSION"));
     let (os, arch) = (std::env::consts::OS, std::env::consts::ARCH);
-    print(format!("\nhetr {version} on {os} {arch}. Errors are parts of the largest result.\n"))?;
+    format.text(format!(
+        "\nhetr {version} on {os} {arch}. Errors are parts of the largest result.\n"
+    ))?;
     let row = |name: &str, limit: &str, cells: &[String]| {
         let cells = String::from_iter(cells.iter().map(|cell| format!("  {cell:<WIDTH$}")));
-        print(format!("{name:<46} {limit:>6}{cells}").trim_end())
+        format.text(format!("{name:<46} {limit:>6}{cells}").trim_end())
     };
     row("kernel", "limit", &Vec::from_iter(devices.iter().map(Device::to_string)))?;
 
@@ -53,7 +56,16 @@ pub fn run(wanted: &str, devices: &[Device]) -> Result<()> {
                 Err(_) => "FAILED".into(),
             });
             count += 1;
-            if !outcome.as_ref().is_ok_and(|error| *error <= trial.limit) {
+            let passed = outcome.as_ref().is_ok_and(|error| *error <= trial.limit);
+            format.json(json!({
+                "kernel": name,
+                "device": device,
+                "passed": passed,
+                "difference": outcome.as_ref().ok(),
+                "limit": trial.limit,
+                "failure": outcome.as_ref().err(),
+            }))?;
+            if !passed {
                 failures.push((device, outcome.err().map(|why| (name.clone(), why))));
             }
         }
@@ -66,10 +78,10 @@ pub fn run(wanted: &str, devices: &[Device]) -> Result<()> {
     );
     causes.dedup_by_key(|(device, (_, why))| (*device, why));
     for (device, (name, why)) in causes {
-        print(format!("\n{name} on {device}: {why}"))?;
+        format.text(format!("\n{name} on {device}: {why}"))?;
     }
     let seconds = since.elapsed().as_secs_f64();
-    print(format!("\n{} of {count} passed in {seconds:.0} s", count - failures.len()))?;
+    format.text(format!("\n{} of {count} passed in {seconds:.0} s", count - failures.len()))?;
     match failures.first() {
         None => Ok(()),
         Some((device, _)) => {

@@ -85,6 +85,6 @@ impl<'g, 'p> Output<'g, 'p> {
             approve_one(&name, &value)?;
             arrays.insert(&name, value);
         }
-        crate::cli::write_arrays(arrays, self.path)
+        crate::cli::output::write_arrays(arrays, self.path)
     }
 }

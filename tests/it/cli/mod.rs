@@ -1,6 +1,7 @@
 //! The `hetr` command, as a user runs it.
 
 mod controls;
+mod json;
 mod refusals;
 mod resuming;
 

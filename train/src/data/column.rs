@@ -7,7 +7,7 @@ use crc32fast::Hasher;
 use hetr_graph::Array;
 use hetr_io::Rows;
 use hetr_io::convert::convert;
-use hetr_runtime::internal::at;
+use hetr_runtime::internal::{Task, at};
 use hetr_runtime::{DType, Result};
 
 #[derive(Clone)]
@@ -40,8 +40,10 @@ impl Column {
 
     /// Calls `visit` with all samples, some at a time, and the number of the first.
     pub fn for_each(&self, mut visit: impl FnMut(usize, Array) -> Result<()>) -> Result<()> {
+        let task = Task::of("reading the data", self.rows.shape().first().map_or(1, |&len| len));
         self.rows.pieces().try_for_each(|piece| {
             let (first, array) = at(&self.path, |_| piece)?;
+            task.advance(array.shape().first().map_or(1, |&len| len));
             visit(first, (self.map)(array))
         })
     }

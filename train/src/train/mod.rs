@@ -31,7 +31,7 @@ pub(crate) mod fit;
 mod labels;
 mod metric;
 pub(crate) mod objective;
-mod report;
+pub(crate) mod report;
 mod run;
 mod share;
 

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use hetr_runtime::Result;
 use hetr_runtime::internal::at;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 
 use super::{BestEpoch, Metrics};
 
@@ -139,21 +139,25 @@ impl Reporter {
 
     fn write_log(&mut self, kind: &str, progress: &Progress) -> Result<()> {
         let Some((path, file)) = &mut self.log else { return Ok(()) };
-        let Progress { epoch, step, samples_per_second, metrics, validation, .. } = progress;
-        let object = |metrics: &Metrics| metrics.iter().collect::<Value>();
-        let best = |BestEpoch { epoch, step, validation }: &BestEpoch| json!({ "epoch": epoch, "step": step, "validation": object(validation) });
-        let line = json!({
-            "kind": kind,
-            "rank": self.rank,
-            "epoch": epoch,
-            "step": step,
-            "samples_per_second": samples_per_second,
-            "metrics": object(metrics),
-            "validation": validation.as_ref().map(object),
-            "learning_rate": progress.learning_rate,
-            "gradient_norm": progress.gradient_norm,
-            "best": progress.best.as_ref().map(best),
-        });
+        let mut line = json!({ "kind": kind, "rank": self.rank });
+        line.as_object_mut().expect("it is one").extend(progress_json(progress));
         at(path, |_| file.write_all(format!("{line}\n").as_bytes()))
     }
+}
+
+/// With the keys of a log.
+pub fn progress_json(progress: &Progress) -> Map<String, Value> {
+    let object = |metrics: &Metrics| metrics.iter().collect::<Value>();
+    let best = |BestEpoch { epoch, step, validation }: &BestEpoch| json!({ "epoch": epoch, "step": step, "validation": object(validation) });
+    let fields = [
+        ("epoch", json!(progress.epoch)),
+        ("step", json!(progress.step)),
+        ("samples_per_second", json!(progress.samples_per_second)),
+        ("metrics", object(&progress.metrics)),
+        ("validation", json!(progress.validation.as_ref().map(object))),
+        ("learning_rate", json!(progress.learning_rate)),
+        ("gradient_norm", json!(progress.gradient_norm)),
+        ("best", json!(progress.best.as_ref().map(best))),
+    ];
+    fields.into_iter().map(|(key, value)| (key.into(), value)).collect()
 }
