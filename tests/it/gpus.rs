@@ -47,7 +47,7 @@ on_both_launchers!(
 );
 fn any_mix_of_cpus_and_gpus_gives_the_reference_answer(launcher: Launcher) {
     let seeds = if launcher == Launcher::Threads { 0..60 } else { 60..70 };
-    random_graphs::run_cases(seeds, launcher, gpus());
+    random_graphs::run_cases(seeds, builder(launcher), gpus());
 }
 
 #[test]

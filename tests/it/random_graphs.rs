@@ -1,15 +1,18 @@
 //! Random graphs with gradients and updates, under random placements, against the reference.
 //!
-//! A case is a function of its seed alone. `HETR_SEEDS=FIRST..END` chooses other cases.
+//! A case is a function of its seed alone. `HETR_SEEDS=FIRST..END` chooses other cases, and
+//! `scripts/check-random` runs 200,000.
 
 use std::ops::Range;
-use std::panic::RefUnwindSafe;
+use std::panic::AssertUnwindSafe;
 
 use fastrand::Rng;
 use hetr::ndarray::ArrayD;
 use hetr::nn::Experts;
 use hetr::optim::{AdamW, Optimizer, Sgd};
-use hetr::{Axis, DType, Device, Devices, Graph, Init, Launcher, Reference, Shard, Tensor, Window};
+use hetr::{
+    Axis, Builder, DType, Device, Devices, Graph, Init, Launcher, Reference, Shard, Tensor, Window,
+};
 
 use crate::common::*;
 
@@ -33,12 +36,13 @@ const LARGE: [[usize; 4]; 6] = [
     [24, 29, 3, 1],
     [47, 8, 6, 1],
 ];
-/// With the tolerance of each, and the size below which a result is taken for cancellation.
-const PRECISIONS: [(DType, f64, f64); 4] = [
-    (DType::F64, 1e-10, 1e-3),
-    (DType::F32, 2e-4, 1e-2),
-    (DType::F16, 4e-3, 1e-2),
-    (DType::BF16, 3e-2, 1e-2),
+/// With the tolerance of each, the size below which a result is taken for cancellation, and the
+/// unit of its last place.
+const PRECISIONS: [(DType, f64, f64, f64); 4] = [
+    (DType::F64, 1e-10, 1e-3, f64::EPSILON),
+    (DType::F32, 2e-4, 1e-2, f32::EPSILON as f64),
+    (DType::F16, 4e-3, 1e-2, 1.0 / 1024.0),
+    (DType::BF16, 3e-2, 1e-2, 1.0 / 128.0),
 ];
 const NAMES: [&str; 4] = ["a", "b", "c", "d"];
 
@@ -55,6 +59,8 @@ struct Case<'g> {
     exact: Vec<Tensor<'g>>,
     inputs: Vec<(Tensor<'g>, ArrayD<f64>)>,
     names: usize,
+    /// Draws the errors that each step is given, in a case that is to show their effect.
+    rounding: Option<(Rng, f64)>,
 }
 
 pub fn subset<T: Clone>(random: &mut Rng, all: &[T], sizes: Range<usize>) -> Vec<T> {
@@ -293,6 +299,13 @@ impl<'g> Case<'g> {
         }
     }
 
+    /// `x`, with each element at most one unit of its last place off if the case asks for that.
+    fn rounded_otherwise(&mut self, x: Tensor<'g>) -> Tensor<'g> {
+        let Some((random, unit)) = &mut self.rounding else { return x };
+        let factors = std::iter::repeat_with(|| 1.0 + *unit * (2.0 * random.f64() - 1.0));
+        (x.cast(DType::F64) * constant(self.g, &x.axes(), factors)).cast(x.dtype())
+    }
+
     /// A few steps, each of which may move to another of `places`.
     fn segment(&mut self, places: &[Devices], place: &mut Option<Devices>) {
         for _ in 0..self.random.usize(1..5) {
@@ -303,6 +316,7 @@ impl<'g> Case<'g> {
                 Some(devices) => self.g.on(devices, || self.step()),
                 None => self.step(),
             };
+            let tensor = self.rounded_otherwise(tensor);
             self.pool.push(tensor);
         }
     }
@@ -380,7 +394,23 @@ pub fn mix(seed: u64, gpus: u32) -> Vec<Device> {
     devices
 }
 
-fn run_case(seed: u64, launcher: Launcher, gpus: u32) -> Result<(), String> {
+/// The values that a case's three calls give, each with how near it must be.
+type Answer = Vec<(Vec<f64>, Near)>;
+
+#[derive(Clone, Copy)]
+struct Near {
+    tolerance: f64,
+    floor: f64,
+}
+
+/// Who computes a case.
+enum Runner<'a> {
+    Placed(&'a Builder),
+    /// With a seed for errors of the size of rounding, or exactly.
+    Reference(Option<u64>),
+}
+
+fn answer(seed: u64, gpus: u32, runner: Runner) -> hetr::Result<Answer> {
     let (g, mut random) = (Graph::with_seed(seed), Rng::with_seed(seed));
     let mut lengths = [(); 4].map(|()| if random.u8(..40) == 0 { 0 } else { random.usize(1..7) });
     let mut precision = random.choice([0, 0, 0, 0, 1, 1, 2, 3]).unwrap();
@@ -390,77 +420,118 @@ fn run_case(seed: u64, launcher: Launcher, gpus: u32) -> Result<(), String> {
         random.shuffle(&mut lengths);
     }
     let axes = NAMES.iter().zip(lengths).map(|(name, len)| g.axis(name, len)).collect();
-    let (dtype, _, _) = PRECISIONS[precision];
+    let (dtype, ..) = PRECISIONS[precision];
     let is_mixed = dtype == DType::F32 && seed % 5 == 3;
-    let (_, tolerance, floor) = PRECISIONS[if is_mixed { 3 } else { precision }];
+    let (_, tolerance, floor, unit) = PRECISIONS[if is_mixed { 3 } else { precision }];
     let products = if is_mixed { hetr::Precision::Bf16 } else { hetr::Precision::F32 };
-    let devices = mix(seed, gpus);
+    let rounding = match runner {
+        Runner::Reference(Some(seed)) => Some((Rng::with_seed(seed), unit)),
+        _ => None,
+    };
     let mut case = Case {
         g: &g,
         random,
-        devices,
+        devices: mix(seed, gpus),
         dtype,
         axes,
         pool: vec![],
         exact: vec![],
         inputs: vec![],
         names: 0,
+        rounding,
     };
-    let (settings, has_strategy) =
-        match case.random.choice(SPLITS).filter(|_| case.random.u8(..4) == 0) {
-            Some((split, count)) => (
-                builder(launcher)
-                    .devices(Devices::new(case.devices[..count as usize].to_vec()))
-                    .split(split.parse().unwrap()),
-                true,
-            ),
-            None => (builder(launcher).default_device(case.devices[0].clone()), false),
-        };
-    let (outputs, update) = case.build(has_strategy);
-
+    let strategy = case.random.choice(SPLITS).filter(|_| case.random.u8(..4) == 0);
+    let (outputs, update) = case.build(strategy.is_some());
     let feeds = || case.inputs.iter().map(|(input, array)| input.feed(array));
-    let settings = settings.overlap(case.random.bool()).precision(products);
-    let (hetr, mut reference) = (settings.build().unwrap(), Reference::new().precision(products));
+
     // The second step reads what the first wrote, and the last call reads every variable.
-    let (step, variables) =
-        ([&outputs[..], &[update]].concat(), [outputs[0].parameters(), vec![outputs[0]]].concat());
-    let [step, last] = [step, variables]
-        .map(|all| hetr.computation(all.clone()).map(|computation| (computation, all)));
     let (step, last) =
-        (step.map_err(|error| error.to_string())?, last.map_err(|error| error.to_string())?);
-    for ((computation, all), compared) in [(&step, &outputs), (&step, &outputs), (&last, &last.1)] {
-        let actual = computation.run(feeds()).map_err(|error| error.to_string())?;
-        let expected = reference.run(all.clone(), feeds()).map_err(|error| error.to_string())?;
-        for &output in compared {
-            let (actual, expected) = (values(&actual, output), values(&expected, output));
-            let tolerance = if output.dtype() == dtype { tolerance } else { 0.0 };
-            if !is_close_above(&actual, &expected, tolerance, floor) {
-                return Err(format!(
-                    "{output:?} is {actual:?}, not {expected:?}\n{}",
-                    computation.plan().unwrap().to_text()
-                ));
-            }
+        ([&outputs[..], &[update]].concat(), [outputs[0].parameters(), vec![outputs[0]]].concat());
+    let results = if let Runner::Placed(settings) = runner {
+        let settings = match strategy {
+            Some((split, count)) => (settings.clone().split(split.parse()?))
+                .devices(Devices::new(case.devices[..count as usize].to_vec())),
+            None => settings.clone().default_device(case.devices[0].clone()),
+        };
+        let hetr = settings.overlap(case.random.clone().bool()).precision(products).build()?;
+        let (step, last) = (hetr.computation(step)?, hetr.computation(last.clone())?);
+        [step.run(feeds())?, step.run(feeds())?, last.run(feeds())?]
+    } else {
+        let mut reference = Reference::new().precision(products);
+        let mut run = |outputs: &[_]| reference.run(outputs.to_vec(), feeds());
+        [run(&step)?, run(&step)?, run(&last)?]
+    };
+    let calls = results.iter().zip([&outputs, &outputs, &last]);
+    let all = calls.flat_map(|(results, outputs)| outputs.iter().map(move |&own| (results, own)));
+    let value = |(results, output): (_, Tensor)| {
+        let tolerance = if output.dtype() == dtype { tolerance } else { 0.0 };
+        (values(results, output), Near { tolerance, floor })
+    };
+    Ok(all.map(value).collect())
+}
+
+fn distance(a: &[f64], b: &[f64]) -> f64 {
+    let differences = a.iter().zip(b).filter(|(a, b)| a != b).map(|(a, b)| (a - b).abs());
+    differences.fold(0.0, |most, own| if own.is_nan() { f64::INFINITY } else { most.max(own) })
+}
+
+/// A few graphs magnify rounding past any fixed tolerance. So a value that misses it may still be
+/// off by as much as the reference itself moves when it is rounded otherwise.
+fn run_case(seed: u64, settings: &Builder, gpus: u32) -> Result<(), String> {
+    let answer = |runner| answer(seed, gpus, runner).map_err(|error| error.to_string());
+    let (actual, expected) = (answer(Runner::Placed(settings))?, answer(Runner::Reference(None))?);
+    let is_near = |&at: &usize| {
+        let (expected, Near { tolerance, floor }) = &expected[at];
+        is_close_above(&actual[at].0, expected, *tolerance, *floor)
+    };
+    let missed = Vec::from_iter((0..expected.len()).filter(|at| !is_near(at)));
+    if missed.is_empty() {
+        return Ok(());
+    }
+    let others = (0..8).map(|seed| answer(Runner::Reference(Some(seed))));
+    let others = others.collect::<Result<Vec<_>, _>>()?;
+    for at in missed {
+        let (actual, expected) = (&actual[at].0, &expected[at].0);
+        let spread =
+            others.iter().map(|other| distance(&other[at].0, expected)).fold(0.0, f64::max);
+        let off = distance(actual, expected);
+        if actual.len() != expected.len() || off > 2.0 * spread || off.is_infinite() {
+            return Err(format!(
+                "value {at} is off by {off:e}, and rounding moves it by {spread:e}: {actual:.300}, not {expected:.300}",
+                actual = format!("{actual:?}"),
+                expected = format!("{expected:?}"),
+            ));
         }
+    }
+    if hetr::rank() == 0 {
+        println!("case {seed} magnifies rounding");
     }
     Ok(())
 }
 
 on_both_launchers!(any_placement_gives_the_reference_answer);
 fn any_placement_gives_the_reference_answer(launcher: Launcher) {
-    run_cases(if launcher == Launcher::Threads { 0..500 } else { 500..540 }, launcher, 0);
+    run_cases(if launcher == Launcher::Threads { 0..500 } else { 500..540 }, builder(launcher), 0);
 }
 
-pub fn run_cases(seeds: Range<u64>, launcher: Launcher, gpus: u32) {
-    for_each_seed(seeds, |seed| run_case(seed, launcher, gpus));
+pub fn run_cases(seeds: Range<u64>, settings: Builder, gpus: u32) {
+    for_each_seed(seeds, |seed| run_case(seed, &settings, gpus));
 }
 
-pub fn for_each_seed(seeds: Range<u64>, case: impl Fn(u64) -> Result<(), String> + RefUnwindSafe) {
-    let chosen = std::env::var("HETR_SEEDS").ok().map(|range| {
+pub fn chosen_seeds(usual: Range<u64>) -> Range<u64> {
+    std::env::var("HETR_SEEDS").map_or(usual, |range| {
         let (first, end) = range.split_once("..").expect("HETR_SEEDS is FIRST..END");
         first.parse().unwrap()..end.parse().unwrap()
-    });
-    for seed in chosen.unwrap_or(seeds) {
-        let outcome = std::panic::catch_unwind(|| case(seed)).unwrap_or(Err("it panicked".into()));
-        outcome.unwrap_or_else(|problem| panic!("case {seed}: {problem}"));
-    }
+    })
+}
+
+/// It goes on after a failure, so that a long run shows them all.
+pub fn for_each_seed(seeds: Range<u64>, case: impl Fn(u64) -> Result<(), String>) {
+    let fails = |&seed: &u64| {
+        let outcome = std::panic::catch_unwind(AssertUnwindSafe(|| case(seed)));
+        let outcome = outcome.unwrap_or(Err("it panicked".into()));
+        outcome.inspect_err(|problem| println!("case {seed} fails: {problem}")).is_err()
+    };
+    let failed = Vec::from_iter(chosen_seeds(seeds).filter(fails).take(50));
+    assert!(failed.is_empty(), "cases {failed:?} fail");
 }

@@ -56,7 +56,7 @@ macro_rules! as_ranks_and_as_servers {
     };
 }
 
-fn host_of(id: i32) -> String {
+pub fn host_of(id: i32) -> String {
     let name = Command::new("nsenter").args(["-t", &id.to_string(), "-u", "hostname"]).output();
     String::from_utf8(name.unwrap().stdout).unwrap().trim().into()
 }

@@ -112,6 +112,21 @@ fn launch(flags: &str) -> String {
     format!("hetr launch {flags} --")
 }
 
+fn command(line: &str) -> Command {
+    let mut words = line.split_whitespace().map(|word| if word == "hetr" { HETR } else { word });
+    let mut command = Command::new(words.next().unwrap_or("env"));
+    command.args(words);
+    command
+}
+
+/// Records the ids of this process and its parent, under `name` and among all of its job.
+fn note_process(name: &str) {
+    let ids = format!("{} {}\n", std::process::id(), std::os::unix::process::parent_id());
+    let mut all = File::options().append(true).create(true).open("all").unwrap();
+    std::io::Write::write_all(&mut all, ids.as_bytes()).unwrap();
+    fs::write(name, ids).unwrap();
+}
+
 /// One run of the program. Its folder has a name that a shell would trip over.
 struct Job {
     folder: TempDir,
@@ -136,17 +151,23 @@ impl Job {
     }
 
     /// Starts `starter`, which may be empty, on the program with these arguments.
-    fn start(mut self, starter: &str, arguments: &str) -> Self {
+    fn start(self, starter: &str, arguments: &str) -> Self {
+        let mut command = command(starter);
+        command.arg(env::current_exe().unwrap()).env(program::ARGUMENTS, arguments);
+        command.args(["--exact", "cluster::program::main", "--ignored", "--nocapture"]);
+        self.spawn(command)
+    }
+
+    /// Starts a command line in place of the program.
+    fn run(self, line: &str) -> Self {
+        self.spawn(command(line))
+    }
+
+    fn spawn(mut self, mut command: Command) -> Self {
         if !self.path("server").exists() {
             recording_server(self.folder.path());
         }
-        let mut words = starter
-            .split_whitespace()
-            .map(|word| PathBuf::from(if word == "hetr" { HETR } else { word }));
-        let mut command = Command::new(words.next().unwrap_or("env".into()));
-        command.args(words).arg(env::current_exe().unwrap());
-        command.args(["--exact", "cluster::program::main", "--ignored", "--nocapture"]);
-        command.env(program::ARGUMENTS, arguments).env("HETR_SERVER", self.path("server"));
+        command.env("HETR_SERVER", self.path("server"));
         let log = File::options().append(true).create(true).open(self.path("log")).unwrap();
         command.envs(self.variables.clone()).current_dir(&self.folder).stdin(Stdio::null());
         self.process = Some(command.stdout(log.try_clone().unwrap()).stderr(log).spawn().unwrap());

@@ -48,10 +48,7 @@ fn say(line: String) {
 fn main() {
     let Ok(arguments) = env::var(ARGUMENTS) else { return };
     if ranks() > 1 {
-        let ids = format!("{} {}\n", process::id(), std::os::unix::process::parent_id());
-        let mut all = fs::File::options().append(true).create(true).open("all").unwrap();
-        all.write_all(ids.as_bytes()).unwrap();
-        fs::write(rank().to_string(), ids).unwrap();
+        super::note_process(&rank().to_string());
     }
     if !arguments.starts_with("unheard") {
         hetr::init_logging();
@@ -69,6 +66,12 @@ fn main() {
         None if args.scenario == "by-name" => super::hosts::meet_by_name(),
         None if args.scenario == "marked" => super::capture::pass_on(&args.placement),
         None if args.scenario == "marked-systems" => super::capture::use_all_systems(),
+        None if args.scenario == "soak:store" => super::soak::store::program(),
+        None if args.scenario == "soak:federation" => super::soak::federation::program(),
+        None if args.scenario == "random" => {
+            crate::random_graphs::run_cases(560..580, Transformer::builder(), 0);
+            Ok(())
+        }
         None if args.scenario == "astray" => astray(),
         None if args.scenario == "replicas" => replicas(),
         None if args.scenario == "unheard" => unheard(),

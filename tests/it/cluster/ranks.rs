@@ -318,3 +318,12 @@ fn warnings_reach_a_program_without_a_subscriber() {
     fs::write(job.path("go"), "").unwrap();
     job.succeeds();
 }
+
+#[test]
+fn any_placement_among_ranks_gives_the_reference_answer() {
+    let mut job = Job::new().start(&launch("-n 5"), "random");
+    // Each case has the time of a hang.
+    let cases = crate::random_graphs::chosen_seeds(0..20).count() as u32;
+    assert!(job.ends(EVENTUALLY * cases.div_ceil(100)), "{}", job.log());
+    print!("{}", job.log());
+}

@@ -36,7 +36,7 @@ impl Node {
         node
     }
 
-    fn start(flags: &str) -> Self {
+    pub fn start(flags: &str) -> Self {
         Self::spawn("", "127.0.0.1:0", flags)
     }
 
@@ -58,14 +58,14 @@ impl Node {
         within(PROMPTLY, word).unwrap_or_else(|| panic!("no {text:?} in:\n{}", self.log()))
     }
 
-    fn id(&self) -> i32 {
+    pub fn id(&self) -> i32 {
         self.process.id() as i32
     }
 
     /// Waits until only the threads of an idle node are left: its own, and those for signals, its
     /// port and its clock.
     #[track_caller]
-    fn becomes_idle(&self) {
+    pub fn becomes_idle(&self) {
         let threads = || fs::read_dir(format!("/proc/{}/task", self.id())).unwrap().count();
         let is_idle = within(2 * PROMPTLY, || (threads() <= 4).then_some(()));
         let status = fs::read_to_string(format!("/proc/{}/stat", self.id())).unwrap();
@@ -84,11 +84,11 @@ pub fn list(nodes: &[Node]) -> String {
     Vec::from_iter(nodes.iter().map(|node| &*node.address)).join(",")
 }
 
-fn on_nodes(nodes: &[Node]) -> Builder {
+pub fn on_nodes(nodes: &[Node]) -> Builder {
     Transformer::builder().nodes(nodes.iter().map(|node| &node.address)).cluster_key(KEY)
 }
 
-fn client() -> Job {
+pub fn client() -> Job {
     let job = Job::new().with("HETR_CLUSTER_KEY", KEY).with("HETR_HEARTBEAT_TIMEOUT", "2");
     let cache = job.path("cache");
     job.with("HETR_CACHE", cache.to_str().unwrap())
@@ -351,4 +351,10 @@ fn a_lost_node_is_named_and_training_goes_on_without_it() {
         assert!(job.log().contains(text), "{}", job.log());
     }
     job.has_trained_like(&on_one_device("train --steps 6"));
+}
+
+#[test]
+fn any_placement_on_nodes_gives_the_reference_answer() {
+    let nodes = ["--cache-size 0"; 2].map(Node::start);
+    crate::random_graphs::run_cases(540..560, on_nodes(&nodes), 0);
 }
