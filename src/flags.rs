@@ -19,7 +19,7 @@ use crate::{Builder, Codec, Device, Devices, Launcher, Precision, Split};
 /// }
 ///
 /// let arguments = Arguments::parse_from(["train", "--devices", "cpu:0,cpu:1", "--split", "fsdp"]);
-/// let hetr = arguments.placement.builder().build()?;
+/// let hetr = arguments.placement.or_devices(hetr::Devices::cpu(0..4)).builder().build()?;
 /// # Ok::<(), hetr::Error>(())
 /// ```
 #[derive(Clone, Debug, clap::Args)]

@@ -6,6 +6,10 @@ use tracing_subscriber::prelude::*;
 
 /// Prints log events on stderr, each with its rank. `HETR_LOG` chooses them, as in `debug` or
 /// `hetr_comm=trace`; the default is `warn`. It does nothing if the program has a subscriber.
+///
+/// ```
+/// hetr::init_logging();
+/// ```
 pub fn init_logging() {
     let chosen =
         hetr_launcher::world::environment::variable("HETR_LOG").and_then(|text| text.parse().ok());

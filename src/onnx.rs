@@ -24,6 +24,18 @@ use hetr_runtime::internal::{TransformerExt, errors};
 use crate::{Graph, Result, Tensor, Transformer};
 
 /// An ONNX file to read, and how.
+///
+/// ```
+/// use hetr::onnx::Import;
+///
+/// let path = "model.onnx";
+/// # let path = "tests/it/fixtures/manual/model.onnx";
+/// let g = hetr::Graph::new();
+/// // This model is our own, so it may name files outside its folder.
+/// let model = Import::new(path).allow_outside_data().results(["logits"]).into_graph(&g)?;
+/// assert_eq!(model.outputs()[0].0, "logits");
+/// # Ok::<(), hetr::Error>(())
+/// ```
 #[derive(Clone, Debug)]
 #[must_use = "nothing is read until `into_graph`"]
 pub struct Import {
@@ -68,6 +80,26 @@ impl Import {
 }
 
 /// An ONNX model as part of a graph. [`Graph::tensor`] finds any other of its values by name.
+///
+/// ```
+/// use hetr::{Graph, Transformer, ndarray::array, onnx::Import};
+///
+/// # let temporary = tempfile::tempdir()?;
+/// # let folder = temporary.path();
+/// let path = "model.onnx"; // Linear(4, 8), ReLU and Linear(8, 3), from PyTorch
+/// # let path = "tests/it/fixtures/manual/model.onnx";
+/// let (g, hetr) = (Graph::new(), Transformer::new());
+/// let model = Import::new(path).into_graph(&g)?;
+/// assert_eq!((&*model.inputs()[0].0, &*model.outputs()[0].0), ("x", "logits"));
+///
+/// hetr.set(model.weights()[3], &[1f32, 2., 3.])?;
+/// model.write(&hetr, folder.join("changed.onnx"))?;
+///
+/// let g = Graph::new();
+/// let bias = Import::new(folder.join("changed.onnx")).into_graph(&g)?.weights()[3];
+/// assert_eq!(Transformer::new().get::<f32>(bias)?, array![1., 2., 3.].into_dyn());
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[derive(Clone, Debug)]
 pub struct Model<'g>(pub(crate) hetr_onnx::Imported<'g>, PathBuf);
 

@@ -11,6 +11,13 @@ use crate::op::Reduce;
 use crate::{DType, Elementwise, Module, Node, NodeId, Op, Origin, Phase, Reduction};
 
 /// What matmul, convolution and attention compute in, where the graph says `f32`.
+///
+/// ```
+/// use hetr::{Precision, UnknownPrecision};
+///
+/// assert_eq!("bf16".parse(), Ok(Precision::Bf16));
+/// assert!(matches!("fp8".parse::<Precision>(), Err(UnknownPrecision { .. })));
+/// ```
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Precision {

@@ -16,6 +16,13 @@ pub const MIN_COMPRESSED: usize = 1024;
 ///
 /// As text: `none`, `fp16`, `bf16`, `one-bit`, `two-bit:0.5`, `topk:0.05`, `randomk:0.05`, `qsgd:4`
 /// and `dither:4`.
+///
+/// ```
+/// use hetr::{Codec, CodecError};
+///
+/// assert_eq!("topk:0.05".parse(), Ok(Codec::TopK { ratio: 0.05 }));
+/// assert!(matches!(Codec::TopK { ratio: 2.0 }.check(), Err(CodecError { .. })));
+/// ```
 #[derive(Clone, Copy, Debug, Default, serde::Serialize, serde::Deserialize)]
 #[serde(try_from = "String", into = "String")]
 #[non_exhaustive]

@@ -36,6 +36,18 @@ impl fmt::Display for DeviceKind {
 }
 
 /// One device, written `cpu:0`, or `gpu:0@node2` if it is pinned to a host.
+///
+/// ```
+/// use hetr::{Device, DeviceError, DeviceKind};
+///
+/// let device = Device::gpu(1).on("node2")?;
+/// assert_eq!(device, "gpu:1@node2".parse()?);
+/// assert_eq!((device.kind(), device.id(), device.host()), (DeviceKind::Gpu, 1, Some("node2")));
+/// assert_eq!(Device::cpu(0).transformer(), "cpu0");
+/// assert_eq!(Device::wgpu(0).to_string(), "wgpu:0");
+/// assert!(matches!("tpu:0".parse::<Device>(), Err(DeviceError::Unknown(_))));
+/// # Ok::<(), hetr::Error>(())
+/// ```
 #[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(into = "String", try_from = "String")]
 pub struct Device {

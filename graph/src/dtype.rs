@@ -43,6 +43,16 @@ mod sealed {
 
 /// A Rust type that tensors can hold: `bool`, the integers of 8 to 64 bits, `f16`, `bf16`, `f32` or
 /// `f64`.
+///
+/// ```
+/// use hetr::{DType, Element, bf16};
+///
+/// fn bytes<T: Element>(elements: &[T]) -> usize {
+///     elements.len() * T::DTYPE.size()
+/// }
+///
+/// assert_eq!((bf16::DTYPE, bytes(&[bf16::ONE; 3])), (DType::BF16, 6));
+/// ```
 pub trait Element:
     sealed::Sealed + bytemuck::NoUninit + bytemuck::CheckedBitPattern + PartialOrd + Send + Sync
 {
@@ -86,6 +96,12 @@ macro_rules! dtypes {
         ///
         /// The 16-bit floats, the integers of 8 and 16 bits and `u32` are for storage: an op on
         /// them computes in `f32`, `i32` or `i64`, and rounds or wraps its result once.
+        ///
+        /// ```
+        /// let g = hetr::Graph::new();
+        /// let dtype = g.input::<i64>("labels", []).dtype();
+        /// assert_eq!((dtype, dtype.size()), (hetr::DType::I64, 8));
+        /// ```
         #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
         #[serde(rename_all = "lowercase")]
         #[non_exhaustive]

@@ -48,6 +48,24 @@ impl FromIterator<(String, usize)> for Binding {
 
 /// An array for one input of one call. It borrows the array, and each device copies only the part
 /// that it reads.
+///
+/// ```
+/// use hetr::Feed;
+/// use hetr::ndarray::Array1;
+///
+/// # let (g, hetr) = (hetr::Graph::new(), hetr::Transformer::new());
+/// let row = g.open_axis("row");
+/// let total = g.on(hetr::Devices::cpu(0..2).parallel(row), || g.input::<i64>("x", row).sum(row));
+/// let sum = hetr.computation([total])?;
+/// assert_eq!(sum.run([Feed::new("x", &[1i64, 2, 3])])?.scalar::<i64>(total)?, 6);
+///
+/// // The numbers below 100, of which each device asks for its half.
+/// let numbers = Feed::from_fn("x", &[100], |ranges| {
+///     Ok::<_, std::io::Error>(Array1::from_iter(ranges[0].clone().map(|row| row as i64)))
+/// });
+/// assert_eq!(sum.run([numbers])?.scalar::<i64>(total)?, 4950);
+/// # Ok::<(), hetr::Error>(())
+/// ```
 pub struct Feed<'a> {
     name: String,
     dtype: DType,
@@ -137,8 +155,8 @@ impl<'a> Feed<'a> {
         Self { name: name.to_owned(), dtype: T::DTYPE, source: Box::new(array.into().into_dyn()) }
     }
 
-    /// Feeds an array of this `shape` that need exist nowhere. `provide` is asked for each box that a
-    /// device of this process reads, as one range per axis, so a rank can load only its own part.
+    /// Feeds an array of this `shape` without holding it whole. `provide` is asked for each slice
+    /// that a device of this process reads, as one range per axis, so a rank loads only its own part.
     pub fn from_fn<T: Element, D: Dimension, E: Display>(
         name: &str,
         shape: &[usize],

@@ -38,14 +38,22 @@ pub enum Shard {
 /// A mistake, such as a device listed twice, is reported when the graph is compiled.
 ///
 /// ```
-/// # use hetr_graph as hetr;
-/// use hetr::{Devices, Shard};
+/// use hetr::{Codec, Device, Devices, Shard};
 ///
-/// let unequal = Devices::cpu(0..2).shares([3, 1]).parallel("batch").shard(Shard::State);
+/// // Data parallelism on unequal devices, with sharded optimizer state and compressed gradients.
+/// let unequal = Devices::cpu(0..2).shares([3, 1]).parallel("batch");
+/// let unequal = unequal.shard(Shard::State).compress(Codec::Bf16);
+///
+/// // Data and tensor parallelism on a grid.
 /// let grid = Devices::gpu(0..8).mesh([("data", 2), ("model", 4)]);
 /// let grid = grid.split("batch", "data").split("head", "model");
-/// let mixed: Devices = "gpu:0,cpu:0@node2".parse()?;
-/// # Ok::<(), hetr::DeviceError>(())
+/// let grid = grid.shares_along("data", [2, 1]).shard_along("data", Shard::Parameters);
+/// assert_eq!(grid.iter().len(), 8);
+///
+/// let mixed = Devices::new([Device::gpu(0), Device::cpu(0).on("node2")?]);
+/// assert_eq!(mixed, "gpu:0,cpu:0@node2".parse()?);
+/// assert_eq!(Devices::wgpu([0, 1]), "wgpu:0,wgpu:1".parse()?);
+/// # Ok::<(), hetr::Error>(())
 /// ```
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]

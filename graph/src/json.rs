@@ -1,4 +1,4 @@
-//! The JSON form of a model. `docs/graphs.md` describes it.
+//! The JSON form of a model. `docs/reference/graphs.md` describes it.
 
 use std::sync::Arc;
 

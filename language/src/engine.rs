@@ -55,6 +55,22 @@ type Rows = Vec<(Row, Outlet)>;
 /// A [`LanguageModel`] on its devices, from [`LanguageModel::engine`]. Requests join and leave its
 /// batch at any step, and reuse the prefixes that others have read. If a device is lost, requests fail
 /// until it is back. Dropping the engine ends them all.
+///
+/// ```
+/// use hetr::language::{LanguageModel, Request, Sampling, Status};
+///
+/// let name = "openai-community/gpt2";
+/// # let name = "../tests/it/fixtures/language/llama";
+/// let engine = LanguageModel::open(name)?.engine(hetr::Transformer::builder())?;
+/// let request = Request::text("Once upon a time").sampling(Sampling::new(4));
+/// let mut text = String::new();
+/// for piece in engine.stream(&request)? {
+///     text += &piece?.text;
+/// }
+/// assert_eq!(engine.complete(&request)?[0].text, text);
+/// assert!(matches!(engine.status(), Status { failure: None, waiting: 0, .. }));
+/// # Ok::<(), hetr::Error>(())
+/// ```
 pub struct Engine {
     intake: Intake,
     status: Arc<Mutex<Status>>,

@@ -15,6 +15,32 @@ use super::scheduler::Scheduler;
 use super::{LanguageModel, Sampling};
 
 /// A [`LanguageModel`] whose weights and caches are on their devices.
+///
+/// ```
+/// use std::ops::ControlFlow;
+///
+/// use hetr::language::{Continuation, End, Generation, LanguageModel, Sampling};
+///
+/// let name = "openai-community/gpt2";
+/// # let name = "../tests/it/fixtures/language/llama";
+/// let model = LanguageModel::open(name)?;
+/// let mut generator = model.start(hetr::Transformer::builder())?;
+/// let Generation { continuations, .. } = generator.generate(&["a"], &Sampling::new(4))?;
+/// let Continuation { tokens, end, .. } = &continuations[0];
+/// assert_eq!((tokens.len(), *end), (4, End::MaxTokens));
+///
+/// // The first of them has the greatest logit.
+/// let logits = generator.logits(&model.tokens("a")?)?;
+/// assert!(logits.iter().all(|&logit| logit <= logits[[0, tokens[0] as usize]]));
+///
+/// generator.stream(&["a", "b"], &Sampling::new(4), |prompt, text| {
+///     println!("{prompt}: {text:?}");
+///     ControlFlow::Continue(())
+/// })?;
+/// assert!(generator.perplexity("The cat sat on the mat.")? > 1.0);
+/// println!("{}\n{} bytes", generator.plan()?, generator.devices()?[0].peak_bytes);
+/// # Ok::<(), hetr::Error>(())
+/// ```
 pub struct Generator {
     pub(super) runner: Runner,
 }

@@ -83,6 +83,34 @@ const USUAL_QUEUE: usize = 128;
 const MAX_CACHE: usize = 1 << 28;
 
 /// A language model whose files have been found and checked.
+///
+/// ```
+/// use hetr::language::{LanguageModel, Request, Sampling};
+/// use hetr::{Transformer, nn::Quantize};
+///
+/// let name = "HuggingFaceTB/SmolLM2-135M-Instruct";
+/// # let name = "../tests/it/fixtures/language/llama";
+/// let model = LanguageModel::open(name)?.raw().quantize(Quantize::Int8).batch(4).context(128);
+/// assert!(!model.is_chat() && model.tokens("Hello")?.len() < model.max_context());
+///
+/// let mut generator = model.start(Transformer::builder())?;
+/// generator.generate(&["Once upon a time"], &Sampling::new(4))?;
+///
+/// let engine = model.cache(256).queue(16).engine(Transformer::builder())?;
+/// engine.complete(&Request::text("Once upon a time").sampling(Sampling::new(4)))?;
+/// # Ok::<(), hetr::Error>(())
+/// ```
+///
+/// A mixture of experts with an adapter. Its experts are on the CPU, and the rest is on a GPU:
+///
+/// ```no_run
+/// use hetr::{Device, Devices, Transformer, language::LanguageModel};
+///
+/// let model = LanguageModel::open("Qwen/Qwen3-30B-A3B")?.lora("my-adapter")?;
+/// let settings = Transformer::builder().devices(Devices::gpu([0]));
+/// let generator = model.experts(Device::cpu(0)).start(settings)?;
+/// # Ok::<(), hetr::Error>(())
+/// ```
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct LanguageModel {

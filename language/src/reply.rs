@@ -17,6 +17,22 @@ pub enum End {
 }
 
 /// A reply to a [`Request`](crate::Request), or the next piece of one.
+///
+/// ```
+/// use hetr::language::{Candidate, End, Logprobs, Reply, Request, Sampling};
+///
+/// # let name = "../tests/it/fixtures/language/llama";
+/// # let engine = hetr::language::LanguageModel::open(name)?.engine(hetr::Transformer::builder())?;
+/// let mut reply = Reply::default();
+/// for piece in engine.stream(&Request::text("a").sampling(Sampling::new(4)).logprobs(2))? {
+///     reply.push(piece?);
+/// }
+/// assert_eq!((reply.tokens.len(), reply.end), (4, Some(End::MaxTokens)));
+/// for Logprobs { chosen: Candidate { token, .. }, top, .. } in &reply.logprobs {
+///     assert_eq!(*token, top[0].token);
+/// }
+/// # Ok::<(), hetr::Error>(())
+/// ```
 #[derive(Clone, Debug, Default, PartialEq)]
 #[non_exhaustive]
 pub struct Reply {

@@ -5,6 +5,21 @@ use serde_json::{Map, Value, json};
 use super::{Reply, Sampling, ToolCall};
 
 /// One turn of a conversation. Special tokens that are typed in it stay text.
+///
+/// ```
+/// use hetr::language::{Message, Reply, ToolCall};
+///
+/// let mut messages = vec![
+///     Message::system("Be brief."),
+///     Message::user("Hello"),
+///     Message::assistant("Hello."),
+///     Message::user("What time is it?"),
+/// ];
+/// # let reply = Reply::default();
+/// // The model's reply joins the conversation, and then the result of each call that it made.
+/// messages.push(Message::from(&reply));
+/// messages.extend(reply.tool_calls.iter().map(|call: &ToolCall| Message::tool(call, "12:00")));
+/// ```
 #[derive(Clone, Debug, PartialEq)]
 pub struct Message(pub(crate) Value);
 
@@ -65,6 +80,32 @@ pub(crate) enum Prompt {
 }
 
 /// A prompt, and how to answer it.
+///
+/// ```
+/// use hetr::language::{LanguageModel, Message, Request, Sampling, ToolChoice, json};
+///
+/// let name = "Qwen/Qwen3-0.6B";
+/// # let name = &tempfile::tempdir()?;
+/// # for file in std::fs::read_dir("../tests/it/fixtures/language/llama")?.flatten() {
+/// #     std::fs::copy(file.path(), name.path().join(file.file_name()))?;
+/// # }
+/// # let template = "{# tools <tool_call> #}{{ messages[0].content }}";
+/// # std::fs::write(name.path().join("chat_template.jinja"), template)?;
+/// let engine = LanguageModel::open(name)?.engine(hetr::Transformer::builder())?;
+///
+/// let request = Request::text("The sky is blue: ").schema(json!({ "type": "boolean" }));
+/// let replies = engine.complete(&request.sampling(Sampling::new(16)).replies(2).logprobs(3))?;
+/// assert!(["true", "false"].contains(&&*replies[1].text));
+///
+/// let nothing = json!({ "type": "object", "properties": {}, "additionalProperties": false });
+/// let request = Request::chat(&[Message::user("What time is it?")])
+///     .template_variable("enable_thinking", false)
+///     .tool(json!({ "name": "clock", "parameters": nothing, "strict": true }))
+///     .tool_choice(ToolChoice::Required)
+///     .parallel_tool_calls(false);
+/// assert_eq!(engine.complete(&request)?[0].tool_calls[0].name, "clock");
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Request {

@@ -2,6 +2,23 @@
 
 /// How to continue a prompt. What is not set here is as the model's `generation_config.json` says.
 /// If that says nothing, the likeliest token is taken each time, up to 128 of them.
+///
+/// ```
+/// use hetr::language::{LanguageModel, Sampling};
+///
+/// let name = "openai-community/gpt2";
+/// # let name = "../tests/it/fixtures/language/llama";
+/// let model = LanguageModel::open(name)?;
+/// let mut generator = model.start(hetr::Transformer::builder())?;
+/// let sampling = Sampling::new(3).ignore_generation_config().seed(1).stop("\n");
+/// let sampling = sampling.temperature(0.8).top_k(40).top_p(0.95).min_p(0.05);
+/// let sampling = sampling.repetition_penalty(1.1).presence_penalty(0.1).frequency_penalty(0.1);
+///
+/// // So great a bias decides every draw.
+/// let sampling = sampling.logit_bias(model.tokens("!")?[0], 100.0);
+/// assert_eq!(generator.generate(&["Hello"], &sampling)?.continuations[0].text, "!!!");
+/// # Ok::<(), hetr::Error>(())
+/// ```
 #[derive(Clone, Debug, Default, PartialEq)]
 #[must_use]
 pub struct Sampling {

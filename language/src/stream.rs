@@ -9,6 +9,30 @@ use super::Reply;
 
 /// The pieces of the replies to a request, one for each token. It ends after an error. Dropping it
 /// ends the request, and frees its part of the cache.
+///
+/// ```
+/// use std::time::Duration;
+///
+/// use hetr::language::{Request, Sampling, Stream};
+///
+/// # let name = "../tests/it/fixtures/language/llama";
+/// # let engine = hetr::language::LanguageModel::open(name)?.engine(hetr::Transformer::builder())?;
+/// let mut stream = engine.stream(&Request::text("a").sampling(Sampling::new(4)))?;
+/// assert_eq!(stream.prompt_tokens(), 1);
+/// while !stream.wait(Duration::from_secs(1)) {
+///     println!("still waiting");
+/// }
+/// let first = stream.next().unwrap()?;
+/// assert_eq!((first.tokens.len(), stream.finish()?[0].tokens.len()), (1, 3));
+///
+/// async fn print(mut stream: Stream) -> hetr::Result<()> {
+///     while let Some(piece) = stream.next_async().await {
+///         print!("{}", piece?.text);
+///     }
+///     Ok(())
+/// }
+/// # Ok::<(), hetr::Error>(())
+/// ```
 #[derive(Debug)]
 pub struct Stream {
     pieces: Receiver<Result<Reply>>,

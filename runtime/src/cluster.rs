@@ -28,11 +28,23 @@ pub enum Launcher {
 }
 
 /// This process's rank, if `hetr launch`, `mpirun`, `srun` or `torchrun` has started it, and otherwise 0.
+///
+/// ```
+/// if hetr::rank() == 0 {
+///     println!("only one rank prints this");
+/// }
+/// ```
 pub fn rank() -> usize {
     place().ok().flatten().map_or(0, |(rank, _)| rank)
 }
 
 /// How many ranks were started with this one, or 1.
+///
+/// ```
+/// // One device for each rank.
+/// let devices = hetr::Devices::cpu(0..hetr::ranks() as u32);
+/// assert!(hetr::rank() < devices.iter().len());
+/// ```
 pub fn ranks() -> usize {
     place().ok().flatten().map_or(1, |(_, size)| size)
 }

@@ -102,6 +102,16 @@ impl Computation {
     }
 
     /// What a call does and costs when the open axes of these names have these lengths.
+    ///
+    /// ```
+    /// # let (g, hetr) = (hetr::Graph::new(), hetr::Transformer::new());
+    /// let w = g.variable::<f32>("w", g.axis("feature", 8), hetr::Init::Zeros);
+    /// let y = g.input::<f32>("x", [g.open_axis("batch"), w.axes()[0]]).dot(w);
+    /// let plan = hetr.computation([y])?.plan_for(&[("batch", 100)])?;
+    /// assert_eq!(plan.devices()[0].flops, 2 * 100 * 8);
+    /// assert_eq!(hetr.computation([w * 2.0])?.plan()?.devices()[0].variable_bytes, 32);
+    /// # Ok::<(), hetr::Error>(())
+    /// ```
     pub fn plan_for(&self, lengths: &[(&str, usize)]) -> Result<Plan> {
         self.plan_of(binding(&self.function, lengths)?)
     }

@@ -22,15 +22,62 @@ const MAX_PLACEMENT_BYTES: u64 = 16 << 20;
 
 /// Settings for a [`Transformer`], from [`Transformer::builder`].
 ///
-/// ```
-/// use hetr::{Devices, Transformer};
+/// How to divide a model, and what to compute in:
 ///
+/// ```
+/// use hetr::{Codec, Device, Devices, Launcher, Precision, Split, Transformer};
+///
+/// # let temporary = tempfile::tempdir()?;
+/// # let folder = temporary.path();
 /// let hetr = Transformer::builder()
 ///     .devices(Devices::cpu(0..4))
-///     .split("data=2,tensor=2".parse()?)
+///     .split("data=2,tensor=2".parse::<Split>()?)
+///     .shares([3, 1])
+///     .micro_batches(2)
+///     .recompute(true)
+///     .compress(Codec::Bf16)
+///     .overlap(true)
 ///     .memory(400 << 20)
 ///     .build()?;
-/// # Ok::<(), hetr::Error>(())
+///
+/// let hetr = Transformer::builder()
+///     .launcher(Launcher::Threads)
+///     .default_device(Device::cpu(1))
+///     .offload(Device::cpu(0))
+///     .threads(2)
+///     .precision(Precision::Bf16)
+///     .tf32(true)
+///     .trace(folder.join("trace.json"))
+///     .build()?;
+///
+/// let path = folder.join("placement.toml");
+/// std::fs::write(&path, "[[place]]\nops = ['head']\ndevices = 'cpu:1'")?;
+/// let hetr = Transformer::builder().placement(path).build()?;
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+///
+/// On other machines:
+///
+/// ```no_run
+/// use hetr::Transformer;
+///
+/// // Machines that run `hetr node`.
+/// let key = std::fs::read_to_string("cluster.key")?;
+/// let hetr = Transformer::builder().nodes(["local", "node2:7000"]).cluster_key(key.trim()).build()?;
+///
+/// // Servers that mpirun starts.
+/// let hetr = Transformer::builder()
+///     .hostfile("hosts")
+///     .mpirun("/opt/openmpi/bin/mpirun")
+///     .mpirun_args(["--bind-to", "none"])
+///     .server("/opt/hetr/bin/hetr")
+///     .interface("eth0")
+///     .trusted_network(true)
+///     .build()?;
+///
+/// // Servers that you start, on machines whose speeds a file gives.
+/// let hetr = Transformer::builder().attach("node1:7000").cluster("cluster.toml").build()?;
+/// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
 #[derive(Clone, Debug, Default)]
 #[must_use]

@@ -1,4 +1,5 @@
-//! The compiler's passes, one at a time. Each result prints as text and converts to DOT.
+//! The compiler's passes, one at a time. Each result prints as text and converts to DOT. The example
+//! of each pass is a step of this one, a sum over a batch that two devices split.
 //!
 //! ```
 //! use hetr::passes::{AxesUpdate, Bound, Communication, DeviceAssign, Distributed};
@@ -32,6 +33,16 @@ use crate::{Assignment, Device, DeviceCost, Result, Tensor, Transformer};
 
 /// What the passes start from: a graph with integer lengths that has been differentiated and
 /// simplified, and in which recomputation and micro-batches are spelled out.
+///
+/// ```
+/// # use hetr::{Device, Devices, passes::*};
+/// # let (g, hetr) = (hetr::Graph::new(), hetr::Transformer::new());
+/// # let x = g.input::<f32>("x", g.open_axis("batch"));
+/// # let total = g.on(Devices::cpu(0..2).parallel("batch"), || x.sum(x.axes()));
+/// let bound = Bound::new(&hetr, [total], &[("batch", 5)])?;
+/// println!("{bound}\n{}", bound.to_dot());
+/// # Ok::<(), hetr::Error>(())
+/// ```
 #[derive(Clone, Debug)]
 pub struct Bound {
     function: Arc<Function>,
@@ -80,6 +91,17 @@ impl Bound {
 }
 
 /// Gives every op its devices, from its hint or the default, and derives how each value is split.
+///
+/// ```
+/// # use hetr::{Device, Devices, passes::*};
+/// # let (g, hetr) = (hetr::Graph::new(), hetr::Transformer::new());
+/// # let x = g.input::<f32>("x", g.open_axis("batch"));
+/// # let total = g.on(Devices::cpu(0..2).parallel("batch"), || x.sum(x.axes()));
+/// # let bound = Bound::new(&hetr, [total], &[("batch", 5)])?;
+/// let assigned = DeviceAssign.run(&bound);
+/// assert_eq!(assigned.transformers(), ["cpu0", "cpu1"]);
+/// # Ok::<(), hetr::Error>(())
+/// ```
 #[derive(Clone, Copy, Debug)]
 pub struct DeviceAssign;
 
@@ -101,6 +123,19 @@ impl DeviceAssign {
 }
 
 /// The graph after [`DeviceAssign`].
+///
+/// ```
+/// # use hetr::{Device, Devices, passes::*};
+/// # let (g, hetr) = (hetr::Graph::new(), hetr::Transformer::new());
+/// # let x = g.input::<f32>("x", g.open_axis("batch"));
+/// # let total = g.on(Devices::cpu(0..2).parallel("batch"), || x.sum(x.axes()));
+/// # let bound = Bound::new(&hetr, [total], &[("batch", 5)])?;
+/// let assigned = DeviceAssign.run(&bound);
+/// assert_eq!(assigned.assignment(total).unwrap().device_id(), [0, 1]);
+/// assert_eq!(assigned.transformers(), ["cpu0", "cpu1"]);
+/// println!("{assigned}\n{}", assigned.to_dot());
+/// # Ok::<(), hetr::Error>(())
+/// ```
 #[derive(Clone, Debug)]
 pub struct Assigned {
     function: Arc<Function>,
@@ -126,6 +161,18 @@ impl Assigned {
 
 /// Puts a transfer on each edge whose two ends disagree, and fixes the order in which all of it
 /// runs.
+///
+/// ```
+/// # use hetr::{Device, Devices, passes::*};
+/// # let (g, hetr) = (hetr::Graph::new(), hetr::Transformer::new());
+/// # let x = g.input::<f32>("x", g.open_axis("batch"));
+/// # let total = g.on(Devices::cpu(0..2).parallel("batch"), || x.sum(x.axes()));
+/// # let bound = Bound::new(&hetr, [total], &[("batch", 5)])?;
+/// # let assigned = DeviceAssign.run(&bound);
+/// let connected = Communication.run(&assigned);
+/// assert!(connected.to_string().contains("all-reduce"));
+/// # Ok::<(), hetr::Error>(())
+/// ```
 #[derive(Clone, Copy, Debug)]
 pub struct Communication;
 
@@ -137,6 +184,18 @@ impl Communication {
 }
 
 /// The graph after [`Communication`].
+///
+/// ```
+/// # use hetr::{Device, Devices, passes::*};
+/// # let (g, hetr) = (hetr::Graph::new(), hetr::Transformer::new());
+/// # let x = g.input::<f32>("x", g.open_axis("batch"));
+/// # let total = g.on(Devices::cpu(0..2).parallel("batch"), || x.sum(x.axes()));
+/// # let bound = Bound::new(&hetr, [total], &[("batch", 5)])?;
+/// # let assigned = DeviceAssign.run(&bound);
+/// let connected = Communication.run(&assigned);
+/// assert!(connected.to_dot().contains("all-reduce"));
+/// # Ok::<(), hetr::Error>(())
+/// ```
 #[derive(Clone, Debug)]
 pub struct Connected(Arc<Placed>);
 
@@ -147,6 +206,19 @@ impl Connected {
 }
 
 /// Clones each op once per member of its group.
+///
+/// ```
+/// # use hetr::{Device, Devices, passes::*};
+/// # let (g, hetr) = (hetr::Graph::new(), hetr::Transformer::new());
+/// # let x = g.input::<f32>("x", g.open_axis("batch"));
+/// # let total = g.on(Devices::cpu(0..2).parallel("batch"), || x.sum(x.axes()));
+/// # let bound = Bound::new(&hetr, [total], &[("batch", 5)])?;
+/// # let connected = Communication.run(&DeviceAssign.run(&bound));
+/// let all = Distributed.run(&connected);
+/// let one = Distributed.run_for(&connected, Device::cpu(1));
+/// assert_eq!([all, one].map(|cloned| AxesUpdate.run(&cloned).split().len()), [2, 1]);
+/// # Ok::<(), hetr::Error>(())
+/// ```
 #[derive(Clone, Copy, Debug)]
 pub struct Distributed;
 
@@ -163,6 +235,18 @@ impl Distributed {
 }
 
 /// The graph after [`Distributed`].
+///
+/// ```
+/// # use hetr::{Device, Devices, passes::*};
+/// # let (g, hetr) = (hetr::Graph::new(), hetr::Transformer::new());
+/// # let x = g.input::<f32>("x", g.open_axis("batch"));
+/// # let total = g.on(Devices::cpu(0..2).parallel("batch"), || x.sum(x.axes()));
+/// # let bound = Bound::new(&hetr, [total], &[("batch", 5)])?;
+/// # let connected = Communication.run(&DeviceAssign.run(&bound));
+/// let cloned = Distributed.run(&connected);
+/// println!("{cloned}\n{}", cloned.to_dot());
+/// # Ok::<(), hetr::Error>(())
+/// ```
 #[derive(Clone, Debug)]
 pub struct Cloned(hetr_passes::Distributed);
 
@@ -173,6 +257,18 @@ impl Cloned {
 }
 
 /// Gives each clone its local lengths and offsets.
+///
+/// ```
+/// # use hetr::{Device, Devices, passes::*};
+/// # let (g, hetr) = (hetr::Graph::new(), hetr::Transformer::new());
+/// # let x = g.input::<f32>("x", g.open_axis("batch"));
+/// # let total = g.on(Devices::cpu(0..2).parallel("batch"), || x.sum(x.axes()));
+/// # let bound = Bound::new(&hetr, [total], &[("batch", 5)])?;
+/// # let connected = Communication.run(&DeviceAssign.run(&bound));
+/// let localised = AxesUpdate.run(&Distributed.run(&connected));
+/// println!("{localised}");
+/// # Ok::<(), hetr::Error>(())
+/// ```
 #[derive(Clone, Copy, Debug)]
 pub struct AxesUpdate;
 
@@ -184,6 +280,19 @@ impl AxesUpdate {
 }
 
 /// The graph after [`AxesUpdate`].
+///
+/// ```
+/// # use hetr::{Device, Devices, passes::*};
+/// # let (g, hetr) = (hetr::Graph::new(), hetr::Transformer::new());
+/// # let x = g.input::<f32>("x", g.open_axis("batch"));
+/// # let total = g.on(Devices::cpu(0..2).parallel("batch"), || x.sum(x.axes()));
+/// # let bound = Bound::new(&hetr, [total], &[("batch", 5)])?;
+/// # let connected = Communication.run(&DeviceAssign.run(&bound));
+/// let localised = AxesUpdate.run(&Distributed.run(&connected));
+/// assert_eq!(localised.split().len(), 2);
+/// println!("{localised}\n{}", localised.to_dot());
+/// # Ok::<(), hetr::Error>(())
+/// ```
 #[derive(Clone, Debug)]
 pub struct Localised(hetr_passes::Distributed);
 
@@ -199,6 +308,19 @@ impl Localised {
 }
 
 /// All that one child transformer does.
+///
+/// ```
+/// # use hetr::{Device, Devices, passes::*};
+/// # let (g, hetr) = (hetr::Graph::new(), hetr::Transformer::new());
+/// # let x = g.input::<f32>("x", g.open_axis("batch"));
+/// # let total = g.on(Devices::cpu(0..2).parallel("batch"), || x.sum(x.axes()));
+/// # let bound = Bound::new(&hetr, [total], &[("batch", 5)])?;
+/// # let connected = Communication.run(&DeviceAssign.run(&bound));
+/// let program = &AxesUpdate.run(&Distributed.run(&connected)).split()[1];
+/// assert_eq!((program.device(), program.cost()?.variable_bytes), (&Device::cpu(1), 0));
+/// println!("{program}\n{}", program.to_dot());
+/// # Ok::<(), hetr::Error>(())
+/// ```
 #[derive(Clone, Debug)]
 pub struct ChildProgram(Local);
 

@@ -15,6 +15,19 @@ use crate::{
 };
 
 /// Where an op runs.
+///
+/// ```
+/// use hetr::{Device, DeviceKind, Devices};
+///
+/// # let (g, hetr) = (hetr::Graph::new(), hetr::Transformer::new());
+/// let row = g.axis("row", 4);
+/// let y = g.on(Devices::cpu([1, 2]).parallel(row), || g.input::<f32>("x", row).exp());
+/// let assignment = hetr.computation([y])?.plan()?.assignment(y).unwrap();
+/// assert_eq!(assignment.devices(), [Device::cpu(1), Device::cpu(2)]);
+/// assert_eq!((assignment.device(), assignment.device_id()), (DeviceKind::Cpu, vec![1, 2]));
+/// assert_eq!(assignment.transformer(), ["cpu1", "cpu2"]);
+/// # Ok::<(), hetr::Error>(())
+/// ```
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Assignment {
     devices: Vec<Device>,
@@ -64,7 +77,7 @@ impl Assignment {
 /// summary.
 ///
 /// ```
-/// use hetr::{Devices, Graph, Transformer};
+/// use hetr::{DeviceCost, Devices, Graph, Transformer, TransferCost};
 ///
 /// let g = Graph::new();
 /// let row = g.open_axis("row");
@@ -72,8 +85,13 @@ impl Assignment {
 ///
 /// let hetr = Transformer::new();
 /// let plan = hetr.computation([total])?.plan_for(&[("row", 1000)])?;
-/// println!("{plan}");
 /// assert_eq!(plan.assignment(total).unwrap().transformer(), ["cpu0", "cpu1"]);
+/// assert!(matches!(plan.transfers()[..], [TransferCost { kind: "all-reduce", bytes: 4, .. }]));
+/// assert!(plan.barriers().is_empty());
+/// for DeviceCost { device, peak_bytes, .. } in plan.devices() {
+///     println!("{device} needs {peak_bytes} bytes");
+/// }
+/// println!("{plan}\n{}\n{}", plan.to_text(), plan.to_dot());
 /// # Ok::<(), hetr::Error>(())
 /// ```
 #[derive(Clone, Debug)]
@@ -87,7 +105,23 @@ pub struct Plan {
 
 impl Plan {
     /// How long a call should take. Unless a cluster file describes the devices, they are measured
-    /// first, or were in the last day.
+    /// first, or were in the last day. The transformer must still be open.
+    ///
+    /// ```
+    /// # let temporary = tempfile::tempdir()?;
+    /// # let folder = temporary.path();
+    /// # let cluster = folder.join("cluster.toml");
+    /// # let cpu = "cpu = { compute = '1 GFLOP/s', bandwidth = '1 GB/s', memory = '1 GiB' }";
+    /// # std::fs::write(&cluster, format!("version = 1\n[[hosts]]\nname = 'localhost'\n{cpu}"))?;
+    /// let g = hetr::Graph::new();
+    /// let [m, k, n] = ["m", "k", "n"].map(|name| g.axis(name, 1000));
+    /// let y = g.input::<f32>("a", [m, k]).dot(g.input::<f32>("b", [k, n]));
+    ///
+    /// // 2 GFLOP, on a machine that the file gives 1 GFLOP/s.
+    /// let hetr = hetr::Transformer::builder().cluster(cluster).build()?;
+    /// assert_eq!(hetr.computation([y])?.plan()?.predict()?.time().as_secs(), 2);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     pub fn predict(&self) -> Result<Prediction> {
         let shared = self.shared.upgrade().ok_or(Error::Closed)?;
         let mut session = shared.session()?;

@@ -42,6 +42,18 @@ pub struct Profile {
 impl Computation {
     /// Makes one call to warm up and then `calls` more, and returns the median time of each kernel.
     /// They apply their updates like any calls.
+    ///
+    /// ```
+    /// use hetr::{KernelTime, Profile};
+    ///
+    /// # let (g, hetr) = (hetr::Graph::new(), hetr::Transformer::new());
+    /// let x = g.input::<f32>("x", g.axis("n", 1000));
+    /// let profile: Profile = hetr.computation([x.tanh()])?.profile([x.feed(&[1f32; 1000])], 3)?;
+    /// for KernelTime { kernel, time, .. } in &profile.kernels {
+    ///     println!("{kernel}: {time:?} of {:?}", profile.call);
+    /// }
+    /// # Ok::<(), hetr::Error>(())
+    /// ```
     pub fn profile<'a>(
         &self,
         feeds: impl IntoIterator<Item = Feed<'a>>,

@@ -13,6 +13,20 @@ use crate::{Element, Feed, Precision, Result, Results, Tensor};
 
 /// A plain interpreter that defines what a graph means. It ignores hints, uses no pass and no
 /// kernel, and is thousands of times slower than a [`Transformer`](crate::Transformer).
+///
+/// ```
+/// use hetr::{Graph, Init, Precision, Reference};
+///
+/// let g = Graph::new();
+/// let n = g.axis("n", 2);
+/// let (x, w) = (g.input::<f32>("x", n), g.variable::<f32>("w", n, Init::Zeros));
+/// let y = x.dot(w);
+///
+/// let mut reference = Reference::new().precision(Precision::F32);
+/// reference.set(w, &[10f32, 1.])?;
+/// assert_eq!(reference.run([y], [x.feed(&[4f32, 2.])])?.scalar::<f32>(y)?, 42.0);
+/// # Ok::<(), hetr::Error>(())
+/// ```
 #[derive(Clone, Debug, Default)]
 pub struct Reference {
     variables: Variables,

@@ -9,6 +9,19 @@ use crate::internal::ResultsExt;
 use crate::{Element, Error, InputError, Result, Tensor};
 
 /// The values of one call's outputs.
+///
+/// ```
+/// use hetr::ndarray::array;
+///
+/// # let (g, hetr) = (hetr::Graph::new(), hetr::Transformer::new());
+/// let n = g.axis("n", 2);
+/// let x = g.input::<f32>("x", n);
+/// let (squares, total) = (x * x, x.sum(n));
+/// let results = hetr.computation([squares, total])?.run([x.feed(&[3f32, 4.])])?;
+/// assert_eq!(results.get::<f32>(squares)?, array![9., 16.].into_dyn());
+/// assert_eq!(results.scalar::<f32>(total)?, 7.0);
+/// # Ok::<(), hetr::Error>(())
+/// ```
 #[derive(Clone)]
 pub struct Results {
     function: Arc<Function>,

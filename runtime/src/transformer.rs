@@ -34,6 +34,31 @@ use crate::{Builder, Computation, Device, Element, Error, Mode, Result, Tensor};
 /// assert_eq!(hetr.get::<i64>(count)?[[]], 2);
 /// # Ok::<(), hetr::Error>(())
 /// ```
+///
+/// Weights that are saved under one placement load under any other:
+///
+/// ```
+/// use hetr::{Device, Error, Graph, Init, Mode, Transformer};
+///
+/// # let temporary = tempfile::tempdir()?;
+/// # let folder = temporary.path();
+/// let g = Graph::new();
+/// let n = g.axis("n", 2);
+/// let w = g.variable::<f32>("w", n, Init::Zeros);
+/// let first = Transformer::new();
+/// first.set(w, &[1f32, 2.])?;
+/// first.save(g.variables(), folder.join("weights.safetensors"))?;
+/// first.close();
+/// assert_eq!(first.get::<f32>(w), Err(Error::Closed));
+///
+/// let second = Transformer::builder().default_device(Device::cpu(1)).build()?;
+/// let total = w.dropout(0.5).sum(n);
+/// let sum = second.computation_in(Mode::Eval, [total])?;
+/// second.load([w], folder.join("weights.safetensors"))?;
+/// assert_eq!(sum.run([])?.scalar::<f32>(total)?, 3.0);
+/// assert_eq!(second.transformers(), ["cpu1"]);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 pub struct Transformer {
     pub(crate) shared: Arc<Shared>,
 }

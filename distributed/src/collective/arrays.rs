@@ -22,6 +22,24 @@ pub enum Reduce {
 }
 
 /// A push-pull under way. If it is dropped, the call still takes place.
+///
+/// ```
+/// use hetr::collective::{Group, Reduce};
+/// use hetr::ndarray::array;
+///
+/// Group::builder().on_threads(2, |group| {
+///     let mut x = array![1f32, 2.];
+///     let first = group.start_push_pull("first", &x, Reduce::Sum);
+///     let second = group.start_push_pull("second", &[5i64], Reduce::Sum);
+///     if !first.is_done() {
+///         // There is time for other work.
+///     }
+///     first.wait_into(&mut x)?;
+///     assert_eq!((x, second.wait()?), (array![2., 4.], array![10]));
+///     Ok(())
+/// })?.into_iter().collect::<hetr::Result<()>>()?;
+/// # Ok::<(), hetr::Error>(())
+/// ```
 #[must_use = "the result comes from `wait`"]
 pub struct Handle<'a, T, D> {
     group: &'a Group,
@@ -30,6 +48,35 @@ pub struct Handle<'a, T, D> {
     result: PhantomData<Array<T, D>>,
 }
 
+/// The collectives. They take ndarray's arrays and views of any strides, and slices.
+///
+/// ```
+/// use hetr::collective::{Group, Reduce};
+/// use hetr::{Number, ndarray::array};
+///
+/// fn total<T: Number>(group: &Group, name: &str, own: T) -> hetr::Result<T> {
+///     Ok(group.push_pull(name, &[own], Reduce::Sum)?[0])
+/// }
+///
+/// Group::builder().on_threads(2, |group| {
+///     let rank = group.rank();
+///     let mut x = [array![1f32, 2.], array![3., 6.]][rank].clone();
+///     assert_eq!(total(group, "samples", 10u64)?, 20);
+///     assert_eq!(group.start_push_pull("sum", &x, Reduce::Sum).wait()?, array![4., 8.]);
+///     assert_eq!(group.broadcast("first", &x, 0)?, array![1., 2.]);
+///     assert_eq!(group.all_gather("all", &x)?, array![1., 2., 3., 6.]);
+///     assert_eq!(group.reduce_scatter("part", &x, Reduce::Sum)?, [array![4.], array![8.]][rank]);
+///     let (rows, _counts) = group.all_to_all("swap", &x, &[1, 1])?;
+///     assert_eq!(rows, [array![1., 3.], array![2., 6.]][rank]);
+///
+///     group.push_pull_in_place("mean", &mut x, Reduce::Mean)?;
+///     x *= rank as f32;
+///     group.broadcast_in_place("last", &mut x, 1)?;
+///     assert_eq!(x, array![2., 4.]);
+///     Ok(())
+/// })?.into_iter().collect::<hetr::Result<()>>()?;
+/// # Ok::<(), hetr::Error>(())
+/// ```
 impl Group {
     /// The mean or sum of all workers' tensors called `name`. The first push-pull of a name fixes its
     /// dtype and shape.

@@ -17,6 +17,28 @@ use super::{Declared, Group};
 use crate::{secret, setting};
 
 /// The settings of a group, from [`Group::builder`]. They must be the same on all its ranks.
+///
+/// ```
+/// use hetr::collective::{Group, Reduce};
+///
+/// // Three workers and a summation server, as threads.
+/// let settings = Group::builder().servers(1).partition_bytes(64 << 10);
+/// for sum in settings.on_threads(3, |group| group.push_pull("x", &[2f32], Reduce::Sum))? {
+///     assert_eq!(sum?[0], 6.0);
+/// }
+///
+/// // The ranks of this program, which then form a new group without a launcher.
+/// let settings = Group::builder().secret("at least 16 characters").trusted_network(false);
+/// if let Some(group) = settings.init()? {
+///     let (rank, size) = (group.rank(), group.size());
+///     let address = "node1:7001";
+/// #   let free = std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap();
+/// #   let address = &free.to_string();
+///     let group = group.suspend().resume(address, rank, size)?;
+///     assert_eq!(group.unwrap().size(), size);
+/// }
+/// # Ok::<(), hetr::Error>(())
+/// ```
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct GroupBuilder {

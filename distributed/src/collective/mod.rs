@@ -31,7 +31,7 @@ use hetr_runtime::internal::{TransformerExt, errors};
 use hetr_runtime::{Codec, DType, Error, LaunchError, Result, Tensor, Transformer};
 pub use optimizer::{DistributedOptimizer, DistributedStep};
 
-/// One worker's end of a group. The [module](crate::collective) has an example.
+/// One worker's end of a group.
 ///
 /// Calls meet by name: the nth of a name on this rank meets the nth on the others. If they do not
 /// fit, or if the ranks all wait for different names, each gets [`Error::Collective`] and the group
@@ -39,6 +39,35 @@ pub use optimizer::{DistributedOptimizer, DistributedStep};
 ///
 /// Dropping it finishes its open calls, and waits until each other worker makes a call or drops its
 /// own.
+///
+/// ```
+/// use hetr::collective::{Group, Reduce};
+/// use hetr::{Codec, Graph, Init, Transformer};
+///
+/// // Under `hetr launch`, mpirun or srun this is one of many. Alone, it is a group of one.
+/// let group = Group::init()?;
+/// assert!(group.local_rank() < group.local_size());
+///
+/// Group::builder().on_threads(2, |group| {
+///     let (g, hetr) = (Graph::new(), Transformer::new());
+///     let w = g.variable::<f32>("w", [], Init::Constant(group.rank() as f64));
+///     group.broadcast_parameters(&hetr, [w], group.size() - 1)?;
+///     assert_eq!(hetr.get::<f32>(w)?[[]], 1.0);
+///
+///     group.declare("gradient", 1, Codec::Bf16)?;
+///     group.barrier()?;
+///     // Rank 0 has no data, so the mean is that of rank 1 alone.
+///     if group.rank() == 1 {
+///         assert_eq!(group.push_pull("gradient", &[4f32], Reduce::Mean)?[0], 4.0);
+///     }
+///     assert_eq!(group.join()?, 1);
+///     println!("pushed {} bytes", group.bytes_pushed());
+///     Ok(())
+/// })?.into_iter().collect::<hetr::Result<()>>()?;
+///
+/// let settings = group.suspend();
+/// # Ok::<(), hetr::Error>(())
+/// ```
 pub struct Group {
     engine: Engine,
     place: (usize, usize),

@@ -67,6 +67,24 @@ impl<'a> DistributedOptimizer<'a> {
     }
 
     /// The step that minimises `loss`, and also computes `outputs`. All workers compile it together.
+    ///
+    /// ```
+    /// use hetr::collective::{DistributedOptimizer, Group};
+    /// use hetr::{Codec, optim::Sgd};
+    ///
+    /// # let (g, hetr) = (hetr::Graph::new(), hetr::Transformer::new());
+    /// # let batch = g.open_axis("batch");
+    /// # let w = g.variable::<f32>("w", [], hetr::Init::Zeros);
+    /// # let loss = w.squared_error(g.input::<f32>("y", batch)).mean(batch);
+    /// let group = Group::init()?;
+    /// let optimizer = DistributedOptimizer::new(&group, Sgd::new(0.5));
+    /// let mut step = optimizer.accumulate(2).compress(Codec::Bf16).compile(&hetr, loss, [])?;
+    /// for y in [2f32, 4.] {
+    ///     step.run([hetr::Feed::new("y", &[y])])?;
+    /// }
+    /// assert_eq!(hetr.get::<f32>(w)?[[]], 3.0);
+    /// # Ok::<(), hetr::Error>(())
+    /// ```
     #[track_caller]
     pub fn compile<'g>(
         self,
@@ -174,6 +192,27 @@ impl std::fmt::Debug for DistributedOptimizer<'_> {
 }
 
 /// A training step for a loop of your own, from [`DistributedOptimizer::compile`].
+///
+/// ```
+/// use hetr::collective::{DistributedOptimizer, Group};
+/// use hetr::{Graph, Init, Transformer, optim::Sgd};
+///
+/// Group::builder().on_threads(2, |group| {
+///     let (g, hetr) = (Graph::new(), Transformer::new());
+///     let (w, y) = (g.variable::<f32>("w", [], Init::Zeros), g.input::<f32>("y", []));
+///     let optimizer = DistributedOptimizer::new(group, Sgd::new(1.0));
+///     let mut step = optimizer.compile(&hetr, w * y, [])?;
+///
+///     // The gradients are the mean of 1 and 3, and then 10 from rank 1 alone.
+///     for &batch in [&[1f32][..], &[3., 10.]][group.rank()] {
+///         step.run([y.feed(&hetr::ndarray::arr0(batch))])?;
+///     }
+///     step.join()?;
+///     assert_eq!(hetr.get::<f32>(w)?[[]], -12.0);
+///     Ok(())
+/// })?.into_iter().collect::<hetr::Result<()>>()?;
+/// # Ok::<(), hetr::Error>(())
+/// ```
 pub struct DistributedStep<'g, 'a> {
     batch: Computation,
     ranks: Exchanged<'g, 'a>,

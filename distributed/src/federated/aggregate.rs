@@ -23,6 +23,38 @@ pub struct Update {
 
 /// A rule that makes the next model of a round's updates. It sees each once, as it arrives, so it
 /// need not keep them.
+///
+/// ```
+/// use hetr::data::Arrays;
+/// use hetr::federated::{Aggregator, Clients, FedAvg, Server, Trainer, Update};
+///
+/// /// FedAvg without the clients that have few samples.
+/// struct AtLeast(u64, FedAvg);
+///
+/// impl Aggregator for AtLeast {
+///     fn begin(&mut self, model: &Arrays) -> hetr::Result<()> {
+///         self.1.begin(model)
+///     }
+///
+///     fn add(&mut self, update: Update) -> hetr::Result<()> {
+///         if update.samples < self.0 { Ok(()) } else { self.1.add(update) }
+///     }
+///
+///     fn finish(&mut self) -> hetr::Result<Option<Arrays>> {
+///         self.1.finish()
+///     }
+///
+///     fn state(&mut self) -> Option<&mut Arrays> {
+///         self.1.state()
+///     }
+/// }
+///
+/// let model = |w: f32| Arrays::new().with("w", &[w]);
+/// let trainer = Trainer::new(|client, _, _| Ok([(model(2.), 1), (model(6.), 3)][client].clone()));
+/// let server = Server::new(model(0.), 2).aggregator(AtLeast(2, FedAvg::new()));
+/// assert_eq!(server.simulate(Clients::new(0..2, [trainer]))?, model(6.));
+/// # Ok::<(), hetr::Error>(())
+/// ```
 pub trait Aggregator {
     /// Starts a round from `model`. A round that misses its quorum is never finished.
     fn begin(&mut self, model: &Arrays) -> Result<()>;
@@ -41,6 +73,18 @@ pub trait Aggregator {
 
 /// The mean of the updates, weighted by their samples. Of integers and bools, such as counters, it
 /// takes the greatest. The result does not depend on the order of arrival.
+///
+/// ```
+/// use hetr::federated::{Clients, FedAvg, Server, Trainer};
+///
+/// let model = |w: f32| hetr::data::Arrays::new().with("w", &[w]);
+/// let updates = [(model(2.), 1), (model(6.), 3)];
+/// for (rule, mean) in [(FedAvg::new(), 5.), (FedAvg::unweighted(), 4.)] {
+///     let clients = Clients::new(0..2, [Trainer::new(|client, _, _| Ok(updates[client].clone()))]);
+///     assert_eq!(Server::new(model(0.), 2).aggregator(rule).simulate(clients)?, model(mean));
+/// }
+/// # Ok::<(), hetr::Error>(())
+/// ```
 #[derive(Debug, Default)]
 pub struct FedAvg {
     is_unweighted: bool,
@@ -125,6 +169,12 @@ impl Aggregator for FedAvg {
 }
 
 /// How much an update that is `s` rounds old counts.
+///
+/// ```
+/// use hetr::federated::Staleness;
+///
+/// assert_eq!(Staleness::HINGE, Staleness::Hinge { a: 10.0, b: 4 });
+/// ```
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub enum Staleness {
@@ -159,6 +209,17 @@ impl Staleness {
 
 /// FedAsync's rule: each update that has samples moves the model a part of the way to itself. Of
 /// integers and bools it keeps the greater.
+///
+/// ```
+/// use hetr::federated::{Clients, Mixing, Server, Staleness, Trainer};
+///
+/// // Each round goes half of the way to 8.
+/// let model = |w: f32| hetr::data::Arrays::new().with("w", &[w]);
+/// let clients = Clients::new(0..1, [Trainer::new(|_, _, _| Ok((model(8.), 1)))]);
+/// let server = Server::new(model(0.), 1).asynchronous().rounds(2);
+/// assert_eq!(server.aggregator(Mixing::new(0.5, Staleness::HINGE)).simulate(clients)?, model(6.));
+/// # Ok::<(), hetr::Error>(())
+/// ```
 #[derive(Debug)]
 pub struct Mixing {
     rate: f64,

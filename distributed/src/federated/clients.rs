@@ -23,6 +23,18 @@ use super::round_tracker::{Event, Pool};
 type Train<'a> = dyn FnMut(usize, u64, &Arrays) -> Result<(Arrays, u64)> + Send + 'a;
 
 /// Trains one client after another. [`Training`](super::Training) makes the usual one.
+///
+/// ```
+/// use hetr::data::Arrays;
+/// use hetr::federated::{Clients, Server, Trainer};
+///
+/// let add_one = Trainer::new(|_client, _round, model| {
+///     Ok((Arrays::new().with("w", &(&model.get::<f32>("w")? + 1.0)), 10))
+/// });
+/// let server = Server::new(Arrays::new().with("w", &[0f32]), 2).rounds(3);
+/// assert_eq!(server.simulate(Clients::new(0..2, [add_one]))?.get::<f32>("w")?[0], 3.0);
+/// # Ok::<(), hetr::Error>(())
+/// ```
 pub struct Trainer<'a>(Box<Train<'a>>);
 
 impl<'a> Trainer<'a> {
@@ -42,6 +54,22 @@ impl fmt::Debug for Trainer<'_> {
 }
 
 /// The clients of this process.
+///
+/// ```
+/// use hetr::federated::{Clients, Network, Server, Trainer};
+///
+/// let model = |w: f32| hetr::data::Arrays::new().with("w", &[w]);
+/// let secret = "at least 16 characters";
+/// # let listening = Network::builder("127.0.0.1:0", 2, 0, secret).connect()?;
+/// # let address = listening.address().to_string();
+/// # let server = std::thread::spawn(move || Server::new(model(0.), 3).serve(&listening));
+/// let network = Network::builder(&address, 2, 1, secret).connect()?;
+/// let trainer = Trainer::new(|client, _, _| Ok((model(client as f32), 1)));
+/// Clients::new(0..3, [trainer]).join(&network)?;
+/// # drop(network);
+/// # assert_eq!(server.join().unwrap()?, model(1.));
+/// # Ok::<(), hetr::Error>(())
+/// ```
 #[derive(Debug)]
 pub struct Clients<'a> {
     numbers: Range<usize>,

@@ -7,6 +7,16 @@ use hetr_runtime::{Error, Result};
 use super::random::Random;
 
 /// A rule that gives every sample to exactly one client, and every client at least one sample.
+///
+/// ```
+/// use hetr::federated::Partition;
+///
+/// // One class for each of two clients.
+/// let mut rows = Partition::Labels(1).split(["cat", "dog", "cat", "dog"], 2, 0)?;
+/// rows.sort();
+/// assert_eq!(rows, [[0, 2], [1, 3]]);
+/// # Ok::<(), hetr::Error>(())
+/// ```
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub enum Partition {

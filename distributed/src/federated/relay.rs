@@ -23,6 +23,26 @@ const GROUP_SHARE: f64 = 0.8;
 ///
 /// It passes each task on, merges what comes back within four fifths of the deadline, and uploads
 /// one update.
+///
+/// ```
+/// use std::thread;
+///
+/// use hetr::federated::{Clients, FedAvg, Network, Server, Trainer, relay};
+///
+/// let connect = |at: &str, rank| Network::builder(at, 2, rank, "at least 16 characters").connect();
+/// let (top, group) = (connect("127.0.0.1:0", 0)?, connect("127.0.0.1:0", 0)?);
+/// let upstream = connect(&top.address().to_string(), 1)?;
+/// let member = connect(&group.address().to_string(), 1)?;
+///
+/// // Each of the three would be a process of its own.
+/// let model = |w: f32| hetr::data::Arrays::new().with("w", &[w]);
+/// let trainer = Trainer::new(move |client, _, _| Ok((model(client as f32), 1)));
+/// let clients = thread::spawn(move || Clients::new(0..3, [trainer]).join(&member));
+/// let middle = thread::spawn(move || relay(&upstream, &group, 0..3, FedAvg::new()));
+/// assert_eq!(Server::new(model(0.), 3).serve(&top)?, model(1.));
+/// middle.join().unwrap().and(clients.join().unwrap())?;
+/// # Ok::<(), hetr::Error>(())
+/// ```
 pub fn relay(
     upstream: &Network,
     group: &Network,

@@ -24,7 +24,43 @@ const MAX_CLIENTS: usize = 1 << 24;
 type Callback<'a> = dyn FnMut(&Round, &Arrays) -> Result<ControlFlow<()>> + Send + 'a;
 
 /// The owner of the global model. In each round it sends the model to some clients, and merges what
-/// they return. The [module](crate::federated) has an example.
+/// they return.
+///
+/// ```
+/// use std::{ops::ControlFlow, thread, time::Duration};
+///
+/// use hetr::federated::{Clients, Mixing, Network, Round, Server, Staleness, Trainer};
+/// use hetr::{Codec, data::Arrays};
+///
+/// # let temporary = tempfile::tempdir()?;
+/// # let folder = temporary.path();
+/// let model = |w: f32, own: f32| Arrays::new().with("w", &[w]).with("own", &[own]);
+/// let clients = move || Clients::new(0..4, [Trainer::new(move |_, _, _| Ok((model(8., 8.), 1)))]);
+/// let trained = Server::new(model(0., 0.), 4)
+///     .rounds(3)
+///     .sample(0.5, 7)
+///     .quorum(2)
+///     .deadline(Duration::from_secs(60))
+///     .compress(Codec::Bf16)
+///     .keep_local("own")
+///     .checkpoint(folder.join("server.safetensors"))
+///     .on_round(|round: &Round, _model| {
+///         assert_eq!(round.accepted.len(), 2);
+///         Ok(ControlFlow::Continue(()))
+///     })
+///     .simulate(clients())?;
+/// assert_eq!(trained, model(8., 0.));
+///
+/// // One round of FedAsync, with the clients across a network.
+/// let secret = "at least 16 characters";
+/// let network = Network::builder("127.0.0.1:0", 2, 0, secret).connect()?;
+/// let remote = Network::builder(&network.address().to_string(), 2, 1, secret).connect()?;
+/// thread::spawn(move || clients().join(&remote));
+/// let server = Server::new(model(0., 0.), 4).asynchronous();
+/// let trained = server.aggregator(Mixing::new(0.5, Staleness::Constant)).serve(&network)?;
+/// assert_eq!(trained, model(4., 4.));
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[must_use]
 pub struct Server<'a> {
     model: Arc<Arrays>,

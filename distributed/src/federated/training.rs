@@ -24,6 +24,26 @@ const COMPUTATIONS: usize = 4;
 /// The model is every variable that the loss reads, running statistics included. The optimizer
 /// starts afresh for each client and round, and the order of the samples and all random draws
 /// depend only on those two and the graph's seed.
+///
+/// ```
+/// use hetr::federated::{Clients, Server, Training};
+/// use hetr::{data::Arrays, optim::Sgd};
+///
+/// # let (g, hetr) = (hetr::Graph::new(), hetr::Transformer::new());
+/// # let batch = g.open_axis("batch");
+/// # let w = g.variable::<f32>("w", [], hetr::Init::Zeros);
+/// # let loss = w.squared_error(g.input::<f32>("y", batch)).mean(batch);
+/// // Each client has one sample. Its first step goes half of the way there, and at that point
+/// // the proximal term pulls back as hard as the sample pulls on.
+/// let data = Arrays::new().with("y", &[4f32, 8.]);
+/// let training = Training::new(loss, Sgd::new(0.25)).batch(1).epochs(2).proximal(2.0);
+/// let trainer = training.trainer(&hetr, &data, |client| vec![client])?;
+/// let model = Server::new(training.model(&hetr)?, 2).simulate(Clients::new(0..2, [trainer]))?;
+///
+/// training.set_model(&hetr, &model)?;
+/// assert_eq!(hetr.get::<f32>(w)?[[]], 3.0);
+/// # Ok::<(), hetr::Error>(())
+/// ```
 #[must_use]
 pub struct Training<'g> {
     loss: Tensor<'g>,

@@ -26,6 +26,30 @@ const MIN_HEARTBEAT_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// The settings of a store, from [`KvStore::builder`]. What it is not told comes from the
 /// environment, where `hetr launch` puts it.
+///
+/// ```
+/// use std::time::Duration;
+///
+/// use hetr::kvstore::KvStore;
+///
+/// let secret = "at least 16 characters";
+/// # let server = hetr::kvstore::Server::bind("127.0.0.1:0")?.secret(secret);
+/// # let address = server.address();
+/// # std::thread::spawn(|| server.run());
+/// let mut store = KvStore::builder("dist_async")
+///     .servers([address])
+///     .rank(0, 1)
+///     .secret(secret)
+///     .trusted_network(false)
+///     .staleness(4)
+///     .start_timeout(Duration::from_secs(60))
+///     .heartbeat_timeout(Duration::from_secs(30))
+///     .rejoin_timeout(Duration::from_secs(300))
+///     .build()?;
+/// assert_eq!((store.kind(), store.num_workers()), ("dist_async", 1));
+/// store.finish()?;
+/// # Ok::<(), hetr::Error>(())
+/// ```
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct KvStoreBuilder {

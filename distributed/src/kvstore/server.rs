@@ -34,6 +34,37 @@ const LAUNCHER_DELAY: Duration = Duration::from_secs(2);
 ///
 /// `hetr parameter-server` runs one. Run one from your own program to give it an
 /// [`updater`](Self::updater).
+///
+/// ```
+/// use std::time::Duration;
+///
+/// use hetr::kvstore::{KvStore, Server};
+/// use hetr::ndarray::array;
+///
+/// // Under `hetr launch --servers 2 --own-servers`, this process may be a server.
+/// if let Some(server) = Server::from_environment()? {
+///     return Ok(server.run()?);
+/// }
+///
+/// # let temporary = tempfile::tempdir()?;
+/// # let folder = temporary.path();
+/// let secret = "at least 16 characters";
+/// let server = Server::bind("127.0.0.1:0")?
+///     .secret(secret)
+///     .trusted_network(false)
+///     .snapshot(folder.join("server.safetensors"), Duration::from_secs(30))
+///     .updater::<f32>(|_key, sum, mut stored| stored.scaled_add(2.0, &sum));
+/// let worker = KvStore::builder("dist_sync").servers([server.address()]).rank(0, 1).secret(secret);
+/// let serving = std::thread::spawn(|| server.run());
+///
+/// let (mut store, mut w) = (worker.build()?, array![1f32]);
+/// store.init("w", &w)?;
+/// store.pushpull("w", &array![3f32], &mut w)?;
+/// assert_eq!(w[0], 7.0);
+/// drop(store);
+/// serving.join().unwrap()?;
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[must_use]
 pub struct Server {
     socket: TcpListener,

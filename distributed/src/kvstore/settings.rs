@@ -19,6 +19,31 @@ use super::store::{Backing, KvStore};
 use super::tensor_type::TensorType;
 use crate::setting;
 
+/// What the store does with pushes.
+///
+/// ```
+/// use hetr::kvstore::KvStore;
+/// use hetr::{Codec, ndarray::array, optim::Sgd};
+///
+/// # let temporary = tempfile::tempdir()?;
+/// # let folder = temporary.path();
+/// let mut store = KvStore::create("device")?;
+/// let mut w = array![0f32];
+/// store.init("w", &w)?;
+/// store.set_compression(Codec::Bf16)?;
+/// store.set_optimizer(&Sgd::new(1.0).momentum(0.9))?;
+/// store.set_learning_rate(0.5)?;
+/// store.set_gradient_scale(0.25)?;
+/// store.pushpull("w", &array![8f32], &mut w)?;
+/// assert_eq!(w[0], -1.0);
+/// store.save_optimizer_states(folder.join("state.safetensors"))?;
+/// store.load_optimizer_states(folder.join("state.safetensors"))?;
+///
+/// store.set_updater::<f32>(|_key, sum, mut stored| stored += &sum)?;
+/// store.pushpull("w", &array![8f32], &mut w)?;
+/// assert_eq!(w[0], 7.0);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 impl KvStore {
     /// Compresses the dense f32 pushes that follow, and carries what each loses over to the next.
     /// It needs a distributed store or the type `device`.
@@ -56,7 +81,8 @@ impl KvStore {
     /// Has the store treat the sums of later pushes as gradients. The optimizer's patterns match
     /// keys. A row-sparse gradient moves only its own rows and their state.
     ///
-    /// One worker or all may call this and the two below. Where they differ, the one that has made
+    /// One worker or all may call this, [`set_learning_rate`](Self::set_learning_rate) and
+    /// [`set_gradient_scale`](Self::set_gradient_scale). Where workers differ, the one that has made
     /// most such calls prevails, and then the lowest rank.
     pub fn set_optimizer(&mut self, optimizer: &(impl Optimizer + ?Sized)) -> Result<()> {
         let optimizer = optimizer.portable().ok_or_else(|| {

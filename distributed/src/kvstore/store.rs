@@ -38,11 +38,38 @@ pub(super) struct Entry {
     pub encoders: Vec<Encoder>,
 }
 
-/// Tensors by key, which workers push to and pull from. The [module](crate::kvstore) has an
-/// example.
+/// Tensors by key, which workers push to and pull from.
 ///
 /// Every worker [`init`](Self::init)s every key, and ends with [`finish`](Self::finish). A call
 /// with a list of keys takes one trip to each server, and serves the keys in their order.
+///
+/// ```
+/// use hetr::kvstore::{Key, Keys, KvStore, StoreError};
+/// use hetr::{Error, ndarray::array, optim::Sgd};
+///
+/// fn first_step(store: &mut KvStore, keys: impl Keys) -> hetr::Result<u64> {
+///     store.resume(keys) // 0, unless this worker has rejoined
+/// }
+///
+/// let mut store = KvStore::create("local")?; // or "dist_sync" under `hetr launch --servers 2`
+/// assert_eq!((store.kind(), store.rank(), store.num_workers()), ("local", 0, 1));
+/// let mut w = array![8f32];
+/// store.init("w", &w)?;
+/// store.set_optimizer(&Sgd::new(0.5))?;
+/// store.barrier()?;
+/// for _ in first_step(&mut store, "w")?..3 {
+///     store.pushpull("w", &w.clone(), &mut w)?;
+/// }
+/// assert_eq!((w[0], store.bytes_pushed()), (1.0, 0));
+///
+/// // As after loading a checkpoint of step 2.
+/// store.rewind("w", 2)?;
+///
+/// let Err(Error::Store(StoreError::Key { key, .. })) = store.pull("b", &mut w) else { panic!() };
+/// assert_eq!(key, Key::from("b"));
+/// store.finish()?;
+/// # Ok::<(), hetr::Error>(())
+/// ```
 pub struct KvStore {
     pub(super) name: &'static str,
     pub(super) kind: Kind,

@@ -28,6 +28,25 @@ pub(super) struct PushOptions {
     pub replaces: bool,
 }
 
+/// Pushing and pulling.
+///
+/// ```
+/// use hetr::kvstore::KvStore;
+/// use hetr::ndarray::array;
+///
+/// let mut store = KvStore::builder("local").build()?;
+/// let mut w = array![[0f32], [0.]];
+/// store.init("w", &w)?;
+///
+/// // The values of two devices.
+/// store.push("w", [&array![[1f32], [2.]], &array![[10f32], [20.]]])?;
+/// store.pull("w", &mut w)?;
+/// assert_eq!(w, array![[11.], [22.]]);
+///
+/// store.push_mean("w", &array![[3f32], [4.]], 32.0)?;
+/// assert_eq!(store.row_sparse_pull::<f32>("w", [1])?.values(), &array![[4.]].into_dyn());
+/// # Ok::<(), hetr::Error>(())
+/// ```
 impl KvStore {
     /// Sums each key's values over the devices, and in a synchronous store over the workers, once
     /// all have pushed. The sum goes to the optimizer or the updater, or else replaces the value.

@@ -10,6 +10,16 @@ use ndarray::{ArrayBase, ArrayD, ArrayView, ArrayViewMut, Axis, Data, DataMut, D
 use super::tensor_type::TensorType;
 
 /// Some rows of a tensor whose other rows are zero.
+///
+/// ```
+/// use hetr::kvstore::RowSparse;
+/// use hetr::ndarray::array;
+///
+/// let sparse = RowSparse::new(3, [0, 2], array![[1f32, 2.], [3., 4.]])?;
+/// assert_eq!((sparse.rows(), sparse.values().shape()), (&[0, 2][..], &[2, 2][..]));
+/// assert_eq!(sparse.to_dense(), array![[1., 2.], [0., 0.], [3., 4.]].into_dyn());
+/// # Ok::<(), hetr::Error>(())
+/// ```
 #[derive(Clone, Debug, PartialEq)]
 pub struct RowSparse<T> {
     height: usize,
@@ -86,6 +96,18 @@ impl<'a> Value<'a> {
 
 /// What is pushed: an `&Array` or a view of any strides, a [`&RowSparse`](RowSparse), or an array
 /// or `Vec` of these. A list has an item for each key of a list, or else for each device.
+///
+/// ```
+/// use hetr::kvstore::{KvStore, Values};
+/// use hetr::ndarray::array;
+///
+/// fn init_layer<'a>(store: &mut KvStore, values: impl Values<'a>) -> hetr::Result<()> {
+///     store.init(["weight", "bias"], values)
+/// }
+///
+/// init_layer(&mut KvStore::create("local")?, [&array![1f32, 2.], &array![0f32]])?;
+/// # Ok::<(), hetr::Error>(())
+/// ```
 pub trait Values<'a> {
     #[doc(hidden)]
     fn batch(self) -> Batch<Vec<Value<'a>>>;
@@ -183,6 +205,22 @@ impl Sink for &mut Array {
 
 /// What a pull fills: an `&mut Array` or a mutable view of any strides, or an array or `Vec` of
 /// these. A list has an item for each key of a list, or else for each device.
+///
+/// ```
+/// use hetr::kvstore::{KvStore, Outputs};
+/// use hetr::ndarray::array;
+///
+/// fn weights<'a>(store: &mut KvStore, outputs: impl Outputs<'a>) -> hetr::Result<()> {
+///     store.pull("w", outputs)
+/// }
+///
+/// let mut store = KvStore::create("local")?;
+/// store.init("w", &array![7f32])?;
+/// let (mut first, mut second) = (array![0f32], array![0f32]);
+/// weights(&mut store, [&mut first, &mut second])?; // One for each device.
+/// assert_eq!((first[0], second[0]), (7.0, 7.0));
+/// # Ok::<(), hetr::Error>(())
+/// ```
 pub trait Outputs<'a> {
     #[doc(hidden)]
     fn batch(self) -> Batch<Vec<Output<'a>>>;

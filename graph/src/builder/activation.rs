@@ -4,6 +4,23 @@ use std::f64::consts::FRAC_1_SQRT_2;
 
 use super::{Operand, Tensor};
 
+/// More activations.
+///
+/// ```
+/// # let (g, hetr) = (hetr::Graph::new(), hetr::Transformer::new());
+/// # let values = |x: hetr::Tensor| -> Vec<f32> {
+/// #     let x = x.cast(hetr::DType::F32);
+/// #     let results = hetr.computation([x]).unwrap().run([]).unwrap();
+/// #     results.get::<f32>(x).unwrap().iter().map(|v| (v * 1e3).round() / 1e3).collect()
+/// # };
+/// let x = g.constant(&[-1f32, 2.], g.axis("n", 2));
+/// assert_eq!(values(x.leaky_relu(0.1)), [-0.1, 2.]);
+/// assert_eq!(values(x.elu(1.0)), [-0.632, 2.]);
+/// assert_eq!(values(x.silu()), [-0.269, 1.762]);
+/// assert_eq!(values((x / 2.0).exact_gelu()), [-0.154, 0.841]);
+/// assert_eq!(values(x.softplus()), [0.313, 2.127]);
+/// assert_eq!(values(x.clamp(0, 1)), [0., 1.]);
+/// ```
 impl<'g> Tensor<'g> {
     /// `x` where it is positive, and `slope * x` elsewhere.
     #[track_caller]

@@ -7,6 +7,16 @@ use crate::length::{AxisDef, Length};
 use crate::{AxisId, Binding, Dim};
 
 /// A name and a length. Axes match by name, and a tensor has each name once.
+///
+/// ```
+/// let g = hetr::Graph::new();
+/// let (batch, query) = (g.open_axis("batch"), g.axis("query", 16));
+/// let key = query.renamed("key");
+/// assert_eq!((key.name(), key.len(), batch.len()), ("key".into(), Some(16), None));
+///
+/// let scores = key.graph().input::<f32>("scores", [batch, query, key]);
+/// assert_eq!(scores.to_string(), "f32[batch=?, query=16, key=16]");
+/// ```
 #[derive(Clone, Copy)]
 pub struct Axis<'g> {
     pub(super) graph: &'g Graph,
@@ -107,6 +117,20 @@ impl fmt::Debug for Axis<'_> {
 }
 
 /// One axis, or an array, slice or vector of them.
+///
+/// ```
+/// use hetr::{Axes, Tensor};
+///
+/// fn norm<'g>(x: Tensor<'g>, axes: impl Axes<'g>) -> Tensor<'g> {
+///     (x * x).sum(axes).sqrt()
+/// }
+///
+/// let g = hetr::Graph::new();
+/// let (row, column) = (g.axis("row", 2), g.axis("column", 3));
+/// let x = g.input::<f32>("x", [row, column]);
+/// assert_eq!(norm(x, column).axes(), [row]);
+/// assert_eq!(norm(x, x.axes()).axes(), []);
+/// ```
 pub trait Axes<'g> {
     #[doc(hidden)]
     fn into_vec(self) -> Vec<Axis<'g>>;

@@ -99,6 +99,44 @@ impl<'g> OpBuilder<'g> {
     }
 }
 
+/// Reductions, matmul, normalisation and attention.
+///
+/// ```
+/// use hetr::ndarray::array;
+///
+/// # let (g, hetr) = (hetr::Graph::new(), hetr::Transformer::new());
+/// # let values = |x: hetr::Tensor| -> Vec<f32> {
+/// #     let x = x.cast(hetr::DType::F32);
+/// #     let results = hetr.computation([x]).unwrap().run([]).unwrap();
+/// #     results.get::<f32>(x).unwrap().iter().map(|v| (v * 1e3).round() / 1e3).collect()
+/// # };
+/// let (row, column) = (g.axis("row", 2), g.axis("column", 2));
+/// let x = g.constant(&array![[1f32, 4.], [3., 2.]], [row, column]);
+/// assert_eq!(values(x.sum(row)), [4., 6.]);
+/// assert_eq!(values(x.mean([row, column])), [2.5]);
+/// assert_eq!(values(x.max(column) - x.min(column)), [3., 1.]);
+/// assert_eq!(values(x.argmax(column)), [1., 0.]);
+/// assert_eq!(values(x.argmin(column)), [0., 1.]);
+/// assert_eq!(values(x.cumulative_sum(column)), [1., 5., 3., 5.]);
+/// assert_eq!(values(x.dot(g.constant(&[10f32, 1.], column))), [14., 32.]);
+/// assert_eq!(values(x.contract(x, column)), [17., 13.]);
+///
+/// let logits = g.constant(&[1f32, 3.], column);
+/// assert_eq!(values(logits.softmax(column)), [0.119, 0.881]);
+/// assert_eq!(values(logits.log_softmax(column)), [-2.127, -0.127]);
+/// assert_eq!(values(logits.cross_entropy(g.scalar(1i64), column)), [0.127]);
+/// assert_eq!(values(logits.layer_norm(column, 1e-5)), [-1., 1.]);
+/// assert_eq!(values(logits.rms_norm(column, 1e-5)), [0.447, 1.342]);
+///
+/// // With equal scores, each query takes the mean of the values that it sees.
+/// let (time, head_dim) = (g.axis("time", 3), g.axis("head_dim", 1));
+/// let (q, k) = (g.zeros::<f32>([time, head_dim]), g.zeros::<f32>([time, head_dim]));
+/// let v = g.constant(&array![[2f32], [4.], [9.]], [time, head_dim]);
+/// assert_eq!(values(q.attention(k, v, time, head_dim)), [5., 5., 5.]);
+/// assert_eq!(values(q.causal_attention(k, v, time, head_dim)), [2., 3., 5.]);
+/// let positions = g.constant(&[1i64, 1, 0], time);
+/// assert_eq!(values(q.attention_at(positions, k, v, time, head_dim)), [3., 3., 2.]);
+/// ```
 impl<'g> Tensor<'g> {
     /// The sum along `axes`.
     #[track_caller]
@@ -177,7 +215,7 @@ impl<'g> Tensor<'g> {
         self.graph.build("dot", |op| op.contract(self, other, &shared))
     }
 
-    /// Multiplies and sums along `axes`. Other axes that both have stay, as in a batched product.
+    /// Multiplies and sums along `axes`. Other axes that both have stay, as in a batched matmul.
     #[track_caller]
     pub fn contract(self, other: Self, axes: impl Axes<'g>) -> Self {
         self.graph.build("contract", |op| op.contract(self, other, &axes.into_vec()))

@@ -8,6 +8,24 @@ use crate::model::Action;
 use crate::{Binary, Compare, DType, Element, Elementwise, GraphError, Kind, Scalar, Unary};
 
 /// A tensor, or a number that takes the dtype of the tensor beside it.
+///
+/// ```
+/// use hetr::{Operand, Tensor};
+///
+/// fn halfway<'g>(x: Tensor<'g>, to: impl Operand<'g>) -> Tensor<'g> {
+///     (x + to) / 2
+/// }
+///
+/// # let (g, hetr) = (hetr::Graph::new(), hetr::Transformer::new());
+/// # let values = |x: hetr::Tensor| -> Vec<f32> {
+/// #     let x = x.cast(hetr::DType::F32);
+/// #     let results = hetr.computation([x]).unwrap().run([]).unwrap();
+/// #     results.get::<f32>(x).unwrap().iter().map(|v| (v * 1e3).round() / 1e3).collect()
+/// # };
+/// let x = g.constant(&[1f32, 5.], g.axis("n", 2));
+/// assert_eq!(values(halfway(x, 3)), [2., 4.]);
+/// assert_eq!(values(halfway(x, x * x)), [1., 15.]);
+/// ```
 pub trait Operand<'g> {
     #[doc(hidden)]
     fn term(self) -> Term<'g>;
@@ -128,6 +146,41 @@ macro_rules! comparisons {
     )*};
 }
 
+/// Elementwise functions. The operators `+ - * / %` take numbers, and `& | ^ !` take bools.
+///
+/// ```
+/// # let (g, hetr) = (hetr::Graph::new(), hetr::Transformer::new());
+/// # let values = |x: hetr::Tensor| -> Vec<f32> {
+/// #     let x = x.cast(hetr::DType::F32);
+/// #     let results = hetr.computation([x]).unwrap().run([]).unwrap();
+/// #     results.get::<f32>(x).unwrap().iter().map(|v| (v * 1e3).round() / 1e3).collect()
+/// # };
+/// let n = g.axis("n", 2);
+/// let x = g.constant(&[-1.5f32, 2.5], n);
+/// assert_eq!(values(x.abs() * 2 + x.sign()), [2., 6.]);
+/// assert_eq!(values(-x.floor()), [2., -2.]);
+/// assert_eq!(values(x.round()), [-2., 2.]);
+/// assert_eq!(values(x.cast(hetr::DType::I32) % 2), [-1., 0.]);
+/// assert_eq!(values(x.relu()), [0., 2.5]);
+/// assert_eq!(values(x.pow(2).sqrt()), [1.5, 2.5]);
+/// assert_eq!(values(x.maximum(-1).minimum(1)), [-1., 1.]);
+///
+/// let y = g.constant(&[0f32, 1.], n);
+/// assert_eq!(values(y.exp()), [1., 2.718]);
+/// assert_eq!(values(y.exp_m1()), [0., 1.718]);
+/// assert_eq!(values(y.log_1p() + (y + 1).log()), [0., 1.386]);
+/// assert_eq!(values(y.sin() / y.cos()), [0., 1.557]);
+/// assert_eq!(values(y.atan() * 4), [0., 3.142]);
+/// assert_eq!(values(y.erf()), [0., 0.843]);
+/// assert_eq!(values(y.tanh()), [0., 0.762]);
+/// assert_eq!(values(y.sigmoid()), [0.5, 0.731]);
+/// assert_eq!(values(y.gelu()), [0., 0.841]);
+///
+/// let i = g.iota(g.axis("i", 4));
+/// assert_eq!(values((i.ge(1) & i.lt(3)).select(10, 0)), [0., 10., 10., 0.]);
+/// assert_eq!(values(i.le(0) | i.gt(2)), [1., 0., 0., 1.]);
+/// assert_eq!(values(i.eq(1) ^ !i.ne(2)), [0., 1., 1., 0.]);
+/// ```
 impl<'g> Tensor<'g> {
     unary_methods! {
         /// The magnitude.

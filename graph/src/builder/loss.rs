@@ -5,6 +5,26 @@ use super::axis::without;
 use super::{Axes, Axis, Tensor};
 use crate::{DType, Kind};
 
+/// Losses.
+///
+/// ```
+/// # let (g, hetr) = (hetr::Graph::new(), hetr::Transformer::new());
+/// # let values = |x: hetr::Tensor| -> Vec<f32> {
+/// #     let x = x.cast(hetr::DType::F32);
+/// #     let results = hetr.computation([x]).unwrap().run([]).unwrap();
+/// #     results.get::<f32>(x).unwrap().iter().map(|v| (v * 1e3).round() / 1e3).collect()
+/// # };
+/// let (batch, class) = (g.axis("batch", 2), g.axis("class", 4));
+/// let (x, target) = (g.constant(&[0f32, 4.], batch), g.constant(&[1f32, 1.], batch));
+/// assert_eq!(values(x.squared_error(target)), [1., 9.]);
+/// assert_eq!(values(x.huber_error(target, 1.0)), [0.5, 2.5]);
+/// assert_eq!(values(x.binary_cross_entropy(target)), [0.693, 0.018]);
+///
+/// // The first sample is padding. Equal logits for four classes lose ln 4.
+/// let (logits, labels) = (g.zeros::<f32>([batch, class]), g.constant(&[-100i64, 3], batch));
+/// assert_eq!(values(logits.masked_cross_entropy(labels, class, labels.ge(0))), [1.386]);
+/// assert_eq!(values(x.masked_mean(labels.ge(0), batch)), [4.]);
+/// ```
 impl<'g> Tensor<'g> {
     /// `(x - target)²`. As in the other losses, one of the two must have all the axes of the other.
     #[track_caller]

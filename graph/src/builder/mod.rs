@@ -40,7 +40,6 @@ use scope::Scope;
 /// lengths, is kept with the caller's file and line and comes back when the graph is compiled.
 ///
 /// ```
-/// # use hetr_graph as hetr;
 /// let g = hetr::Graph::new();
 /// let (x, y) = (g.input::<f32>("x", g.axis("n", 3)), g.input::<f32>("y", g.axis("n", 4)));
 /// let _ = (x + y).relu();
@@ -60,6 +59,23 @@ struct State {
     separated: Vec<[String; 2]>,
 }
 
+/// Making, saving and searching a graph.
+///
+/// ```
+/// use hetr::{Graph, Init};
+///
+/// let g = Graph::with_seed(7);
+/// let [a, b] = ["a", "b"].map(|name| g.variable::<f32>(name, [], Init::Zeros));
+/// let swap = g.group([a.assign(b), b.assign(a)]);
+/// let y = (a * g.input::<f32>("x", g.open_axis("batch"))).named("y");
+/// assert!(g.to_dot().starts_with("digraph"));
+///
+/// let copy = Graph::from_json(&g.to_json()?)?;
+/// assert_eq!((copy.seed(), copy.variables().len()), (7, 2));
+/// assert_eq!(copy.inputs()[0].name(), "x");
+/// assert_eq!(copy.tensor("y").unwrap().to_string(), "f32[batch=?]");
+/// # Ok::<(), hetr::Error>(())
+/// ```
 impl Graph {
     /// An empty graph whose random ops have seed 0.
     pub fn new() -> Self {

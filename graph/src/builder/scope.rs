@@ -26,6 +26,34 @@ impl Scope {
     }
 }
 
+/// Scopes, which apply to all that a closure makes. Inner ones override outer ones.
+///
+/// ```
+/// use hetr::{Devices, Init, Mode};
+///
+/// # let (g, hetr) = (hetr::Graph::new(), hetr::Transformer::new());
+/// # let values = |x: hetr::Tensor| -> Vec<f32> {
+/// #     let x = x.cast(hetr::DType::F32);
+/// #     let results = hetr.computation([x]).unwrap().run([]).unwrap();
+/// #     results.get::<f32>(x).unwrap().iter().map(|v| (v * 1e3).round() / 1e3).collect()
+/// # };
+/// let batch = g.axis("batch", 4);
+/// let x = g.constant(&[1f32, 2., 3., 6.], batch);
+/// let w = g.on(Devices::cpu([1]), || {
+///     g.scope("layer", || g.variable::<f32>("w", [], Init::Constant(2.0)))
+/// });
+/// let loss = g.micro_batches(batch, [1, 1], || g.recompute(|| (w * x).mean(batch)));
+/// assert_eq!((w.name(), values(loss.gradient(w))), ("layer.w".into(), vec![3.]));
+///
+/// let decayed = g.following(w, || w * 0.9);
+/// let plan = hetr.computation([decayed])?.plan()?;
+/// assert_eq!(plan.assignment(decayed).unwrap().device_id(), [1]);
+///
+/// let noise = || g.by_mode(|| g.scalar(0.1f32), || g.scalar(0f32));
+/// assert_eq!(values(noise()), [0.]);
+/// assert_eq!(values(g.in_mode(Mode::Train, noise)), [0.1]);
+/// # Ok::<(), hetr::Error>(())
+/// ```
 impl Graph {
     fn within<R>(&self, change: impl FnOnce(&mut Scope), body: impl FnOnce() -> R) -> R {
         let outer = self.state.borrow().scope.clone();
@@ -113,8 +141,8 @@ impl Graph {
         self.within(|scope| (scope.hint, scope.follows) = (Hint::default(), leader), body)
     }
 
-    /// Computes the ops that `body` makes, and their gradients, in turns over parts of `axis`
-    /// whose sizes are proportional to `shares`: `[1; 4]` gives four even micro-batches.
+    /// Computes the ops that `body` makes, and their gradients, for one part of `axis` at a time.
+    /// The parts' sizes are proportional to `shares`: `[1; 4]` gives four even micro-batches.
     ///
     /// On one group of devices this is gradient accumulation. Across several it is a pipeline, run
     /// one-forward-one-backward.

@@ -103,6 +103,32 @@ impl Graph {
     }
 }
 
+/// Shapes and indexing.
+///
+/// ```
+/// use hetr::ndarray::array;
+///
+/// # let (g, hetr) = (hetr::Graph::new(), hetr::Transformer::new());
+/// # let values = |x: hetr::Tensor| -> Vec<f32> {
+/// #     let x = x.cast(hetr::DType::F32);
+/// #     let results = hetr.computation([x]).unwrap().run([]).unwrap();
+/// #     results.get::<f32>(x).unwrap().iter().map(|v| (v * 1e3).round() / 1e3).collect()
+/// # };
+/// let (row, column, cell) = (g.axis("row", 2), g.axis("column", 2), g.axis("cell", 4));
+/// let x = g.constant(&array![[1f32, 2.], [3., 4.]], [row, column]);
+/// assert_eq!(values(x.transpose([column, row])), [1., 3., 2., 4.]);
+/// assert_eq!(values(x.sum(column).broadcast([row, column])), [3., 3., 7., 7.]);
+/// assert_eq!(values(x.slice(row, 1..).pad(column, 1, 0)), [0., 3., 4.]);
+/// assert_eq!(x.rename(row, row.renamed("y")).to_string(), "f32[y=2, column=2]");
+/// assert_eq!(x.flatten([row, column], "cell").axes(), [cell]);
+/// assert_eq!(x.reshape(cell).unflatten(cell, [row, column]).axes(), x.axes());
+///
+/// let (table, pick) = (x.reshape(cell), g.axis("pick", 2));
+/// let (indices, updates) = (g.constant(&[3i64, 0], pick), g.constant(&[10f32, 20.], pick));
+/// assert_eq!(values(table.gather(cell, indices)), [4., 1.]);
+/// assert_eq!(values(table.scatter(cell, indices, updates)), [20., 2., 3., 10.]);
+/// assert_eq!(values(table.scatter_add(cell, indices, updates)), [21., 2., 3., 14.]);
+/// ```
 impl<'g> Tensor<'g> {
     /// The tensor with exactly `axes`, in their order, repeated along those that it lacks.
     #[track_caller]

@@ -31,6 +31,31 @@ pub enum Init {
     Xavier,
 }
 
+/// Inputs, constants, variables and random numbers.
+///
+/// ```
+/// use hetr::{DType, Init};
+///
+/// # let (g, hetr) = (hetr::Graph::new(), hetr::Transformer::new());
+/// # let values = |x: hetr::Tensor| -> Vec<f32> {
+/// #     let x = x.cast(hetr::DType::F32);
+/// #     let results = hetr.computation([x]).unwrap().run([]).unwrap();
+/// #     results.get::<f32>(x).unwrap().iter().map(|v| (v * 1e3).round() / 1e3).collect()
+/// # };
+/// let n = g.axis("n", 2);
+/// let joined = g.concat([g.constant(&[7i64, 8], n), g.iota(n), g.zeros::<i64>(n)], n);
+/// assert_eq!(values(joined), [7., 8., 0., 1., 0., 0.]);
+/// assert_eq!(values(g.length(n) + g.scalar(1i64)), [3.]);
+///
+/// let w = g.variable::<f32>("w", n, Init::Constant(0.5));
+/// assert_eq!(values(g.variable_from("twice", w * 2.0)), [1., 1.]);
+/// assert_eq!(values(g.state("w.velocity", w)), [0., 0.]);
+/// assert_eq!(g.variable_of(DType::BF16, "b", n, Init::Zeros).to_string(), "bf16[n=2]");
+///
+/// let many = g.axis("many", 1000);
+/// assert!((values(g.uniform::<f32>(many).mean(many))[0] - 0.5).abs() < 0.05);
+/// assert!(values(g.normal::<f32>(many).mean(many))[0].abs() < 0.15);
+/// ```
 impl Graph {
     /// A tensor that each call is fed.
     #[track_caller]
@@ -147,6 +172,19 @@ impl Graph {
 impl Tensor<'_> {
     /// In training, zeroes each element with probability `rate` and scales the others to keep the
     /// mean. The mask is drawn as [`Graph::uniform`] draws. In evaluation it does nothing.
+    ///
+    /// ```
+    /// # let (g, hetr) = (hetr::Graph::new(), hetr::Transformer::new());
+    /// # let values = |x: hetr::Tensor| -> Vec<f32> {
+    /// #     let x = x.cast(hetr::DType::F32);
+    /// #     let results = hetr.computation([x]).unwrap().run([]).unwrap();
+    /// #     results.get::<f32>(x).unwrap().iter().map(|v| (v * 1e3).round() / 1e3).collect()
+    /// # };
+    /// let ones = g.zeros::<f32>(g.axis("n", 100)) + 1.0;
+    /// assert_eq!(values(ones.dropout(0.5)), [1.; 100]);
+    /// let dropped = values(g.in_mode(hetr::Mode::Train, || ones.dropout(0.5)));
+    /// assert!(dropped.contains(&0.) && dropped.contains(&2.) && !dropped.contains(&1.));
+    /// ```
     #[track_caller]
     pub fn dropout(self, rate: f64) -> Self {
         let g = self.graph;

@@ -14,7 +14,6 @@ use crate::{DType, Element, Feed, Kind, SourceOpId};
 /// Operators and methods match axes by name and broadcast over those that an operand lacks.
 ///
 /// ```
-/// # use hetr_graph as hetr;
 /// let g = hetr::Graph::new();
 /// let (batch, pixel, class) = (g.open_axis("batch"), g.axis("pixel", 784), g.axis("class", 10));
 /// let x = g.input::<f32>("x", [batch, pixel]);
@@ -25,6 +24,21 @@ use crate::{DType, Element, Feed, Kind, SourceOpId};
 /// let scores = (x / 255.0).dot(w) + b;
 /// assert_eq!(scores.axes(), [batch, class]);
 /// ```
+///
+/// A tensor holds no data. The examples in this reference compute one with this function:
+///
+/// ```
+/// use hetr::{DType, Graph, Tensor, Transformer};
+///
+/// let (g, hetr) = (Graph::new(), Transformer::new());
+/// // The elements in row-major order, rounded to three decimals.
+/// let values = |x: Tensor| -> Vec<f32> {
+///     let x = x.cast(DType::F32);
+///     let results = hetr.computation([x]).unwrap().run([]).unwrap();
+///     results.get::<f32>(x).unwrap().iter().map(|v| (v * 1e3).round() / 1e3).collect()
+/// };
+/// assert_eq!(values(g.constant(&[1f32, 2.], g.axis("n", 2)) / 3.0), [0.333, 0.667]);
+/// ```
 #[derive(Clone, Copy)]
 pub struct Tensor<'g> {
     pub(super) graph: &'g Graph,
@@ -32,6 +46,28 @@ pub struct Tensor<'g> {
     pub(super) id: Option<SourceOpId>,
 }
 
+/// Names, gradients and updates.
+///
+/// ```
+/// use hetr::{DType, Init};
+///
+/// # let (g, hetr) = (hetr::Graph::new(), hetr::Transformer::new());
+/// let x = g.input::<f32>("x", g.axis("n", 2));
+/// let w = x.graph().variable::<f32>("w", [], Init::Constant(3.0));
+/// let loss = (w * x).sum(x.axes()).named("loss");
+/// assert_eq!((loss.name(), loss.dtype()), ("loss".into(), DType::F32));
+///
+/// assert!(w.is_variable() && w.detach().parameters().is_empty());
+/// w.freeze();
+/// assert!(loss.parameters().is_empty());
+/// w.unfreeze();
+///
+/// // The gradient is 1 + 2, so `w` goes from 3 to 1.5 after the loss has read it.
+/// let loss = loss.with_update(w.assign(w - loss.gradient(w) * 0.5));
+/// let results = hetr.computation([loss])?.run([x.feed(&[1f32, 2.])])?;
+/// assert_eq!((results.scalar::<f32>(loss)?, hetr.get::<f32>(w)?[[]]), (9.0, 1.5));
+/// # Ok::<(), hetr::Error>(())
+/// ```
 impl<'g> Tensor<'g> {
     pub(super) fn read<R>(self, read: impl FnOnce(&Entry) -> R) -> Option<R> {
         Some(read(self.graph.state.borrow().model.entry(self.id?)))

@@ -18,6 +18,20 @@ impl<'g> OpBuilder<'g> {
     }
 }
 
+/// Upsampling.
+///
+/// ```
+/// # let (g, hetr) = (hetr::Graph::new(), hetr::Transformer::new());
+/// # let values = |x: hetr::Tensor| -> Vec<f32> {
+/// #     let x = x.cast(hetr::DType::F32);
+/// #     let results = hetr.computation([x]).unwrap().run([]).unwrap();
+/// #     results.get::<f32>(x).unwrap().iter().map(|v| (v * 1e3).round() / 1e3).collect()
+/// # };
+/// let n = g.axis("n", 2);
+/// let x = g.constant(&[0f32, 4.], n);
+/// assert_eq!(values(x.upsample(n, 2)), [0., 0., 4., 4.]);
+/// assert_eq!(values(x.upsample_linear(n, 2)), [0., 1., 3., 4.]);
+/// ```
 impl<'g> Tensor<'g> {
     /// Repeats each element `factor` times along each of `axes`, which keep their names. This is
     /// PyTorch's `interpolate` in the mode `nearest`.

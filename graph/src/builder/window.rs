@@ -11,6 +11,26 @@ use crate::{Binary, GraphError, Reduction};
 ///
 /// `Window::new([y, x], 3).padding(1)` is 3 by 3 and keeps an image's size. For axes that differ,
 /// join windows: `Window::new(y, 1).and(Window::new(x, 7).padding(3))`.
+///
+/// ```
+/// use hetr::Window;
+///
+/// # let (g, hetr) = (hetr::Graph::new(), hetr::Transformer::new());
+/// # let values = |x: hetr::Tensor| -> Vec<f32> {
+/// #     let x = x.cast(hetr::DType::F32);
+/// #     let results = hetr.computation([x]).unwrap().run([]).unwrap();
+/// #     results.get::<f32>(x).unwrap().iter().map(|v| (v * 1e3).round() / 1e3).collect()
+/// # };
+/// let (y, x) = (g.axis("y", 1), g.axis("x", 5));
+/// let image = g.constant(&[1f32, 2., 3., 4., 5.], x).broadcast([y, x]);
+/// let pool = |window| values(image.max_pool(&window));
+/// assert_eq!(pool(Window::new(x, 3).stride(1).padding(1)), [2., 3., 4., 5., 5.]);
+/// assert_eq!(pool(Window::new(x, 2).stride(1).dilation(2)), [3., 4., 5.]);
+/// assert_eq!(pool(Window::new(x, 2).uneven_padding(0, 1)), [2., 4., 5.]);
+///
+/// let wide = Window::new(y, 1).and(Window::new(x, 3));
+/// assert_eq!(wide.axes(), [g.axis("y", 1), g.axis("x", 3)]);
+/// ```
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Window<'g> {
@@ -195,6 +215,28 @@ impl<'g> OpBuilder<'g> {
     }
 }
 
+/// Convolution and pooling.
+///
+/// ```
+/// use hetr::Window;
+///
+/// # let (g, hetr) = (hetr::Graph::new(), hetr::Transformer::new());
+/// # let values = |x: hetr::Tensor| -> Vec<f32> {
+/// #     let x = x.cast(hetr::DType::F32);
+/// #     let results = hetr.computation([x]).unwrap().run([]).unwrap();
+/// #     results.get::<f32>(x).unwrap().iter().map(|v| (v * 1e3).round() / 1e3).collect()
+/// # };
+/// let (time, channel, out) = (g.axis("time", 4), g.axis("channel", 1), g.axis("out", 1));
+/// let x = g.constant(&[1f32, 3., 6., 2.], time).broadcast([time, channel]);
+/// let window = Window::new(time, 2);
+/// assert_eq!(values(x.max_pool(&window)), [3., 6.]);
+/// assert_eq!(values(x.average_pool(&window)), [2., 4.]);
+///
+/// let taps = window.axes()[0];
+/// let filter = g.constant(&[-1f32, 1.], taps).broadcast([taps, channel, out]);
+/// assert_eq!(values(x.convolve(filter, &window, channel)), [2., 3., -4.]);
+/// assert_eq!(values(x.convolve_transposed(filter, &window, channel)), [-1., -2., -3., 4., 2.]);
+/// ```
 impl<'g> Tensor<'g> {
     /// The convolution with `filter`, which is not flipped, as in PyTorch. Padding is zero.
     ///

@@ -143,6 +143,22 @@ impl Val<'_> {
     }
 }
 
+/// Sorting.
+///
+/// ```
+/// # let (g, hetr) = (hetr::Graph::new(), hetr::Transformer::new());
+/// # let values = |x: hetr::Tensor| -> Vec<f32> {
+/// #     let x = x.cast(hetr::DType::F32);
+/// #     let results = hetr.computation([x]).unwrap().run([]).unwrap();
+/// #     results.get::<f32>(x).unwrap().iter().map(|v| (v * 1e3).round() / 1e3).collect()
+/// # };
+/// let n = g.axis("n", 3);
+/// let x = g.constant(&[5f32, 9., 7.], n);
+/// let (greatest, positions) = x.top_k(n, 2);
+/// assert_eq!((values(greatest), values(positions)), (vec![9., 7.], vec![1., 2.]));
+/// assert_eq!(values(x.sort(n).0), [5., 7., 9.]);
+/// assert_eq!(values(x.sort_descending(n).1), [1., 2., 0.]);
+/// ```
 impl<'g> Tensor<'g> {
     /// The `k` greatest elements along `axis`, greatest first, and their positions as i64. The axis
     /// keeps its name. NaN is greater than all else, and of equal elements the earlier comes first.

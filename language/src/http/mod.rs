@@ -33,6 +33,26 @@ const TICK: Duration = Duration::from_millis(50);
 const WORKER_THREADS: usize = 4;
 
 /// Offers an [`Engine`] through the OpenAI API.
+///
+/// ```
+/// use std::sync::Arc;
+/// use std::sync::atomic::{AtomicBool, Ordering};
+///
+/// use hetr::language::{LanguageModel, Server};
+///
+/// let name = "HuggingFaceTB/SmolLM2-135M-Instruct";
+/// # let name = "../tests/it/fixtures/language/llama";
+/// let engine = Arc::new(LanguageModel::open(name)?.engine(hetr::Transformer::builder())?);
+/// let server = Server::bind("127.0.0.1:0")?.allow_origin("http://localhost:3000")?;
+/// assert_eq!(server.key(), None);
+/// let server = server.with_key("at-least-16-characters")?;
+/// println!("http://{}/v1", server.address());
+///
+/// let stop = AtomicBool::new(false); // For a signal handler or another thread to set.
+/// # stop.store(true, Ordering::Relaxed);
+/// server.run(engine, "smol", || stop.load(Ordering::Relaxed))?;
+/// # Ok::<(), hetr::Error>(())
+/// ```
 #[derive(Debug)]
 #[must_use]
 pub struct Server {

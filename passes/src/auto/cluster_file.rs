@@ -1,4 +1,4 @@
-//! Cluster files: machines in TOML, which need not be there. `docs/auto.md` describes them.
+//! Cluster files: machines in TOML, which need not be there. `docs/reference/auto.md` describes them.
 
 use std::collections::HashSet;
 use std::str::FromStr;

@@ -1,4 +1,4 @@
-//! Placement files: hints in TOML, for ops matched by name. `docs/placement.md` describes them.
+//! Placement files: hints in TOML, for ops matched by name. `docs/reference/placement.md` describes them.
 
 mod read;
 

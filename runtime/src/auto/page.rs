@@ -131,7 +131,7 @@ fn measured(path: &Path, texts: &mut Texts) -> Result<Value> {
 impl Prediction {
     /// One page that needs nothing else: the graph after each pass, a timeline and memory. With a
     /// `trace` of the same plan, from [`Builder::trace`](crate::Builder::trace), the timeline shows a
-    /// measured call too.
+    /// measured call too. The transformer must still be open.
     pub fn to_html(&self, trace: Option<&Path>) -> Result<String> {
         let (compiled, mut texts) = (&self.plan.compiled, Texts::default());
         let (parts, placed, assigned) =

@@ -29,6 +29,34 @@ pub struct DeviceTime {
 
 /// How long a call should take, from [`Plan::predict`]. Printing it gives a table of the devices
 /// and, if the split was chosen automatically, the runners-up.
+///
+/// ```
+/// use hetr::{DeviceTime, Transformer};
+///
+/// # let temporary = tempfile::tempdir()?;
+/// # let folder = temporary.path();
+/// // Two hosts that are described, and so need not exist.
+/// let host = r#"
+///     cpu = { compute = "100 GFLOP/s", bandwidth = "20 GB/s", memory = "8 GiB" }
+///     network = { bandwidth = "10 Gbit/s", latency = "50 us" }
+/// "#;
+/// let hosts = ["a", "b"].map(|name| format!("[[hosts]]\nname = '{name}'{host}")).concat();
+/// std::fs::write(folder.join("cluster.toml"), format!("version = 1\n{hosts}"))?;
+/// let settings = Transformer::builder().cluster(folder.join("cluster.toml"));
+/// let hetr = settings.split("data".parse()?).build()?;
+///
+/// let g = hetr::Graph::new();
+/// let batch = g.axis("batch", 1000);
+/// let total = g.input::<f32>("x", batch).exp().sum(batch);
+/// let prediction = hetr.computation([total])?.plan()?.predict()?;
+/// assert_eq!(prediction.strategy(), "data on 2 devices");
+/// for DeviceTime { compute, .. } in prediction.devices() {
+///     assert!(compute <= prediction.time());
+/// }
+/// std::fs::write(folder.join("placement.toml"), prediction.to_placement())?;
+/// std::fs::write(folder.join("plan.html"), prediction.to_html(None)?)?;
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[derive(Clone, Debug)]
 pub struct Prediction {
     pub(super) plan: Plan,

@@ -64,6 +64,16 @@ impl Computation {
     /// magnitude in the op's result, or for a sum in its terms; `1e-4` suits f32, and `2e-2` bf16.
     /// Every intermediate value is fetched, a few at a time, so this takes the time of many calls and up to
     /// three times the memory of one.
+    ///
+    /// ```
+    /// # let (g, hetr) = (hetr::Graph::new(), hetr::Transformer::new());
+    /// let row = g.axis("row", 3);
+    /// let x = g.input::<f32>("x", row);
+    /// let y = g.on(hetr::Devices::cpu(0..2).parallel(row), || x.softmax(row));
+    /// let difference = hetr.computation([y])?.check([x.feed(&[1f32, 2., 3.])], 1e-4)?;
+    /// assert_eq!(difference, None::<hetr::Difference>);
+    /// # Ok::<(), hetr::Error>(())
+    /// ```
     pub fn check<'a>(
         &self,
         feeds: impl IntoIterator<Item = Feed<'a>>,

@@ -25,6 +25,23 @@ pub const BEST_STEP: &str = "best.step";
 /// Where and how often training saves its state, and so where it resumes from.
 ///
 /// The files have names like `step-00000120.safetensors`, and [`Transformer::load`] reads them too.
+///
+/// ```
+/// use hetr::train::{Checkpoints, Fit};
+///
+/// # let (g, hetr) = (hetr::Graph::new(), hetr::Transformer::new());
+/// # let temporary = tempfile::tempdir()?;
+/// # let folder = temporary.path();
+/// # let (batch, data) = (g.open_axis("batch"), hetr::data::Arrays::new().with("y", &[1f32; 4]));
+/// # let w = g.variable::<f32>("w", [], hetr::Init::Zeros);
+/// # let loss = w.squared_error(g.input::<f32>("y", batch)).mean(batch);
+/// let checkpoints = Checkpoints::new(folder).every(2).keep(1);
+/// assert_eq!(checkpoints.latest()?, None);
+/// let fit = Fit::new(loss, hetr::optim::Sgd::new(0.1)).batch(1).steps(3);
+/// fit.checkpoints(checkpoints.clone()).run(&hetr, &data)?;
+/// assert_eq!(checkpoints.latest()?, Some(folder.join("step-00000003.safetensors")));
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Checkpoints {

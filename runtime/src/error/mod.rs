@@ -26,6 +26,28 @@ const ANOTHER_FOLDER: &str =
 /// Anything that can go wrong. Variables keep their values through all but [`LaunchError::Failed`],
 /// [`Error::Diverged`] and a file that fails in the middle of
 /// [`Transformer::load`](crate::Transformer::load).
+///
+/// ```
+/// use hetr::{Error, GraphError, InputError, LaunchError, Mismatch, PlacementError, StrategyError};
+///
+/// # let (g, hetr) = (hetr::Graph::new(), hetr::Transformer::new());
+/// fn advice(error: &Error) -> String {
+///     match error {
+///         Error::Input(InputError::Missing { name, .. }) => format!("feed {name}"),
+///         Error::Graph(GraphError::Op { op, .. }) => format!("look at {op}"),
+///         Error::Strategy(StrategyError { .. }) => "try another split".into(),
+///         Error::Placement { error: PlacementError { line, .. }, .. } => format!("see line {line}"),
+///         Error::Launch(LaunchError::NoMpirun { .. }) => "install MPI".into(),
+///         Error::OtherModel { mismatches: all, .. } => all.iter().map(Mismatch::to_string).collect(),
+///         other => other.to_string(),
+///     }
+/// }
+///
+/// let result: hetr::Result<_> = hetr.computation([g.input::<f32>("x", []).exp()])?.run([]);
+/// assert_eq!(advice(&result.unwrap_err()), "feed x");
+/// assert!(matches!("five".parse::<f32>().map_err(Error::data), Err(Error::Data(_))));
+/// # Ok::<(), hetr::Error>(())
+/// ```
 #[derive(Clone, PartialEq, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {

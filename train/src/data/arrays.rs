@@ -17,6 +17,27 @@ use crate::internal::ArraysExt;
 ///
 /// As a [`Dataset`], its samples lie along the first axis of every array. Two sets are equal when
 /// the same names have the same bits, in whatever order.
+///
+/// ```
+/// use hetr::data::Arrays;
+///
+/// # let (g, hetr) = (hetr::Graph::new(), hetr::Transformer::new());
+/// # let temporary = tempfile::tempdir()?;
+/// # let folder = temporary.path();
+/// let data = Arrays::new().with("x", &[1f32, 2.]).with("y", &[0i64, 1]);
+/// data.write(folder.join("data.npz"))?;
+/// data.only(["y"]).write(folder.join("labels.npy"))?;
+///
+/// let data = Arrays::read(folder.join("data.npz"))?.with_file("z", folder.join("labels.npy"))?;
+/// assert!(data.names().eq(["x", "y", "z"]));
+/// assert_eq!(data.get::<i64>("z")?[1], 1);
+///
+/// let n = g.axis("n", 2);
+/// let total = g.input::<f32>("x", n).sum(n);
+/// let results = hetr.computation([total])?.run(data.only(["x"]).feeds())?;
+/// assert_eq!(results.scalar::<f32>(total)?, 3.0);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[derive(Clone, Default)]
 pub struct Arrays {
     arrays: IndexMap<String, Array>,

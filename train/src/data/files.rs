@@ -18,6 +18,21 @@ use crate::internal::{ArrayFilesExt, ArraysExt};
 ///
 /// An array that is compressed or in Fortran's order is first unpacked into a temporary file. A
 /// file that is rewritten while it is in use gives an error.
+///
+/// ```
+/// use hetr::data::{ArrayFiles, Arrays, Dataset};
+///
+/// # let temporary = tempfile::tempdir()?;
+/// # let folder = temporary.path();
+/// # Arrays::new().with("x", &[1f32, 2., 3.]).with("id", &[0u8; 3]).write(folder.join("data.npz"))?;
+/// # Arrays::new().with("y", &[7i64, 8, 9]).write(folder.join("labels.npy"))?;
+/// let inputs = ArrayFiles::open(folder.join("data.npz"))?.only(["x"]);
+/// assert!(inputs.names().eq(["x"]));
+///
+/// let labels = ArrayFiles::new().with_file("y", folder.join("labels.npy"))?; // 7, 8, 9
+/// assert_eq!(labels.batch(&[2, 0])?, Arrays::new().with("y", &[9i64, 7]));
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[derive(Clone, Default)]
 pub struct ArrayFiles {
     columns: IndexMap<String, Column>,

@@ -13,6 +13,16 @@ const STREAM: u64 = u64::from_be_bytes(*b"held out");
 /// Divides `data` into the samples to train on, and a `fraction` of them to validate on. With a
 /// `seed` those are drawn at random, alike in every release, and otherwise they are the last. Both
 /// parts keep their order, and neither may be empty.
+///
+/// ```
+/// use hetr::data::{Arrays, Dataset, hold_out};
+///
+/// let data = Arrays::new().with("x", &[1f32, 2., 3., 4.]);
+/// let (training, validation) = hold_out(&data, 0.25, None)?;
+/// assert_eq!((training.len(), validation.len()), (3, 1));
+/// assert_eq!(validation.batch(&[0])?, Arrays::new().with("x", &[4f32]));
+/// # Ok::<(), hetr::Error>(())
+/// ```
 pub fn hold_out(
     data: &dyn Dataset,
     fraction: f64,

@@ -16,6 +16,24 @@ const SHUFFLE_STREAM: u64 = u64::from_be_bytes(*b"shuffled");
 
 /// Divides a [`Dataset`] into batches. A batch is the whole, global one, so neither the order nor
 /// the batches depend on the devices.
+///
+/// ```
+/// use std::ops::ControlFlow;
+///
+/// use hetr::data::{Arrays, Loader};
+///
+/// let data = Arrays::new().with("x", &[1f32, 2., 3., 4., 5.]);
+/// let loader = Loader::new(2).shuffle(7).drop_last().prefetch(4);
+/// assert_eq!(loader.batches(5), 2);
+///
+/// let mut lengths = Vec::new();
+/// loader.for_each(&data, 0, 0, |_rows, batch| {
+///     lengths.push(batch.get::<f32>("x")?.len());
+///     Ok(ControlFlow::Continue(()))
+/// })?;
+/// assert_eq!(lengths, [2, 2]);
+/// # Ok::<(), hetr::Error>(())
+/// ```
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Loader {

@@ -30,6 +30,29 @@ use hetr_runtime::Result;
 /// Samples, numbered from 0, that can be fetched in any order.
 ///
 /// Report a failure of your own with [`Error::data`](hetr_runtime::Error::data).
+///
+/// ```
+/// use hetr::data::{Arrays, Dataset};
+///
+/// struct Squares(usize);
+///
+/// impl Dataset for Squares {
+///     fn len(&self) -> usize {
+///         self.0
+///     }
+///
+///     fn batch(&self, rows: &[usize]) -> hetr::Result<Arrays> {
+///         let squares: Vec<f32> = rows.iter().map(|&row| (row * row) as f32).collect();
+///         Ok(Arrays::new().with("x", &squares))
+///     }
+/// }
+///
+/// let data = Squares(10);
+/// data.check()?;
+/// assert_eq!((data.len(), data.is_empty(), data.checksum("x")), (10, false, None));
+/// assert_eq!(data.batch(&[3, 2])?, Arrays::new().with("x", &[9f32, 4.]));
+/// # Ok::<(), hetr::Error>(())
+/// ```
 pub trait Dataset: Sync {
     /// The number of samples.
     fn len(&self) -> usize;

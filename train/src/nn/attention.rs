@@ -11,6 +11,34 @@ variable_options!(Attention);
 
 /// Multi-head attention with its four projections, `q`, `k`, `v` and `out`. The heads form the axes
 /// `head` and `head_dim`, and splitting `head` makes it tensor-parallel.
+///
+/// ```
+/// use hetr::nn::{Attention, Weights};
+/// use hetr::{DType, Init, ndarray::array};
+///
+/// # let (g, hetr) = (hetr::Graph::new(), hetr::Transformer::new());
+/// # let values = |x: hetr::Tensor| -> Vec<f32> {
+/// #     let x = x.cast(hetr::DType::F32);
+/// #     let results = hetr.computation([x]).unwrap().run([]).unwrap();
+/// #     results.get::<f32>(x).unwrap().iter().map(|v| (v * 1e3).round() / 1e3).collect()
+/// # };
+/// # let temporary = tempfile::tempdir()?;
+/// # let path = temporary.path().join("model.safetensors");
+/// let (time, width) = (g.axis("time", 3), g.axis("width", 2));
+/// let x = g.constant(&array![[1f32, 0.], [0., 1.], [1., 0.]], [time, width]);
+///
+/// // With all weights 1, every value is 1, and each output is the sum of two heads.
+/// let layer = Attention::new("old.self", time, width, 2).causal().window(2).dropout(0.1);
+/// let y = layer.no_bias().init(Init::Constant(1.0)).dtype(DType::F32).apply(x);
+/// assert_eq!(values(y), [2.; 6]);
+///
+/// // Cross-attention from those weights, in which only the first position is visible.
+/// hetr.save(y.parameters(), &path)?;
+/// let weights = Weights::open(&path)?.without_prefix("old.");
+/// let layer = Attention::new("self", time, width, 2).no_bias().weights(&weights);
+/// assert_eq!(values(layer.attend(x, x * 3.0, Some(g.iota(time).eq(0)))), [6.; 6]);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[derive(Debug)]
 #[must_use]
 pub struct Attention<'g> {

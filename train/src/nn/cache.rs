@@ -7,6 +7,25 @@ use super::Variables;
 /// Causal attention that keeps its `keys` and `values` in variables, so that a call needs only the
 /// new positions of a sequence. They are written in place, and split like the heads that they
 /// belong to.
+///
+/// ```
+/// use hetr::ndarray::array;
+/// use hetr::nn::Cache;
+///
+/// # let (g, hetr) = (hetr::Graph::new(), hetr::Transformer::new());
+/// let (time, head_dim) = (g.axis("time", 1), g.axis("head_dim", 1));
+/// let (v, position) = (g.input::<f32>("v", [time, head_dim]), g.input::<i64>("position", time));
+/// let zeros = g.zeros::<f32>([time, head_dim]);
+/// let y = Cache::new("cache", time, head_dim, 8).attend([zeros, zeros, v], position);
+///
+/// // One position in each call. With equal scores, each gets the mean of the values so far.
+/// let decode = hetr.computation([y])?;
+/// for (at, value, mean) in [(0i64, 2f32, 2.), (1, 4., 3.)] {
+///     let results = decode.run([v.feed(&array![[value]]), position.feed(&[at])])?;
+///     assert_eq!(results.get::<f32>(y)?[[0, 0]], mean);
+/// }
+/// # Ok::<(), hetr::Error>(())
+/// ```
 #[derive(Debug)]
 #[must_use]
 pub struct Cache<'g> {
@@ -22,9 +41,9 @@ impl<'g> Cache<'g> {
         Self { variables: Variables::new(name), along, head_dim, capacity }
     }
 
-    /// Stores `keys` and `values` at the i64 `positions`, and has each query attend to all up to its
-    /// own. Their other axes must have fixed lengths, and the queries may have more, as they do in
-    /// groups. Starting again at position 0 starts a new sequence.
+    /// Takes `[queries, keys, values]`. It stores the keys and values at the i64 `positions`, and has
+    /// each query attend to all up to its own. Their other axes must have fixed lengths, and the
+    /// queries may have more axes, as in grouped-query attention. Position 0 starts a new sequence.
     #[track_caller]
     pub fn attend(
         &self,

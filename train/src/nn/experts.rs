@@ -13,6 +13,33 @@ variable_options!(Experts);
 ///
 /// An expert computes `down(silu(gate(x)) * up(x))`. Splitting `expert` divides the weights of those
 /// three. If the same devices split the tokens too, those travel by all-to-all.
+///
+/// ```
+/// use hetr::nn::{Experts, Weights};
+/// use hetr::{DType, Init};
+///
+/// # let (g, hetr) = (hetr::Graph::new(), hetr::Transformer::new());
+/// # let values = |x: hetr::Tensor| -> Vec<f32> {
+/// #     let x = x.cast(hetr::DType::F32);
+/// #     let results = hetr.computation([x]).unwrap().run([]).unwrap();
+/// #     results.get::<f32>(x).unwrap().iter().map(|v| (v * 1e3).round() / 1e3).collect()
+/// # };
+/// # let temporary = tempfile::tempdir()?;
+/// # let path = temporary.path().join("model.safetensors");
+/// let (expert, width, hidden) = (g.axis("expert", 4), g.axis("width", 2), g.axis("hidden", 1));
+/// let x = g.constant(&[0.5f32, 0.5], width).broadcast([g.axis("token", 1), width]);
+///
+/// // With all weights 1, every expert gives silu(1).
+/// let layer = Experts::new("old.moe", expert, width, hidden, 2);
+/// let (y, balance) = layer.init(Init::Constant(1.0)).dtype(DType::F32).apply_with_balance(x);
+/// assert_eq!((values(y), values(balance)), (vec![0.731; 2], vec![1.]));
+///
+/// hetr.save(y.parameters(), &path)?;
+/// let weights = Weights::open(&path)?.without_prefix("old.");
+/// let layer = Experts::new("moe", expert, width, hidden, 2).weights(&weights);
+/// assert_eq!(values(layer.apply(x)), [0.731; 2]);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[derive(Debug)]
 #[must_use]
 pub struct Experts<'g> {

@@ -70,6 +70,30 @@ pub(super) fn project<'g>(
 }
 
 /// `x · weight + bias`, with a `weight` of the axes `from` and then `to`.
+///
+/// ```
+/// use hetr::nn::{Linear, Weights};
+/// use hetr::{DType, Init, data::Arrays, ndarray::array};
+///
+/// # let (g, hetr) = (hetr::Graph::new(), hetr::Transformer::new());
+/// # let values = |x: hetr::Tensor| -> Vec<f32> {
+/// #     let x = x.cast(hetr::DType::F32);
+/// #     let results = hetr.computation([x]).unwrap().run([]).unwrap();
+/// #     results.get::<f32>(x).unwrap().iter().map(|v| (v * 1e3).round() / 1e3).collect()
+/// # };
+/// # let temporary = tempfile::tempdir()?;
+/// # let path = temporary.path().join("model.safetensors");
+/// let (width, class) = (g.axis("width", 2), g.axis("class", 3));
+/// let x = g.constant(&[1f32, 2.], width);
+/// let layer = Linear::new("fresh", width, class).init(Init::Constant(0.5)).dtype(DType::BF16);
+/// assert_eq!(values(layer.no_bias().apply(x)), [1.5; 3]);
+///
+/// // A weight as PyTorch stores it.
+/// Arrays::new().with("out.weight", &array![[1f32, 0.], [0., 1.], [1., 1.]]).write(&path)?;
+/// let layer = Linear::new("out", width, class).outputs_first().weights(&Weights::open(&path)?);
+/// assert_eq!(values(layer.no_bias().apply(x)), [1., 2., 3.]);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[derive(Debug)]
 #[must_use]
 pub struct Linear<'g> {
@@ -114,6 +138,31 @@ impl<'g> Linear<'g> {
 
 /// A [convolution](Tensor::convolve) plus a `bias`. Its `weight` has the window's axes, then the
 /// input channels of one group, then the output channels.
+///
+/// ```
+/// use hetr::nn::{Convolution, Weights};
+/// use hetr::{DType, Init, Window, data::Arrays, ndarray::array};
+///
+/// # let (g, hetr) = (hetr::Graph::new(), hetr::Transformer::new());
+/// # let values = |x: hetr::Tensor| -> Vec<f32> {
+/// #     let x = x.cast(hetr::DType::F32);
+/// #     let results = hetr.computation([x]).unwrap().run([]).unwrap();
+/// #     results.get::<f32>(x).unwrap().iter().map(|v| (v * 1e3).round() / 1e3).collect()
+/// # };
+/// # let temporary = tempfile::tempdir()?;
+/// # let path = temporary.path().join("model.safetensors");
+/// let (time, channel) = (g.axis("time", 2), g.axis("channel", 2));
+/// let x = g.constant(&array![[1f32, 10.], [2., 20.]], [time, channel]);
+/// let window = Window::new(time, 2).stride(2);
+///
+/// let depthwise = Convolution::new("down", &window, channel, channel).groups(2).no_bias();
+/// assert_eq!(values(depthwise.init(Init::Constant(1.0)).dtype(DType::F32).apply(x)), [3., 30.]);
+///
+/// Arrays::new().with("up.weight", &array![[[1f32], [0.]], [[0.], [1.]]]).write(&path)?;
+/// let up = Convolution::new("up", &window, channel, g.axis("out", 1)).transposed().no_bias();
+/// assert_eq!(values(up.weights(&Weights::open(&path)?).apply(x)), [1., 10., 2., 20.]);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[derive(Debug)]
 #[must_use]
 pub struct Convolution<'g> {
@@ -179,6 +228,30 @@ impl<'g> Convolution<'g> {
 }
 
 /// A table of vectors to look up by index. Its `weight` starts standard normal, and is f32.
+///
+/// ```
+/// use hetr::nn::{Embedding, Weights};
+/// use hetr::{DType, Init, data::Arrays, ndarray::array};
+///
+/// # let (g, hetr) = (hetr::Graph::new(), hetr::Transformer::new());
+/// # let values = |x: hetr::Tensor| -> Vec<f32> {
+/// #     let x = x.cast(hetr::DType::F32);
+/// #     let results = hetr.computation([x]).unwrap().run([]).unwrap();
+/// #     results.get::<f32>(x).unwrap().iter().map(|v| (v * 1e3).round() / 1e3).collect()
+/// # };
+/// # let temporary = tempfile::tempdir()?;
+/// # let path = temporary.path().join("model.safetensors");
+/// let (token, width) = (g.axis("token", 3), g.axis("width", 2));
+/// let fresh = Embedding::new("fresh", token, width).init(Init::Normal(0.02)).dtype(DType::BF16);
+/// assert_eq!(fresh.weight().to_string(), "bf16[token=3, width=2]");
+///
+/// Arrays::new().with("embed.weight", &array![[1f32, 0.], [0., 1.], [3., 4.]]).write(&path)?;
+/// let table = Embedding::new("embed", token, width).weights(&Weights::open(&path)?);
+/// let vector = table.apply(g.scalar(2i64));
+/// assert_eq!(values(vector), [3., 4.]);
+/// assert_eq!(values(table.scores(vector)), [3., 4., 25.]);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[derive(Debug)]
 #[must_use]
 pub struct Embedding<'g> {

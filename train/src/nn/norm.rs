@@ -21,6 +21,29 @@ macro_rules! epsilon_option {
 epsilon_option!(LayerNorm, RmsNorm, BatchNorm);
 
 /// [`Tensor::layer_norm`] times a `weight`, plus a `bias`.
+///
+/// ```
+/// use hetr::nn::{LayerNorm, Weights};
+/// use hetr::{DType, Init, data::Arrays};
+///
+/// # let (g, hetr) = (hetr::Graph::new(), hetr::Transformer::new());
+/// # let values = |x: hetr::Tensor| -> Vec<f32> {
+/// #     let x = x.cast(hetr::DType::F32);
+/// #     let results = hetr.computation([x]).unwrap().run([]).unwrap();
+/// #     results.get::<f32>(x).unwrap().iter().map(|v| (v * 1e3).round() / 1e3).collect()
+/// # };
+/// # let temporary = tempfile::tempdir()?;
+/// # let path = temporary.path().join("model.safetensors");
+/// let width = g.axis("width", 2);
+/// let x = g.constant(&[1f32, 5.], width);
+/// let fresh = LayerNorm::new("fresh", width).epsilon(1e-6).init(Init::Constant(2.0));
+/// assert_eq!(values(fresh.dtype(DType::F32).apply(x)), [-2., 2.]);
+///
+/// Arrays::new().with("norm.weight", &[1f32, 2.]).with("norm.bias", &[10f32, 10.]).write(&path)?;
+/// let pretrained = LayerNorm::new("norm", width).weights(&Weights::open(&path)?);
+/// assert_eq!(values(pretrained.apply(x)), [9., 12.]);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[derive(Debug)]
 #[must_use]
 pub struct LayerNorm<'g> {
@@ -46,6 +69,29 @@ impl<'g> LayerNorm<'g> {
 }
 
 /// [`Tensor::rms_norm`] times a `weight`.
+///
+/// ```
+/// use hetr::nn::{RmsNorm, Weights};
+/// use hetr::{DType, Init, data::Arrays};
+///
+/// # let (g, hetr) = (hetr::Graph::new(), hetr::Transformer::new());
+/// # let values = |x: hetr::Tensor| -> Vec<f32> {
+/// #     let x = x.cast(hetr::DType::F32);
+/// #     let results = hetr.computation([x]).unwrap().run([]).unwrap();
+/// #     results.get::<f32>(x).unwrap().iter().map(|v| (v * 1e3).round() / 1e3).collect()
+/// # };
+/// # let temporary = tempfile::tempdir()?;
+/// # let path = temporary.path().join("model.safetensors");
+/// let width = g.axis("width", 2);
+/// let x = g.constant(&[1f32, 7.], width); // Its root mean square is 5.
+/// let fresh = RmsNorm::new("fresh", width).epsilon(1e-6).init(Init::Constant(2.0));
+/// assert_eq!(values(fresh.dtype(DType::F32).apply(x)), [0.4, 2.8]);
+///
+/// Arrays::new().with("norm.weight", &[5f32, 10.]).write(&path)?;
+/// let pretrained = RmsNorm::new("norm", width).weights(&Weights::open(&path)?);
+/// assert_eq!(values(pretrained.apply(x)), [1., 14.]);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[derive(Debug)]
 #[must_use]
 pub struct RmsNorm<'g> {
@@ -76,6 +122,31 @@ impl<'g> RmsNorm<'g> {
 /// moves `running_mean` and `running_var` towards them. As in PyTorch, the running variance takes
 /// the unbiased estimate. In evaluation it uses the running statistics. A computation that trains
 /// can apply one layer only once.
+///
+/// ```
+/// use hetr::nn::{BatchNorm, Weights};
+/// use hetr::{DType, Init, Mode, ndarray::array};
+///
+/// # let (g, hetr) = (hetr::Graph::new(), hetr::Transformer::new());
+/// # let values = |x: hetr::Tensor| -> Vec<f32> {
+/// #     let x = x.cast(hetr::DType::F32);
+/// #     let results = hetr.computation([x]).unwrap().run([]).unwrap();
+/// #     results.get::<f32>(x).unwrap().iter().map(|v| (v * 1e3).round() / 1e3).collect()
+/// # };
+/// # let temporary = tempfile::tempdir()?;
+/// # let path = temporary.path().join("model.safetensors");
+/// let (batch, channel) = (g.axis("batch", 3), g.axis("channel", 1));
+/// let x = g.constant(&array![[1f32], [3.], [5.]], [batch, channel]);
+/// let layer = BatchNorm::new("old.norm", channel).momentum(1.0).epsilon(1e-6);
+/// let y = g.in_mode(Mode::Train, || layer.init(Init::Constant(1.0)).dtype(DType::F32).apply(x));
+/// assert_eq!(values(y), [-1.225, 0., 1.225]);
+///
+/// // That call left a running mean of 3 and a running variance of 4.
+/// hetr.save(g.variables(), &path)?;
+/// let weights = Weights::open(&path)?.without_prefix("old.");
+/// assert_eq!(values(BatchNorm::new("norm", channel).weights(&weights).apply(x)), [-1., 0., 1.]);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[derive(Debug)]
 #[must_use]
 pub struct BatchNorm<'g> {

@@ -30,7 +30,6 @@ impl Moments {
 macro_rules! adam {
     ($(#[$doc:meta])* $optimizer:ident, $name:literal, $decay:literal, $decouples:literal) => {
         $(#[$doc])*
-        #[doc = concat!("The state of a variable `w` is `", $name, ".w.m`, `.v` and `.step`.")]
         #[derive(Clone, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
         #[must_use]
         pub struct $optimizer {
@@ -87,10 +86,42 @@ macro_rules! adam {
 
 adam! {
     /// Adam (Kingma and Ba), whose weight decay adds to the gradient.
+    ///
+    /// The state of a variable `w` is `adam.w.m`, `.v` and `.step`.
+    ///
+    /// ```
+    /// use hetr::optim::{Adam, Optimizer};
+    ///
+    /// # let (g, hetr) = (hetr::Graph::new(), hetr::Transformer::new());
+    /// let w = g.variable::<f32>("w", [], hetr::Init::Constant(1.0));
+    /// let adam = Adam::new(0.1).betas(0.9, 0.95).epsilon(1e-6).weight_decay(0.01);
+    /// let adam = adam.scale_rate("w", 2.0).scale_decay("w", 0.0);
+    /// hetr.computation([adam.minimize(w * 5.0)])?.run([])?;
+    ///
+    /// // The first step is as long as the rate, whatever the gradient.
+    /// assert!((hetr.get::<f32>(w)?[[]] - 0.8).abs() < 1e-6);
+    /// # Ok::<(), hetr::Error>(())
+    /// ```
     Adam, "adam", 0.0, false
 }
 
 adam! {
     /// Adam with decoupled weight decay (Loshchilov and Hutter).
+    ///
+    /// The state of a variable `w` is `adamw.w.m`, `.v` and `.step`.
+    ///
+    /// ```
+    /// use hetr::optim::{AdamW, Optimizer};
+    ///
+    /// # let (g, hetr) = (hetr::Graph::new(), hetr::Transformer::new());
+    /// let w = g.variable::<f32>("w", [], hetr::Init::Constant(1.0));
+    /// let adamw = AdamW::new(0.1).betas(0.9, 0.95).epsilon(1e-6).weight_decay(0.1);
+    /// let adamw = adamw.scale_rate("w", 2.0).scale_decay("w", 0.5);
+    /// hetr.computation([adamw.minimize(w * 5.0)])?.run([])?;
+    ///
+    /// // The decay takes 0.2 × 0.05, and the first step 0.2.
+    /// assert!((hetr.get::<f32>(w)?[[]] - 0.79).abs() < 1e-6);
+    /// # Ok::<(), hetr::Error>(())
+    /// ```
     AdamW, "adamw", 0.01, true
 }

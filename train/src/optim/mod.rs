@@ -30,6 +30,35 @@ use hetr_runtime::Tensor;
 use portable::Portable;
 
 /// A rule that moves variables against their gradients.
+///
+/// ```
+/// use hetr::Tensor;
+/// use hetr::optim::{Accumulated, Clipped, Optimizer};
+///
+/// struct Descent;
+///
+/// impl Optimizer for Descent {
+///     fn updates<'g>(&self, gradients: &[(Tensor<'g>, Tensor<'g>)]) -> Vec<Tensor<'g>> {
+///         let update = |&(w, gradient): &(Tensor<'g>, _)| {
+///             w.graph().following(w, || w.assign(w - gradient))
+///         };
+///         gradients.iter().map(update).collect()
+///     }
+/// }
+///
+/// # let (g, hetr) = (hetr::Graph::new(), hetr::Transformer::new());
+/// let w = g.variable::<f32>("w", [], hetr::Init::Zeros);
+/// hetr.computation(Descent.updates(&[(w, g.scalar(2f32))]))?.run([])?;
+/// assert_eq!(hetr.get::<f32>(w)?[[]], -2.0);
+///
+/// // A gradient of 8 is clipped to 1.
+/// let clipped: Clipped<_> = Descent.clip_norm(1.0);
+/// hetr.computation([clipped.minimize(w * 8.0)])?.run([])?;
+/// assert!((hetr.get::<f32>(w)?[[]] + 3.0).abs() < 1e-5);
+///
+/// let for_fit: Accumulated<_> = clipped.accumulate(4);
+/// # Ok::<(), hetr::Error>(())
+/// ```
 pub trait Optimizer {
     /// The update of each variable from the gradient paired with it.
     #[track_caller]

@@ -8,6 +8,31 @@ use hetr_runtime::{DType, Tensor};
 /// of the optimizer's state, so it needs no recompiling and resumes from a checkpoint.
 ///
 /// A number converts into the schedule that stays at it.
+///
+/// ```
+/// use hetr::optim::{Optimizer, Schedule, Sgd};
+///
+/// let g = hetr::Graph::new();
+/// let half = g.variable::<f32>("half", [], hetr::Init::Constant(0.5));
+/// let cases = [
+///     (Schedule::steps(8.0, 0.5, [1, 3]), [8., 4., 4., 2.]),
+///     (Schedule::cosine(8.0, 0.0, 3), [8., 6., 2., 0.]),
+///     (Schedule::linear(8.0, 0.0, 4).warm_up(2), [4., 8., 8., 4.]),
+///     (Schedule::from(8.0).scaled_by(half), [4.; 4]),
+/// ];
+/// for (number, (schedule, rates)) in cases.into_iter().enumerate() {
+///     // The gradient is -1, so each step from zero is the rate.
+///     let w = g.variable::<f32>(&format!("w{number}"), [], hetr::Init::Zeros);
+///     let hetr = hetr::Transformer::new();
+///     let step = hetr.computation([Sgd::new(schedule).minimize(-w)])?;
+///     for rate in rates {
+///         hetr.set(w, &hetr::ndarray::arr0(0f32))?;
+///         step.run([])?;
+///         assert!((hetr.get::<f32>(w)?[[]] - rate).abs() < 1e-5);
+///     }
+/// }
+/// # Ok::<(), hetr::Error>(())
+/// ```
 #[derive(Clone, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
 #[must_use]
 pub struct Schedule {

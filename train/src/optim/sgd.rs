@@ -8,6 +8,21 @@ use super::settings::{Rule, Settings, Step, common_settings};
 /// Stochastic gradient descent: `v = momentum * v + gradient + weight_decay * w`, then
 /// `w = w - rate * v`. The state of a variable `w` is `sgd.w.velocity`, and with a schedule
 /// `sgd.w.step`.
+///
+/// ```
+/// use hetr::optim::{Optimizer, Sgd};
+///
+/// # let (g, hetr) = (hetr::Graph::new(), hetr::Transformer::new());
+/// let [a, b] = ["a", "b"].map(|name| g.variable::<f32>(name, [], hetr::Init::Constant(1.0)));
+/// let heavy = Sgd::new(0.5).momentum(0.5).weight_decay(1.0).scale_decay("a", 0.5);
+/// let nesterov = Sgd::new(0.5).nesterov(0.5).scale_rate("b", 2.0);
+///
+/// // Both gradients are 1.
+/// hetr.computation([heavy.minimize(a * 1.0), nesterov.minimize(b * 1.0)])?.run([])?;
+/// assert_eq!(hetr.get::<f32>(a)?[[]], 1.0 - 0.5 * (1.0 + 0.5));
+/// assert_eq!(hetr.get::<f32>(b)?[[]], 1.0 - 1.0 * (1.0 + 0.5));
+/// # Ok::<(), hetr::Error>(())
+/// ```
 #[derive(Clone, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
 #[must_use]
 pub struct Sgd {

@@ -13,6 +13,25 @@ const VALIDATED: &str = "best.validated";
 const METRICS: &str = "best.validation.";
 
 /// The validation metric that decides which weights [`Fit::keep_best`](super::Fit::keep_best) keeps.
+///
+/// ```
+/// use hetr::train::{Best, BestEpoch, Fit, Metric};
+/// use hetr::{data::Arrays, optim::Sgd};
+///
+/// # let (g, hetr) = (hetr::Graph::new(), hetr::Transformer::new());
+/// # let batch = g.open_axis("batch");
+/// # let w = g.variable::<f32>("w", [], hetr::Init::Zeros);
+/// # let loss = w.squared_error(g.input::<f32>("y", batch)).mean(batch);
+/// // `w` goes to 4, 6 and 7 on its way to 8, and validation wants 6.
+/// let [training, validation] = [8f32, 6.].map(|y| Arrays::new().with("y", &[y]));
+/// for (best, expected) in [(Best::lowest("loss"), 2), (Best::highest("w"), 3)] {
+///     let fit = Fit::new(loss, Sgd::new(0.25)).metric(Metric::mean("w", w)).epochs(3);
+///     let fit = fit.validate(&validation).keep_best(best);
+///     let epochs = fit.run(&hetr::Transformer::new(), &training)?;
+///     assert!(matches!(epochs[2].best, Some(BestEpoch { epoch, .. }) if epoch == expected));
+/// }
+/// # Ok::<(), hetr::Error>(())
+/// ```
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Best {
     pub(super) metric: String,

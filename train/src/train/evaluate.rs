@@ -12,6 +12,17 @@ use super::{Metric, Metrics};
 use crate::data::{Arrays, Dataset, Loader};
 
 /// The value of each of `metrics` over `data`, taken `batch` samples at a time.
+///
+/// ```
+/// use hetr::data::Arrays;
+/// use hetr::train::{Metric, evaluate};
+///
+/// # let (g, hetr) = (hetr::Graph::new(), hetr::Transformer::new());
+/// let x = g.input::<f32>("x", g.open_axis("batch"));
+/// let data = Arrays::new().with("x", &[1f32, 2., 6.]);
+/// assert_eq!(evaluate(&hetr, &[Metric::mean("x", x)], &data, 2)?["x"], 3.0);
+/// # Ok::<(), hetr::Error>(())
+/// ```
 #[track_caller]
 pub fn evaluate(
     hetr: &Transformer,
@@ -30,6 +41,16 @@ pub fn evaluate(
 
 /// The value of `output` for every sample of `data`, in order, taken `batch` samples at a time. Its
 /// first axis must be the batch.
+///
+/// ```
+/// use hetr::{data::Arrays, ndarray::array, train::predict};
+///
+/// # let (g, hetr) = (hetr::Graph::new(), hetr::Transformer::new());
+/// let x = g.input::<f32>("x", g.open_axis("batch"));
+/// let data = Arrays::new().with("x", &[1f32, 2., 3.]);
+/// assert_eq!(predict::<f32>(&hetr, x * x, &data, 2)?, array![1., 4., 9.].into_dyn());
+/// # Ok::<(), hetr::Error>(())
+/// ```
 #[track_caller]
 pub fn predict<T: Element>(
     hetr: &Transformer,

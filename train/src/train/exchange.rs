@@ -92,6 +92,25 @@ pub trait Exchange {
 
 /// What [`Fit::new`](super::Fit::new) trains with: any [`Optimizer`], or something that trains
 /// together with other ranks.
+///
+/// ```
+/// use hetr::optim::{Optimizer, Sgd};
+/// use hetr::train::{Fit, Learner};
+///
+/// fn one_by_one<'g, 'a>(loss: hetr::Tensor<'g>, learner: impl Learner<'a>) -> Fit<'g, 'a> {
+///     Fit::new(loss, learner).batch(1)
+/// }
+///
+/// # let (g, hetr) = (hetr::Graph::new(), hetr::Transformer::new());
+/// # let batch = g.open_axis("batch");
+/// # let w = g.variable::<f32>("w", [], hetr::Init::Zeros);
+/// # let loss = w.squared_error(g.input::<f32>("y", batch)).mean(batch);
+/// // One step on both batches takes `w` to their mean.
+/// let data = hetr::data::Arrays::new().with("y", &[2f32, 4.]);
+/// one_by_one(loss, Sgd::new(0.5).accumulate(2)).run(&hetr, &data)?;
+/// assert_eq!(hetr.get::<f32>(w)?[[]], 3.0);
+/// # Ok::<(), hetr::Error>(())
+/// ```
 pub trait Learner<'a> {
     #[doc(hidden)]
     #[track_caller]

@@ -14,8 +14,54 @@ use crate::data::{Dataset, Loader};
 
 type Callback<'a> = Box<dyn FnMut(&Progress) -> Result<ControlFlow<()>> + 'a>;
 
-/// A training run. The arrays of the data set go to the inputs of the same names. The
-/// [module](crate::train) has an example.
+/// A training run. The arrays of the data set go to the inputs of the same names.
+///
+/// ```
+/// use std::ops::ControlFlow::{Break, Continue};
+///
+/// use hetr::data::{Arrays, Loader};
+/// use hetr::optim::Sgd;
+/// use hetr::train::{Best, Checkpoints, Fit, Metric, Progress};
+///
+/// # let (g, hetr) = (hetr::Graph::new(), hetr::Transformer::new());
+/// # let temporary = tempfile::tempdir()?;
+/// # let folder = temporary.path();
+/// // `w` learns the mean of the labels that are not negative, and each step halves its error.
+/// let batch = g.open_axis("batch");
+/// let (w, y) = (g.variable::<f32>("w", [], hetr::Init::Zeros), g.input::<f32>("y", batch));
+/// let loss = w.squared_error(y).masked_mean(y.ge(0), batch);
+/// let data = Arrays::new().with("y", &[8f32, 8., -1.]);
+/// let fit = || Fit::new(loss, Sgd::new(0.25)).loss_mask(y.ge(0));
+///
+/// let epochs = fit()
+///     .batch(3)
+///     .epochs(10)
+///     .metric(Metric::mean("error", (w - y).abs()).masked(y.ge(0)))
+///     .validate(&data)
+///     .keep_best(Best::lowest("error"))
+///     .checkpoints(Checkpoints::new(folder.join("saved")))
+///     .restarts(1)
+///     .log(folder.join("log.jsonl"))
+///     .report_every(100)
+///     .on_epoch(|done| Ok(if done.metrics["error"] < 3.0 { Break(()) } else { Continue(()) }))
+///     .run(&hetr, &data)?;
+/// assert_eq!((epochs.len(), hetr.get::<f32>(w)?[[]]), (3, 7.0));
+///
+/// // Another run, from those weights.
+/// let mut losses = Vec::new();
+/// let record = |step: &Progress| {
+///     losses.push(step.metrics["loss"]);
+///     Ok(Continue(()))
+/// };
+/// let tuning = fit().weights(folder.join("saved")).loader(Loader::new(3)).steps(2).quiet();
+/// tuning.on_step(record).run(&hetr::Transformer::new(), &data)?;
+/// assert_eq!(losses, [1.0, 0.25]);
+///
+/// // What a step costs, and how fast the input alone is.
+/// println!("{}", fit().plan(&hetr, &data)?);
+/// println!("{}", fit().input_only().run(&hetr, &data)?[0].samples_per_second);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[must_use]
 pub struct Fit<'g, 'a> {
     pub(super) loss: Tensor<'g>,

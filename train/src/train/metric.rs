@@ -10,6 +10,27 @@ use indexmap::IndexMap;
 
 /// A figure to average over a data set. Every sample counts once, however the batches and the
 /// devices divide them.
+///
+/// ```
+/// use hetr::train::{Metric, evaluate};
+/// use hetr::{data::Arrays, ndarray::array};
+///
+/// # let (g, hetr) = (hetr::Graph::new(), hetr::Transformer::new());
+/// let (batch, class) = (g.open_axis("batch"), g.axis("class", 3));
+/// let (logits, y) = (g.input::<f32>("logits", [batch, class]), g.input::<i64>("y", batch));
+/// let metrics = [
+///     Metric::accuracy(logits, y, class),
+///     Metric::top_k(2, logits, y, class),
+///     Metric::accuracy(logits, y, class).masked(y.eq(1)).named("recall"),
+///     Metric::mean("greatest", logits.max(class)),
+/// ];
+///
+/// let data = Arrays::new().with("logits", &array![[3f32, 2., 1.], [5., 4., 0.]]);
+/// let found = evaluate(&hetr, &metrics, &data.with("y", &[0i64, 1]), 2)?;
+/// let names = ["accuracy", "top_2", "recall", "greatest"];
+/// assert_eq!(names.map(|name| found[name]), [0.5, 1.0, 0.0, 4.0]);
+/// # Ok::<(), hetr::Error>(())
+/// ```
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Metric<'g> {
@@ -19,8 +40,8 @@ pub struct Metric<'g> {
 }
 
 impl<'g> Metric<'g> {
-    /// The mean of all the elements of `values`, which may be bools. A scalar, such as a loss, is
-    /// taken for the mean of its batch.
+    /// The mean of all the elements of `values`, which may be bools. A scalar, such as a loss,
+    /// counts as the mean of its batch.
     pub fn mean(name: &str, values: Tensor<'g>) -> Self {
         Self { name: name.into(), values, mask: None }
     }
@@ -56,7 +77,7 @@ impl<'g> Metric<'g> {
         Self::mean(&name, hits)
     }
 
-    /// Counts only the elements where the bool tensor `mask` is true. A scalar is then taken for the
+    /// Counts only the elements where the bool tensor `mask` is true. A scalar then counts as the
     /// mean of those.
     pub fn masked(self, mask: Tensor<'g>) -> Self {
         Self { mask: Some(mask), ..self }
@@ -136,6 +157,18 @@ impl Tally {
 }
 
 /// The values of metrics, by name. Indexing by a name that is not there panics, as with any map.
+///
+/// ```
+/// use hetr::train::{Metric, Metrics, evaluate};
+///
+/// # let (g, hetr) = (hetr::Graph::new(), hetr::Transformer::new());
+/// let x = g.input::<f32>("x", g.open_axis("batch"));
+/// let data = hetr::data::Arrays::new().with("x", &[1f32, 3.]);
+/// let metrics: Metrics = evaluate(&hetr, &[Metric::mean("x", x)], &data, 2)?;
+/// assert_eq!((metrics["x"], metrics.get("y")), (2.0, None));
+/// assert!(metrics.iter().eq([("x", 2.0)]));
+/// # Ok::<(), hetr::Error>(())
+/// ```
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Metrics(pub(super) IndexMap<String, f64>);
 

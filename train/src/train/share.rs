@@ -96,6 +96,15 @@ impl Dataset for Share<'_> {
 
 /// Every `size`th sample of `data` from number `rank` on: one rank's part, for ranks that train on
 /// data of their own. The parts differ in length by at most one, and no sample is repeated.
+///
+/// ```
+/// use hetr::data::{Arrays, Dataset};
+///
+/// let data = Arrays::new().with("x", &[0f32, 1., 2., 3., 4.]);
+/// let own = hetr::train::share_of(&data, 1, 2);
+/// assert_eq!((own.len(), own.batch(&[0, 1])?), (2, Arrays::new().with("x", &[1f32, 3.])));
+/// # Ok::<(), hetr::Error>(())
+/// ```
 pub fn share_of(data: &dyn Dataset, rank: usize, size: usize) -> impl Dataset + '_ {
     Every { data, rank, size }
 }

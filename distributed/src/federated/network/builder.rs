@@ -50,6 +50,33 @@ impl Hello {
 }
 
 /// The settings of a network, from [`Network::builder`].
+///
+/// ```
+/// use std::time::Duration;
+///
+/// use hetr::Error;
+/// use hetr::federated::{FederationError, Network};
+///
+/// let (certificate, key) = ("certificate.pem", "key.pem");
+/// # let certificate = "../tests/it/fixtures/tls/server.pem";
+/// # let key = "../tests/it/fixtures/tls/server.key";
+/// let secret = "at least 16 characters";
+/// let server = Network::builder("127.0.0.1:0", 3, 0, secret)
+///     .tls_identity(certificate, key)
+///     .timeout(Duration::from_secs(30))
+///     .limit(64 << 20)
+///     .connect()?;
+/// let address = server.address().to_string();
+/// let client = Network::builder(&address, 3, 1, secret).tls_trust(certificate).connect()?;
+///
+/// let stranger = Network::builder(&address, 3, 2, "another secret altogether");
+/// let refused = stranger.tls_trust(certificate).connect();
+/// assert!(matches!(refused, Err(Error::Federation(FederationError::Connect { .. }))));
+///
+/// // The settings for a private network.
+/// let private = Network::builder("node1:7000", 3, 1, secret).interface("ib0").allow_plaintext();
+/// # Ok::<(), hetr::Error>(())
+/// ```
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct NetworkBuilder {

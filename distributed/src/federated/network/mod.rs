@@ -49,15 +49,20 @@ impl Volume {
 /// use std::time::Duration;
 ///
 /// use hetr::data::Arrays;
-/// use hetr::federated::{Network, Package};
+/// use hetr::federated::{Network, Package, Volume};
 ///
-/// let secret = "at least 16 characters";
+/// let (secret, wait) = ("at least 16 characters", Duration::from_secs(10));
 /// let server = Network::builder("127.0.0.1:0", 2, 0, secret).connect()?;
 /// let client = Network::builder(&server.address().to_string(), 2, 1, secret).connect()?;
 ///
 /// let package = Package::new(7, Arrays::new().with("w", &[0.5f32, 1.5]));
 /// client.send(0, &package)?;
-/// assert_eq!(server.receive(None, Duration::from_secs(10))?, Some((1, package)));
+/// assert_eq!(server.receive(None, wait)?, Some((1, package.clone())));
+///
+/// client.send_uncounted(0, &package)?;
+/// server.receive_uncounted(Some(1), wait)?;
+/// assert!(matches!(client.sent(), Volume { payload: 8, .. }));
+/// assert_eq!(server.received(), client.sent());
 /// # Ok::<(), hetr::Error>(())
 /// ```
 pub struct Network {

@@ -18,6 +18,14 @@ const MAX_ARRAYS: usize = 1 << 16;
 type Header<'a> = (u32, Vec<(&'a str, DType, Vec<usize>)>);
 
 /// A message. Its `Debug` form has names, dtypes and shapes, and no values.
+///
+/// ```
+/// use hetr::{data::Arrays, federated::Package};
+///
+/// let package = Package::new(7, Arrays::new().with("ids", &[3i64]).with("w", &[0.5f32]));
+/// assert_eq!((package.code, package.content.get::<i64>("ids")?[0]), (7, 3));
+/// # Ok::<(), hetr::Error>(())
+/// ```
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Package {

@@ -126,6 +126,24 @@ impl<'a> Trainer<'a> {
 
     /// Starts a loop of your own that minimises `loss`, the mean over a batch. All workers then have
     /// the store's weights.
+    ///
+    /// ```
+    /// use hetr::kvstore::{KvStore, Trainer};
+    /// use hetr::{Init, optim::Sgd};
+    ///
+    /// # let (g, hetr) = (hetr::Graph::new(), hetr::Transformer::new());
+    /// let (entry, width) = (g.axis("entry", 1000), g.axis("width", 4));
+    /// let [a, b] = ["a", "b"].map(|name| g.variable::<f32>(name, [entry, width], Init::Xavier));
+    /// let token = g.input::<i64>("token", []);
+    /// let loss = a.gather(entry, token).dot(b.gather(entry, token));
+    ///
+    /// let mut store = KvStore::create("local")?;
+    /// let trainer = Trainer::new(&mut store, Sgd::new(0.1)).update_on_kvstore(true);
+    /// let trainer = trainer.sparse_gradient(a).sparse_weight(b);
+    /// assert!(trainer.store_updates(loss)?);
+    /// trainer.start(&hetr, loss)?.finish()?;
+    /// # Ok::<(), hetr::Error>(())
+    /// ```
     #[track_caller]
     pub fn start<'g>(self, hetr: &'a Transformer, loss: Tensor<'g>) -> Result<Steps<'g, 'a>> {
         self.store_updates(loss)?;
@@ -150,6 +168,23 @@ impl fmt::Debug for Trainer<'_> {
 }
 
 /// A [`Trainer`] in a loop of your own.
+///
+/// ```
+/// use hetr::kvstore::{KvStore, Trainer};
+/// use hetr::{Feed, optim::Sgd};
+///
+/// # let (g, hetr) = (hetr::Graph::new(), hetr::Transformer::new());
+/// # let batch = g.open_axis("batch");
+/// # let w = g.variable::<f32>("w", [], hetr::Init::Zeros);
+/// # let loss = w.squared_error(g.input::<f32>("y", batch)).mean(batch);
+/// let mut store = KvStore::create("local")?;
+/// let mut steps = Trainer::new(&mut store, Sgd::new(0.5)).start(&hetr, loss)?;
+/// let gradients = hetr.computation(steps.gradients())?;
+/// steps.step(&gradients.run([Feed::new("y", &[2f32, 4.])])?, 2)?;
+/// steps.finish()?;
+/// assert_eq!(hetr.get::<f32>(w)?[[]], 3.0);
+/// # Ok::<(), hetr::Error>(())
+/// ```
 pub struct Steps<'g, 'a> {
     hetr: &'a Transformer,
     exchanged: Exchanged<'g, 'a>,

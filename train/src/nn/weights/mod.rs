@@ -38,6 +38,32 @@ impl<'g> Sides<'_, 'g> {
 ///
 /// A tensor may merge neighbouring axes of its variable, as `[576, 576]` does for
 /// `[head, head_dim, width]`.
+///
+/// ```
+/// use hetr::nn::{Linear, Quantize, Weights};
+/// use hetr::{data::Arrays, ndarray::array};
+///
+/// # let (g, hetr) = (hetr::Graph::new(), hetr::Transformer::new());
+/// # let values = |x: hetr::Tensor| -> Vec<f32> {
+/// #     let x = x.cast(hetr::DType::F32);
+/// #     let results = hetr.computation([x]).unwrap().run([]).unwrap();
+/// #     results.get::<f32>(x).unwrap().iter().map(|v| (v * 1e3).round() / 1e3).collect()
+/// # };
+/// # let temporary = tempfile::tempdir()?;
+/// # let path = temporary.path().join("model.safetensors");
+/// let file = Arrays::new().with("model.x", &[1f32, 1.]);
+/// file.with("model.out.weight", &array![[127f32], [2.4]]).write(&path)?;
+///
+/// let weights = Weights::open(&path)?.without_prefix("model.").quantize(Quantize::Int8);
+/// let (width, class) = (g.axis("width", 2), g.axis("class", 1));
+/// let x = weights.variable(&g, "x", &[width]);
+/// assert_eq!(weights.unused().len(), 1);
+///
+/// // 2.4 is rounded to a whole 127th of the greatest weight.
+/// let y = Linear::new("out", width, class).no_bias().weights(&weights).apply(x);
+/// assert_eq!(values(y), [129.]);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[derive(Clone, Debug)]
 pub struct Weights {
     path: PathBuf,
