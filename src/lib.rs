@@ -36,6 +36,11 @@
 //! - [`onnx`] imports a model, and [`language`] generates text with a pretrained one.
 //! - [`collective`], [`kvstore`] and [`federated`] are for programs that communicate by hand.
 //!
+//! The examples leave out some setup. `g` is a [`Graph`], `hetr` a [`Transformer`], and `folder` or
+//! `path` a place for files. `values` computes a tensor, as [`Tensor`] shows. Unless an example
+//! defines it, `loss` is the mean squared error of a scalar `w`, which starts at zero, against the
+//! input `y`.
+//!
 //! The cargo features `onnx`, `language`, `serve`, `distributed`, `hub`, `cli`, `cuda` and `wgpu` are on by
 //! default, and `mpi` is off.
 //!
@@ -77,22 +82,16 @@ pub use ndarray;
 /// The code in the manual is compiled and run with the other doc tests.
 #[cfg(doctest)]
 #[doc = include_str!("../README.md")]
-#[doc = include_str!("../docs/getting-started.md")]
-#[doc = include_str!("../docs/graphs.md")]
-#[doc = include_str!("../docs/training.md")]
-#[doc = include_str!("../docs/onnx.md")]
-#[doc = include_str!("../docs/onnx-ops.md")]
-#[doc = include_str!("../docs/placement.md")]
-#[doc = include_str!("../docs/long-axes.md")]
-#[doc = include_str!("../docs/auto.md")]
-#[doc = include_str!("../docs/language.md")]
-#[doc = include_str!("../docs/serving.md")]
-#[doc = include_str!("../docs/nodes.md")]
-#[doc = include_str!("../docs/launchers.md")]
-#[doc = include_str!("../docs/communication.md")]
-#[doc = include_str!("../docs/collectives.md")]
-#[doc = include_str!("../docs/data.md")]
-#[doc = include_str!("../docs/checkpoints.md")]
-#[doc = include_str!("../docs/federated.md")]
-#[doc = include_str!("../docs/kvstore.md")]
+#[doc = include_str!("../docs/rust.md")]
+#[doc = include_str!("../docs/reference/checkpoints.md")]
+#[doc = include_str!("../docs/reference/collectives.md")]
+#[doc = include_str!("../docs/reference/data.md")]
+#[doc = include_str!("../docs/reference/federated.md")]
+#[doc = include_str!("../docs/reference/graphs.md")]
+#[doc = include_str!("../docs/reference/kvstore.md")]
+#[doc = include_str!("../docs/reference/language-models.md")]
+#[doc = include_str!("../docs/reference/launchers.md")]
+#[doc = include_str!("../docs/reference/long-axes.md")]
+#[doc = include_str!("../docs/reference/onnx.md")]
+#[doc = include_str!("../docs/reference/placement.md")]
 struct Manual;

@@ -1,4 +1,5 @@
-//! The manual and `--help` against the product. The manual's Rust runs as doc tests.
+//! The manual and `--help` against the product. The manual's Rust runs as doc tests, and
+//! `scripts/check_manual.py` runs its commands and its Python.
 
 use std::collections::HashSet;
 use std::fs;
@@ -12,10 +13,12 @@ fn root() -> &'static Path {
 }
 
 fn pages() -> Vec<(PathBuf, String)> {
-    let files = fs::read_dir(root().join("docs")).unwrap().map(|entry| entry.unwrap().path());
-    let files = files.filter(|path| path.extension().unwrap() == "md");
+    let folders = ["docs", "docs/reference"].map(|name| fs::read_dir(root().join(name)).unwrap());
+    let files = folders.into_iter().flatten().map(|entry| entry.unwrap().path());
+    let files = files.filter(|path| path.extension().is_some_and(|suffix| suffix == "md"));
+    let top = ["README.md", "CHANGELOG.md", "CONTRIBUTING.md"].map(|name| root().join(name));
     let read = |path| (PathBuf::clone(&path), fs::read_to_string(path).unwrap());
-    files.chain([root().join("README.md")]).map(read).collect()
+    files.chain(top).map(read).collect()
 }
 
 /// The blocks of code in `language`; or with `None`, the prose between them.
@@ -90,7 +93,7 @@ fn every_page_is_in_the_readme_and_its_rust_is_run() {
     let (readme, tested) = (include_str!("../../README.md"), include_str!("../../src/lib.rs"));
     for (path, page) in pages() {
         let name = path.strip_prefix(root()).unwrap().to_str().unwrap();
-        assert!(name == "README.md" || readme.contains(&format!("]({name}) |")), "{name}");
+        assert!(name == "README.md" || readme.contains(&format!("]({name})")), "{name}");
         for code in blocks(&page, Some("rust")) {
             assert!(code.starts_with('\n') && tested.contains(&format!("../{name}")), "{name}");
         }

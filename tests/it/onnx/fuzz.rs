@@ -63,7 +63,7 @@ fn no_mutation_causes_a_panic() {
 
 /// The ops in the manual's tables, as `domain:Op`. The head of a table names its domain.
 fn documented_ops() -> Vec<String> {
-    let manual = include_str!("../../../docs/onnx-ops.md");
+    let manual = include_str!("../../../docs/reference/onnx-ops.md");
     let tables = manual.split("\n| Family | Ops").skip(1);
     let ops = tables.flat_map(|table| {
         let domain = table.lines().next().unwrap().split('`').nth(1).unwrap_or("");
