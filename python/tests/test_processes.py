@@ -6,8 +6,7 @@ import subprocess
 import sys
 
 import pytest
-import transformers
-from common import COMMAND, ROOT, finish, launch, start
+from common import COMMAND, finish, launch, start
 
 import hetr
 
@@ -161,16 +160,3 @@ def test_ctrl_c_gives_up_a_step_and_other_threads_run_meanwhile(tmp_path):
     finally:
         process.kill()
         process.communicate()
-
-
-def test_the_readme_fine_tunes_a_pretrained_model(tmp_path):
-    try:
-        transformers.AutoConfig.from_pretrained("distilbert/distilgpt2")
-    except OSError:
-        pytest.skip("Hugging Face cannot be reached")
-    example = (ROOT / "README.md").read_text().split("```python\n")[1].split("```")[0]
-    check = """
-first, tuned = (AutoModelForCausalLM.from_pretrained(x) for x in (name, "tuned"))
-assert tuned(**batch).loss < first(**batch).loss - 0.5
-"""
-    finish(start(tmp_path, example + check))

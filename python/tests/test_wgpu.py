@@ -1,38 +1,32 @@
-"""The wheel's wgpu back end, on whatever driver there is: the README's model, and one in Q4_K_M."""
+"""The wheel's wgpu back end, on whatever driver there is: GPT-2, and a model in Q4_K_M."""
 
 import subprocess
 
 import numpy as np
 import pytest
+import torch
 import transformers
-from common import COMMAND, ROOT, finish, start
+from common import COMMAND, ROOT
 from language_models import check, convert, generate, gguf, make, node, random_blocks, requantize
+
+import hetr
 
 LISTED = subprocess.run([COMMAND, "devices"], capture_output=True, text=True, check=True).stdout
 pytestmark = pytest.mark.skipif("wgpu:0" not in LISTED, reason="no driver offers a wgpu device")
 BOTH = "cpu:0,wgpu:0"
 
 
-def test_the_readme_gives_the_losses_of_one_cpu(tmp_path):
-    name = "distilbert/distilgpt2"
-    try:
-        # A software driver takes 20 s for a step of the whole model.
-        config = transformers.AutoConfig.from_pretrained(name, n_embd=48, n_head=2, n_layer=2)
-        transformers.AutoTokenizer.from_pretrained(name).save_pretrained(tmp_path / "small")
-    except OSError:
-        pytest.skip("Hugging Face cannot be reached")
-    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path / "small")
-    example = (ROOT / "README.md").read_text().split("```python\n")[1].split("```")[0]
-    example = "import torch; torch.manual_seed(0)\n" + example.replace("{loss:.3f}", "loss {loss}")
-    example = example.replace(name, "small")
+def test_training_gpt_2_gives_the_losses_of_one_cpu():
+    def losses(**placement):
+        torch.manual_seed(0)
+        folder = ROOT / "tests/it/fixtures/language/gpt2"
+        model = transformers.AutoModelForCausalLM.from_pretrained(folder).train()
+        optimizer = torch.optim.AdamW(model.parameters(), 1e-4)
+        tokens = torch.randint(model.config.vocab_size, (2, 8))
+        with hetr.train_step(model, optimizer, **placement) as step:
+            return [step(input_ids=tokens, labels=tokens).item() for _ in range(5)]
 
-    def losses(placement):
-        said = finish(start(tmp_path, example.replace('devices="cpu:0,cpu:1"', placement)))
-        return [float(line[5:]) for line in said.splitlines() if line.startswith("loss ")]
-
-    alone = losses('devices="cpu:0"')
-    assert len(alone) == 5
-    assert losses(f'devices="{BOTH}", split="data"') == pytest.approx(alone, rel=1e-5)
+    assert losses(devices=BOTH, split="data") == pytest.approx(losses(devices="cpu:0"), rel=1e-5)
 
 
 def test_a_model_in_q4_k_m_gives_the_logits_of_one_cpu(tmp_path, monkeypatch):
