@@ -1,0 +1,1 @@
+"""The cases of check_limits.py, and what runs them."""
