@@ -9,8 +9,9 @@ use hetr_graph::{Axis, DType, Emitter, Graph, Head, ImportedOp, Mode, Tensor, Va
 
 use crate::call::{self, Scope};
 use crate::data::{Content, Data, Files, dtype};
-use crate::program::{self, Body, Node};
+use crate::program::{Body, Node};
 use crate::pytorch::Exporter;
+use crate::reader;
 use crate::recognise::recognise;
 use crate::roles::{Role, Roles};
 use crate::{Result, copies, ensure, modes, needed, proto};
@@ -94,12 +95,12 @@ pub fn import<'g>(
 ) -> Result<Imported<'g>> {
     let (mut files, mut model) = Files::open(path, allow_outside)?;
     let is_readable = |input: &proto::ValueInfo| declaration(input).is_ok();
-    let mut body = program::read(&model, &mut files);
+    let mut body = reader::read(&model, &mut files);
     let is_whole =
         body.is_ok() && model.graph.iter().flat_map(|graph| &graph.input).all(is_readable);
     if let Some(whole) = model.graph.as_mut().filter(|_| !is_whole && !results.is_empty()) {
         needed::keep_for(whole, results, is_readable);
-        body = program::read(&model, &mut files);
+        body = reader::read(&model, &mut files);
     }
     let mut body = body?;
     let exporter = Exporter::of(&model);

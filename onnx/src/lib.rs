@@ -17,6 +17,7 @@ mod ops;
 mod program;
 mod proto;
 mod pytorch;
+mod reader;
 mod recognise;
 mod roles;
 mod sequence;

@@ -2,6 +2,7 @@
 //! error type. Internal: depend on `hetr` instead.
 
 mod auto;
+mod builder;
 mod check;
 #[allow(missing_docs)]
 mod checkpoint;
@@ -29,11 +30,11 @@ mod trace;
 mod transformer;
 
 pub use auto::report::{DeviceTime, Prediction};
+pub use builder::Builder;
 pub use check::Difference;
 pub use checkpoint::{Checkpoints, Mismatch};
 pub use cluster::{Launcher, rank, ranks};
 pub use computation::Computation;
-pub use config::Builder;
 pub use error::{Error, FederationError, Result, StoreError};
 pub use half::{bf16, f16};
 pub use hetr_comm::codec::{Codec, CodecError};

@@ -4,6 +4,7 @@
 //! when it loses either of its channels to the driver, so none outlives that.
 
 mod cluster;
+mod command_line;
 mod mpirun;
 mod server;
 #[cfg(unix)]

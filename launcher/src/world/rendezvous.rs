@@ -104,6 +104,9 @@ pub fn rendezvous_at(
     secret: &Secret,
     (rank, size): (usize, usize),
 ) -> Result<(Member, Option<Coordinator>), LaunchError> {
+    if address.ends_with(":0") {
+        return Err(LaunchError::start(format!("ranks cannot meet at {address}; name a port")));
+    }
     let start = |socket| Coordinator::start(socket, secret, size, Some(0));
     let socket = (rank == 0).then(|| listen_at(address, None)).transpose()?;
     let coordinator = socket.map(start).transpose().map_err(LaunchError::start)?;

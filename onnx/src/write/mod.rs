@@ -14,7 +14,7 @@ use prost::bytes::Bytes;
 use crate::build::analyse;
 use crate::data::Files;
 use crate::pytorch::Exporter;
-use crate::{Result, ensure, program};
+use crate::{Result, ensure, reader};
 use messages::Writer;
 
 /// What Protocol Buffers allow for one message.
@@ -65,7 +65,7 @@ pub fn rewrite(
     data_name: &str,
 ) -> Result<Rewritten> {
     let (mut files, model) = Files::open(path, true)?;
-    let (mut body, exporter) = (program::read(&model, &mut files)?, Exporter::of(&model));
+    let (mut body, exporter) = (reader::read(&model, &mut files)?, Exporter::of(&model));
     let separated = analyse(&mut body, &exporter);
     let edits = edits::find(&model, &body, &separated)?;
 
