@@ -10,11 +10,14 @@ use crate::Result;
 /// A text file of at most `limit` bytes, which errors call `what`.
 pub fn read_text(path: &Path, what: &str, limit: u64) -> Result<String> {
     at(path, |path| {
-        let mut bytes = Vec::new();
-        match File::open(path)?.take(limit + 1).read_to_end(&mut bytes)? as u64 {
-            len if len > limit => refuse(format!("{what} may have at most {limit} bytes")),
-            _ => Ok(decode(&bytes)),
+        let (file, mut bytes) = (File::open(path)?, Vec::new());
+        // A pipe does not tell its length.
+        if file.metadata()?.len() > limit
+            || file.take(limit + 1).read_to_end(&mut bytes)? as u64 > limit
+        {
+            return refuse(format!("{what} may have at most {limit} bytes"));
         }
+        Ok(decode(&bytes))
     })
 }
 

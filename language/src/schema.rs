@@ -32,7 +32,7 @@ pub fn check_depth(schema: &Value, field: &str) -> Result<()> {
         return Ok(());
     }
     let cause = format!(
-        "its depth of {depth} times its {count} references is over the limit of {MAX_DEPTH}"
+        "its depth of {depth} times one more than its {count} references is over the limit of {MAX_DEPTH}"
     );
     Err(unenforceable(field, cause))
 }

@@ -13,6 +13,7 @@ use prost::Message;
 use prost::bytes::Bytes;
 
 use crate::narrow::{self, Unpacked};
+use crate::reader::MAX_DEPTH;
 use crate::{Result, ensure, proto};
 
 /// What Protocol Buffers allow for one message.
@@ -175,8 +176,13 @@ impl Files {
             !bytes.starts_with(b"GGUF"),
             "it is a GGUF file and not an ONNX model; `hetr generate` runs those"
         );
-        let model = proto::Model::decode(bytes.clone())
-            .map_err(|error| format!("it is truncated, damaged or not an ONNX model ({error})"))?;
+        let model =
+            proto::Model::decode(bytes.clone()).map_err(|error| match error.to_string() {
+                cause if cause.ends_with("recursion limit reached") => {
+                    format!("it nests more than {MAX_DEPTH} functions and subgraphs")
+                }
+                cause => format!("it is truncated, damaged or not an ONNX model ({cause})"),
+            })?;
         let folders = folders(path)?;
         Ok((Self { model: mapped, folders, allow_outside, external: HashMap::new() }, model))
     }

@@ -32,7 +32,7 @@ const UNCHANGED: &[&str] = &[
 /// The most nodes, once functions are inlined.
 const MAX_NODES: usize = 1 << 18;
 /// How deep functions and subgraphs may nest.
-const MAX_DEPTH: usize = 32;
+pub const MAX_DEPTH: usize = 32;
 const MAX_NAMED_CLASSES: i64 = 1 << 16;
 
 /// What the names in a function's body stand for at one call. The main graph has the default.
@@ -124,17 +124,21 @@ fn tensor_outputs(body: &Body) -> Result<Vec<String>> {
 }
 
 /// The positions of a list of strings, if `graph` only picks from it as from the names of classes.
-fn class_positions(tensor: &proto::Tensor, graph: &proto::Graph) -> Option<proto::Tensor> {
+fn class_positions(tensor: &proto::Tensor, graph: &proto::Graph) -> Result<Option<proto::Tensor>> {
     const STRING: i32 = 8;
     const I64: i32 = 7;
-    let (STRING, &[count @ 0..=MAX_NAMED_CLASSES]) = (tensor.data_type, &tensor.dims[..]) else {
-        return None;
-    };
+    let (STRING, &[count @ (0..)]) = (tensor.data_type, &tensor.dims[..]) else { return Ok(None) };
     let mut readers = graph.node.iter().filter(|node| node.input.contains(&tensor.name));
-    let positions =
-        || proto::Tensor { data_type: I64, int64_data: (0..count).collect(), ..tensor.clone() };
     let picks = |node: &proto::Node| node.op_type == "ArrayFeatureExtractor";
-    (readers.next().is_some_and(picks) && readers.all(picks)).then(positions)
+    if !(readers.next().is_some_and(picks) && readers.all(picks)) {
+        return Ok(None);
+    }
+    ensure!(
+        count <= MAX_NAMED_CLASSES,
+        "{:?} names more than {MAX_NAMED_CLASSES} classes",
+        tensor.name
+    );
+    Ok(Some(proto::Tensor { data_type: I64, int64_data: (0..count).collect(), ..tensor.clone() }))
 }
 
 impl<'m> Reader<'m> {
@@ -150,7 +154,7 @@ impl<'m> Reader<'m> {
         };
         for tensor in &graph.initializer {
             let name = frame.value(&tensor.name);
-            let positions = class_positions(tensor, graph);
+            let positions = class_positions(tensor, graph)?;
             let tensor = positions.as_ref().unwrap_or(tensor);
             body.initializers.extend(self.data(tensor, &name).map(|data| (name, data)));
         }

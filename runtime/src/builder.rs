@@ -279,6 +279,7 @@ impl Builder {
         let list = |given: Option<Devices>| {
             let Some(given) = given else { return Ok(Vec::new()) };
             given.check().map_err(Error::Setting)?;
+            hetr_launcher::Job::check_size(given.iter().count())?;
             match Vec::from_iter(given.iter().cloned()) {
                 list if given == Devices::new(list.clone()) => Ok(list),
                 _ => Err(Error::Setting("a strategy takes a plain list of devices".into())),

@@ -1,5 +1,6 @@
 //! Arrays from the command line, made to fit a model's inputs.
 
+use std::collections::{HashMap, HashSet};
 use std::path::Path;
 
 use hetr_graph::Function;
@@ -10,7 +11,7 @@ use hetr_train::internal::{ArrayFilesExt, ArraysExt};
 
 use super::model::Model;
 use crate::data::{ArrayFiles, Arrays};
-use crate::{Error, Result, Tensor};
+use crate::{Error, Result};
 
 /// The file of one array with its name, or a file of named arrays.
 type Source<'a> = (Option<&'a str>, &'a Path);
@@ -20,9 +21,9 @@ type Source<'a> = (Option<&'a str>, &'a Path);
 fn locate<'a>(
     sources: &'a [String],
     model: &'a Model<'_>,
-    wanted: &'a [&str],
+    wanted: &'a HashSet<&str>,
 ) -> Result<(Vec<Source<'a>>, impl Fn(&str) -> bool + Copy)> {
-    let (mut files, mut present) = (Vec::new(), Vec::new());
+    let (mut files, mut present) = (Vec::new(), HashSet::new());
     for source in sources {
         let is_one_array = source.to_ascii_lowercase().ends_with(".npy");
         let named = source.split_once('=').filter(|_| !Path::new(source).exists());
@@ -35,20 +36,22 @@ fn locate<'a>(
             (None, _) => (None, Path::new(source)),
         };
         match name {
-            Some(name) => present.push(name.to_owned()),
+            Some(name) => _ = present.insert(name.to_owned()),
             None => present.extend(at(path, Archive::open)?.names()),
         }
         files.push((name, path));
     }
     // With an array missing, another may be a misspelling, so the error should list them all.
-    let is_complete = wanted.iter().all(|name| present.iter().any(|own| own == name));
-    Ok((files, move |name: &str| !is_complete || wanted.contains(&name)))
+    let is_complete = wanted.iter().all(|name| present.contains(*name));
+    Ok((files, move |name: &str| !is_complete || wanted.contains(name)))
 }
 
 /// Reads the `wanted` arrays of `sources`, with floats and integers at the width of their inputs.
 pub fn read(sources: &[String], model: &Model<'_>, wanted: &[&str]) -> Result<Arrays> {
-    let (files, is_read) = locate(sources, model, wanted)?;
-    let mut all = Arrays::new();
+    let is_wanted = HashSet::from_iter(wanted.iter().copied());
+    let (files, is_read) = locate(sources, model, &is_wanted)?;
+    let dtypes = model.inputs.iter().map(|(name, input)| (name, input.dtype()));
+    let (dtypes, mut all) = (HashMap::<_, _>::from_iter(dtypes), Arrays::new());
     for (name, path) in files {
         let arrays = match name {
             Some(name) => Arrays::new().with_file(name, path)?,
@@ -56,11 +59,11 @@ pub fn read(sources: &[String], model: &Model<'_>, wanted: &[&str]) -> Result<Ar
         };
         wanted.iter().try_for_each(|name| arrays.check_readable(name))?;
         for (name, mut array) in arrays.into_arrays().filter(|(name, _)| is_read(name)) {
-            if wanted.contains(&&*name) {
+            if is_wanted.contains(&*name) {
                 if all.array(&name).is_some() {
                     return Err(crate::InputError::Repeated(name).into());
                 }
-                let dtype = model.input(&name).map(Tensor::dtype);
+                let dtype = dtypes.get(&name).copied();
                 if let Some(dtype) = dtype.filter(|dtype| dtype.kind() == array.dtype().kind()) {
                     array = at(path, |_| convert(&name, array, dtype).or_else(refuse))?;
                 }
@@ -73,7 +76,8 @@ pub fn read(sources: &[String], model: &Model<'_>, wanted: &[&str]) -> Result<Ar
 
 /// The same as a data set, which stays in its files.
 pub fn open(sources: &[String], model: &Model<'_>, wanted: &[&str]) -> Result<ArrayFiles> {
-    let (files, is_read) = locate(sources, model, wanted)?;
+    let is_wanted = HashSet::from_iter(wanted.iter().copied());
+    let (files, is_read) = locate(sources, model, &is_wanted)?;
     let mut all = ArrayFiles::new();
     for (name, path) in files {
         let arrays = match name {
@@ -83,7 +87,7 @@ pub fn open(sources: &[String], model: &Model<'_>, wanted: &[&str]) -> Result<Ar
         };
         wanted.iter().try_for_each(|name| arrays.check_readable(name))?;
         let is_repeated =
-            |name: &&str| wanted.contains(name) && all.names().any(|own| own == *name);
+            |name: &&str| is_wanted.contains(name) && all.names().any(|own| own == *name);
         if let Some(name) = arrays.names().find(is_repeated) {
             return Err(crate::InputError::Repeated(name.into()).into());
         }
@@ -94,10 +98,6 @@ pub fn open(sources: &[String], model: &Model<'_>, wanted: &[&str]) -> Result<Ar
 }
 
 impl Model<'_> {
-    pub fn input(&self, name: &str) -> Option<Tensor<'_>> {
-        self.inputs.iter().find(|(own, _)| own == name).map(|&(_, input)| input)
-    }
-
     /// The arrays of `sources`, checked against the inputs that the outputs need.
     pub fn feed(&self, sources: &[String]) -> Result<Arrays> {
         let function = Function::of(&self.results().collect::<Vec<_>>())?;

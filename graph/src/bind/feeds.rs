@@ -1,5 +1,6 @@
 //! From the feeds of a call to its binding.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use crate::{Binding, Dim, Feed, Function, InputError, SourceOpId};
@@ -10,15 +11,16 @@ impl Function {
     pub fn binding(&self, feeds: &[Feed<'_>]) -> Result<Binding, InputError> {
         let model = &self.model;
         let name = |id: SourceOpId| model.entry(id).external_name().unwrap_or_default();
-        for (position, feed) in feeds.iter().enumerate() {
+        let mut by_name = BTreeMap::new();
+        for feed in feeds {
             if !model.externals.get(feed.name()).is_some_and(|&id| model.entry(id).is_input()) {
                 let known = self.inputs.iter().map(|&id| name(id).to_owned()).collect();
                 return Err(InputError::Unknown { name: feed.name().into(), known });
-            } else if feeds[..position].iter().any(|earlier| earlier.name() == feed.name()) {
+            } else if by_name.insert(feed.name(), feed).is_some() {
                 return Err(InputError::Repeated(feed.name().into()));
             }
         }
-        let feed_of = |id: SourceOpId| feeds.iter().find(|feed| feed.name() == name(id));
+        let feed_of = |id: SourceOpId| by_name.get(name(id)).copied();
 
         if let Some(&id) = self.inputs.iter().find(|&&id| feed_of(id).is_none()) {
             return Err(InputError::Missing {

@@ -150,6 +150,9 @@ impl Model {
         };
         let number = |key| metadata.values.get(key).and_then(Value::as_u64).unwrap_or(0);
         let (own, count) = (number("split.no").saturating_add(1), number("split.count").max(1));
+        if count > MAX_PARTS as u64 {
+            return refuse(format!("its {count} parts are over the limit of {MAX_PARTS}"));
+        }
         if (own, count) != (self.files.len() as u64 + 1, parts as u64) {
             return refuse(format!(
                 "it is part {own} of {count}, so its name must end in -{own:05}-of-{count:05}.gguf"

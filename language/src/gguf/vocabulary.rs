@@ -4,6 +4,7 @@ use std::borrow::Cow;
 use std::cmp::Reverse;
 use std::io;
 
+use aho_corasick::AhoCorasick;
 use foldhash::HashMap;
 use hetr_io::gguf::{Metadata, Texts};
 use hetr_io::refuse;
@@ -62,6 +63,8 @@ pub struct Vocabulary {
     ids: HashMap<Box<[u8]>, u32>,
     /// Those that are read whole wherever they stand, the longest first.
     special: Vec<(String, u32)>,
+    /// Finds them, by their positions in that list.
+    finder: AhoCorasick,
     model: Model,
     unknown: Option<u32>,
     /// What is put before a text, and after it.
@@ -184,6 +187,8 @@ impl Vocabulary {
             ends,
             kinds,
             ids,
+            finder: AhoCorasick::new(special.iter().map(|(text, _)| text))
+                .map_err(io::Error::other)?,
             special,
             model,
             unknown,
@@ -205,21 +210,31 @@ impl Vocabulary {
 
     /// The special tokens in a text, and what is between them.
     fn fragments<'a>(&self, text: &'a str) -> Vec<Fragment<'a>> {
-        let mut fragments = vec![Fragment::Text(text)];
-        for (special, id) in self.special.iter().filter(|(special, _)| text.contains(special)) {
-            let trims = self.trims && !["<unk>", "<s>", "<|endoftext|>"].contains(&&**special);
-            for fragment in std::mem::take(&mut fragments) {
-                let Fragment::Text(mut rest) = fragment else {
-                    fragments.push(fragment);
-                    continue;
-                };
-                while let Some((before, after)) = rest.split_once(special) {
-                    fragments.extend([Fragment::Text(before), Fragment::Token(*id)]);
-                    rest = after.trim_start_matches(|c: char| trims && c.is_ascii_whitespace());
-                }
-                fragments.push(Fragment::Text(rest));
+        let found = self.finder.find_overlapping_iter(text);
+        let mut found = Vec::from_iter(found.map(|own| (own.pattern().as_usize(), own.start())));
+        // Of two that overlap the longer wins, wherever it starts.
+        found.sort_unstable();
+        let (mut is_taken, mut tokens) = (vec![false; text.len()], Vec::new());
+        for (number, start) in found {
+            let (special, id) = &self.special[number];
+            let mut end = start + special.len();
+            if is_taken[start..end].contains(&true) {
+                continue;
             }
+            let trims = self.trims && !["<unk>", "<s>", "<|endoftext|>"].contains(&&**special);
+            let is_free_space =
+                |&at: &usize| text.as_bytes()[at].is_ascii_whitespace() && !is_taken[at];
+            end += (end..text.len()).take_while(|at| trims && is_free_space(at)).count();
+            is_taken[start..end].fill(true);
+            tokens.push((start, end, *id));
         }
+        tokens.sort_unstable();
+        let (mut fragments, mut done) = (Vec::new(), 0);
+        for (start, end, id) in tokens {
+            fragments.extend([Fragment::Text(&text[done..start]), Fragment::Token(id)]);
+            done = end;
+        }
+        fragments.push(Fragment::Text(&text[done..]));
         fragments
     }
 

@@ -7,8 +7,9 @@
 use std::collections::{HashMap, HashSet};
 use std::ops::Range;
 
-use hetr_graph::program::{CollectiveKind, Kernel, Sparse, Step};
+use hetr_graph::program::{Collective, CollectiveKind, Kernel, Sparse, Step};
 use hetr_graph::{Device, Op};
+use indexmap::IndexSet;
 
 use super::bucket::{Bucket, Cost};
 use super::caller::{self, Buckets};
@@ -86,7 +87,7 @@ pub fn representatives(placed: &Placed, machine: &Machine) -> Vec<Device> {
         return all.into_iter().collect();
     }
     let (mut kinds, mut chosen) = (HashSet::new(), HashSet::new());
-    let meshes: indexmap::IndexSet<_> =
+    let meshes: IndexSet<_> =
         placed.assignments.iter().map(|assignment| &assignment.placement.mesh).collect();
     for mesh in meshes {
         for device in &mesh.devices {
@@ -98,9 +99,17 @@ pub fn representatives(placed: &Placed, machine: &Machine) -> Vec<Device> {
     all.into_iter().filter(|device| chosen.contains(device)).collect()
 }
 
-/// A communication step as its sender or a member names it: who takes part, and how often they have
-/// before.
-type Key = (usize, usize, usize);
+/// Who meet in a communication step.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+enum Party {
+    /// A sender and its receiver.
+    Pair(usize, usize),
+    /// The simulated members of a collective, by their number in `groups`.
+    Group(usize),
+}
+
+/// A party, and how often it has met before.
+type Key = (Party, usize);
 
 struct Runner<'a> {
     part: &'a Part,
@@ -125,10 +134,11 @@ struct Simulation<'a> {
     buckets: Buckets,
     /// The position of each simulated device.
     simulated: HashMap<&'a Device, usize>,
-    /// How often one has sent to another, and waited for another.
-    counts: HashMap<(usize, usize), [usize; 2]>,
-    /// When the other's side of each communication step is there.
-    arrivals: HashMap<Key, f64>,
+    groups: IndexSet<Vec<usize>>,
+    /// How often each device has come to each of its parties.
+    counts: HashMap<(usize, Party), usize>,
+    /// How many have yet to come to each communication step, and when the last did.
+    arrivals: HashMap<Key, (usize, f64)>,
 }
 
 /// `parts` may be those of the [`representatives`] alone; the others are then never late. `machine`
@@ -163,7 +173,9 @@ fn call<'a>(parts: &'a [Part], machine: &Machine, mut buckets: Buckets) -> (Pred
         steady.iter().map(|link| Link::steady(link.latency, bandwidth(link))).collect()
     };
     let shares = [steady.clone(), with(|link| link.peak), with(|_| f64::INFINITY)];
-    let mut simulation = Simulation { machine, shares, buckets, simulated, counts, arrivals };
+    let groups = IndexSet::new();
+    let mut simulation =
+        Simulation { machine, shares, buckets, simulated, groups, counts, arrivals };
     while runners
         .iter_mut()
         .enumerate()
@@ -239,8 +251,8 @@ impl Simulation<'_> {
             let start = runner.finished.last().map_or(issued, |last| issued.max(last.1));
             (start, self.announce(own, step, start))
         });
-        let Some(ready) =
-            awaited.iter().try_fold(*start, |all, key| Some(self.arrivals.get(key)?.max(all)))
+        let last = |key| self.arrivals.get(key).filter(|(missing, _)| *missing == 0);
+        let Some(ready) = awaited.iter().try_fold(*start, |all, key| Some(last(key)?.1.max(all)))
         else {
             return false;
         };
@@ -258,31 +270,40 @@ impl Simulation<'_> {
     /// Tells the others that `own` has come to a communication step, and returns whose coming it
     /// waits for.
     fn announce(&mut self, own: usize, step: &Step, time: f64) -> Vec<Key> {
-        let known = |device| self.simulated.get(device).copied().filter(|&peer| peer != own);
-        let (to, from): (Vec<_>, Vec<_>) = match step {
-            Step::Exchange { sends, receives, .. } => {
-                let peers = |all: &'_ [(Device, _)]| {
-                    all.iter()
-                        .filter_map(|message| self.simulated.get(&message.0).copied())
-                        .collect()
-                };
-                (peers(sends), peers(receives))
-            }
-            Step::Collective { collective, .. } => {
-                collective.group.iter().filter_map(known).map(|member| (member, member)).unzip()
-            }
-            Step::Commit { group } => {
-                group.iter().filter_map(known).map(|member| (member, member)).unzip()
+        let known = |device: &Device| self.simulated.get(device).copied();
+        // Those whom it tells, each with how many must tell them, and those whom it waits for.
+        let (told, awaited): (Vec<_>, Vec<_>) = match step {
+            Step::Exchange { sends, receives, .. } => (
+                sends
+                    .iter()
+                    .filter_map(|(to, _)| Some((Party::Pair(own, known(to)?), 1)))
+                    .collect(),
+                receives
+                    .iter()
+                    .filter_map(|(from, _)| Some(Party::Pair(known(from)?, own)))
+                    .collect(),
+            ),
+            Step::Collective { collective: Collective { group, .. }, .. }
+            | Step::Commit { group } => {
+                let members = Vec::from_iter(group.iter().filter_map(known));
+                let count = members.len();
+                (vec![(Party::Group(self.groups.insert_full(members).0), count)], Vec::new())
             }
             _ => Default::default(),
         };
-        let mut next = |pair: (usize, usize), side: usize| {
-            let count = &mut self.counts.entry(pair).or_default()[side];
+        let mut next = |party| {
+            let count = self.counts.entry((own, party)).or_default();
             *count += 1;
-            (pair.0, pair.1, *count)
+            (party, *count)
         };
-        self.arrivals.extend(to.into_iter().map(|peer| (next((own, peer), 0), time)));
-        from.into_iter().map(|peer| next((peer, own), 1)).collect()
+        let mut awaited = Vec::from_iter(awaited.into_iter().map(&mut next));
+        for (party, expected) in told {
+            let key = next(party);
+            let (missing, last) = self.arrivals.entry(key).or_insert((expected, time));
+            (*missing, *last) = (*missing - 1, time.max(*last));
+            awaited.extend(matches!(party, Party::Group(_)).then_some(key));
+        }
+        awaited
     }
 
     /// The way to the other hosts that take part in a communication step.

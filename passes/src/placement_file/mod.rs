@@ -2,7 +2,7 @@
 
 mod read;
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use hetr_graph::{Devices, MicroBatches, Module, Op, SourceOp};
@@ -104,6 +104,30 @@ fn listed<'a>(names: impl Iterator<Item = &'a str>) -> String {
 }
 
 impl PlacementFile {
+    /// For each source op, the numbers of the rules that match it, in order, with what they match.
+    fn matches<'a>(&self, module: &'a Module) -> Vec<Vec<(usize, &'a str)>> {
+        let inputs = module.nodes.iter().filter(|node| matches!(node.op, Op::Input(_)));
+        let inputs: HashSet<_> = inputs.map(|node| node.origin.source_op.index()).collect();
+        // A name is tried only with the patterns that start as it does.
+        let mut by_start = HashMap::<_, Vec<_>>::new();
+        for (number, rule) in self.rules.iter().enumerate() {
+            let start = rule.pattern.value.split(['*', '?']).next().unwrap_or_default();
+            by_start.entry(start.as_bytes()).or_default().push(number);
+        }
+        let lengths: HashSet<_> = by_start.keys().map(|start| start.len()).collect();
+        let of = |(at, source_op): (usize, &'a SourceOp)| {
+            let starts = lengths.iter().filter_map(|&len| source_op.name.as_bytes().get(..len));
+            let matched = |&number: &usize| {
+                Some((number, self.rules[number].matched(source_op, inputs.contains(&at))?))
+            };
+            let rules = starts.filter_map(|start| by_start.get(start)).flatten();
+            let mut all = Vec::from_iter(rules.filter_map(matched));
+            all.sort_unstable();
+            all
+        };
+        module.source_ops.iter().enumerate().map(of).collect()
+    }
+
     /// Writes the file's hints over those that the ops have.
     pub fn write_hints(&self, module: &mut Module) -> Result<(), PlacementError> {
         if let Some(At { value, line }) =
@@ -117,16 +141,10 @@ impl PlacementFile {
                 ),
             });
         }
-        let inputs = module.nodes.iter().filter(|node| matches!(node.op, Op::Input(_)));
-        let inputs: HashSet<_> = inputs.map(|node| node.origin.source_op.index()).collect();
-        let is_unmatched = |rule: &&Rule| {
-            let mut source_ops = module.source_ops.iter().enumerate();
-            source_ops.all(|(number, source_op)| {
-                rule.matched(source_op, inputs.contains(&number)).is_none()
-            })
-        };
-        if let Some(Rule { pattern: At { value, line }, .. }) = self.rules.iter().find(is_unmatched)
-        {
+        let matches = self.matches(module);
+        let used: HashSet<_> = matches.iter().flatten().map(|&(number, _)| number).collect();
+        if let Some(number) = (0..self.rules.len()).find(|number| !used.contains(number)) {
+            let At { value, line } = &self.rules[number].pattern;
             let scopes = listed(
                 module.source_ops.iter().filter_map(|source_op| source_op.name.split('.').next()),
             );
@@ -138,15 +156,9 @@ impl PlacementFile {
         }
 
         let (mut source_ops, mut regions) = ((*module.source_ops).clone(), IndexSet::new());
-        for (number, (source_op, original)) in
-            source_ops.iter_mut().zip(module.source_ops.iter()).enumerate()
-        {
-            let is_input = inputs.contains(&number);
-            let matches = self
-                .rules
-                .iter()
-                .filter_map(|rule| Some((rule, rule.matched(original, is_input)?)));
-            let (name, matches): (_, Vec<_>) = (&original.name, matches.collect());
+        for (source_op, matches) in source_ops.iter_mut().zip(matches) {
+            let matches = matches.into_iter().map(|(number, scope)| (&self.rules[number], scope));
+            let (name, matches) = (&source_op.name, Vec::from_iter(matches));
             if let Some((devices, _)) = strongest(name, &matches, |rule| &rule.devices)? {
                 source_op.hint.devices = Some(devices.clone());
             }

@@ -90,16 +90,22 @@ struct MicroBatchTable {
 
 struct Reader<'a> {
     text: &'a str,
+    /// The offset of each line break.
+    breaks: Vec<usize>,
     axes: Vec<At<String>>,
 }
 
 impl Reader<'_> {
+    fn line_at(&self, offset: usize) -> usize {
+        1 + self.breaks.partition_point(|&at| at < offset)
+    }
+
     fn at<T, U>(
         &self,
         source: &Spanned<T>,
         value: Result<U, String>,
     ) -> Result<At<U>, PlacementError> {
-        let line = versioned::line_at(self.text, source.span().start);
+        let line = self.line_at(source.span().start);
         value.map(|value| At { value, line }).map_err(|problem| PlacementError { line, problem })
     }
 
@@ -114,7 +120,7 @@ impl Reader<'_> {
         let found = self.text[start..].match_indices(name).find(stands_alone);
         At {
             value: name.trim().to_owned(),
-            line: versioned::line_at(self.text, start + found.map_or(0, |(at, _)| at)),
+            line: self.line_at(start + found.map_or(0, |(at, _)| at)),
         }
     }
 
@@ -248,7 +254,8 @@ impl FromStr for PlacementFile {
     type Err = PlacementError;
 
     fn from_str(text: &str) -> Result<Self, PlacementError> {
-        let mut reader = Reader { text, axes: Vec::new() };
+        let breaks = text.match_indices('\n').map(|(at, _)| at).collect();
+        let mut reader = Reader { text, breaks, axes: Vec::new() };
         let mut rules = Vec::new();
         let Document { place, strategy, .. } = versioned::parse(reader.text, VERSION)?;
         let strategy = strategy.map(|table| reader.strategy(table)).transpose()?;

@@ -1,6 +1,6 @@
 //! Running plans: feeding the devices, and joining what they return.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::sync::Arc;
 use std::time::SystemTime;
@@ -152,9 +152,9 @@ impl Session {
                     continue;
                 }
                 ids.push(compiled.id);
+                let feeds = BTreeMap::from_iter(feeds.iter().map(|feed| (feed.name(), feed)));
                 for (name, region) in compiled.part(device).iter().flat_map(|part| &part.inputs) {
-                    let feed = feeds.iter().find(|feed| feed.name() == name);
-                    let bytes = feed.expect("the feeds were checked").bytes(region)?;
+                    let bytes = feeds[&**name].bytes(region)?;
                     if is_spmd {
                         checksums.extend(replicas::checksums(
                             (call, compiled),
