@@ -12,8 +12,8 @@ use tempfile::TempDir;
 
 use crate::{fixture, is_accepted};
 
-const TEMPLATE: &str = "{% for m in messages %}<|endoftext|>{{ m.role }}{{ m.content }}\
-    {{ m.tool_calls | default([]) | tojson }}{% endfor %}{% if tools %}<tool_call>{% endif %}";
+const TEMPLATE: &str = "{% for m in messages %}<|endoftext|>{{ m.content }}\
+    {{ (m.tool_calls | default([]) | tojson)[:9] }}{% endfor %}{% if tools %}<tool_call>{% endif %}";
 
 pub fn generates(model: LanguageModel) -> hetr::Result<()> {
     let settings = Transformer::builder().threads(1).memory(1 << 24);

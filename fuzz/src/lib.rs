@@ -74,7 +74,7 @@ fn is_accepted<T>(outcome: hetr::Result<T>) -> bool {
     {
         panic!("{error}");
     }
-    outcome.is_ok()
+    outcome.inspect_err(|error| _ = cfg!(test).then(|| println!("{error}"))).is_ok()
 }
 
 #[cfg(test)]
@@ -84,12 +84,13 @@ mod tests {
     /// A fuzzer that starts from refused inputs would not get far.
     #[test]
     fn each_target_accepts_its_seeds_and_not_everything() {
+        let mut refused = Vec::new();
         for Target { name, run, seeds } in TARGETS {
-            for (number, seed) in seeds().iter().enumerate() {
-                assert!(run(seed), "{name} refuses seed {number}");
-            }
+            let numbers = (0..).zip(seeds()).filter(|(_, seed)| !run(seed));
+            refused.extend(numbers.map(|(number, _)| (name, number)));
             assert!(!run(b"\xff\xff\xff"), "{name}");
         }
+        assert!(refused.is_empty(), "{refused:?}");
     }
 
     #[test]

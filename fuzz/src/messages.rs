@@ -92,7 +92,7 @@ pub fn program(bytes: &[u8]) -> bool {
 pub fn program_seeds() -> Vec<Vec<u8>> {
     let g = Graph::new();
     let [at, width, other] = ["at", "width", "other"].map(|name| g.axis(name, 4));
-    let (x, window) = (g.input::<f32>("x", [at, width]), Window::new([at], 3).padding(1));
+    let (x, window) = (g.input::<f32>("signal", [at, width]), Window::new([at], 3).padding(1));
     let losses = [
         crate::settings::mlp(&g),
         Convolution::new("conv", &window, width, other).apply(x).max_pool(&window),
@@ -102,8 +102,9 @@ pub fn program_seeds() -> Vec<Vec<u8>> {
     ];
     let seed = |y: Tensor<'_>| {
         let loss = y.sum(y.axes());
-        let gradient = Transformer::new().computation([loss.gradient(loss.parameters()[0])]);
-        let plan = gradient.and_then(|gradient| gradient.plan()).unwrap();
+        let (hetr, gradient) =
+            (Transformer::new(), loss.parameters().pop().map(|w| loss.gradient(w)));
+        let plan = hetr.computation([loss].into_iter().chain(gradient)).unwrap().plan().unwrap();
         postcard::to_stdvec(&plan.compiled().plan.parts[0].program).unwrap()
     };
     losses.map(seed).into()

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use hetr::nn::Linear;
 use hetr::optim::{AdamW, Optimizer};
-use hetr::{Builder, Codec, Devices, Graph, Split, Tensor, Transformer};
+use hetr::{Builder, Codec, Devices, Graph, Plan, Split, Tensor, Transformer};
 use hetr_io::huggingface::Name;
 use hetr_launcher::Hostfile;
 use hetr_launcher::nodes::parse_list;
@@ -22,17 +22,21 @@ pub fn mlp(g: &Graph) -> Tensor<'_> {
     g.scope("head", || (x * x).mean([batch, head]))
 }
 
-fn plan(settings: Builder) -> hetr::Result<hetr::Plan> {
+fn plan<T>(settings: Builder, look: fn(Plan) -> hetr::Result<T>) -> bool {
     let g = Graph::new();
     let loss = mlp(&g);
-    settings.build()?.computation([loss, AdamW::new(0.1).minimize(loss)])?.plan()
+    is_accepted(
+        settings.build().and_then(|hetr| {
+            look(hetr.computation([loss, AdamW::new(0.1).minimize(loss)])?.plan()?)
+        }),
+    )
 }
 
 pub fn placement_file(bytes: &[u8]) -> bool {
     let (_folder, path) = file("placement.toml", bytes);
     // `auto` would measure the devices, which may be on other hosts.
     !bytes.windows(4).any(|word| word.eq_ignore_ascii_case(b"auto"))
-        && is_accepted(plan(Transformer::builder().placement(path)))
+        && plan(Transformer::builder().placement(path), Ok)
 }
 
 pub fn placement_file_seeds() -> Vec<Vec<u8>> {
@@ -41,8 +45,7 @@ pub fn placement_file_seeds() -> Vec<Vec<u8>> {
 
 pub fn cluster_file(bytes: &[u8]) -> bool {
     let (_folder, path) = file("cluster.toml", bytes);
-    let plan = plan(Transformer::builder().cluster(path));
-    is_accepted(plan.and_then(|plan| Ok(plan.predict()?.to_string())))
+    plan(Transformer::builder().cluster(path), |plan| Ok(plan.predict()?.to_string()))
 }
 
 pub fn cluster_file_seeds() -> Vec<Vec<u8>> {
@@ -54,7 +57,7 @@ pub fn flags_and_hostfile(bytes: &[u8]) -> bool {
     let dealt = |hosts: Hostfile| hosts.slots() == 0 || hosts.deal(5).len() == 5;
     let planned = |split: Split| {
         let settings = Transformer::builder().devices(Devices::cpu(0..4));
-        split.is_auto() || is_accepted(plan(settings.split(split)))
+        split.is_auto() || plan(settings.split(split), Ok)
     };
     let accepted = [
         text.parse::<Devices>().is_ok_and(|devices| !devices.to_string().is_empty()),

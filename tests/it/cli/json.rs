@@ -32,7 +32,7 @@ fn results_and_errors_come_as_json() {
 
     assert_eq!(all("check model.json --inputs in.npz"), [json!({ "tolerance": 1e-4 })]);
     let listing = &all("plan model.json --axis batch=2 --after simplify")[0]["text"];
-    assert!(listing.as_str().unwrap().contains("product"));
+    assert!(listing.as_str().unwrap().contains("f32[batch=2"));
     assert!(all("run absent.json")[0]["error"].as_str().unwrap().starts_with("absent.json: "));
     assert!(all("completions zsh")[0]["script"].as_str().unwrap().starts_with("#compdef hetr"));
     assert_eq!(all("launch -n 2 -- true"), [json!({ "ranks": 2, "servers": 0 })]);
