@@ -50,7 +50,7 @@ def test_each_placement_keyword_becomes_its_flag():
 
 def test_the_engine_has_the_settings_of_serve():
     own, settings = flags("serve")[0], keywords(hetr.language.Engine)
-    assert own.keys() - {"listen", "name", "allow_origin", "help"} == settings.keys()
+    assert own.keys() - {"listen", "name", "allow_origin", "json", "help"} == settings.keys()
     # `None` leaves each default to the code that the command uses.
     assert set(settings.values()) == {None}
     described = " ".join(hetr.language.Engine.__init__.__doc__.split())
