@@ -14,7 +14,9 @@ pub fn init_logging() {
     let chosen =
         hetr_launcher::world::environment::variable("HETR_LOG").and_then(|text| text.parse().ok());
     let chosen = chosen.unwrap_or_else(|| Targets::new().with_default(tracing::Level::WARN));
-    let lines = tracing_subscriber::fmt::layer().with_writer(std::io::stderr).with_timer(RankTag);
+    let lines = tracing_subscriber::fmt::layer()
+        .with_writer(|| hetr_io::screen::Stderr)
+        .with_timer(RankTag);
     let _ = tracing_subscriber::registry().with(lines).with(chosen).try_init();
 }
 

@@ -16,6 +16,7 @@ mod npy;
 mod npz;
 mod rows;
 pub mod safetensors;
+pub mod screen;
 mod text;
 
 use std::fs::File;

@@ -10,7 +10,7 @@
 /// # let name = "../tests/it/fixtures/language/llama";
 /// let model = LanguageModel::open(name)?;
 /// let mut generator = model.start(hetr::Transformer::builder())?;
-/// let sampling = Sampling::new(3).ignore_generation_config().seed(1).stop("\n");
+/// let sampling = Sampling::new(3).ignore_generation_config().ignore_eos().seed(1).stop("\n");
 /// let sampling = sampling.temperature(0.8).top_k(40).top_p(0.95).min_p(0.05);
 /// let sampling = sampling.repetition_penalty(1.1).presence_penalty(0.1).frequency_penalty(0.1);
 ///

@@ -156,7 +156,7 @@ impl State {
             if io::stderr().is_terminal() {
                 let _ = writeln!(
                     io::stderr(),
-                    "\nstopping after this step; Ctrl-C again exits at once"
+                    "\nfinishing what has begun; Ctrl-C again exits at once"
                 );
             }
         } else if self.catchers > 0 {

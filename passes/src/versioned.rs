@@ -11,14 +11,23 @@ struct Header {
     version: Option<Spanned<u64>>,
 }
 
-/// The line that byte `offset` is on.
-pub fn line_at(text: &str, offset: usize) -> usize {
-    1 + text.bytes().take(offset).filter(|&byte| byte == b'\n').count()
+/// Where the lines of a text break.
+pub struct Lines(Vec<usize>);
+
+impl Lines {
+    pub fn of(text: &str) -> Self {
+        Self(text.match_indices('\n').map(|(at, _)| at).collect())
+    }
+
+    /// The line that byte `offset` is on.
+    pub fn at(&self, offset: usize) -> usize {
+        1 + self.0.partition_point(|&at| at < offset)
+    }
 }
 
 /// Another version is refused as that, rather than for its keys.
 pub fn parse<T: DeserializeOwned>(text: &str, version: u64) -> Result<T, PlacementError> {
-    let error = |offset, problem| PlacementError { line: line_at(text, offset), problem };
+    let error = |offset, problem| PlacementError { line: Lines::of(text).at(offset), problem };
     let explain = |cause: toml::de::Error| {
         error(cause.span().map_or(0, |span| span.start), cause.message().into())
     };

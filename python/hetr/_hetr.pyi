@@ -1,9 +1,10 @@
 from collections.abc import Callable, Sequence
 from os import PathLike
-from typing import Any, final
+from typing import Any, final, TypeVar
 
 from typing_extensions import Self
 
+_T = TypeVar("_T")
 _Path = str | PathLike[str]
 _Key = int | str
 
@@ -12,6 +13,7 @@ OPS: list[str]
 DTYPES: list[str]
 
 def main(command: _Path, arguments: Sequence[str]) -> int: ...
+def show_tracing(work: Callable[[], _T]) -> _T: ...
 def place() -> tuple[int, int]: ...
 def checksum(tensor: Any) -> int: ...
 def serve_store(function: Callable[..., Any] | None) -> bool: ...
@@ -56,7 +58,12 @@ class Transformer:
     def __new__(cls, flags: Sequence[str]) -> Self: ...
     def compile(self, trace: Any, training: Any) -> Program: ...
     def import_onnx(
-        self, path: _Path, results: Sequence[str], allow_outside_data: bool
+        self,
+        path: _Path,
+        results: Sequence[str],
+        allow_outside_data: bool,
+        weights: _Path | None,
+        train_mode: bool,
     ) -> tuple[Program, list[str]]: ...
     def put(self, name: str, tensor: Any, lend: bool) -> bool: ...
     def fetch(self, name: str, tensor: Any) -> None: ...

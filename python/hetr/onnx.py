@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from . import _arrays
+from . import _arrays, _hetr
 from .errors import UsageError
 from .placement import Path, Placement, _transformer
 
@@ -34,12 +34,9 @@ class Model:
     """The names of its outputs."""
 
     def __init__(
-        self, path: Path, results: list[str], allow_outside_data: bool, placement: Placement
+        self, transformer: _hetr.Transformer, program: _hetr.Program, outputs: list[str]
     ) -> None:
-        self._transformer = _transformer(placement)
-        self._program, self.outputs = self._transformer.import_onnx(
-            path, results, allow_outside_data
-        )
+        self._transformer, self._program, self.outputs = transformer, program, outputs
         self.inputs = self._program.inputs
 
     def __call__(self, inputs: Mapping[str, Any] | None = None, /, **named: Any) -> dict[str, Any]:
@@ -71,15 +68,19 @@ def load(
     path: Path,
     *,
     results: str | Sequence[str] = (),
+    weights: Path | None = None,
+    train_mode: bool = False,
     allow_outside_data: bool = False,
     **placement: Unpack[Placement],
 ) -> Model:
     """Reads the model at `path`. Its files must not be rewritten while it is in use.
 
     Args:
-        path: An `.onnx` file.
+        path: An `.onnx` file, or `OWNER/REPO[@REVISION][/FILE]` on Hugging Face.
         results: The outputs to compute, or values from inside the model. The default is all
             outputs.
+        weights: A file of weights to use in place of the model's, or a folder of checkpoints.
+        train_mode: Keeps dropout on, and normalises by the batch's statistics.
         allow_outside_data: Lets the model name data files outside its folder. It can then read any
             file that this process can, so allow it only for a model that you trust.
 
@@ -89,4 +90,6 @@ def load(
     (2, 8)
     """
     names = [results] if isinstance(results, str) else list(results)
-    return Model(path, names, allow_outside_data, placement)
+    transformer = _transformer(placement)
+    imported = transformer.import_onnx(path, names, allow_outside_data, weights, train_mode)
+    return Model(transformer, *imported)

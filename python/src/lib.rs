@@ -54,6 +54,13 @@ mod _hetr {
         py.detach(|| hetr::cli::main(["hetr".into()].into_iter().chain(arguments)))
     }
 
+    /// Calls `work`, with a line of progress if that takes long.
+    #[pyfunction]
+    fn show_tracing<'py>(work: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
+        let _task = hetr_runtime::internal::Task::start("tracing the module");
+        work.call0()
+    }
+
     #[pyfunction]
     fn place() -> (usize, usize) {
         (hetr::rank(), hetr::ranks())

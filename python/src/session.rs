@@ -86,6 +86,8 @@ impl Transformer {
         path: PathBuf,
         results: Vec<String>,
         allow_outside_data: bool,
+        weights: Option<PathBuf>,
+        train_mode: bool,
     ) -> Result<(Program, Vec<String>)> {
         Ok(py.detach(|| {
             let graph = Graph::new();
@@ -99,7 +101,14 @@ impl Transformer {
             }
             let (names, outputs): (_, Vec<_>) = wanted.into_iter().unzip();
             let inputs = model.inputs().iter().map(|(name, _)| name.clone()).collect();
-            Ok::<_, hetr::Error>((self.program(self.hetr.computation(outputs)?, inputs), names))
+            let computation = match train_mode {
+                true => self.hetr.computation_in(hetr::Mode::Train, outputs)?,
+                false => self.hetr.computation(outputs)?,
+            };
+            if let Some(path) = weights {
+                self.hetr.load(computation.function().read_among(graph.variables()), path)?;
+            }
+            Ok::<_, hetr::Error>((self.program(computation, inputs), names))
         })?)
     }
 

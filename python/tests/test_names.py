@@ -59,7 +59,12 @@ def test_the_engine_has_the_settings_of_serve():
 
 
 def test_an_onnx_model_has_the_settings_of_run():
-    assert keywords(hetr.onnx.load) == {"results": (), "allow_outside_data": False}
+    assert keywords(hetr.onnx.load) == {
+        "results": (),
+        "weights": None,
+        "train_mode": False,
+        "allow_outside_data": False,
+    }
     assert keywords(hetr.onnx.load).keys() <= flags("run")[0].keys()
 
 

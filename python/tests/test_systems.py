@@ -230,6 +230,23 @@ def test_an_onnx_file_gives_what_the_command_does(tmp_path):
         hetr.onnx.load(path, results="absent")
 
 
+def test_an_onnx_model_takes_other_weights_and_the_mode_of_training(tmp_path):
+    import onnx
+
+    path, x = ROOT / "tests/it/fixtures/manual/model.onnx", np.ones((2, 4), "f4")
+    shapes = {weight.name: tuple(weight.dims) for weight in onnx.load(path).graph.initializer}
+    np.savez(tmp_path / "ones.npz", **{name: np.ones(own, "f4") for name, own in shapes.items()})
+    # Each of 8 hidden units is 4 + 1.
+    assert (hetr.onnx.load(path, weights=tmp_path / "ones.npz")(x=x)["logits"] == 41).all()
+
+    path = ROOT / "tests/it/fixtures/training/dropout_old.onnx"
+    for train_mode in (False, True):
+        model = hetr.onnx.load(path, train_mode=train_mode)
+        data = np.load(path.with_suffix(".npz"))
+        first, second = (model({name: data[name] for name in model.inputs}) for _ in range(2))
+        assert all((first[name] == second[name]).all() for name in first) != train_mode
+
+
 def test_onnx_data_outside_the_folder_must_be_allowed(tmp_path):
     def field(number, *parts):
         content = b"".join(parts)

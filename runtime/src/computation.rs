@@ -7,6 +7,7 @@ use indexmap::IndexMap;
 
 use crate::compile::Compiled;
 use crate::internal::ComputationExt;
+use crate::progress::Task;
 use crate::session::{Session, Submitted};
 use crate::transformer::Shared;
 use crate::{Error, Feed, Plan, Result, Results};
@@ -122,6 +123,7 @@ impl Computation {
         let compiled = match plans.shift_remove(&key) {
             Some(compiled) => compiled,
             None => {
+                let _task = Task::start("compiling");
                 let compiled = session.compile_within_budget(&self.function, &key.1)?;
                 tracing::debug!(plan = compiled.id, "compiled a plan");
                 Arc::new(compiled)

@@ -1,23 +1,15 @@
 //! Progress on a terminal, for work that turns out to be long.
 
-use std::io::{self, IsTerminal};
-use std::sync::LazyLock;
 use std::sync::mpsc::{self, RecvTimeoutError, Sender};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
-use hetr_launcher::world::environment::variable;
-use indicatif::{MultiProgress, ProgressBar, ProgressStyle};
+use hetr_io::screen::SCREEN;
+use indicatif::{ProgressBar, ProgressStyle};
 
 /// Shorter work shows nothing.
 const DELAY: Duration = Duration::from_secs(1);
 const TICK: Duration = Duration::from_millis(100);
-
-static SCREEN: LazyLock<MultiProgress> = LazyLock::new(MultiProgress::new);
-static IS_WANTED: LazyLock<bool> = LazyLock::new(|| {
-    let is_off = variable("HETR_PROGRESS").is_some_and(|value| value == "0");
-    io::stderr().is_terminal() && crate::rank() == 0 && !is_off
-});
 
 /// A line on stderr, until it is dropped. It has the time so far, or a bar once it has a total.
 pub struct Task {
@@ -45,7 +37,8 @@ impl Task {
             };
             Some((sender, thread::Builder::new().name("hetr progress".into()).spawn(draw).ok()?))
         };
-        Self { drawer: IS_WANTED.then(spawn).flatten(), bar }
+        let is_shown = !SCREEN.is_hidden() && crate::rank() == 0;
+        Self { drawer: is_shown.then(spawn).flatten(), bar }
     }
 
     /// One that [advances](Self::advance) to `total`.

@@ -5,8 +5,8 @@ use std::time::{Duration, Instant};
 
 use hetr_launcher::signal::{Catcher, SIGINT};
 use hetr_runtime::internal::{Task, errors};
-use rustyline::DefaultEditor;
 use rustyline::error::ReadlineError;
+use rustyline::{Behavior, Config, DefaultEditor};
 use serde_json::json;
 
 use super::language::{ModelFlags, SamplingFlags, end_name, write};
@@ -59,8 +59,11 @@ impl Chat {
             turns: Vec::new(),
         };
         let unreadable = |error: ReadlineError| errors::file("stdin".into(), error.to_string());
-        let mut editor = DefaultEditor::new().map_err(unreadable)?;
         let is_interactive = io::IsTerminal::is_terminal(&io::stdin());
+        // The prompt must not go to a stdout that is redirected.
+        let behavior = if is_interactive { Behavior::PreferTerm } else { Behavior::Stdio };
+        let config = Config::builder().behavior(behavior).build();
+        let mut editor = DefaultEditor::with_config(config).map_err(unreadable)?;
         if is_interactive {
             remark(HELP);
         }

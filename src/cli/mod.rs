@@ -22,7 +22,7 @@ use std::ffi::OsString;
 use std::path::Path;
 use std::time::Duration;
 
-use clap::{CommandFactory, Parser};
+use clap::{CommandFactory, Parser, ValueHint};
 use hetr_launcher::signal;
 use serde_json::json;
 
@@ -203,7 +203,12 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>) -> u8 {
         Command::Devices(command) => command.carry_out(format),
         Command::Completions { shell } => {
             let mut script = Vec::new();
-            clap_complete::generate(shell, &mut Line::command(), "hetr", &mut script);
+            clap_complete::generate(
+                shell,
+                &mut Line::command().mut_subcommands(with_hints),
+                "hetr",
+                &mut script,
+            );
             let script = String::from_utf8_lossy(&script);
             format.show(script.trim_end(), json!({ "script": script }))
         }
@@ -237,6 +242,14 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>) -> u8 {
         remark(format!("{error}\nTo resume, run the same command with {flag}"));
     }
     signal::exit_status(*signal)
+}
+
+/// Shells offer file names for any value that has no hint.
+fn with_hints(command: clap::Command) -> clap::Command {
+    command.mut_args(|flag| match flag.get_value_hint() {
+        ValueHint::Unknown if flag.get_action().takes_values() => flag.value_hint(ValueHint::Other),
+        _ => flag,
+    })
 }
 
 fn not_negative(text: &str) -> Result<f64, &'static str> {

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use hetr_io::{Archive, huggingface};
 use hetr_runtime::internal::checkpoint::Source;
-use hetr_runtime::internal::{at, errors};
+use hetr_runtime::internal::{Task, at, errors};
 
 use super::remark;
 use crate::{Axis, Error, Flags, Graph, Result, Split, Tensor, Transformer};
@@ -50,6 +50,7 @@ impl ModelArgs {
         #[cfg(not(feature = "onnx"))]
         let data_files = |_: &Path| Default::default();
         let path = huggingface::find_onnx(&self.model, data_files)?;
+        let _task = Task::start("reading the model");
         let is_json = path.extension().is_some_and(|suffix| suffix.eq_ignore_ascii_case("json"));
         if is_json {
             *graph = read_json(&path)?;

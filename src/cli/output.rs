@@ -5,6 +5,7 @@ use std::io::{self, Write};
 use std::path::Path;
 
 use hetr_io::AtomicFile;
+use hetr_io::screen::Stderr;
 use hetr_runtime::internal::{at, errors};
 use hetr_train::internal::ArraysExt;
 use serde_json::Value;
@@ -60,7 +61,7 @@ fn print(line: &str) -> Result<()> {
 
 pub fn remark(text: impl Display) {
     // In one write, so that the lines of several ranks do not mix.
-    let _ = io::stderr().write_all((printable(text) + "\n").as_bytes());
+    let _ = Stderr.write_all((printable(text) + "\n").as_bytes());
 }
 
 /// Names from a model must not steer the terminal.

@@ -210,3 +210,18 @@ fn text_and_dot_show_names_as_text() {
     });
     insta::assert_snapshot!(format!("{g}\n{}", g.to_dot()));
 }
+
+#[test]
+fn a_program_whose_loops_nest_too_deeply_is_not_read() {
+    use hetr_graph::program::{Kernel, Repeat};
+    let is_read = |depth| {
+        let wrap = |kernels, _| {
+            let (rounds, reverse, condition, first_cursor, cursors) = Default::default();
+            let repeat = Repeat { rounds, reverse, condition, first_cursor, cursors, kernels };
+            vec![Kernel::Repeat(vec![repeat])]
+        };
+        let bytes = postcard::to_stdvec(&(0..depth).fold(Vec::new(), wrap)).unwrap();
+        postcard::from_bytes::<Vec<Kernel>>(&bytes).is_ok()
+    };
+    assert_eq!([64, 65, 64].map(is_read), [true, false, true]);
+}

@@ -3,6 +3,7 @@
 //! A case is a function of its seed alone. `HETR_SEEDS=FIRST..END` chooses other cases, and
 //! `scripts/check-random` runs 200,000.
 
+use std::cell::Cell;
 use std::ops::Range;
 use std::panic::AssertUnwindSafe;
 
@@ -475,9 +476,10 @@ fn distance(a: &[f64], b: &[f64]) -> f64 {
     differences.fold(0.0, |most, own| if own.is_nan() { f64::INFINITY } else { most.max(own) })
 }
 
-/// A few graphs magnify rounding past any fixed tolerance. So a value that misses it may still be
-/// off by as much as the reference itself moves when it is rounded otherwise.
-fn run_case(seed: u64, settings: &Builder, gpus: u32) -> Result<(), String> {
+/// A few graphs magnify rounding past any fixed tolerance. So a float that misses it may still be
+/// off by as much as the reference itself moves when it is rounded otherwise. Returns whether
+/// the case needs that.
+fn run_case(seed: u64, settings: &Builder, gpus: u32) -> Result<bool, String> {
     let answer = |runner| answer(seed, gpus, runner).map_err(|error| error.to_string());
     let (actual, expected) = (answer(Runner::Placed(settings))?, answer(Runner::Reference(None))?);
     let is_near = |&at: &usize| {
@@ -486,16 +488,17 @@ fn run_case(seed: u64, settings: &Builder, gpus: u32) -> Result<(), String> {
     };
     let missed = Vec::from_iter((0..expected.len()).filter(|at| !is_near(at)));
     if missed.is_empty() {
-        return Ok(());
+        return Ok(false);
     }
     let others = (0..8).map(|seed| answer(Runner::Reference(Some(seed))));
     let others = others.collect::<Result<Vec<_>, _>>()?;
     for at in missed {
-        let (actual, expected) = (&actual[at].0, &expected[at].0);
+        let (actual, (expected, near)) = (&actual[at].0, &expected[at]);
         let spread =
             others.iter().map(|other| distance(&other[at].0, expected)).fold(0.0, f64::max);
         let off = distance(actual, expected);
-        if actual.len() != expected.len() || off > 2.0 * spread || off.is_infinite() {
+        let is_rounding = near.tolerance > 0.0 && spread.is_finite() && off <= 2.0 * spread;
+        if actual.len() != expected.len() || !is_rounding {
             return Err(format!(
                 "value {at} is off by {off:e}, and rounding moves it by {spread:e}: {actual:.300}, not {expected:.300}",
                 actual = format!("{actual:?}"),
@@ -506,7 +509,7 @@ fn run_case(seed: u64, settings: &Builder, gpus: u32) -> Result<(), String> {
     if hetr::rank() == 0 {
         println!("case {seed} magnifies rounding");
     }
-    Ok(())
+    Ok(true)
 }
 
 on_both_launchers!(any_placement_gives_the_reference_answer);
@@ -515,7 +518,10 @@ fn any_placement_gives_the_reference_answer(launcher: Launcher) {
 }
 
 pub fn run_cases(seeds: Range<u64>, settings: Builder, gpus: u32) {
-    for_each_seed(seeds, |seed| run_case(seed, &settings, gpus));
+    let (magnifying, most) = (Cell::new(0), 1 + chosen_seeds(seeds.clone()).count() / 1000);
+    let count = |magnifies| magnifying.set(magnifying.get() + usize::from(magnifies));
+    for_each_seed(seeds, |seed| run_case(seed, &settings, gpus).map(count));
+    assert!(magnifying.get() <= most, "{magnifying:?} cases miss their tolerance");
 }
 
 pub fn chosen_seeds(usual: Range<u64>) -> Range<u64> {

@@ -24,7 +24,7 @@ pub struct Applied<'a, 'e> {
     pub grad: Val<'e>,
 }
 
-/// One device's part of an op whose [windows](Exchanged::windows) are split.
+/// One device's part of an op whose [windows](super::Exchanged::windows) are split.
 pub struct Part<'a, 'e> {
     /// The types of the whole op.
     pub whole: &'a Signature<'a>,
@@ -75,7 +75,7 @@ pub trait Rules: fmt::Display {
     }
 
     /// What a `part` of a factor, which is not empty, reads of an operand's axis that is a
-    /// [window](Exchanged::windows).
+    /// [window](super::Exchanged::windows).
     fn reach(
         &self,
         _types: &Signature<'_>,

@@ -119,7 +119,9 @@ impl Call {
     /// Checks the shapes and dtypes against each other. Whether views fit their storage is left.
     pub fn check(&self) -> Result<(), String> {
         let rules = self.op.rules();
-        let count = rules.results().len().max(usize::from(self.op.has_value()));
+        let results = rules.results();
+        ensure!(results.is_empty() || results.contains(&self.op), "it is none of its results");
+        let count = results.len().max(usize::from(self.op.has_value()));
         let writes = count == 0 || self.outputs.iter().any(Option::is_some);
         ensure!(self.outputs.len() == count && writes, "it has {count} results");
         let check = |op: &Op, types: &Signature<'_>| {

@@ -1,6 +1,9 @@
 //! The kernel that repeats other kernels.
 
-use serde::{Deserialize, Serialize};
+use std::cell::Cell;
+
+use serde::de::Error as _;
+use serde::{Deserialize, Deserializer, Serialize};
 
 use super::{Kernel, Operand, Storage, View};
 
@@ -19,7 +22,22 @@ pub struct Repeat {
     /// Its cursors, in order.
     pub cursors: Vec<Cursor>,
     /// Run in order.
+    #[serde(deserialize_with = "nested")]
     pub kernels: Vec<Kernel>,
+}
+
+/// Refuses loops that nest so deeply that reading them would overflow the stack.
+fn nested<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<Kernel>, D::Error> {
+    const MAX_DEPTH: usize = 64;
+    thread_local!(static DEPTH: Cell<usize> = const { Cell::new(0) });
+    let depth = DEPTH.get();
+    if depth == MAX_DEPTH {
+        return Err(D::Error::custom(format!("loops nest more than {MAX_DEPTH} deep")));
+    }
+    DEPTH.set(depth + 1);
+    let kernels = Vec::deserialize(from);
+    DEPTH.set(depth);
+    kernels
 }
 
 /// A tensor of which each round sees one slice along the first axis.

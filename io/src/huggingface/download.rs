@@ -11,6 +11,7 @@ use super::cache::with_folder;
 use super::client::{Backoff, Client, Failure, Metadata};
 use super::environment;
 use crate::AtomicFile;
+use crate::screen::SCREEN;
 
 const CHUNK: usize = 1 << 20;
 
@@ -125,6 +126,6 @@ impl Download<'_> {
         let style = ProgressStyle::with_template("{msg} {bar:20} {bytes}/{total_bytes} {eta} left")
             .expect("the template is valid");
         let bar = self.metadata.size.map_or_else(ProgressBar::no_length, ProgressBar::new);
-        bar.with_style(style).with_message(self.file.to_owned())
+        SCREEN.add(bar.with_style(style).with_message(self.file.to_owned()))
     }
 }

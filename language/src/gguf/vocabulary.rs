@@ -2,9 +2,10 @@
 
 use std::borrow::Cow;
 use std::cmp::Reverse;
+use std::collections::BTreeMap;
 use std::io;
 
-use aho_corasick::AhoCorasick;
+use aho_corasick::{AhoCorasick, Input};
 use foldhash::HashMap;
 use hetr_io::gguf::{Metadata, Texts};
 use hetr_io::refuse;
@@ -210,23 +211,39 @@ impl Vocabulary {
 
     /// The special tokens in a text, and what is between them.
     fn fragments<'a>(&self, text: &'a str) -> Vec<Fragment<'a>> {
-        let found = self.finder.find_overlapping_iter(text);
-        let mut found = Vec::from_iter(found.map(|own| (own.pattern().as_usize(), own.start())));
-        // Of two that overlap the longer wins, wherever it starts.
-        found.sort_unstable();
-        let (mut is_taken, mut tokens) = (vec![false; text.len()], Vec::new());
-        for (number, start) in found {
-            let (special, id) = &self.special[number];
-            let mut end = start + special.len();
-            if is_taken[start..end].contains(&true) {
-                continue;
+        // Of two that overlap the longer wins, wherever it starts. So each pass takes the longest
+        // that any stretch of text has, and leaves the stretches between them.
+        let (mut stretches, mut tokens) = (Vec::from_iter(Some(0..text.len())), Vec::new());
+        while let Some(stretch) = stretches.pop() {
+            let (mut longest, mut found) = (0, Vec::new());
+            for own in self.finder.find_overlapping_iter(Input::new(text).range(stretch.clone())) {
+                if own.len() > longest {
+                    (longest, found) = (own.len(), Vec::new());
+                }
+                found.extend(
+                    (own.len() == longest).then_some((own.pattern().as_usize(), own.start())),
+                );
             }
-            let trims = self.trims && !["<unk>", "<s>", "<|endoftext|>"].contains(&&**special);
-            let is_free_space =
-                |&at: &usize| text.as_bytes()[at].is_ascii_whitespace() && !is_taken[at];
-            end += (end..text.len()).take_while(|at| trims && is_free_space(at)).count();
-            is_taken[start..end].fill(true);
-            tokens.push((start, end, *id));
+            found.sort_unstable();
+            let mut taken = BTreeMap::new();
+            for (number, start) in found {
+                let before = taken.range(..start + longest).next_back();
+                if before.is_some_and(|(_, &end)| end > start) {
+                    continue;
+                }
+                let (special, id) = &self.special[number];
+                let next = taken.range(start..).next().map_or(stretch.end, |(&next, _)| next);
+                let trims = self.trims && !["<unk>", "<s>", "<|endoftext|>"].contains(&&**special);
+                let is_space = |c: char| trims && (c.is_ascii_whitespace() || c == '\x0b');
+                let end = next - text[start + longest..next].trim_start_matches(is_space).len();
+                taken.insert(start, end);
+                tokens.push((start, end, *id));
+            }
+            if !taken.is_empty() {
+                let starts = [stretch.start].into_iter().chain(taken.values().copied());
+                let gaps = starts.zip(taken.keys().copied().chain([stretch.end]));
+                stretches.extend(gaps.map(|(start, end)| start..end).filter(|gap| !gap.is_empty()));
+            }
         }
         tokens.sort_unstable();
         let (mut fragments, mut done) = (Vec::new(), 0);

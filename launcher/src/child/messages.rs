@@ -49,7 +49,8 @@ pub enum Request<'a> {
     /// Prepares a program, after freeing the programs `stale`.
     Load { id: u64, program: Program, stale: Vec<u64> },
     /// Runs programs in turn, so that a stage of a pipeline goes on to the next while later stages
-    /// work. The reply is their results, laid end to end, and then the [`Timings`] if it is timed. A
+    /// work. The reply is their results, laid end to end, and then the [`Timings`](super::Timings) if
+    /// it is timed. A
     /// child in this process reads the inputs where they are, and replies in `buffer`.
     Run {
         /// At most [`MAX_CALLS`].

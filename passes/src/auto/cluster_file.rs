@@ -87,7 +87,7 @@ struct Reader<'a>(&'a str);
 
 impl Reader<'_> {
     fn error(&self, offset: usize, problem: String) -> PlacementError {
-        PlacementError { line: versioned::line_at(self.0, offset), problem }
+        PlacementError { line: versioned::Lines::of(self.0).at(offset), problem }
     }
 
     fn quantity(&self, text: &Quantity, units: &[(&str, f64)]) -> Result<f64, PlacementError> {

@@ -2,6 +2,7 @@
 //! the model. The guess only decides which are worth compiling and simulating.
 
 use std::cmp::Reverse;
+use std::rc::Rc;
 
 use hetr_graph::{Device, Shard};
 use indexmap::IndexSet;
@@ -55,7 +56,12 @@ impl Totals {
 /// A strategy, and the guess.
 #[derive(Clone, Debug)]
 pub struct Candidate {
-    pub division: Division,
+    /// Shared among the thousands that differ only in the fields below.
+    pub devices: Rc<[Device]>,
+    shares: Option<Rc<[u32]>>,
+    shard: Option<Shard>,
+    recompute: bool,
+    offload: Option<Device>,
     /// The stages, data-parallel devices and tensor-parallel devices.
     pub sizes: [usize; 3],
     pub micro_batches: usize,
@@ -66,8 +72,18 @@ pub struct Candidate {
 
 impl Candidate {
     pub fn has_mesh_of(&self, other: &Self) -> bool {
-        let (own, others) = (&self.division, &other.division);
-        (self.sizes, &own.devices, &own.shares) == (other.sizes, &others.devices, &others.shares)
+        (self.sizes, &self.devices, &self.shares) == (other.sizes, &other.devices, &other.shares)
+    }
+
+    pub fn division(&self) -> Division {
+        Division {
+            devices: self.devices.to_vec(),
+            split: Split::of(self.sizes, self.shard),
+            shares: self.shares.as_deref().map(Vec::from),
+            micro_batches: Some(self.micro_batches).filter(|&count| count > 1 || self.sizes[0] > 1),
+            recompute: self.recompute,
+            offload: self.offload.clone(),
+        }
     }
 }
 
@@ -169,8 +185,9 @@ pub fn candidates(
             shapes.dedup_by(|a, b| a.shares == b.shares);
             shapes.into_iter().rev()
         });
+        let shared = Rc::<[_]>::from(&devices[..]);
         for shape in shapes {
-            let [stages, data, _] = shape.sizes;
+            let ([_, data, _], shares) = (shape.sizes, shape.shares.as_deref().map(Rc::from));
             let shards: &[_] = match (data, totals.is_training) {
                 (1, _) => &[None],
                 (_, false) => &[None, Some(Shard::Parameters)],
@@ -198,18 +215,13 @@ pub fn candidates(
                             recompute,
                             offload.is_some(),
                         );
-                        let division = Division {
-                            devices: devices.clone(),
-                            split: Split::of(shape.sizes, shard),
-                            shares: shape.shares.clone(),
-                            micro_batches: Some(micro_batches)
-                                .filter(|_| micro_batches > 1 || stages > 1),
-                            recompute,
-                            offload: offload.cloned(),
-                        };
                         let fullness = memory / shape.room;
                         all.push(Candidate {
-                            division,
+                            devices: shared.clone(),
+                            shares: shares.clone(),
+                            shard,
+                            recompute,
+                            offload: offload.cloned(),
                             sizes: shape.sizes,
                             micro_batches,
                             time,

@@ -243,14 +243,10 @@ impl Problem<'_> {
 
     /// What an expert would write: tensor within a host, and then data, with as few stages as fit.
     fn is_usual(&self, candidate: &Candidate) -> bool {
-        let Candidate { division, sizes: [stages, _, tensor], micro_batches, .. } = candidate;
+        let Candidate { devices, sizes: [stages, _, tensor], micro_batches, .. } = candidate;
         let host = |device: &Device| self.machine.speeds[device].host;
-        let near = division
-            .devices
-            .iter()
-            .filter(|device| host(device) == host(&division.devices[0]))
-            .count();
-        division.devices.len() == self.given.devices.len()
+        let near = devices.iter().filter(|device| host(device) == host(&devices[0])).count();
+        devices.len() == self.given.devices.len()
             && *tensor == near
             && *stages > 1
             && *micro_batches >= 2 * stages
@@ -282,14 +278,17 @@ pub fn search(problem: &Problem<'_>) -> Result<Vec<Trial>, String> {
         candidates(&totals, machine, given, &|device| problem.budget(device).unwrap_or(u64::MAX));
     let ops = |candidate: &Candidate| ops * (1 + candidate.micro_batches) / 2;
     // Guesses are scaled so that the one for the best plan so far is right.
-    let first = left.iter().find(|candidate| candidate.division == alone);
+    let is_alone = |candidate: &Candidate| {
+        *candidate.devices == alone.devices && candidate.division() == alone
+    };
+    let first = left.iter().find(|candidate| is_alone(candidate));
     let mut scale = first.map_or((1.0, 1.0), |first| {
         (trials[0].time / first.time, trials[0].fullness() / first.fullness)
     });
-    left.retain(|candidate| candidate.division != alone && ops(candidate) <= MAX_OPS / 2);
+    left.retain(|candidate| !is_alone(candidate) && ops(candidate) <= MAX_OPS / 2);
     left.sort_by(|a, b| a.time.total_cmp(&b.time));
     let by_data = left.iter().find(|candidate| candidate.sizes == [1, given.devices.len(), 1]);
-    let by_data = by_data.map(|candidate| candidate.division.clone());
+    let by_data = by_data.map(Candidate::division);
     let (mut spent, mut tried) = (0, Vec::<Candidate>::new());
     while trials.len() < MAX_TRIALS && spent < MAX_OPS {
         let best = trials
@@ -307,7 +306,7 @@ pub fn search(problem: &Problem<'_>) -> Result<Vec<Trial>, String> {
                 })
         };
         let is_plain = |candidate: &Candidate| {
-            candidate.division.devices.len() == given.devices.len()
+            candidate.devices.len() == given.devices.len()
                 && candidate.sizes.contains(&given.devices.len())
         };
         let is_new = |candidate: &Candidate| tried.iter().all(|twin| !twin.has_mesh_of(candidate));
@@ -349,7 +348,8 @@ pub fn search(problem: &Problem<'_>) -> Result<Vec<Trial>, String> {
 
         let candidate = left.remove(next);
         spent += ops(&candidate);
-        let trial = problem.judge(&candidate.division, &problem.compile(&candidate.division)?);
+        let division = candidate.division();
+        let trial = problem.judge(&division, &problem.compile(&division)?);
         if trial.fits() && trial.cost() < best {
             scale.0 = trial.time / candidate.time;
         }

@@ -181,6 +181,7 @@ fn call<'a>(parts: &'a [Part], machine: &Machine, mut buckets: Buckets) -> (Pred
         .enumerate()
         .fold(false, |moved, (own, runner)| simulation.advance(own, runner) | moved)
     {}
+    debug_assert!(runners.iter().all(|runner| runner.at == runner.part.program.steps.len()));
     let ends = Vec::from_iter(runners.iter().map(|runner| runner.clock));
     let last_end = ends.iter().copied().fold(0.0, f64::max);
     let ends = caller::fetch(parts, machine, &mut simulation.buckets, &ends);

@@ -90,22 +90,17 @@ struct MicroBatchTable {
 
 struct Reader<'a> {
     text: &'a str,
-    /// The offset of each line break.
-    breaks: Vec<usize>,
+    lines: versioned::Lines,
     axes: Vec<At<String>>,
 }
 
 impl Reader<'_> {
-    fn line_at(&self, offset: usize) -> usize {
-        1 + self.breaks.partition_point(|&at| at < offset)
-    }
-
     fn at<T, U>(
         &self,
         source: &Spanned<T>,
         value: Result<U, String>,
     ) -> Result<At<U>, PlacementError> {
-        let line = self.line_at(source.span().start);
+        let line = self.lines.at(source.span().start);
         value.map(|value| At { value, line }).map_err(|problem| PlacementError { line, problem })
     }
 
@@ -120,7 +115,7 @@ impl Reader<'_> {
         let found = self.text[start..].match_indices(name).find(stands_alone);
         At {
             value: name.trim().to_owned(),
-            line: self.line_at(start + found.map_or(0, |(at, _)| at)),
+            line: self.lines.at(start + found.map_or(0, |(at, _)| at)),
         }
     }
 
@@ -254,8 +249,7 @@ impl FromStr for PlacementFile {
     type Err = PlacementError;
 
     fn from_str(text: &str) -> Result<Self, PlacementError> {
-        let breaks = text.match_indices('\n').map(|(at, _)| at).collect();
-        let mut reader = Reader { text, breaks, axes: Vec::new() };
+        let mut reader = Reader { text, lines: versioned::Lines::of(text), axes: Vec::new() };
         let mut rules = Vec::new();
         let Document { place, strategy, .. } = versioned::parse(reader.text, VERSION)?;
         let strategy = strategy.map(|table| reader.strategy(table)).transpose()?;

@@ -139,7 +139,9 @@ class Runner:
             if drawn is not None:
                 torch.set_rng_state(drawn)
 
-        trace, inputs = capture(self.function, self.state, tensors, layout, self.update is not None)
+        trace, inputs = _hetr.show_tracing(
+            lambda: capture(self.function, self.state, tensors, layout, self.update is not None)
+        )
         trace.graph.variables = [
             (
                 self.weights.name(name or self.made_up_name(trace.held[value]), trace.held[value]),

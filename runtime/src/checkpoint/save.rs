@@ -13,6 +13,7 @@ use indexmap::IndexMap;
 
 use super::by_name;
 use crate::error::at;
+use crate::progress::Task;
 use crate::session::Session;
 use crate::{Result, Tensor};
 
@@ -25,6 +26,7 @@ pub fn save(
     metadata: Metadata,
     approve: impl FnOnce(&[String]) -> Result<()>,
 ) -> Result<()> {
+    let _task = Task::start("saving");
     let (partial, overflowed) =
         session.together("saving", |session| write(session, variables, path, metadata))?;
     approve(&overflowed)?;

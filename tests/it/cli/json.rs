@@ -1,6 +1,6 @@
 //! `--json`, and progress on a terminal.
 
-use std::io::{BufRead, BufReader, Write};
+use std::io::{BufRead, BufReader, Read, Write};
 use std::process::Stdio;
 
 use serde_json::json;
@@ -63,6 +63,35 @@ fn a_chat_prints_a_line_for_each_reply() {
     assert_eq!(replies[0]["end"], "max_tokens");
 }
 
+/// Runs a line of a shell on a terminal, where `$HETR` is the command.
+fn on_a_terminal(line: &str, folder: &std::path::Path) -> Command {
+    let mut terminal = Command::new("script");
+    terminal.args(["-qec", line, "/dev/null"]).current_dir(folder);
+    terminal.env("HETR", env!("CARGO_BIN_EXE_hetr")).env("TERM", "xterm").stdin(Stdio::null());
+    terminal
+}
+
+#[test]
+#[cfg_attr(not(target_os = "linux"), ignore = "needs util-linux's script")]
+fn a_chat_keeps_its_prompt_out_of_a_redirected_stdout() {
+    let model = crate::language::copy("llama", &json!({}));
+    fs::write(model.path().join("chat_template.jinja"), "{{ messages[-1].content }}").unwrap();
+    let mut chat = on_a_terminal("\"$HETR\" chat . --json --max-tokens 2 >out", model.path());
+    let mut chat = chat.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+    let (mut shown, mut keys) =
+        (BufReader::new(chat.stdout.take().unwrap()), chat.stdin.take().unwrap());
+    // Each line is typed at its prompt. The first prompt follows the help.
+    for (before, line) in [("leaves.", "Hi\r"), ("tokens/s", "/exit\r")] {
+        let mut lines = shown.by_ref().lines().map(Result::unwrap);
+        assert!(lines.any(|line| line.contains(before)));
+        keys.write_all(line.as_bytes()).unwrap();
+    }
+    assert!(chat.wait().unwrap().success());
+    let reply: Value =
+        serde_json::from_slice(&fs::read(model.path().join("out")).unwrap()).unwrap();
+    assert_eq!(reply["end"], "max_tokens");
+}
+
 #[test]
 fn servers_say_where_they_listen() {
     let (folder, model) = (Folder::new(), crate::language::copy("llama", &json!({})));
@@ -87,10 +116,8 @@ fn servers_say_where_they_listen() {
 #[cfg_attr(not(target_os = "linux"), ignore = "needs util-linux's script")]
 fn long_work_shows_progress_on_a_terminal_alone() {
     let (folder, bench) = (Folder::new(), "bench model.json --inputs in.npz --threads 1");
-    let mut terminal = Command::new("script");
-    terminal.args(["-qec", &format!("\"$HETR\" {bench}"), "/dev/null"]).current_dir(&folder.0);
-    terminal.env("HETR", env!("CARGO_BIN_EXE_hetr")).env("TERM", "xterm").stdin(Stdio::null());
-    let shown = outcome(&mut terminal).unwrap();
+    let shown =
+        outcome(&mut on_a_terminal(&format!("\"$HETR\" {bench}"), folder.0.path())).unwrap();
     assert!(shown.contains("timing calls, 1s") && shown.contains("later calls"), "{shown}");
     assert_eq!(folder.remarks(bench), "");
 }

@@ -2,9 +2,10 @@
 
 use std::fmt;
 use std::fs::{File, OpenOptions};
-use std::io::{self, IsTerminal, Write};
+use std::io::Write;
 use std::path::{Path, PathBuf};
 
+use hetr_io::screen::{SCREEN, Stderr};
 use hetr_runtime::Result;
 use hetr_runtime::internal::at;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
@@ -76,16 +77,11 @@ impl Reporter {
             Ok((path.into(), OpenOptions::new().create(true).append(true).open(path)?))
         };
 
-        let screen = match ProgressBar::no_length() {
+        let screen = match rank {
             _ if quiet => Screen::Nothing,
-            bar if io::stderr().is_terminal() && !bar.is_hidden() => {
-                if rank == 0 {
-                    Screen::Terminal(bar)
-                } else {
-                    Screen::Nothing
-                }
-            }
-            _ => Screen::Lines,
+            _ if SCREEN.is_hidden() => Screen::Lines,
+            0 => Screen::Terminal(ProgressBar::hidden()),
+            _ => Screen::Nothing,
         };
         Ok(Self { screen, rank, log: log.map(|path| at(path, open)).transpose()? })
     }
@@ -97,7 +93,7 @@ impl Reporter {
             Screen::Terminal(_) => format!("{line}\n"),
             Screen::Lines => format!("[rank {}] {line}\n", self.rank),
         };
-        let _ = io::stderr().write_all(line.as_bytes());
+        let _ = Stderr.write_all(line.as_bytes());
     }
 
     pub fn begin(&mut self, epoch: u64, steps: u64) {
@@ -105,7 +101,8 @@ impl Reporter {
             let style = ProgressStyle::with_template(
                 "epoch {prefix} {bar:20} {pos}/{len} {eta} left  {wide_msg}",
             );
-            *bar = ProgressBar::new(steps)
+            *bar = SCREEN
+                .add(ProgressBar::new(steps))
                 .with_style(style.expect("the template is valid"))
                 .with_prefix(epoch.to_string())
                 .with_finish(ProgressFinish::AndClear);

@@ -26,6 +26,7 @@ pub struct AttentionGrad {
 
 impl Rules for AttentionGrad {
     fn check(&self, types: &Signature<'_>) -> Result<(), String> {
+        ensure!(self.operand < 3, "it has no operand {}", self.operand);
         self.forward.check_roles(types, &LEADING, LEADING[self.operand])?;
         let accumulator = types.result.dtype.widened();
         ensure!(types.operands[5].dtype == accumulator, "the log-sum-exp must be {accumulator}");
@@ -94,6 +95,7 @@ impl Composite for AttentionGrad {
 impl fmt::Display for AttentionGrad {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let block = if self.is_block { "a block of " } else { "" };
-        write!(f, "gradient_{} of {block}{}", ["q", "k", "v"][self.operand], self.forward)
+        let name = ["q", "k", "v"].get(self.operand).unwrap_or(&"?");
+        write!(f, "gradient_{name} of {block}{}", self.forward)
     }
 }

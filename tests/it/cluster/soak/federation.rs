@@ -18,6 +18,7 @@ pub fn program() -> hetr::Result<()> {
         });
         return Clients::new(rank - 1..rank, [trainer]).join(&network);
     }
+    println!("the server starts");
     let server = Server::new(Arrays::new().with("w", &[0f32]), 2).rounds(u64::MAX);
     let server = server.deadline(Duration::from_secs(1)).checkpoint("server.safetensors");
     let server = server.on_round(|round, model| {
@@ -73,9 +74,13 @@ fn a_federation_loses_no_round() {
     }
     fs::write(jobs[0].path("go"), "").unwrap();
     let jobs = Vec::from_iter(jobs.into_iter().map(Job::succeeds));
-    // A round that was lost would be made again.
-    let made = numbers_after(&jobs[0].log(), "clients made ");
-    assert!(made.is_sorted_by(|a, b| a < b), "{made:?}");
+    // A round that was lost would be made again. Only a kill can keep one from being printed.
+    let (log, mut made) = (jobs[0].log(), 0);
+    for life in log.split("the server starts").map(|life| numbers_after(life, "clients made ")) {
+        let (Some(&first), Some(&last)) = (life.first(), life.last()) else { continue };
+        assert!((1..=2).contains(&(first - made)) && life == Vec::from_iter(first..=last), "{log}");
+        made = last;
+    }
     let saved = Arrays::read(jobs[0].path("server.safetensors")).unwrap();
-    assert_eq!(saved.get::<f32>("w").unwrap()[0], *made.last().unwrap() as f32);
+    assert_eq!(saved.get::<f32>("w").unwrap()[0], made as f32);
 }

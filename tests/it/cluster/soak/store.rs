@@ -56,6 +56,7 @@ fn a_store_loses_no_step() {
             job = job.start(&starter, "soak:store").succeeds();
         }
         fault.mend(victim, &host);
+        assert!(!job.log().contains("panicked"), "fault {number}:\n{}", job.log());
         for rank in 0..2 {
             let (log, mut pulled) = (job.log(), 0);
             for life in log.split(&format!("[{rank}] goes on")).skip(1) {
