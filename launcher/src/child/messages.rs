@@ -50,8 +50,7 @@ pub enum Request<'a> {
     Load { id: u64, program: Program, stale: Vec<u64> },
     /// Runs programs in turn, so that a stage of a pipeline goes on to the next while later stages
     /// work. The reply is their results, laid end to end, and then the [`Timings`](super::Timings) if
-    /// it is timed. A
-    /// child in this process reads the inputs where they are, and replies in `buffer`.
+    /// it is timed. A child in this process reads the inputs where they are, and replies in `buffer`.
     Run {
         /// At most [`MAX_CALLS`].
         ids: Vec<u64>,
