@@ -7,6 +7,7 @@ import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Protocol
 
 import torch
@@ -140,7 +141,7 @@ class Runner:
                 torch.set_rng_state(drawn)
 
         trace, inputs = _hetr.show_tracing(
-            lambda: capture(self.function, self.state, tensors, layout, self.update is not None)
+            partial(capture, self.function, self.state, tensors, layout, self.update is not None)
         )
         trace.graph.variables = [
             (
