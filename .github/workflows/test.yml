@@ -48,7 +48,7 @@ jobs:
     steps:
       - run: >-
           apt-get update && apt-get install -y --no-install-recommends
-          openmpi-bin libopenmpi-dev libclang-dev iproute2 dataset-fashion-mnist
+          openmpi-bin libopenmpi-dev libclang-dev iproute2 dataset-fashion-mnist python3-venv
       - uses: actions/checkout@v4
       - run: git config --global --add safe.directory '*'
       - run: scripts/check-install
