@@ -32,7 +32,7 @@ TRIES, MOST_REPEATED_SECONDS = 3, 3
 KNOWN_MISSES = {
     "past-onnx-lowered-ops": "the ops can only be counted as they are made",
     "grow-onnx-stages": "each stage lowers the earlier ones again; the limit of 256 bounds that",
-    "grow-devices-tensor": "every device's program lists all members of each collective",
+    "grow-devices-tensor": "a plan counts the bytes on each link, and collectives use all links",
     "grow-serve-properties": "llguidance is quadratic in an object's properties",
 }
 

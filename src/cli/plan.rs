@@ -108,10 +108,14 @@ impl Plan {
             write_text(path, &prediction.to_html(self.measured.as_deref())?)
         })?;
         self.pin.iter().try_for_each(|path| write_text(path, &prediction.to_placement()))?;
+        // The JSON lists every link, of which 1,000 devices have a million.
+        if format == Format::Text {
+            return format.text(prediction.to_string().trim_end());
+        }
         let mut json = to_json(plan);
         json["predicted_ms"] = (prediction.time().as_secs_f64() * 1e3).into();
         json["strategy"] = prediction.strategy().into();
-        format.show(prediction.to_string().trim_end(), json)
+        format.json(json)
     }
 
     fn binding(&self, model: &Model<'_>, function: &Function) -> Result<Binding> {
