@@ -312,4 +312,6 @@ fn ranks_that_cannot_form_a_group_say_why() {
     assert_fails_with(meet(address, 0, Group::builder().secret("short")), &["16 characters"]);
     assert_fails_with(Group::builder().servers(1).init(), &["leave no worker"]);
     assert_fails_with(Group::builder().on_threads(0, |_| ()), &["has a worker"]);
+    assert_fails_with(Group::builder().on_threads(1025, |_| ()), &["at most 1024"]);
+    assert_fails_with(builder().resume("127.0.0.1:1", 1, 1025), &["at most 1024"]);
 }

@@ -346,6 +346,7 @@ fn what_cannot_be_run_is_named() {
         ("gpt2", json!({ "n_inner": 41 }), "has the shape [24, 40], not [width=24, hidden=41]"),
         ("llama", json!({ "attention_bias": false }), "no place for the tensor"),
         ("llama", json!({ "hidden_size": "20" }), "hidden_size: invalid type"),
+        ("llama", json!({ "head_dim": 1026 }), "head_dim must be from 1 to 1024"),
         ("llama", json!({ "quantization_config": {} }), "quantization_config is not supported"),
         ("llama", json!({ "sliding_window": 4 }), "sliding_window is not supported"),
         ("llama", rope(json!({ "rope_type": "spiral", "factor": 2 })), "\"spiral\" is not"),

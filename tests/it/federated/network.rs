@@ -35,6 +35,18 @@ fn packages_keep_their_code_dtypes_and_sender() {
 }
 
 #[test]
+fn a_package_holds_65536_arrays() {
+    let (server, others) = star(2);
+    let package = |count: usize| {
+        let add = |arrays: Arrays, at: usize| arrays.with(&at.to_string(), &[at as u8]);
+        Package::new(0, (0..count).fold(Arrays::new(), add))
+    };
+    assert_fails_with(others[0].send(0, &package(65_537)), &["65536 arrays, not 65537"]);
+    others[0].send(0, &package(65_536)).unwrap();
+    assert!(next(&server) == package(65_536));
+}
+
+#[test]
 fn both_ends_count_alike_unless_told_not_to() {
     let (server, others) = star(2);
     let package = Package::new(0, vector(&[1.0; 5]).with("id", &[7i64]));

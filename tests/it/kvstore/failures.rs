@@ -91,6 +91,7 @@ fn a_caller_that_does_not_belong_is_refused_and_harms_no_one() {
     assert_fails_with(swapped, &["it is server 1 of 2", "not server 0 of 2"]);
     assert_fails_with(worker("dist_sync", 1).build(), &["another rank 0 is there already"]);
     assert_fails_with(worker("dist_sync", 1).servers(["127.0.0.1"]).build(), &["HOST:PORT"]);
+    assert_fails_with(worker("dist_sync", 1025).build(), &["at most 1024"]);
     assert_eq!(pulled::<f32>(&mut store, 0, 1), [3.]);
 }
 
