@@ -70,8 +70,8 @@ pub struct Flags {
     #[arg(long, value_name = "HOST:PORT,...", conflicts_with_all = ["launcher", "hostfile", "attach"])]
     nodes: Vec<String>,
     /// Between hosts, authenticate but do not encrypt, and allow MPI's own transports
-    #[arg(long)]
-    trusted_network: bool,
+    #[arg(long, value_name = "BOOL", num_args = ..=1, require_equals = true, default_missing_value = "true")]
+    trusted_network: Option<bool>,
     /// How the devices run [default: spmd in one of several ranks, mpi with other hosts, else
     /// threads]
     #[arg(long, value_enum)]
@@ -139,7 +139,7 @@ impl Flags {
         let builder = self.cluster.iter().fold(builder.recompute(self.recompute), Builder::cluster);
         let builder = self.launcher.into_iter().fold(builder, Builder::launcher);
         let builder = if self.nodes.is_empty() { builder } else { builder.nodes(&self.nodes) };
-        let builder = if self.trusted_network { builder.trusted_network(true) } else { builder };
+        let builder = self.trusted_network.into_iter().fold(builder, Builder::trusted_network);
         let builder = self.hostfile.iter().fold(builder, Builder::hostfile);
         let builder = self.interface.iter().fold(builder, Builder::interface);
         let builder = self.attach.iter().fold(builder, Builder::attach);

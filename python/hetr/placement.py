@@ -56,7 +56,7 @@ class Placement(TypedDict, total=False):
     nodes: str | Sequence[str] | None
     """Runs on the machines that run `hetr node` at each `HOST:PORT`; `"local"` is this one."""
     trusted_network: bool | None
-    """Between hosts, authenticates but does not encrypt. `HETR_TRUSTED_NETWORK` turns it on too."""
+    """Between hosts, authenticates but does not encrypt. Overrides `HETR_TRUSTED_NETWORK`."""
     launcher: Literal["threads", "mpi", "spmd"] | None
     """How the devices run. The default is `spmd` in one of several ranks, `mpi` with other hosts,
     and otherwise `threads`."""
@@ -90,7 +90,7 @@ def _flags(placement: Placement) -> list[str]:
         items = value if isinstance(value, list | tuple) else [value]
         if value is None:
             continue
-        elif name in ("recompute", "tf32", "trusted_network"):
+        elif name in ("recompute", "tf32"):
             flags += [flag] if value else []
         elif name == "mpirun_args":
             flags += [f"--mpirun-arg={item}" for item in items]

@@ -44,7 +44,7 @@ def test_each_placement_keyword_becomes_its_flag():
     for name, text in flags("serve")[1].items():
         (flag,) = _flags({name: "x"})
         word = flag.split("=")[0].removeprefix("--").replace("-", "_")
-        assert (PLURALS.get(word, word), "=" in flag) == (name, text.startswith(" <"))
+        assert (PLURALS.get(word, word), "=" in flag) == (name, text.startswith((" <", "[=<")))
     assert _flags(dict.fromkeys(hetr.Placement.__annotations__)) == []
 
 

@@ -30,8 +30,8 @@ pub struct Launch {
     #[arg(long, value_name = "NAME")]
     interface: Option<String>,
     /// Between hosts, authenticate but do not encrypt
-    #[arg(long)]
-    trusted_network: bool,
+    #[arg(long, value_name = "BOOL", num_args = ..=1, require_equals = true, default_missing_value = "true")]
+    trusted_network: Option<bool>,
     /// When a rank fails, start all ranks again, up to this many times; with --servers, start just
     /// the rank or server that failed
     #[arg(long, value_name = "N", default_value_t = 0)]
@@ -60,7 +60,7 @@ impl Launch {
         let size = self.ranks.map_or(hosts.slots(), usize::from);
         hetr_launcher::Job::check_size(size)?;
         let (command, interface) = (self.command.clone(), interface(self.interface.clone())?);
-        let trusts_network = trusts_network(self.trusted_network.then_some(true))?;
+        let trusts_network = trusts_network(self.trusted_network)?;
         let launch = launch::Launch { command, size, hosts, interface, trusts_network };
         let mut signals = Signals::catch(remark)?;
         match self.servers {
@@ -140,7 +140,8 @@ pub struct ParameterServer {
     listen: Option<String>,
     /// Do not encrypt for workers that say so too
     #[arg(long, requires = "listen")]
-    trusted_network: bool,
+    #[arg(value_name = "BOOL", num_args = ..=1, require_equals = true, default_missing_value = "true")]
+    trusted_network: Option<bool>,
     /// Start from this file if it exists, and keep it up to date
     #[arg(long, value_name = "FILE", requires = "listen")]
     snapshot: Option<PathBuf>,
@@ -159,7 +160,7 @@ impl ParameterServer {
                 || crate::Error::Setting("say where to listen, as in --listen node1:7000".into());
             return Server::from_environment()?.ok_or_else(unplaced)?.run();
         };
-        let is_trusted = trusts_network(self.trusted_network.then_some(true))?;
+        let is_trusted = trusts_network(self.trusted_network)?;
         let server = Server::bind(&address)?.trusted_network(is_trusted);
         let server = hetr_distributed::internal::owning_process(server);
         remark(format!("listening at {}", server.address()));

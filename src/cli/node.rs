@@ -31,8 +31,8 @@ pub struct Node {
     #[arg(long, value_name = "SIZE", default_value = "10GiB")]
     cache_size: ByteSize,
     /// Do not encrypt where the other end says so too
-    #[arg(long)]
-    trusted_network: bool,
+    #[arg(long, value_name = "BOOL", num_args = ..=1, require_equals = true, default_missing_value = "true")]
+    trusted_network: Option<bool>,
 }
 
 pub fn address(text: &str) -> Result<String, &'static str> {
@@ -74,7 +74,7 @@ impl Node {
             key: key.clone(),
             threads: self.threads.map(usize::from),
             cache: folder.zip(Some(self.cache_size.as_u64()).filter(|&bytes| bytes > 0)),
-            trusts_network: trusts_network(self.trusted_network.then_some(true))?,
+            trusts_network: trusts_network(self.trusted_network)?,
             remark,
         };
         // The first process of a container gets no signal that it does not catch.

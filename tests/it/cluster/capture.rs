@@ -125,6 +125,11 @@ fn nodes_show_no_tensor_and_no_key() {
                 .start("", &format!("marked --nodes {} {}", list(&nodes), flag(is_trusted)))
                 .succeeds();
         });
+        // The flag overrides the variable.
+        check(0..1, |is_trusted| {
+            let flags = format!("marked --nodes {} --trusted-network={is_trusted}", list(&nodes));
+            job(true).start("", &flags).succeeds();
+        });
     }
 }
 
