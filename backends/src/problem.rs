@@ -1,13 +1,12 @@
 //! Names for the sizes and views of the calls that several back ends run.
 //!
-//! Each call has passed [`crate::check`]. One that is not in its canonical form panics here, before
-//! any kernel can misread it.
+//! Each call has passed [`crate::check`], so it is in its canonical form.
 
 use hetr_graph::Op;
-use hetr_graph::op::{Attention, Band, Dot, Extras, PagedAttention, Real};
+use hetr_graph::op::{Attention, Band, Extras, PagedAttention, Real};
 use hetr_graph::program::{Call, Operand, View};
 
-pub const CANONICAL: &str = "lowering makes calls canonical";
+pub const CANONICAL: &str = "the call was checked to be canonical";
 
 /// Those of the first operands.
 pub fn views<const N: usize>(call: &Call) -> [View; N] {
@@ -48,7 +47,6 @@ impl MatMul {
     pub fn of(call: &Call) -> Self {
         let (Operand { shape, view: out }, [lhs, rhs]) = (call.output().clone(), views(call));
         let (batch, &[m, n]) = shape.split_last_chunk().expect(CANONICAL);
-        assert!(call.op == Dot::matmul(batch.len()).into(), "{CANONICAL}");
         Self { batch: batch.into(), m, n, k: call.inputs[0].shape[batch.len() + 1], lhs, rhs, out }
     }
 

@@ -4,8 +4,6 @@ use hetr_graph::op::{self, Role, WindowAxis};
 use hetr_graph::program::{Call, Epilogue, Operand, View};
 use hetr_graph::{Op, Reduction};
 
-use crate::problem::CANONICAL;
-
 /// The axes of space that these kernels have. An op with fewer starts with [`Space::POINT`]s.
 pub const SPACE_AXES: usize = 3;
 
@@ -79,7 +77,6 @@ impl Convolution {
             unreachable!("{} is no convolution", call.op)
         };
         let [input, filter, output] = op.by_role([&call.inputs[0], &call.inputs[1]], call.output());
-        assert_eq!(input.shape.len(), window_axes.len() + 3, "{CANONICAL}");
         let windows: Vec<_> =
             filter.shape.iter().copied().zip(window_axes.iter().copied()).collect();
         let &[inputs, groups, outputs] = filter.shape.last_chunk().expect("the rank was checked");
@@ -143,7 +140,6 @@ impl Pool {
 
     fn between(op: &op::Pool, tensors @ [input, _]: [&Operand; 2]) -> Self {
         let count = op.windows.len();
-        assert_eq!(input.shape.len(), count + 2, "{CANONICAL}");
         let (batch, channels) = (input.shape[0], input.shape[count + 1]);
         let [input, pooled] = tensors.map(|operand| padded(&operand.view, 1, count));
         let (reduction, space) = (op.reduction, Space::of(tensors, &op.windows));

@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::{Claim, Fused, FusionKind, Instr, Layout, View, dense_strides};
-use crate::op::Signature;
+use crate::op::{Canonical, Dot, Signature};
 use crate::{DType, Dim, Op, Type, UNNAMED, Unary, ensure};
 
 /// An op that the back end [claims](Claim), in its [canonical](crate::op::Rules::canonical)
@@ -128,6 +128,7 @@ impl Call {
             op.as_read(types, |types| op.check_rule(types, &[UNNAMED.into()]))?;
             let dtype = rules.indices(types).map_or(DType::I64, |(at, _)| types.operands[at].dtype);
             ensure!(matches!(dtype, DType::I32 | DType::I64), "indices cannot be {dtype}");
+            ensure!(is_canonical(op, types), "it is not in its canonical form");
             Ok(())
         };
         self.for_results(check).into_iter().collect::<Result<(), String>>()?;
@@ -175,5 +176,17 @@ impl Call {
             && map.stores.iter().all(|store| fits(&store.view, false));
         ensure!(is_alike, "the map is unlike the output");
         Ok(())
+    }
+}
+
+/// Kernels find an axis by its position in this form. The op has passed its shape rule.
+fn is_canonical(op: &Op, types: &Signature<'_>) -> bool {
+    match op {
+        Op::Dot(dot) => types.result.rank().checked_sub(2).map(Dot::matmul).as_ref() == Some(dot),
+        Op::CheckIndex(_) => types.operands[0].rank() == 1,
+        _ => op.rules().canonical(types).is_none_or(|Canonical { op: canonical, shapes }| {
+            let own = types.operands.iter().chain([&types.result]).map(|ty| ty.shape());
+            canonical == *op && own.eq(shapes)
+        }),
     }
 }

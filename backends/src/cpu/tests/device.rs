@@ -5,13 +5,14 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Barrier;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
+use hetr_graph::op::{CheckIndex, Dot, Gather};
 use hetr_graph::program::{
-    ALIGNMENT, Capabilities, Fused, FusionKind, Instr, Kernel, Program, Step, Storage, Store,
+    ALIGNMENT, Call, Capabilities, Fused, FusionKind, Instr, Kernel, Program, Step, Storage, Store,
     Value, VariableSlot, View,
 };
-use hetr_graph::{Binary, DType, Elementwise, Reduction};
+use hetr_graph::{Binary, DType, Dim, Elementwise, Op, Reduction};
 
-use super::{Case, Cpu, InstructionSet, matmul, run};
+use super::{Case, Cpu, InstructionSet, call, matmul, operand, run};
 use crate::client::Open;
 use crate::cpu::pool::Pool;
 use crate::{Access, Client, Error};
@@ -131,6 +132,32 @@ fn denormals_are_flushed_inside_kernels_only() {
     assert_eq!(run(&mut cpu, 0, &[]).1, None);
     assert!(total(&mut cpu, 200_000).iter().all(|x| x.to_bits() == 0));
     assert_ne!((black_box(f32::MIN_POSITIVE) / 2.0).to_bits(), 0);
+}
+
+#[test]
+fn a_call_that_is_not_canonical_is_refused() {
+    let (floats, ints) = (DType::F32, DType::I64);
+    let transposed = Dot::new(b"km", b"kn", b"mn");
+    type Tensors<'a> = &'a [(DType, &'a [usize])];
+    let calls: [(Op, Tensors<'_>); 3] = [
+        (transposed.into(), &[(floats, &[2, 3]), (floats, &[2, 4]), (floats, &[3, 4])]),
+        (
+            Gather { batch: 0, start: 0 }.into(),
+            &[(floats, &[5, 3]), (ints, &[2]), (floats, &[2, 3])],
+        ),
+        (CheckIndex { axis: Dim::unlabelled(5) }.into(), &[(ints, &[2, 2])]),
+    ];
+    for (op, tensors) in calls {
+        let mut case = Case::new(0);
+        let operands =
+            tensors.iter().map(|&(dtype, shape)| operand(&case.dense(dtype, shape), shape));
+        let call = match op.has_value() {
+            true => call(op, operands.collect()),
+            false => Call::new(op, operands.collect(), Vec::new()),
+        };
+        let error = cpu().load(0, &case.program(call.into())).unwrap_err().to_string();
+        assert!(error.contains("canonical form"), "{error}");
+    }
 }
 
 #[test]
