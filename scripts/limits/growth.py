@@ -114,7 +114,7 @@ def schema(make: Callable[[int, str], object], count: int) -> Job:
 
 
 GROWTH: dict[str, tuple[Callable[[int], Job], int]] = {
-    "grow-npz-arrays": (partial(many_arrays, "npz"), 10_000),
+    "grow-npz-arrays": (partial(many_arrays, "npz"), 30_000),
     "grow-npz-elements": (partial(large_array, "npz"), 5_000_000),
     "grow-npz-zipped-elements": (partial(large_array, "zipped.npz"), 5_000_000),
     "grow-safetensors-arrays": (partial(many_arrays, "safetensors"), 30_000),
