@@ -6,6 +6,8 @@ also work on NumPy arrays and need no PyTorch. Neither does `language`, which ru
 
 from __future__ import annotations
 
+import os
+import sysconfig
 from typing import TYPE_CHECKING
 
 from . import _hetr, collective, federated, kvstore, language, onnx
@@ -47,6 +49,8 @@ __all__ = [
     "train_step",
 ]
 __version__: str = _hetr.VERSION
+
+_hetr.set_command(os.path.join(sysconfig.get_path("scripts"), "hetr"))
 
 
 def compile(module: torch.nn.Module, **placement: Unpack[Placement]) -> Compiled:

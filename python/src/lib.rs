@@ -47,10 +47,15 @@ mod _hetr {
         module.add("DTYPES", crate::tensor::dtype_names())
     }
 
-    /// Runs the `hetr` command, which is the file `command`, and returns its exit status.
+    /// Says which file is the `hetr` command, for the processes that hetr starts.
     #[pyfunction]
-    fn main(py: Python<'_>, command: PathBuf, arguments: Vec<OsString>) -> u8 {
-        hetr_launcher::launch::set_command(command);
+    fn set_command(path: PathBuf) {
+        hetr_launcher::launch::set_command(path);
+    }
+
+    /// Runs the `hetr` command, and returns its exit status.
+    #[pyfunction]
+    fn main(py: Python<'_>, arguments: Vec<OsString>) -> u8 {
         py.detach(|| hetr::cli::main(["hetr".into()].into_iter().chain(arguments)))
     }
 

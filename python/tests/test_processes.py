@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from common import COMMAND, finish, launch, start
@@ -99,6 +100,19 @@ def test_ranks(tmp_path):
         print("refused:", error)
     """
     assert 'setting "0.bias"' in launch(tmp_path, TRAIN + source, "-n", "2")
+
+
+def test_mpi_servers_run_the_command_of_the_package_although_it_is_not_on_path(tmp_path):
+    mpirun = tmp_path / "mpirun"
+    mpirun.write_text('#!/bin/sh\necho "$@" >"$0.arguments"\n')
+    mpirun.chmod(0o700)
+    model = Path(__file__).parents[2] / "tests/it/fixtures/manual"
+    run = ["run", model / "model.onnx", "--inputs", model / "batch.npz", "--launcher", "mpi"]
+    for command in ([COMMAND], [sys.executable, "-m", "hetr"]):
+        subprocess.run([*command, *run], env={"HETR_MPIRUN": mpirun}, timeout=60, check=False)
+        noted = mpirun.with_suffix(".arguments")
+        assert f"{COMMAND} server" in noted.read_text()
+        noted.unlink()
 
 
 def test_mpi_servers(tmp_path):

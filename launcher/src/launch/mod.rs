@@ -10,7 +10,7 @@ mod supervise;
 
 use std::ffi::OsString;
 use std::path::PathBuf;
-use std::sync::OnceLock;
+use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 use std::{env, io, thread};
 
@@ -29,16 +29,16 @@ use crate::rank_mapping::without_user;
 use crate::world::environment::{COORDINATOR, RANK, SIZE};
 use crate::{Hostfile, LaunchError};
 
-static COMMAND: OnceLock<PathBuf> = OnceLock::new();
+static COMMAND: Mutex<Option<PathBuf>> = Mutex::new(None);
 
-/// Says which file is the `hetr` command, where an interpreter runs it.
+/// Says which file is the `hetr` command, where this process is an interpreter.
 pub fn set_command(path: PathBuf) {
-    _ = COMMAND.set(path);
+    *COMMAND.lock().unwrap_or_else(PoisonError::into_inner) = Some(path);
 }
 
-/// The `hetr` command that this process is.
+/// This program's file, or under an interpreter the `hetr` command of its package.
 pub fn command() -> io::Result<PathBuf> {
-    COMMAND.get().cloned().map_or_else(env::current_exe, Ok)
+    COMMAND.lock().unwrap_or_else(PoisonError::into_inner).clone().map_or_else(env::current_exe, Ok)
 }
 
 /// The variable that names a program to use in place of `ssh`.

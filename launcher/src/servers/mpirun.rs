@@ -40,7 +40,7 @@ fn find_server(given: Option<PathBuf>) -> Result<PathBuf, LaunchError> {
         (vec![name.clone()], name.display().to_string())
     } else {
         // Cargo puts examples, tests and benchmarks one folder below the binaries.
-        let program = env::current_exe().unwrap_or_default();
+        let program = crate::launch::command().unwrap_or_default();
         let mut folders: Vec<_> = program.ancestors().skip(1).take(2).map(Path::to_owned).collect();
         let near: String = folders.iter().map(|folder| format!("{}, ", folder.display())).collect();
         folders.extend(env::split_paths(&env::var_os("PATH").unwrap_or_default()));
