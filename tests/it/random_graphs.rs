@@ -199,7 +199,7 @@ impl<'g> Case<'g> {
                 .rename(feature, channel)
                 .upsample(space, stride),
         };
-        space.iter().fold(y, |y, &axis| y.slice(axis, 0..axis.len().unwrap())).tanh()
+        self.tanh(space.iter().fold(y, |y, &axis| y.slice(axis, 0..axis.len().unwrap())))
     }
 
     fn step(&mut self) -> Tensor<'g> {
@@ -212,7 +212,10 @@ impl<'g> Case<'g> {
         match self.random.u8(..28) {
             0 => x + self.operand(),
             1 => -x - self.operand(),
-            2 => (x * self.operand()).tanh(),
+            2 => {
+                let y = self.operand();
+                self.tanh(x * y)
+            }
             3 => x.gelu() / (self.operand().sigmoid() + 1),
             4 => (x * x + 1).log().sin(),
             5 => x.sum(some) * 0.3,
@@ -221,11 +224,12 @@ impl<'g> Case<'g> {
                 let y = self.operand();
                 let is_shared =
                     y.axes().iter().any(|other| own.iter().any(|own| own.name() == other.name()));
-                if is_shared { x.dot(y) } else { x.contract(y, []) }.tanh()
+                self.tanh(if is_shared { x.dot(y) } else { x.contract(y, []) })
             }
             9 => {
                 let axes = [vec![axis], subset(&mut self.random, &others, 0..3)].concat();
-                x.contract(self.source(&axes), axis).tanh()
+                let y = self.source(&axes);
+                self.tanh(x.contract(y, axis))
             }
             10 => x.transpose(subset(&mut self.random, &own, 4..5)),
             11 => x.softmax(axis),
@@ -252,7 +256,8 @@ impl<'g> Case<'g> {
                 let axes = subset(&mut self.random, &rest, 0..3);
                 let scatter =
                     if self.random.bool() { Tensor::scatter } else { Tensor::scatter_add };
-                scatter(x, axis, indices, self.source(&axes)).tanh()
+                let updates = self.source(&axes);
+                self.tanh(scatter(x, axis, indices, updates))
             }
             18 if len > 0 => x.cross_entropy(self.indices(axis, &rest), axis).cast(self.dtype),
             19 | 20 if some.len() == 2 && len < 70 => {
@@ -278,7 +283,7 @@ impl<'g> Case<'g> {
                     self.windowed(x, &[axis], rest[0])
                 }
             }
-            23 => x.cumulative_sum(axis).tanh(),
+            23 => self.tanh(x.cumulative_sum(axis)),
             24 if len < 70 => {
                 let (k, x) = (self.random.usize(..=len), x + self.noise(&own));
                 let (values, positions) =
@@ -305,6 +310,17 @@ impl<'g> Case<'g> {
         let Some((random, unit)) = &mut self.rounding else { return x };
         let factors = std::iter::repeat_with(|| 1.0 + *unit * (2.0 * random.f64() - 1.0));
         (x.cast(DType::F64) * constant(self.g, &x.axes(), factors)).cast(x.dtype())
+    }
+
+    /// The slope of tanh comes from its rounded result, as 1 - y², and near ±1 that is all error.
+    /// So a case that is to show the effect of rounding gets the slope of a `y` rounded otherwise.
+    fn tanh(&mut self, x: Tensor<'g>) -> Tensor<'g> {
+        let y = x.tanh();
+        if self.rounding.is_none() {
+            return y;
+        }
+        let (exact, other) = (y.detach(), self.rounded_otherwise(y.detach()));
+        y + (exact - other) * (exact + other) * (x - x.detach())
     }
 
     /// A few steps, each of which may move to another of `places`.
