@@ -137,14 +137,17 @@ fn needs_row_major(module: &Module, capabilities: &Capabilities) -> Vec<bool> {
 
 /// For each node, the first that shares its step.
 fn first_siblings(module: &Module) -> Vec<NodeId> {
-    let (mut transfers, mut calls) = (HashMap::new(), HashMap::new());
+    let (mut transfers, mut calls, mut dtypes) = (HashMap::new(), HashMap::new(), HashMap::new());
     let first = module.iter().map(|(id, node)| match (&node.op, node.op.rules().results()) {
         (Op::Message(Message::Send { transfer, .. } | Message::Receive { transfer, .. }), _) => {
             *transfers.entry(transfer).or_insert(id)
         }
         (_, results) if results.is_empty() => id,
         (_, results) => {
-            *calls.entry((results, &node.inputs, node.origin.micro_batch)).or_insert(id)
+            // A call writes each result once, so one that is also wanted rounded takes two calls.
+            let first = *dtypes.entry((&node.op, &node.inputs)).or_insert(node.ty.dtype);
+            let other = Some(node.ty.dtype).filter(|&own| own != first);
+            *calls.entry((results, &node.inputs, node.origin.micro_batch, other)).or_insert(id)
         }
     });
     first.collect()
