@@ -270,6 +270,24 @@ fn sharded_gradients_pass_through_slices_and_reshapes_once() {
 }
 
 #[test]
+fn a_kept_maximum_finds_its_operand_although_that_would_be_recomputed_with_other_rounding() {
+    let g = Graph::new();
+    let (a, b, c, one) = (g.axis("a", 5), g.axis("b", 6), g.axis("c", 6), g.axis("one", 1));
+    let x = g.variable::<f64>("x", [a, b, c], Init::Uniform(1.0));
+    for reduces in [false, true] {
+        // As a result, `y` is stored in the order of its axes. Its copy follows the scatter's.
+        let (y, extreme) = g.recompute(|| {
+            let y = x.scatter(c, constant(&g, &[], [0i64]), x.sum(c)).tanh();
+            let sums = y.sum([a, c]) - y.cos().sum([a, c]);
+            (y, if reduces { sums.reshape([b, one]).max(one) } else { sums.abs().minimum(sums) })
+        });
+        let loss = extreme.sin().sum(b);
+        let outputs = [loss, y, loss.gradient(x)];
+        assert_same_as_reference(&hetr::Transformer::new(), &outputs, &[], 1, Vec::new);
+    }
+}
+
+#[test]
 fn a_tile_of_attention_serves_one_reader_in_bf16_and_another_in_f32() {
     // The first device's own tile is all of the causal result, and a part of the other.
     let g = Graph::new();
