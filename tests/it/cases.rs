@@ -294,7 +294,7 @@ fn a_tile_of_attention_serves_one_reader_in_bf16_and_another_in_f32() {
     let (position, depth) = (g.axis("position", 2), g.axis("depth", 2));
     let both = g.on(Devices::cpu(0..2).parallel(position), || {
         let v = variable(&g, "v", &[position, depth], from(1)).cast(DType::BF16);
-        let q = v * 0;
+        let q = v * 0.0;
         [q.causal_attention(q, v, position, depth), q.attention(q, v, position, depth)]
     });
     assert_eq!(evaluate(&hetr::Transformer::new(), both), [[1., 2., 2., 3.], [2., 3., 2., 3.]]);
