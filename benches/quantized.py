@@ -179,21 +179,22 @@ def main() -> None:
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
     parser.add_argument("--types", nargs="+", default=TYPES)
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--inside", action="store_true", help=argparse.SUPPRESS)
+    parser.add_argument("--inside", choices=parts, help=argparse.SUPPRESS)
     args = parser.parse_args()
     os.environ["PATH"] = f"{args.llama_cpp.resolve()}/build/bin:{os.environ['PATH']}"
     args.files.mkdir(parents=True, exist_ok=True)
     source = args.llama_cpp / "source"
     files = [made(args.files, source, model, kind) for model in args.models for kind in args.types]
-    if not args.inside:
-        build()
-    for part in ["nodes"] if args.inside else args.parts:
-        if part == "nodes" and not args.inside:
-            hosts = [str(ROOT / "scripts" / "with-hosts"), "--rate", "1gbit", "4"]
-            subprocess.check_call([*hosts, sys.executable, *sys.argv, "--inside"])
-            continue
+    if args.inside:
         for file in files:
-            print(f"{Path(file).stem}: {parts[part](file, args.rounds)}", flush=True)
+            print(f"{Path(file).stem}: {parts[args.inside](file, args.rounds)}", flush=True)
+        return
+    build()
+    hosts = [str(ROOT / "scripts" / "with-hosts"), "--rate", "1gbit", "4"]
+    # Each in a process of its own, since a child's peak memory starts at its parent's.
+    for part in args.parts:
+        command = [sys.executable, *sys.argv, "--inside", part]
+        subprocess.check_call([*hosts, *command] if part == "nodes" else command)
 
 
 if __name__ == "__main__":
