@@ -76,8 +76,9 @@ class Hetr:
 
 
 def relative(actual: ArrayLike, expected: ArrayLike) -> float:
-    """The largest difference, as a part of the largest expected value."""
-    return float(abs(np.asarray(actual) - np.asarray(expected)).max() / np.abs(expected).max())
+    """The largest difference, as a part of the largest expected value unless that is zero."""
+    error = abs(np.asarray(actual) - np.asarray(expected)).max() / (np.abs(expected).max() or 1)
+    return math.inf if np.isnan(error) else float(error)  # `max` would pass over a NaN.
 
 
 def weight_difference(model: nn.Module, path: Path) -> float:
