@@ -28,6 +28,8 @@ pub const SNAPSHOT: &str = "HETR_KVSTORE_SNAPSHOT";
 pub const SNAPSHOT_EVERY: &str = "HETR_KVSTORE_SNAPSHOT_MS";
 /// How long servers get for their last snapshots. One that is killed sooner leaves its log.
 const LAST_SNAPSHOT: Duration = Duration::from_secs(5);
+/// How long after its workers' failures a server's death, their cause, may be reported.
+const LATE_DEATH: Duration = Duration::from_secs(1);
 
 /// The parameter servers of a [`Launch`].
 #[derive(Debug)]
@@ -150,16 +152,20 @@ impl Job<'_> {
 
     /// Waits until the workers have ended, or should have.
     fn supervise(&mut self, restarts: u32, remark: impl Fn(String)) -> Result<(), LaunchError> {
-        let (mut used, mut failed) = (0, None::<(Instant, String)>);
-        while are_running(&self.processes[self.servers..]) && !self.signals.has_second() {
-            let (ended, mut failures) = (self.poll(), Vec::new());
+        let (mut used, mut failures, mut failed) = (0, Vec::new(), None::<Instant>);
+        while (are_running(&self.processes[self.servers..])
+            || failed.is_some_and(|since| since.elapsed() < LATE_DEATH))
+            && !self.signals.has_second()
+        {
+            let ended = self.poll();
             if self.signals.first().is_some() {
                 self.monitor.announce(Phase::Ending);
                 continue;
             }
             for (at, failure) in ended {
                 if used == restarts || failed.is_some() {
-                    failures.push(failure);
+                    // Workers that end later only follow the first failure.
+                    failures.extend((failed.is_none() || at < self.servers).then_some(failure));
                     continue;
                 }
                 used += 1;
@@ -168,16 +174,15 @@ impl Job<'_> {
                 self.start(at)?;
             }
             // Of those that end together, it is not known which was the cause.
-            failed =
-                failed.or((!failures.is_empty()).then(|| (Instant::now(), failures.join("; "))));
-            if let Some((since, _)) = &failed {
+            failed = failed.or((!failures.is_empty()).then(Instant::now));
+            if let Some(since) = failed {
                 self.monitor.announce(Phase::Ending);
                 if since.elapsed() > GRACE {
                     break;
                 }
             }
         }
-        failed.map_or(Ok(()), |(_, failure)| Err(LaunchError::Ranks(failure)))
+        failed.map_or(Ok(()), |_| Err(LaunchError::Ranks(failures.join("; "))))
     }
 
     /// Kills the workers that are left, and lets the servers write their last snapshots.
