@@ -19,7 +19,8 @@ const UNBROKEN: &str = "ends at [-45] and [-45]";
 /// Runs a scenario of that name, or else five steps of which the third meets this `failure`.
 pub fn program(failure: &str) -> hetr::Result<()> {
     if let Some(server) = Server::from_environment()? {
-        fs::write("parameter-server", std::process::id().to_string()).unwrap();
+        let (id, agent) = (std::process::id(), std::os::unix::process::parent_id());
+        fs::write("parameter-server", format!("{id} {agent}")).unwrap();
         return prepared(server, failure).run();
     }
     // A transformer that is made before the store stays inside its worker too.
@@ -142,6 +143,22 @@ fn a_server_restarts_with_every_push_or_the_job_fails() {
     let lose_files = |job: &Job| fs::remove_dir_all(job.path("kept")).unwrap();
     let job = with_a_dead_server("--restarts 1 --snapshots kept", lose_files);
     job.fails(2 * PROMPTLY, &["has lost acknowledged pushes"]);
+}
+
+#[test]
+fn a_dead_server_is_named_though_its_workers_end_first() {
+    let job = Job::new().start(&launch("-n 2 --servers 1 --own-servers"), "kvstore:pause");
+    job.await_text("has paused", 2);
+    let [server, agent] = ids_in(job.path("parameter-server"))[..] else { panic!("no server") };
+    // Its agent reports the death only once the launcher has reaped those of the workers.
+    assert!(signal(agent, "STOP") && signal(server, "KILL"));
+    fs::write(job.path("go"), "").unwrap();
+    let is_reaped = |id| !fs::exists(format!("/proc/{id}")).unwrap();
+    let reaped =
+        within(PROMPTLY, || ids_in(job.path("all")).into_iter().all(is_reaped).then_some(()));
+    signal(agent, "CONT");
+    assert!(reaped.is_some(), "{}", job.log());
+    job.fails(PROMPTLY, &["rank 0 cannot use server 0", "killed by signal 9"]);
 }
 
 #[test]
