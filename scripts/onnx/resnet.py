@@ -19,7 +19,8 @@ from torch import Tensor, nn
 
 DATA = Path("/usr/share/datasets/fashion-mnist")
 EPOCHS, BATCH, RATE = 2, 64, 1e-3
-# The two draw other dropout masks, which moves the accuracy of one run by about 0.005.
+# The two draw other dropout masks. At a constant rate that moves one run's accuracy by more than
+# the tolerance, so the rate decays to zero.
 RUNS, TOLERANCE = 4, 0.005
 
 
@@ -63,11 +64,13 @@ def accuracy(logits: Tensor, labels: Tensor) -> float:
 def with_pytorch(x: Tensor, y: Tensor) -> nn.Module:
     model = resnet()
     optimizer = torch.optim.AdamW(model.parameters(), RATE)
-    for _ in range(EPOCHS):
-        for rows in torch.arange(len(x)).split(BATCH):
-            optimizer.zero_grad()
-            F.cross_entropy(model(x[rows]), y[rows]).backward()
-            optimizer.step()
+    batches = torch.arange(len(x)).split(BATCH) * EPOCHS
+    scheduler = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, len(batches))
+    for rows in batches:
+        optimizer.zero_grad()
+        F.cross_entropy(model(x[rows]), y[rows]).backward()
+        optimizer.step()
+        scheduler.step()
     return model
 
 
@@ -84,8 +87,9 @@ def with_hetr(x: Tensor, y: Tensor, test: Tensor, folder: Path) -> tuple[nn.Modu
     )  # fmt: skip
     np.savez(folder / "train.npz", x=x.numpy(), y=y.numpy())
     np.savez(folder / "test.npz", x=test.numpy())
-    recipe = f"--loss cross-entropy --lr {RATE} --batch {BATCH} --epochs {EPOCHS} --no-shuffle"
-    hetr(f"train model.onnx --data train.npz --label y {recipe} -o weights.npz")
+    data = f"--data train.npz --label y --batch {BATCH} --epochs {EPOCHS} --no-shuffle"
+    recipe = f"--loss cross-entropy --lr {RATE} --schedule linear"
+    hetr(f"train model.onnx {data} {recipe} -o weights.npz")
     hetr("run model.onnx --weights weights.npz --inputs test.npz -o out.npz")
 
     model, weights = resnet(), np.load(folder / "weights.npz")
