@@ -45,6 +45,8 @@ const PRECISIONS: [(DType, f64, f64, f64); 4] = [
     (DType::F16, 4e-3, 1e-2, 1.0 / 1024.0),
     (DType::BF16, 3e-2, 1e-2, 1.0 / 128.0),
 ];
+/// How often the reference is rounded otherwise. Fewer draws can understate a scalar's spread.
+const ROUNDINGS: u64 = 32;
 const NAMES: [&str; 4] = ["a", "b", "c", "d"];
 
 struct Case<'g> {
@@ -56,7 +58,7 @@ struct Case<'g> {
     axes: Vec<Axis<'g>>,
     /// Float tensors whose axes are among `axes`, and whose values are of modest size.
     pool: Vec<Tensor<'g>>,
-    /// Integer and bool results, which must match exactly.
+    /// Integer and bool results, which have no tolerance.
     exact: Vec<Tensor<'g>>,
     inputs: Vec<(Tensor<'g>, ArrayD<f64>)>,
     names: usize,
@@ -493,8 +495,9 @@ fn distance(a: &[f64], b: &[f64]) -> f64 {
 }
 
 /// A few graphs magnify rounding past any fixed tolerance. So a float that misses it may still be
-/// off by as much as the reference itself moves when it is rounded otherwise. Returns whether
-/// the case needs that.
+/// off by as much as the reference itself moves when it is rounded otherwise. Rounding also
+/// decides how near ties are sorted, so an integer may be one that the reference then gives in that
+/// place. Returns whether the case needs either.
 fn run_case(seed: u64, settings: &Builder, gpus: u32) -> Result<bool, String> {
     let answer = |runner| answer(seed, gpus, runner).map_err(|error| error.to_string());
     let (actual, expected) = (answer(Runner::Placed(settings))?, answer(Runner::Reference(None))?);
@@ -506,14 +509,22 @@ fn run_case(seed: u64, settings: &Builder, gpus: u32) -> Result<bool, String> {
     if missed.is_empty() {
         return Ok(false);
     }
-    let others = (0..8).map(|seed| answer(Runner::Reference(Some(seed))));
+    let others = (0..ROUNDINGS).map(|seed| answer(Runner::Reference(Some(seed))));
     let others = others.collect::<Result<Vec<_>, _>>()?;
     for at in missed {
         let (actual, (expected, near)) = (&actual[at].0, &expected[at]);
         let spread =
             others.iter().map(|other| distance(&other[at].0, expected)).fold(0.0, f64::max);
         let off = distance(actual, expected);
-        let is_rounding = near.tolerance > 0.0 && spread.is_finite() && off <= 2.0 * spread;
+        let is_given = |(place, own)| {
+            let mut all = others.iter().map(|other| &other[at].0).chain([expected]);
+            all.any(|values| values.get(place) == Some(own))
+        };
+        let is_rounding = if near.tolerance > 0.0 {
+            spread.is_finite() && off <= 2.0 * spread
+        } else {
+            actual.iter().enumerate().all(is_given)
+        };
         if actual.len() != expected.len() || !is_rounding {
             return Err(format!(
                 "value {at} is off by {off:e}, and rounding moves it by {spread:e}: {actual:.300}, not {expected:.300}",
